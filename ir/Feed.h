@@ -1,0 +1,74 @@
+// How a step finds its samples. The interpreter includes this file, and both back ends paste it
+// into the code they emit, so it has no includes.
+#pragma once
+
+#ifndef FUSEC_INLINE
+#define FUSEC_INLINE inline
+#endif
+
+namespace fusec {
+
+/// One pass over a data set, or over a part of it. It lives in the device's memory.
+struct Feed {
+  const unsigned char *pixels; ///< [sample][c][h][w]; null when `reals` holds the images.
+  const float *reals;          ///< Images that are already on the 0..1 scale.
+  const int *labels;           ///< [sample]
+  const int *order;            ///< [samples]: the pass visits these, `batch` at a time.
+  const float *settings;       ///< [step][settingsPerStep]
+  int firstStep;               ///< The step of this pass that slot 0 stands for.
+  int samples;
+  int batch;
+  unsigned seed;        ///< Of the run.
+  unsigned stepsBefore; ///< Steps of the run that came before this pass.
+};
+
+/// Numbers that change from step to step. The corrections are Adam's 1 / (1 - beta^t).
+enum Setting { learningRate, firstCorrection, secondCorrection, settingsPerStep };
+
+struct Step {
+  Feed feed;
+  int index; ///< Within the pass.
+  int size;  ///< Real samples. The rest of a last, smaller batch repeats its last sample.
+};
+
+FUSEC_INLINE Step beginStep(const Feed *feed, int slot) {
+  int index = feed->firstStep + slot;
+  int left = feed->samples - index * feed->batch;
+  return {*feed, index, left < feed->batch ? left : feed->batch};
+}
+
+FUSEC_INLINE int step_index(const Step &step) { return step.index; }
+FUSEC_INLINE int batch_size(const Step &step) { return step.size; }
+
+FUSEC_INLINE float setting(const Step &step, int which) {
+  return step.feed.settings[step.index * settingsPerStep + which];
+}
+
+FUSEC_INLINE int sampleAt(const Step &step, int n) {
+  return step.feed.order[step.index * step.feed.batch + (n < step.size ? n : step.size - 1)];
+}
+
+FUSEC_INLINE int label(const Step &step, int n) { return step.feed.labels[sampleAt(step, n)]; }
+
+/// Element `offset` of the batch's n-th image, which has `size` elements, scaled to 0..1.
+FUSEC_INLINE float pixel(const Step &step, int n, int size, int offset) {
+  long long at = static_cast<long long>(sampleAt(step, n)) * size + offset;
+  return step.feed.pixels ? static_cast<float>(step.feed.pixels[at]) * (1.0F / 255)
+                          : step.feed.reals[at];
+}
+
+FUSEC_INLINE unsigned mixBits(unsigned x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6bU;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35U;
+  return x ^ (x >> 16);
+}
+
+/// Counter-based: a function of the seed, the step, the stream and the index, in [0, 1).
+FUSEC_INLINE float uniform(const Step &step, int stream, int index) {
+  unsigned key = mixBits(mixBits(step.feed.seed + 0x9e3779b9U * static_cast<unsigned>(stream + 1)) +
+                         step.feed.stepsBefore + static_cast<unsigned>(step.index));
+  unsigned bits = mixBits(mixBits(static_cast<unsigned>(index) ^ key) + key);
+  return static_cast<float>(static_cast<int>(bits >> 8)) * (1.0F / 16777216);
+}
+
+} // namespace fusec

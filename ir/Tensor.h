@@ -1,0 +1,80 @@
+// What all three levels say about a tensor and about where a computation came from.
+#pragma once
+
+#include <llvm/ADT/SmallVector.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace fusec {
+
+struct Axis {
+  std::string name;
+  int64_t size = 1;
+  bool operator==(const Axis &) const = default;
+};
+
+/// Row-major. Activations use a subsequence of n, c, h, w.
+using Shape = llvm::SmallVector<Axis, 4>;
+
+inline int64_t elementCount(const Shape &shape) {
+  int64_t count = 1;
+  for (const Axis &axis : shape)
+    count *= axis.size;
+  return count;
+}
+
+/// The position of an axis, or -1.
+inline int findAxis(const Shape &shape, const std::string &name) {
+  for (size_t i = 0; i < shape.size(); ++i)
+    if (shape[i].name == name)
+      return static_cast<int>(i);
+  return -1;
+}
+
+/// Indices are 32-bit on every device.
+constexpr int64_t maxTensorElements = (int64_t{1} << 31) - 1;
+
+enum class Role {
+  Temporary, ///< Lives within one step.
+  Parameter, ///< Trained and saved.
+  Statistic, ///< A running statistic: saved, not trained.
+  Optimizer, ///< Momentum and the like: only checkpoints hold it.
+  Argument,  ///< Filled by the caller.
+  Result,    ///< Read by the caller after the step.
+  Log,       ///< A result that is kept for every step of a pass: [step][elements].
+};
+
+/// Whether a tensor keeps its value from step to step.
+inline bool isPersistent(Role role) {
+  return role == Role::Parameter || role == Role::Statistic || role == Role::Optimizer;
+}
+
+/// How a persistent tensor starts and is saved. Its elements are always in PyTorch's order.
+struct Storage {
+  std::vector<int64_t> savedShape;
+  double fill = 0; ///< Starts at fill + uniform(-bound, bound).
+  double bound = 0;
+  bool operator==(const Storage &) const = default;
+};
+
+/// An operator as the user wrote it: one call, with the definitions inside it unexpanded.
+struct Operator {
+  std::string name; ///< Unique, from the model's line: "norm", "block1.conv2", "conv1.relu".
+  std::string callee;
+  int line = 0;
+  /// Operators that a `fuse` rule joined share a group; any other has one of its own.
+  int group = 0;
+  std::string rule; ///< The `fuse` rule that made the group, if one did.
+};
+
+enum class Direction { Forward, Backward, Update };
+
+struct Origin {
+  int op = -1; ///< Index of the Operator.
+  Direction direction = Direction::Forward;
+  bool operator==(const Origin &) const = default;
+};
+
+} // namespace fusec

@@ -1,0 +1,55 @@
+// From stages to kernels: fusion, scheduling and memory planning.
+#pragma once
+
+#include "ir/Kernel.h"
+#include "ir/Stage.h"
+
+namespace fusec {
+
+enum class FuseLevel { None, Rules, All };
+
+/// The choices that a tuner may make in place of the cost model. Empty means the model's best.
+struct Tuning {
+  /// By kernel name: which of its candidate schedules, ranked by estimated time, to take.
+  std::map<std::string, int> ranks;
+};
+
+struct PlanOptions {
+  Target target;
+  FuseLevel fuse = FuseLevel::All;
+  Tuning tuning;
+  /// Kernels record when each stage ends, in the Result buffer "clocks".
+  bool stageClocks = false;
+};
+
+/// Why a kernel is what it is, in the model's names.
+struct KernelReport {
+  struct Value {
+    std::string name;
+    std::string place; ///< "recomputed", "register", "shared" or "global".
+    int64_t bytes = 0; ///< Of the whole tensor.
+  };
+  std::string name;
+  std::vector<int> operators; ///< Indices into StageProgram::operators.
+  std::string schedule;       ///< "128 blocks of 256 threads, by n (64), in clusters by c (2)"
+  std::vector<Value> values;
+  int64_t bytesSaved = 0; ///< Global traffic avoided by keeping operators' results on chip.
+  std::string cut;        ///< Why it is not a part of the kernel before it; "" for the first.
+  double estimatedMicroseconds = 0;
+  int candidates = 1; ///< How many ranks Tuning may choose from.
+  /// With stageClocks: what each of this kernel's clocks ends. Block 0 writes the cycles since
+  /// its start to clocks[firstClock + i].
+  std::vector<std::string> clockLabels;
+  int firstClock = 0;
+};
+
+struct Plan {
+  Module module;
+  std::vector<KernelReport> reports; ///< One per kernel.
+  /// For each `fuse` rule whose operators could not share a kernel, the reason.
+  std::vector<std::string> refusedRules;
+};
+
+Plan planKernels(StageProgram program, const PlanOptions &options);
+
+} // namespace fusec

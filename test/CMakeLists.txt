@@ -1,0 +1,10 @@
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(STATUS "GoogleTest was not found: the unit tests are skipped")
+  return()
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS unit/*.cpp)
+add_executable(fusec-tests ${sources})
+target_link_libraries(fusec-tests PRIVATE fusec_runtime GTest::gmock GTest::gtest_main)
+add_test(NAME unit COMMAND fusec-tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

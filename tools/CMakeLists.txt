@@ -1,0 +1,6 @@
+foreach(tool fusec fusec-opt)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${tool}/*.cpp)
+  add_executable(${tool} ${sources})
+endforeach()
+target_link_libraries(fusec PRIVATE fusec_runtime)
+target_link_libraries(fusec-opt PRIVATE fusec_codegen)
