@@ -32,6 +32,7 @@ constexpr Function functions[] = {
     {"uniform", Type::Float, 2, 18, true},
     // Only in kernels.
     {"lane_value", Type::Float, 2, 2, false}, // (value, lane): what that lane of the warp holds.
+    {"cycle_count", Type::Int, 0, 1, false},
 };
 
 Expr node(Prim prim, Type type, std::vector<Expr> args, std::string name = {}) {

@@ -1,0 +1,123 @@
+// Everything that is specific to the hardware goes through these helpers. The tests define
+// FUSEC_HOST_RUN, supply their own, and run the rest of this file on the host.
+#ifndef FUSEC_HOST_RUN
+#define FUSEC_INLINE __device__ __forceinline__
+#define FUSEC_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks)
+#define FUSEC_CLUSTER(blocks) __cluster_dims__(blocks, 1, 1)
+
+FUSEC_INLINE int thread_index() { return threadIdx.x; }
+FUSEC_INLINE int block_index() { return blockIdx.x; }
+FUSEC_INLINE int cycle_count() { return clock(); }
+FUSEC_INLINE void block_barrier() { __syncthreads(); }
+FUSEC_INLINE float lane_value(float value, int lane) { return __shfl_sync(~0u, value, lane); }
+FUSEC_INLINE float lane_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+FUSEC_INLINE float fast_exp(float x) { return __expf(x); }
+
+FUSEC_INLINE float *shared_memory() {
+  extern __shared__ __align__(16) float memory[];
+  return memory;
+}
+
+FUSEC_INLINE unsigned shared_address(const float *pointer) {
+  return (unsigned)__cvta_generic_to_shared(pointer);
+}
+
+FUSEC_INLINE float max_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+// Stores N (2 or 4) registers at an aligned address.
+template <int N> FUSEC_INLINE void store_vector(float *to, const float *from) {
+  if constexpr (N == 4) *(float4 *)to = make_float4(from[0], from[1], from[2], from[3]);
+  else *(float2 *)to = make_float2(from[0], from[1]);
+}
+
+// Starts copying N (1, 2 or 4) aligned floats from global to shared memory. They have arrived once
+// await_copies<K>() returns, unless they are among this thread's last K committed groups.
+template <int N> FUSEC_INLINE void copy_async(float *to, const float *from) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (N == 4)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(4 * N) : "memory");
+#else
+  for (int i = 0; i < N; i++) to[i] = from[i];
+#endif
+}
+
+FUSEC_INLINE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int K> FUSEC_INLINE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(K) : "memory");
+#endif
+}
+
+#if __CUDA_ARCH__ >= 800
+// One warp: sums (16x8) += a (16x8) * b (8x8), in the fragment layouts of PTX's mma.m16n8k8.
+// The operands are cut to TF32's 10 bits of mantissa.
+FUSEC_INLINE void mma_tf32(float *sums, const float *a, const float *b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+        "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
+}
+
+FUSEC_INLINE unsigned pack_bf16(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// The same as mma_tf32 on a[0..4), b[0..2) and then on a[4..8), b[2..4), rounded to bfloat16.
+FUSEC_INLINE void mma_bf16(float *sums, const float *a, const float *b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(pack_bf16(a[0], a[4])), "r"(pack_bf16(a[1], a[5])), "r"(pack_bf16(a[2], a[6])),
+        "r"(pack_bf16(a[3], a[7])), "r"(pack_bf16(b[0], b[2])), "r"(pack_bf16(b[1], b[3])));
+}
+#endif
+
+#if __CUDA_ARCH__ >= 900
+// Waits until the kernel before this one has finished, and lets the next one start its prologue.
+FUSEC_INLINE void await_previous_kernel() {
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// A mailbox is two floats of shared memory: a barrier that opens when N floats have been sent to it.
+// One thread opens it; cluster_arrive() and cluster_wait() then make it safe to send to.
+template <int N> FUSEC_INLINE void open_mailbox(float *mailbox) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
+               "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+               "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(mailbox)), "n"(4 * N) : "memory");
+}
+
+FUSEC_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+FUSEC_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Stores to the same place in the shared memory of the cluster's block `rank`, and tells its mailbox.
+FUSEC_INLINE void cluster_send(float *to, float *mailbox, int rank, float value) {
+  asm volatile("{\n.reg .b32 to, box;\n"
+               "mapa.shared::cluster.u32 to, %0, %2;\nmapa.shared::cluster.u32 box, %1, %2;\n"
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [box];\n}"
+               ::"r"(shared_address(to)), "r"(shared_address(mailbox)), "r"(rank), "r"(__float_as_uint(value)) : "memory");
+}
+
+FUSEC_INLINE void await_mailbox(float *mailbox) {
+  unsigned open;
+  do
+    asm volatile("{\n.reg .pred p;\nmbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0;\nselp.u32 %0, 1, 0, p;\n}"
+                 : "=r"(open) : "r"(shared_address(mailbox)) : "memory");
+  while (!open);
+}
+#endif
+#endif // FUSEC_HOST_RUN
