@@ -1,0 +1,45 @@
+// From a model's graph to the stages of one step.
+#pragma once
+
+#include "ir/Graph.h"
+#include "ir/Stage.h"
+
+#include <functional>
+#include <span>
+#include <string_view>
+
+namespace fusec {
+
+enum class StepKind {
+  /// Updates every persistent tensor. The Log "loss" [n] holds each sample's loss.
+  Train,
+  /// The Log "logits" [n, c] holds the scores before softmax. Reads no labels and updates nothing.
+  Evaluate,
+  /// Train, with a Result "<parameter>.grad" in place of each update by the optimizer.
+  Gradients,
+  /// For a graph on Arguments with one Result r. Adds the Argument "r.grad", and a Result
+  /// "<name>.grad" for each argument and parameter. Updates the statistics.
+  Operator,
+};
+
+template <typename Ir> struct Pass {
+  std::string_view name;
+  std::string_view summary;
+  void (*run)(Ir &, StepKind);
+};
+
+/// In the order in which they run. Between the two lists comes lowerToStages, named "lower".
+std::span<const Pass<Graph>> graphPasses();
+StageProgram lowerToStages(const Graph &graph);
+std::span<const Pass<StageProgram>> stagePasses();
+
+/// Sees the IR after each pass. Either function may be empty.
+struct PassObserver {
+  std::function<void(std::string_view pass, const Graph &)> graph;
+  std::function<void(std::string_view pass, const StageProgram &)> stages;
+};
+
+/// `graph` is a parsed model, after its rules.
+StageProgram buildStep(Graph graph, StepKind kind, const PassObserver &observer = {});
+
+} // namespace fusec
