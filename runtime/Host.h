@@ -1,0 +1,21 @@
+// What this process may use of the machine that it runs on.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace fusec {
+
+/// The CPUs of the affinity mask, limited by the cgroup's quota.
+int usableHostThreads();
+/// Free memory, limited by the cgroup's allowance.
+int64_t availableHostBytes();
+
+std::string hostCpuName();
+/// Differs between any two CPUs for which -march=native could mean different code.
+std::string hostCpuIdentity();
+
+/// The value of an environment variable, or "".
+std::string environment(const char *name);
+
+} // namespace fusec
