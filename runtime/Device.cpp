@@ -8,20 +8,20 @@
 
 namespace fusec {
 
-void Executable::runSteps(const Bindings &bindings, int first, int count) {
-  bindings.feed->firstStep = first;
+void Executable::runSteps(const Addresses &addresses, int first, int count) {
+  addresses.feed->firstStep = first;
   for (int slot = 0; slot < count; ++slot)
-    for (size_t kernel = 0; kernel < bindings.arguments.size(); ++kernel)
-      launch(kernel, bindings.feed, slot, bindings.arguments[kernel]);
+    for (size_t kernel = 0; kernel < addresses.arguments.size(); ++kernel)
+      launch(kernel, addresses.feed, slot, addresses.arguments[kernel]);
 }
 
-KernelTimes Executable::timeKernels(const Bindings &bindings, int repeats) {
-  bindings.feed->firstStep = 0;
-  std::vector<std::vector<double>> samples(bindings.arguments.size());
+KernelTimes Executable::timeKernels(const Addresses &addresses, int repeats) {
+  addresses.feed->firstStep = 0;
+  std::vector<std::vector<double>> samples(addresses.arguments.size());
   for (int repeat = 0; repeat < repeats; ++repeat)
     for (size_t kernel = 0; kernel < samples.size(); ++kernel) {
       Stopwatch watch;
-      launch(kernel, bindings.feed, 0, bindings.arguments[kernel]);
+      launch(kernel, addresses.feed, 0, addresses.arguments[kernel]);
       samples[kernel].push_back(watch.seconds() * 1e6);
     }
   KernelTimes times{{}, "the host's clock"};

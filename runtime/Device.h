@@ -13,7 +13,7 @@ namespace fusec {
 constexpr int64_t bufferAlignment = 256;
 
 /// The addresses on the device that a module's kernels are called with.
-struct Bindings {
+struct Addresses {
   Feed *feed = nullptr;
   std::vector<std::vector<float *>> arguments; ///< [kernel][argument]
 };
@@ -33,12 +33,12 @@ public:
   virtual void launch(size_t kernel, const Feed *feed, int slot,
                       std::span<float *const> arguments) = 0;
 
-  /// Does ahead of time whatever makes runSteps(bindings, any, steps) fast.
-  virtual void prepare(const Bindings & /*bindings*/, int /*steps*/) {}
+  /// Does ahead of time whatever makes runSteps(addresses, any, steps) fast.
+  virtual void prepare(const Addresses & /*addresses*/, int /*steps*/) {}
   /// Queues `count` steps of the pass, from step `first`. It overwrites Feed::firstStep.
-  virtual void runSteps(const Bindings &bindings, int first, int count);
+  virtual void runSteps(const Addresses &addresses, int first, int count);
   /// Runs step 0 of the pass again and again, with no overlap between kernels.
-  virtual KernelTimes timeKernels(const Bindings &bindings, int repeats);
+  virtual KernelTimes timeKernels(const Addresses &addresses, int repeats);
 
   bool cached = false; ///< Whether its machine code came from the compile cache.
 };

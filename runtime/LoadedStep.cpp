@@ -63,15 +63,15 @@ LoadedStep::LoadedStep(Device &device, Module module, Options options)
   settingsMemory = Memory(device, bytesOf(zeros), "the schedule");
   device.upload(settingsMemory.as<void>(), zeros.data(), bytesOf(zeros));
   feedMemory = Memory(device, sizeof(Feed), "the feed");
-  bindings.feed = feedMemory.as<Feed>();
+  addresses.feed = feedMemory.as<Feed>();
   setFeed({.settings = settingsMemory.as<float>(), .samples = 1, .batch = 1});
 
   for (const Kernel &kernel : loaded.kernels) {
-    std::vector<float *> &arguments = bindings.arguments.emplace_back();
+    std::vector<float *> &arguments = addresses.arguments.emplace_back();
     for (const std::string &name : kernel.arguments)
       arguments.push_back(place(name).address);
   }
-  executable->prepare(bindings, maxSteps);
+  executable->prepare(addresses, maxSteps);
 }
 
 void LoadedStep::allocateBuffers(PersistentBuffers &shared) {
@@ -125,7 +125,7 @@ void LoadedStep::write(const std::string &name, std::span<const float> values) {
   device.upload(to.address, values.data(), bytesOf(values));
 }
 
-void LoadedStep::setFeed(const Feed &feed) { device.upload(bindings.feed, &feed, sizeof feed); }
+void LoadedStep::setFeed(const Feed &feed) { device.upload(addresses.feed, &feed, sizeof feed); }
 
 void LoadedStep::beginPass(const ResidentSamples &samples, const Pass &pass) {
   if (pass.steps() > maxSteps || bytesOf(pass.settings) > settingsMemory.bytes())
@@ -148,12 +148,12 @@ void LoadedStep::reserveBatch(int batch) {
 void LoadedStep::run(int first, int count) {
   if (first < 0 || first + count > passSteps)
     fail("the pass has {} steps: cannot run {} from {}", passSteps, count, first);
-  executable->runSteps(bindings, first, count);
+  executable->runSteps(addresses, first, count);
 }
 
 void LoadedStep::launch(size_t kernel, int step) {
-  device.upload(&bindings.feed->firstStep, &step, sizeof step);
-  executable->launch(kernel, bindings.feed, 0, bindings.arguments.at(kernel));
+  device.upload(&addresses.feed->firstStep, &step, sizeof step);
+  executable->launch(kernel, addresses.feed, 0, addresses.arguments.at(kernel));
 }
 
 KernelTimes LoadedStep::timeKernels(int repeats) {
@@ -161,7 +161,7 @@ KernelTimes LoadedStep::timeKernels(int repeats) {
   for (const Buffer &buffer : loaded.buffers)
     if (isPersistent(buffer.role))
       before[buffer.name] = read(buffer.name);
-  KernelTimes times = executable->timeKernels(bindings, repeats);
+  KernelTimes times = executable->timeKernels(addresses, repeats);
   for (const auto &[name, values] : before)
     write(name, values);
   return times;

@@ -90,7 +90,7 @@ private:
   std::vector<Memory> memory;
   Memory feedMemory, orderMemory, settingsMemory;
   std::map<std::string, Place> places;
-  Bindings bindings;
+  Addresses addresses;
   std::unique_ptr<Executable> executable;
 };
 
