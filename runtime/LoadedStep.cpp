@@ -127,7 +127,7 @@ void LoadedStep::write(const std::string &name, std::span<const float> values) {
 
 void LoadedStep::setFeed(const Feed &feed) { device.upload(addresses.feed, &feed, sizeof feed); }
 
-void LoadedStep::beginPass(const ResidentSamples &samples, const Pass &pass) {
+void LoadedStep::beginPass(const ResidentSamples &samples, const DataPass &pass) {
   if (pass.steps() > maxSteps || bytesOf(pass.settings) > settingsMemory.bytes())
     fail("a pass of {} steps was given to a step that was loaded for {}", pass.steps(), maxSteps);
   passSteps = pass.steps();

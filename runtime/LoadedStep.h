@@ -26,7 +26,7 @@ private:
 };
 
 /// The host's side of a Feed.
-struct Pass {
+struct DataPass {
   std::vector<int> order;
   std::vector<float> settings; ///< [step][settingsPerStep]; may be empty if no kernel reads them.
   int batch = 1;
@@ -61,7 +61,7 @@ public:
   /// Allocates now what beginPass() would for batches of this size.
   void reserveBatch(int batch);
   /// Sets the Feed. Until then it is one step with no samples and settings of 0.
-  void beginPass(const ResidentSamples &samples, const Pass &pass);
+  void beginPass(const ResidentSamples &samples, const DataPass &pass);
   /// Queues steps of the pass; read() and Device::wait() wait for them.
   void run(int first = 0, int count = 1);
   /// Queues one kernel of one step, launched directly.
