@@ -1,10 +1,22 @@
+# A test that says why it cannot run, and that ctest counts as skipped.
+function(fusec_skipped_test name reason)
+  message(STATUS "${reason}: the ${name} tests are skipped")
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "Skipped: ${reason}")
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped")
+endfunction()
+
+add_subdirectory(lit)
+
 find_package(GTest)
 if(NOT GTest_FOUND)
-  message(STATUS "GoogleTest was not found: the unit tests are skipped")
+  fusec_skipped_test(unit "GoogleTest was not found")
   return()
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS unit/*.cpp)
+if(NOT sources)
+  return()
+endif()
 add_executable(fusec-tests ${sources})
 target_link_libraries(fusec-tests PRIVATE fusec_runtime GTest::gmock GTest::gtest_main)
 add_test(NAME unit COMMAND fusec-tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

@@ -1,0 +1,168 @@
+// Reads the IR as text, runs named passes, verifies after each and prints the result.
+#include "tools/fusec-opt/Passes.h"
+
+#include <llvm/Support/CommandLine.h>
+#include <llvm/Support/MemoryBuffer.h>
+#include <llvm/Support/Path.h>
+#include <llvm/Support/raw_ostream.h>
+
+namespace fusec {
+namespace {
+
+namespace cl = llvm::cl;
+
+enum class Level { ByExtension, Model, Graph, Stages, Kernels };
+
+cl::OptionCategory category("fusec-opt options");
+cl::opt<std::string> inputPath(cl::Positional, cl::desc("<input>"), cl::init("-"),
+                               cl::cat(category));
+cl::opt<Level> inputLevel("from", cl::desc("What the input holds (default: by its extension)"),
+                          cl::values(clEnumValN(Level::Model, "model", "A model (.cnn)"),
+                                     clEnumValN(Level::Graph, "graph", "A graph (.graph)"),
+                                     clEnumValN(Level::Stages, "stages", "Stages (.stages)"),
+                                     clEnumValN(Level::Kernels, "kernels", "Kernels (.kernels)")),
+                          cl::init(Level::ByExtension), cl::cat(category));
+cl::list<std::string> passNames("passes", cl::desc("The passes to run, in order"),
+                                cl::value_desc("a,b,..."), cl::CommaSeparated, cl::cat(category));
+cl::opt<bool> listPasses("list-passes", cl::desc("List the passes of each level"),
+                         cl::cat(category));
+cl::opt<std::string> arch("arch", cl::desc("Plan for a GPU such as sm_90, or for the cpu"),
+                          cl::init("sm_90"), cl::cat(category));
+cl::opt<FuseLevel> fuse("fuse", cl::desc("What may share a kernel"),
+                        cl::values(clEnumValN(FuseLevel::None, "none", "Nothing"),
+                                   clEnumValN(FuseLevel::Rules, "rules", "What the rules say"),
+                                   clEnumValN(FuseLevel::All, "all", "All that pays (default)")),
+                        cl::init(FuseLevel::All), cl::cat(category));
+cl::opt<Precision> precision("precision", cl::desc("Of contractions"),
+                             cl::values(clEnumValN(Precision::F32, "f32", "The default"),
+                                        clEnumValN(Precision::Tf32, "tf32", "Tensor cores"),
+                                        clEnumValN(Precision::Bf16, "bf16", "Tensor cores")),
+                             cl::init(Precision::F32), cl::cat(category));
+cl::opt<int> mode("mode", cl::desc("Add the rules of a mode"), cl::cat(category));
+cl::list<std::string> rulePaths("rules", cl::desc("Add a rule file"), cl::value_desc("file"),
+                                cl::cat(category));
+
+std::shared_ptr<const SourceFile> readSource(const std::string &path) {
+  auto buffer = llvm::MemoryBuffer::getFileOrSTDIN(path);
+  if (!buffer)
+    fail("cannot read {}: {}", path, buffer.getError().message());
+  return std::make_shared<const SourceFile>(
+      SourceFile{path == "-" ? "<stdin>" : path, (*buffer)->getBuffer().str()});
+}
+
+Target chosenTarget() {
+  if (arch == "cpu")
+    return Target::cpu();
+  llvm::StringRef digits = arch;
+  int number = 0;
+  if (!digits.consume_front("sm_") || digits.getAsInteger(10, number) || number < 75)
+    fail("--arch takes cpu, or sm_75 or newer, not '{}'", arch.getValue());
+  return Target::typicalCuda(number);
+}
+
+PassOptions chosenOptions() {
+  PassOptions options;
+  options.plan.target = chosenTarget();
+  options.plan.target.precision = precision;
+  options.plan.fuse = fuse;
+  if (mode.getNumOccurrences() > 0)
+    options.mode = mode;
+  for (const std::string &path : rulePaths)
+    options.rules.push_back(readSource(path));
+  return options;
+}
+
+Program readProgram() {
+  auto holds = [](Level level, llvm::StringRef extension) {
+    return inputLevel == Level::ByExtension ? llvm::sys::path::extension(inputPath) == extension
+                                            : inputLevel == level;
+  };
+  if (holds(Level::Graph, ".graph"))
+    return parseGraph(readSource(inputPath));
+  if (holds(Level::Stages, ".stages"))
+    return parseStages(readSource(inputPath));
+  if (holds(Level::Kernels, ".kernels"))
+    return parseModule(readSource(inputPath));
+  fail("say with --from what '{}' holds", inputPath.getValue());
+}
+
+void verify(const Program &program) {
+  if (const auto *graph = std::get_if<Graph>(&program))
+    verifyGraph(*graph);
+  else if (const auto *stages = std::get_if<StageProgram>(&program))
+    verifyStages(*stages);
+  else if (const auto *module = std::get_if<Module>(&program))
+    verifyModule(*module);
+}
+
+std::string print(const Program &program) {
+  if (const auto *graph = std::get_if<Graph>(&program))
+    return printGraph(*graph);
+  if (const auto *stages = std::get_if<StageProgram>(&program))
+    return printStages(*stages);
+  if (const auto *module = std::get_if<Module>(&program))
+    return printModule(*module);
+  return std::get<std::string>(program);
+}
+
+template <typename Input>
+Program runFrom(std::span<const Pass<Input>> passes, const char *level, const std::string &name,
+                Input input, const PassOptions &options) {
+  std::vector<std::string> known;
+  for (const Pass<Input> &pass : passes) {
+    if (pass.name == name)
+      return pass.run(std::move(input), options);
+    known.emplace_back(pass.name);
+  }
+  fail("there is no pass '{}' on {}{}", name, level, suggestion(name, known));
+}
+
+Program runPass(const std::string &name, Program program, const PassOptions &options) {
+  if (auto *graph = std::get_if<Graph>(&program))
+    return runFrom(graphPasses(), "a graph", name, std::move(*graph), options);
+  if (auto *stages = std::get_if<StageProgram>(&program))
+    return runFrom(stagePasses(), "stages", name, std::move(*stages), options);
+  if (auto *module = std::get_if<Module>(&program))
+    return runFrom(kernelPasses(), "kernels", name, std::move(*module), options);
+  fail("'{}' follows a pass that ends the pipeline", name);
+}
+
+template <typename Input> void describe(const char *level, std::span<const Pass<Input>> passes) {
+  llvm::outs() << level << ":\n";
+  for (const Pass<Input> &pass : passes)
+    llvm::outs() << formatted("  {:<14}{}\n", pass.name, pass.description);
+}
+
+void run() {
+  if (listPasses) {
+    describe("graph", graphPasses());
+    describe("stages", stagePasses());
+    describe("kernels", kernelPasses());
+    return;
+  }
+  PassOptions options = chosenOptions();
+  Program program = readProgram();
+  verify(program);
+  for (const std::string &name : passNames) {
+    program = runPass(name, std::move(program), options);
+    verify(program);
+  }
+  llvm::outs() << print(program);
+}
+
+} // namespace
+} // namespace fusec
+
+int main(int argc, char **argv) {
+  llvm::cl::HideUnrelatedOptions(fusec::category);
+  if (!llvm::cl::ParseCommandLineOptions(argc, argv, "Runs fusec's passes on text\n",
+                                         &llvm::errs()))
+    return 2;
+  try {
+    fusec::run();
+  } catch (const std::exception &error) {
+    llvm::errs() << error.what() << "\n";
+    return 1;
+  }
+  return 0;
+}
