@@ -81,6 +81,8 @@ struct Module {
   std::vector<Kernel> kernels;
 };
 
+/// Its first line.
+std::string printStatement(const Statement &statement);
 std::string printModule(const Module &module);
 Module parseModule(const std::shared_ptr<const SourceFile> &source);
 /// Throws an Error that names the first malformed statement.

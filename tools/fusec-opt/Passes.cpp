@@ -3,28 +3,49 @@
 #include "codegen/Printers.h"
 
 namespace fusec {
+namespace {
 
-std::span<const Pass<Graph>> graphPasses() {
-  static const std::vector<Pass<Graph>> passes = {};
-  return passes;
+template <typename Ir>
+PassTable<Ir> withPipeline(std::span<const Pass<Ir>> pipeline, const PassTable<Ir> &others) {
+  PassTable<Ir> table;
+  for (const Pass<Ir> &pass : pipeline)
+    table.push_back({pass.name, pass.summary, [&pass](Ir ir, const PassOptions &options) {
+                       pass.run(ir, options.step);
+                       return Program(std::move(ir));
+                     }});
+  table.insert(table.end(), others.begin(), others.end());
+  return table;
 }
 
-std::span<const Pass<StageProgram>> stagePasses() {
-  static const std::vector<Pass<StageProgram>> passes = {
+} // namespace
+
+PassTable<Graph> passesOnGraphs() {
+  PassTable<Graph> passes = {
+      {"lower", "Turn each operator into stages",
+       [](const Graph &graph, const PassOptions &) { return lowerToStages(graph); }},
+      {"build-step", "Every pass from a model's graph to its final stages",
+       [](Graph graph, const PassOptions &options) {
+         return buildStep(std::move(graph), options.step);
+       }},
+  };
+  return withPipeline(graphPasses(), passes);
+}
+
+PassTable<StageProgram> passesOnStages() {
+  PassTable<StageProgram> passes = {
       {"plan", "Fuse and schedule stages into kernels",
-       [](StageProgram program, const PassOptions &options) -> Program {
+       [](StageProgram program, const PassOptions &options) {
          return planKernels(std::move(program), options.plan).module;
        }},
   };
-  return passes;
+  return withPipeline(stagePasses(), passes);
 }
 
-std::span<const Pass<Module>> kernelPasses() {
-  static const std::vector<Pass<Module>> passes = {
+PassTable<Module> passesOnKernels() {
+  return {
       {"emit", "Print CUDA or C++, as the module's target says",
-       [](Module module, const PassOptions &) -> Program { return printSource(module); }},
+       [](const Module &module, const PassOptions &) { return printSource(module); }},
   };
-  return passes;
 }
 
 } // namespace fusec

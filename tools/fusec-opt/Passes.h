@@ -1,13 +1,10 @@
 // The passes that fusec-opt can run by name.
 #pragma once
 
-#include "ir/Graph.h"
-#include "ir/Kernel.h"
-#include "ir/Stage.h"
+#include "passes/Pipeline.h"
 #include "passes/Planner.h"
 
 #include <optional>
-#include <span>
 #include <variant>
 
 namespace fusec {
@@ -18,18 +15,21 @@ using Program = std::variant<Graph, StageProgram, Module, std::string>;
 /// What the command line says.
 struct PassOptions {
   PlanOptions plan;
+  StepKind step = StepKind::Train;
   std::optional<int> mode;
   std::vector<std::shared_ptr<const SourceFile>> rules;
 };
 
-template <typename Input> struct Pass {
-  const char *name;
-  const char *description;
-  Program (*run)(Input input, const PassOptions &options);
+template <typename Input> struct NamedPass {
+  std::string_view name;
+  std::string_view summary;
+  std::function<Program(Input, const PassOptions &)> run;
 };
 
-std::span<const Pass<Graph>> graphPasses();
-std::span<const Pass<StageProgram>> stagePasses();
-std::span<const Pass<Module>> kernelPasses();
+template <typename Input> using PassTable = std::vector<NamedPass<Input>>;
+
+PassTable<Graph> passesOnGraphs();
+PassTable<StageProgram> passesOnStages();
+PassTable<Module> passesOnKernels();
 
 } // namespace fusec

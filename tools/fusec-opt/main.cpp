@@ -38,6 +38,13 @@ cl::opt<Precision> precision("precision", cl::desc("Of contractions"),
                                         clEnumValN(Precision::Tf32, "tf32", "Tensor cores"),
                                         clEnumValN(Precision::Bf16, "bf16", "Tensor cores")),
                              cl::init(Precision::F32), cl::cat(category));
+cl::opt<StepKind> step(
+    "step", cl::desc("The kind of step to build"),
+    cl::values(clEnumValN(StepKind::Train, "train", "Forward, backward and update (default)"),
+               clEnumValN(StepKind::Evaluate, "evaluate", "Forward only"),
+               clEnumValN(StepKind::Gradients, "gradients", "Gradients in place of updates"),
+               clEnumValN(StepKind::Operator, "operator", "Forward and backward on arguments")),
+    cl::init(StepKind::Train), cl::cat(category));
 cl::opt<int> mode("mode", cl::desc("Add the rules of a mode"), cl::cat(category));
 cl::list<std::string> rulePaths("rules", cl::desc("Add a rule file"), cl::value_desc("file"),
                                 cl::cat(category));
@@ -65,6 +72,7 @@ PassOptions chosenOptions() {
   options.plan.target = chosenTarget();
   options.plan.target.precision = precision;
   options.plan.fuse = fuse;
+  options.step = step;
   if (mode.getNumOccurrences() > 0)
     options.mode = mode;
   for (const std::string &path : rulePaths)
@@ -106,10 +114,10 @@ std::string print(const Program &program) {
 }
 
 template <typename Input>
-Program runFrom(std::span<const Pass<Input>> passes, const char *level, const std::string &name,
+Program runFrom(const PassTable<Input> &passes, const char *level, const std::string &name,
                 Input input, const PassOptions &options) {
   std::vector<std::string> known;
-  for (const Pass<Input> &pass : passes) {
+  for (const NamedPass<Input> &pass : passes) {
     if (pass.name == name)
       return pass.run(std::move(input), options);
     known.emplace_back(pass.name);
@@ -119,25 +127,25 @@ Program runFrom(std::span<const Pass<Input>> passes, const char *level, const st
 
 Program runPass(const std::string &name, Program program, const PassOptions &options) {
   if (auto *graph = std::get_if<Graph>(&program))
-    return runFrom(graphPasses(), "a graph", name, std::move(*graph), options);
+    return runFrom(passesOnGraphs(), "a graph", name, std::move(*graph), options);
   if (auto *stages = std::get_if<StageProgram>(&program))
-    return runFrom(stagePasses(), "stages", name, std::move(*stages), options);
+    return runFrom(passesOnStages(), "stages", name, std::move(*stages), options);
   if (auto *module = std::get_if<Module>(&program))
-    return runFrom(kernelPasses(), "kernels", name, std::move(*module), options);
+    return runFrom(passesOnKernels(), "kernels", name, std::move(*module), options);
   fail("'{}' follows a pass that ends the pipeline", name);
 }
 
-template <typename Input> void describe(const char *level, std::span<const Pass<Input>> passes) {
+template <typename Input> void describe(const char *level, const PassTable<Input> &passes) {
   llvm::outs() << level << ":\n";
-  for (const Pass<Input> &pass : passes)
-    llvm::outs() << formatted("  {:<14}{}\n", pass.name, pass.description);
+  for (const NamedPass<Input> &pass : passes)
+    llvm::outs() << formatted("  {:<14}{}\n", pass.name, pass.summary);
 }
 
 void run() {
   if (listPasses) {
-    describe("graph", graphPasses());
-    describe("stages", stagePasses());
-    describe("kernels", kernelPasses());
+    describe("graph", passesOnGraphs());
+    describe("stages", passesOnStages());
+    describe("kernels", passesOnKernels());
     return;
   }
   PassOptions options = chosenOptions();
