@@ -20,6 +20,8 @@ struct Samples {
   std::vector<float> reals;       ///< On the scale where 255 is 1, for data that is not 8-bit.
   std::vector<int32_t> labels;    ///< Empty when the samples have none.
   std::vector<std::string> names; ///< Of the image files, if that is where they came from.
+  std::vector<std::string> notes; ///< From loadSamples(), for the user: that images were resized.
+  std::vector<std::string> classNames; ///< From loadSamples(), as in Dataset.
 };
 
 struct Dataset {

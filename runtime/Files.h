@@ -1,6 +1,7 @@
 // Reading files, and writing them so that a crash or a full disk never leaves half of one.
 #pragma once
 
+#include <exception>
 #include <string>
 #include <string_view>
 
@@ -53,5 +54,10 @@ private:
 
 /// $XDG_CACHE_HOME/fusec or ~/.cache/fusec, unless $FUSEC_CACHE names another. It may not exist.
 std::string userCacheFolder();
+/// Creates it, for this user alone, if it is missing. A failure shows when it is written to.
+void makeUserCacheFolder();
+
+/// An error's message without its "error: ", to be quoted in another.
+std::string causeOf(const std::exception &error);
 
 } // namespace fusec
