@@ -7,5 +7,29 @@ if(LLVM_VERSION_MAJOR LESS 14)
 endif()
 
 find_package(fmt REQUIRED)
-find_package(ZLIB REQUIRED)
 find_package(Threads REQUIRED)
+
+# Linked statically where the system has the archive, so that fusec runs on machines without them.
+# The order is that of linking.
+set(FUSEC_DATA_LIBRARIES "")
+set(FUSEC_DATA_INCLUDES "")
+function(fusec_find_data_library name header package)
+  find_library(FUSEC_${name}_LIBRARY NAMES lib${name}.a ${name})
+  find_path(FUSEC_${name}_INCLUDE ${header})
+  if(NOT FUSEC_${name}_LIBRARY OR NOT FUSEC_${name}_INCLUDE)
+    message(FATAL_ERROR "lib${name} was not found: install ${package}")
+  endif()
+  set(FUSEC_DATA_LIBRARIES ${FUSEC_DATA_LIBRARIES} ${FUSEC_${name}_LIBRARY} PARENT_SCOPE)
+  set(FUSEC_DATA_INCLUDES ${FUSEC_DATA_INCLUDES} ${FUSEC_${name}_INCLUDE} PARENT_SCOPE)
+endfunction()
+fusec_find_data_library(png png.h libpng-dev)
+fusec_find_data_library(jpeg jpeglib.h libjpeg-dev)
+fusec_find_data_library(minizip minizip/unzip.h libminizip-dev)
+fusec_find_data_library(z zlib.h zlib1g-dev)
+
+# Only its header: the library is opened when `fusec fetch` runs.
+find_path(FUSEC_curl_INCLUDE curl/curl.h)
+if(NOT FUSEC_curl_INCLUDE)
+  message(FATAL_ERROR "curl/curl.h was not found: install libcurl4-openssl-dev")
+endif()
+list(APPEND FUSEC_DATA_INCLUDES ${FUSEC_curl_INCLUDE})

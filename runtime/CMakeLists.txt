@@ -1,4 +1,5 @@
 fusec_sources(sources)
 add_library(fusec_runtime STATIC ${sources})
 target_link_libraries(fusec_runtime PUBLIC fusec_codegen)
-target_link_libraries(fusec_runtime PRIVATE ZLIB::ZLIB ${CMAKE_DL_LIBS})
+target_include_directories(fusec_runtime SYSTEM PRIVATE ${FUSEC_DATA_INCLUDES})
+target_link_libraries(fusec_runtime PRIVATE ${FUSEC_DATA_LIBRARIES} ${CMAKE_DL_LIBS})

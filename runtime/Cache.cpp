@@ -3,8 +3,7 @@
 #include "ir/Error.h"
 #include "runtime/Files.h"
 
-#include <llvm/ADT/StringExtras.h>
-#include <llvm/Support/SHA256.h>
+#include <llvm/ADT/StringRef.h>
 
 #include <algorithm>
 #include <cstring>
@@ -23,10 +22,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char *entrySuffix = ".entry";
-
-std::string sha256(const std::string &bytes) {
-  return llvm::toHex(llvm::SHA256::hash(llvm::arrayRefFromStringRef(bytes)), /*LowerCase=*/true);
-}
 
 std::string nameOf(const Cache::Key &key) {
   std::string joined = FUSEC_VERSION;

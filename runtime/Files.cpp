@@ -2,6 +2,9 @@
 
 #include "ir/Error.h"
 
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/SHA256.h>
+
 #include <array>
 #include <cstring>
 #include <filesystem>
@@ -185,6 +188,10 @@ void makeUserCacheFolder() {
   std::error_code ignored;
   if (fs::create_directories(userCacheFolder(), ignored))
     fs::permissions(userCacheFolder(), fs::perms::owner_all, ignored);
+}
+
+std::string sha256(const std::string &bytes) {
+  return llvm::toHex(llvm::SHA256::hash(llvm::arrayRefFromStringRef(bytes)), /*LowerCase=*/true);
 }
 
 std::string causeOf(const std::exception &error) {

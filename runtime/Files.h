@@ -57,6 +57,9 @@ std::string userCacheFolder();
 /// Creates it, for this user alone, if it is missing. A failure shows when it is written to.
 void makeUserCacheFolder();
 
+/// In hexadecimal.
+std::string sha256(const std::string &bytes);
+
 /// An error's message without its "error: ", to be quoted in another.
 std::string causeOf(const std::exception &error);
 

@@ -1,0 +1,34 @@
+// Finds the data set among the files that a path leads to.
+#pragma once
+
+#include "runtime/data/Readers.h"
+
+#include <map>
+#include <optional>
+
+namespace fusec {
+
+/// One split of a set, not yet read.
+struct SplitFiles {
+  std::string imagesPath; ///< A file or a folder.
+  std::string labelsPath; ///< The same or another; empty without labels.
+  std::function<Samples()> read;
+};
+
+struct Collection {
+  std::map<Split, SplitFiles> splits;
+  std::vector<std::string> classNames; ///< From a list that comes with the set.
+  std::vector<std::string> notes;
+};
+
+enum class Purpose { Training, Prediction };
+
+/// Fails unless there is at least one split. If the path is a file, those beside it that are named
+/// as its labels or its test split are included.
+Collection collect(const std::string &path, const DataRequest &request, Purpose purpose);
+
+/// PNG and JPEG files, in a folder per class, in a folder per split or not.
+Collection collectImageFolders(std::vector<Source> files, const DataRequest &request,
+                               Purpose purpose);
+
+} // namespace fusec

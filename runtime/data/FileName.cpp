@@ -1,0 +1,192 @@
+#include "runtime/data/FileName.h"
+
+#include "ir/Error.h"
+#include "runtime/Fetch.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringExtras.h>
+
+#include <filesystem>
+#include <set>
+
+namespace fusec {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool isOneOf(llvm::StringRef word, std::initializer_list<const char *> choices) {
+  return llvm::is_contained(choices, word);
+}
+
+std::vector<std::string> splitWords(const std::string &text) {
+  std::vector<std::string> words(1);
+  char previous = 0;
+  for (char c : text) {
+    bool isLetter = llvm::isAlnum(c) || !llvm::isASCII(c);
+    bool startsHump = std::islower(static_cast<uint8_t>(previous)) && c != llvm::toLower(c);
+    if ((!isLetter || startsHump) && !words.back().empty())
+      words.emplace_back();
+    if (isLetter)
+      words.back() += llvm::toLower(c);
+    previous = c;
+  }
+  if (words.back().empty())
+    words.pop_back();
+  return words;
+}
+
+Split splitOf(llvm::StringRef word) {
+  if (isOneOf(word, {"train", "training"}))
+    return Split::Train;
+  if (isOneOf(word, {"test", "testing", "t10k"}))
+    return Split::Test;
+  return isOneOf(word, {"val", "valid", "validation"}) ? Split::Validation : Split::None;
+}
+
+Role roleOf(llvm::StringRef word) {
+  if (isOneOf(word, {"x", "image", "images", "img", "imgs", "features", "inputs", "pixels"}))
+    return Role::Images;
+  return isOneOf(word, {"y", "label", "labels", "lbl", "lbls", "target", "targets"}) ? Role::Labels
+                                                                                     : Role::None;
+}
+
+bool isFiller(llvm::StringRef word) {
+  return llvm::all_of(word, llvm::isDigit) ||
+         isOneOf(word, {"data", "set", "raw", "arr", "batch", "ubyte", "idx", "idx1", "idx2",
+                        "idx3", "idx4", "gz", "csv", "tsv", "txt", "npy", "npz", "bin", "zip"});
+}
+
+/// Cuts "xtrain" and "testset" in two.
+std::vector<std::string> separate(const std::string &word) {
+  auto isKnown = [](const std::string &half) {
+    return roleOf(half) != Role::None || isFiller(half);
+  };
+  for (size_t cut = 1; cut < word.size(); ++cut) {
+    std::string left = word.substr(0, cut), right = word.substr(cut);
+    if ((splitOf(left) != Split::None && isKnown(right)) ||
+        (isKnown(left) && splitOf(right) != Split::None))
+      return {left, right};
+  }
+  return {word};
+}
+
+/// "Fashion-MNIST", "FashionMNIST" and "fashion_mnist.npz" all give "fashionmnist".
+std::string plainName(const std::string &name) {
+  std::vector<std::string> words = splitWords(name);
+  while (words.size() > 1 && isOneOf(words.back(), {"gz", "tgz", "tar", "zip", "npz", "csv", "bin",
+                                                    "binary", "batches"}))
+    words.pop_back();
+  return llvm::join(words, "");
+}
+
+std::vector<fs::path> entriesOf(const fs::path &folder) {
+  std::set<fs::path> entries;
+  std::error_code error;
+  for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error))
+    entries.insert(at->path());
+  return {entries.begin(), entries.end()};
+}
+
+/// A folder or file of that name, or else the training images of a set whose files carry it.
+std::string findIn(const fs::path &folder, const std::string &wanted) {
+  std::vector<fs::path> entries = entriesOf(folder);
+  std::error_code error;
+  for (bool wantsFolder : {true, false})
+    for (const fs::path &entry : entries)
+      if (plainName(entry.filename()) == wanted && fs::is_directory(entry, error) == wantsFolder &&
+          (wantsFolder ? !fs::is_empty(entry, error) : FileName(entry.filename()).suggestsData()))
+        return entry;
+  for (const fs::path &entry : entries) {
+    FileName name(entry.filename());
+    if (name.set == wanted && name.split == Split::Train && name.role != Role::Labels &&
+        name.suggestsData())
+      return entry;
+    // As in EMNIST/raw/emnist-letters-train-images-idx3-ubyte.
+    std::string plain = plainName(entry.filename());
+    if (!plain.empty() && (plain == "raw" || wanted.starts_with(plain)))
+      if (std::string found = findIn(entry, wanted); !found.empty())
+        return found;
+  }
+  return "";
+}
+
+std::vector<std::string> searchedFolders() {
+  std::vector<std::string> folders;
+  const char *variable = std::getenv("FUSEC_DATA");
+  for (llvm::StringRef folder : llvm::split(variable ? variable : "", ':'))
+    if (!folder.empty())
+      folders.push_back(folder.rtrim('/').str());
+  folders.insert(folders.end(), {"./data", fetchedSetsFolder(), "/usr/share/datasets"});
+  return folders;
+}
+
+} // namespace
+
+FileName::FileName(const std::string &relativePath) {
+  std::vector<std::string> others;
+  for (const std::string &joined : splitWords(relativePath))
+    llvm::append_range(words, separate(joined));
+  for (const std::string &word : words) {
+    if (splitOf(word) != Split::None)
+      split = splitOf(word);
+    else if (roleOf(word) != Role::None)
+      role = roleOf(word);
+    else if (!isFiller(word) && !llvm::is_contained(others, word))
+      others.push_back(word);
+  }
+  set = llvm::join(others, "");
+  std::string lower = llvm::StringRef(relativePath).lower();
+  llvm::StringRef unpacked = lower;
+  unpacked.consume_back(".gz");
+  extension = llvm::StringRef(fs::path(unpacked.str()).extension()).ltrim('.').str();
+  if (isCifarBatch())
+    split = fs::path(lower).filename().string().starts_with("data_batch") ? Split::Train : split;
+}
+
+bool FileName::has(const std::string &word) const { return llvm::is_contained(words, word); }
+
+bool FileName::isCifarBatch() const { return extension == "bin" && has("batch"); }
+
+bool FileName::suggestsImage() const {
+  return isOneOf(extension,
+                 {"png", "jpg", "jpeg", "bmp", "gif", "webp", "tif", "tiff", "pgm", "ppm", "heic"});
+}
+
+bool FileName::suggestsData() const {
+  return isOneOf(extension, {"csv", "tsv", "npy", "npz", "idx", "idx1", "idx3", "zip", "tar", "tgz",
+                             "pkl", "h5", "parquet", "mat", "bz2", "xz", "7z"}) ||
+         has("batch") || (has("ubyte") && !isOneOf(extension, {"md5", "sha256"}));
+}
+
+bool naturallyBefore(const std::string &a, const std::string &b) {
+  return llvm::StringRef(a).compare_numeric(b) < 0;
+}
+
+std::string locateDataset(const std::string &pathOrName) {
+  std::error_code error;
+  if (fs::exists(pathOrName, error))
+    return pathOrName;
+  std::string wanted = plainName(pathOrName);
+  if (wanted.empty() || pathOrName.find_first_of("/.") != std::string::npos)
+    fail("{}: {}", pathOrName, error ? error.message() : "no such file or folder");
+
+  std::vector<std::string> folders = searchedFolders(), known;
+  for (const std::string &folder : folders) {
+    if (std::string found = findIn(folder, wanted); !found.empty())
+      return found;
+    if (plainName(fs::path(folder).filename()) == wanted && !entriesOf(folder).empty())
+      return folder;
+    for (const fs::path &entry : entriesOf(folder))
+      known.push_back(entry.filename());
+  }
+  std::string advice;
+  for (const RemoteSet &remote : remoteSets()) {
+    known.push_back(remote.name);
+    if (plainName(remote.name) == wanted)
+      advice = formatted("; run 'fusec fetch {}', or give its folder with --data", remote.name);
+  }
+  fail("found no data set '{}' in {}{}", pathOrName, llvm::join(folders, ", "),
+       advice.empty() ? suggestion(pathOrName, known) : advice);
+}
+
+} // namespace fusec

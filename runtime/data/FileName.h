@@ -1,0 +1,35 @@
+// What the name of a data file says about its part in a set.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace fusec {
+
+enum class Split { None, Train, Validation, Test };
+enum class Role { None, Images, Labels };
+
+struct FileName {
+  /// Words nearer the end of the path count more.
+  explicit FileName(const std::string &relativePath);
+
+  Split split = Split::None;
+  Role role = Role::None;
+  std::vector<std::string> words; ///< In lower case: "trainImages2" has "train" and "images2".
+  std::string set;       ///< The other words: "emnistletters" for emnist-letters-train-images.gz.
+  std::string extension; ///< In lower case, without the dot and without a final ".gz".
+
+  [[nodiscard]] bool has(const std::string &word) const;
+  [[nodiscard]] bool isCifarBatch() const;
+  [[nodiscard]] bool suggestsImage() const;
+  /// Whether the name promises a table, an array or an archive.
+  [[nodiscard]] bool suggestsData() const;
+};
+
+/// Orders runs of digits by value: "2.png" comes before "10.png".
+bool naturallyBefore(const std::string &a, const std::string &b);
+
+/// The path itself if it exists, or else where the set of that name is kept.
+std::string locateDataset(const std::string &pathOrName);
+
+} // namespace fusec

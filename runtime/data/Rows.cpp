@@ -1,0 +1,137 @@
+#include "runtime/data/Rows.h"
+
+#include "ir/Error.h"
+
+#include <llvm/ADT/ArrayRef.h>
+#include <llvm/Support/ConvertUTF.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+#include <utility>
+
+namespace fusec {
+namespace {
+
+constexpr size_t chunkBytes = 1 << 16;
+constexpr size_t maxRowBytes = 1 << 26;
+
+std::string_view trimmed(std::string_view field) {
+  auto isPadding = [](char c) { return c == ' ' || c == '\t' || c == '"' || c == '\''; };
+  while (!field.empty() && isPadding(field.front()))
+    field.remove_prefix(1);
+  while (!field.empty() && isPadding(field.back()))
+    field.remove_suffix(1);
+  return field;
+}
+
+} // namespace
+
+RowReader::RowReader(const Source &source) : path(source.path), stream(source.open()) {
+  buffer = stream->take(2);
+  isBigEndian = buffer == "\xfe\xff";
+  isUtf16 = isBigEndian || buffer == "\xff\xfe";
+  if (buffer == "\xef\xbb")
+    buffer += stream->take(1);
+  if (isUtf16 || buffer == "\xef\xbb\xbf")
+    buffer.clear();
+}
+
+bool RowReader::refill() {
+  position = 0;
+  buffer = stream->take(chunkBytes);
+  if (isUtf16 && !buffer.empty()) {
+    constexpr int highSurrogate = 0xd8; // Its other half must be converted with it.
+    if (buffer.size() >= 2 &&
+        (buffer[buffer.size() - (isBigEndian ? 2 : 1)] & 0xfc) == highSurrogate)
+      buffer += stream->take(2);
+    std::string units = (isBigEndian ? "\xfe\xff" : "\xff\xfe") + buffer;
+    buffer.clear();
+    if (units.size() % 2 != 0 ||
+        !llvm::convertUTF16ToUTF8String(llvm::ArrayRef<char>(units.data(), units.size()), buffer))
+      fail("{}: the text is cut short or is not valid UTF-16", path);
+  }
+  return !buffer.empty();
+}
+
+bool RowReader::readRow() {
+  row.clear();
+  line = nextLine;
+  bool isQuoted = false;
+  while (position < buffer.size() || refill()) {
+    if (std::exchange(followsReturn, false) && buffer[position] == '\n') {
+      ++position;
+      continue;
+    }
+    size_t length = std::strcspn(&buffer[position], "\n\r\"");
+    row.append(buffer, position, length);
+    position += length;
+    if (row.size() > maxRowBytes)
+      fail("{}: the line does not end{}", place(), isQuoted ? ": a quote is not closed" : "");
+    if (position == buffer.size())
+      continue;
+    char c = buffer[position++];
+    if (c == 0)
+      fail("{}: the file is damaged: there is a zero byte in the text", place());
+    isQuoted ^= c == '"';
+    followsReturn = c == '\r';
+    nextLine += c != '"';
+    if (c != '"' && !isQuoted)
+      return true;
+    row += c;
+  }
+  if (isQuoted)
+    fail("{}: a quote is not closed", place());
+  return !row.empty();
+}
+
+bool RowReader::next() {
+  while (readRow())
+    if (row.find_first_not_of(" \t,;|\"\x1a") != std::string::npos)
+      return true;
+  return false;
+}
+
+std::string RowReader::place() const { return formatted("{}:{}", path, line); }
+
+const std::vector<std::string_view> &RowReader::fields(char separator) {
+  parts.clear();
+  const char *start = row.data(), *end = start + row.size();
+  bool isQuoted = false;
+  for (const char *at = start; at <= end; ++at) {
+    if (at == end || (*at == separator && !isQuoted)) {
+      if (separator != ' ' || at != start)
+        parts.push_back(trimmed({start, at}));
+      start = at + 1;
+    } else if (*at == '"') {
+      isQuoted = !isQuoted;
+    }
+  }
+  while (!parts.empty() && parts.back().empty())
+    parts.pop_back();
+  return parts;
+}
+
+std::optional<double> parseNumber(std::string_view field) {
+  if (field.empty())
+    return std::nullopt;
+  // Nearly every field is a small whole number.
+  if (field.size() <= 3 &&
+      std::ranges::all_of(field, [](char c) { return c >= '0' && c <= '9'; })) {
+    int value = 0;
+    for (char digit : field)
+      value = value * 10 + (digit - '0');
+    return value;
+  }
+  if (field.front() == '+')
+    field.remove_prefix(1);
+  std::string withPoint;
+  if (size_t comma = field.find(','); comma != std::string_view::npos)
+    field = withPoint.assign(field).replace(comma, 1, ".");
+  double value = 0;
+  auto [end, status] = std::from_chars(field.data(), field.data() + field.size(), value);
+  return status == std::errc() && end == field.data() + field.size() ? std::optional(value)
+                                                                     : std::nullopt;
+}
+
+} // namespace fusec
