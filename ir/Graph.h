@@ -60,6 +60,22 @@ enum class Op {
   Softmax, ///< Only as the model's output.
 
   // Made by passes, never written in a model.
+  Setting,    ///< {which}: a Setting of ir/Feed.h.
+  BatchSize,  ///< The real samples of this step.
+  RealSample, ///< [n]: 0 for the samples that fill up a last, smaller batch, else 1.
+  OneHot,     ///< [n, c]: 1 where c is the sample's label.
+  Uniform,    ///< {stream}: random numbers in [0, 1).
+  Broadcast,
+  Unflatten,
+  Shift,               ///< The maximum over c, for softmax to subtract. It has no gradient.
+  Dense,               ///< Linear, with a weight that has the input's axes and o in place of n.
+  DenseInputGradient,  ///< (gradient, weight)
+  DenseWeightGradient, ///< (gradient, input)
+  ConvInputGradient,   ///< (gradient, weight), with the attributes of the Conv2d.
+  ConvWeightGradient,  ///< (gradient, input)
+  MaxPosition,         ///< Where in its window MaxPool2d finds each maximum.
+  MaxPoolGradient,     ///< (gradient, position)
+  AvgPoolGradient,
 };
 
 using Attribute = std::variant<double, std::string, std::vector<int64_t>>;

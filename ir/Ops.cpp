@@ -42,6 +42,22 @@ std::span<const OpInfo> allOps() {
       {Op::Dropout, "dropout", 1, 1},
       {Op::Softmax, "softmax", 1, 1},
       // Made by passes, which give them their shapes.
+      {Op::Setting, "setting", 0, 0},
+      {Op::BatchSize, "batch_size", 0, 0},
+      {Op::RealSample, "real_sample", 0, 0},
+      {Op::OneHot, "one_hot", 0, 0},
+      {Op::Uniform, "uniform", 0, 0},
+      {Op::Broadcast, "broadcast", 1, 1},
+      {Op::Unflatten, "unflatten", 1, 1},
+      {Op::Shift, "shift", 1, 1},
+      {Op::Dense, "dense", 2, 3},
+      {Op::DenseInputGradient, "dense_input_gradient", 2, 2},
+      {Op::DenseWeightGradient, "dense_weight_gradient", 2, 2},
+      {Op::ConvInputGradient, "conv_input_gradient", 2, 2},
+      {Op::ConvWeightGradient, "conv_weight_gradient", 2, 2},
+      {Op::MaxPosition, "max_position", 1, 1},
+      {Op::MaxPoolGradient, "max_pool_gradient", 2, 2},
+      {Op::AvgPoolGradient, "avg_pool_gradient", 1, 1},
   };
   return table;
 }

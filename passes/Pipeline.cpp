@@ -1,0 +1,54 @@
+#include "passes/Pipeline.h"
+
+#include "ir/Model.h"
+#include "passes/step/Passes.h"
+
+namespace fusec {
+
+std::span<const Pass<Graph>> graphPasses() {
+  static constexpr Pass<Graph> passes[] = {
+      {"expand", "Replace each definition by its body, and create the parameters",
+       [](Graph &graph, StepKind) { graph = expandDefinitions(graph); }},
+      {"choose-mode", "Keep what training needs, or what evaluation needs", chooseMode},
+      {"loss", "Replace softmax by each sample's cross-entropy, or by the logits", addLoss},
+      {"absorb-flatten", "Let linear layers read what was flattened", absorbFlatten},
+      {"simplify", "Fold constants, share equal nodes, drop dead ones and find variances",
+       simplify},
+      {"split-batch", "Build statistics of the batch from those of each sample",
+       splitBatchStatistics},
+      {"gradients", "Derive the backward pass", addGradients},
+      {"expand-statistics", "Spell out variances and groups, and leave out padding samples",
+       expandStatistics},
+      {"factor", "Move small factors out of sums and away from large tensors", factorProducts},
+      {"optimizer", "Turn each parameter's gradient into its update", addOptimizer},
+  };
+  return passes;
+}
+
+std::span<const Pass<StageProgram>> stagePasses() {
+  static constexpr Pass<StageProgram> passes[] = {
+      {"remove-dead-stages", "Drop the stages that nothing reads", removeDeadStages},
+      {"mark-boundaries", "Mark the values that pass between operators", markBoundaries},
+  };
+  return passes;
+}
+
+StageProgram buildStep(Graph graph, StepKind kind, const PassObserver &observer) {
+  for (const Pass<Graph> &pass : graphPasses()) {
+    pass.run(graph, kind);
+    if (observer.graph)
+      observer.graph(pass.name, graph);
+  }
+  StageProgram program = lowerToStages(graph);
+  if (observer.stages)
+    observer.stages("lower", program);
+  for (const Pass<StageProgram> &pass : stagePasses()) {
+    pass.run(program, kind);
+    if (observer.stages)
+      observer.stages(pass.name, program);
+  }
+  verifyStages(program);
+  return program;
+}
+
+} // namespace fusec

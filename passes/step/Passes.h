@@ -1,0 +1,24 @@
+// The passes of a step. passes/Pipeline.cpp puts them in order and says what each does.
+#pragma once
+
+#include "passes/Pipeline.h"
+
+namespace fusec {
+
+void chooseMode(Graph &graph, StepKind kind);
+void addLoss(Graph &graph, StepKind kind);
+void absorbFlatten(Graph &graph, StepKind kind);
+void simplify(Graph &graph, StepKind kind);
+void splitBatchStatistics(Graph &graph, StepKind kind);
+void addGradients(Graph &graph, StepKind kind);
+void expandStatistics(Graph &graph, StepKind kind);
+void factorProducts(Graph &graph, StepKind kind);
+void addOptimizer(Graph &graph, StepKind kind);
+
+void removeDeadStages(StageProgram &program, StepKind kind);
+void markBoundaries(StageProgram &program, StepKind kind);
+
+/// The streams of uniform() in ir/Feed.h. Each dropout has its own, from the last one up.
+enum RandomStream { shiftDownStream, shiftRightStream, flipStream, firstDropoutStream };
+
+} // namespace fusec

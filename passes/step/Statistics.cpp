@@ -1,0 +1,56 @@
+// The passes that take means and variances apart, before and after the gradients are derived.
+#include "passes/step/Builder.h"
+#include "passes/step/Passes.h"
+
+namespace fusec {
+namespace {
+
+bool isStatistic(Op op) { return op == Op::Sum || op == Op::Mean || op == Op::Var; }
+
+Value expand(Op op, Value x, const Reduction &reduction) {
+  Builder &builder = *x.builder;
+  if (op == Op::Var) {
+    // Two passes: E[x^2] - mean^2 cancels badly.
+    Value deviation = x - expand(Op::Mean, x, reduction);
+    return expand(Op::Mean, deviation * deviation, reduction);
+  }
+  if (reduction.groups > 0 && reduction.over != "c")
+    return reduce(op, expand(op, x, reduction.without("c")), reduction.only("c"));
+  if (!builder.fedBatch || !reduction.has('n'))
+    return reduce(op, x, reduction);
+  // The gradients of padding samples are zero already.
+  if (op == Op::Sum && builder.origin.direction == Direction::Backward)
+    return reduce(op, x, reduction);
+  Value total = reduce(Op::Sum, builder.onlyRealSamples(x), reduction);
+  return op == Op::Mean ? total / builder.count(x.shape(), reduction) : total;
+}
+
+} // namespace
+
+void splitBatchStatistics(Graph &graph, StepKind) {
+  rebuild(graph, [&](Builder &builder, Node node, NodeId old) {
+    if (!isStatistic(node.op))
+      return builder.add(std::move(node));
+    Value x = builder[node.inputs[0]];
+    Reduction all = Reduction::of(graph, old), sample = all.without("n"), batch = all.only("n");
+    if (sample.over.empty() || batch.over.empty())
+      return reduce(node.op, x, all);
+    if (node.op != Op::Var)
+      return reduce(node.op, reduce(node.op, x, sample), batch);
+    // The law of total variance.
+    Value between = reduce(Op::Var, reduce(Op::Mean, x, sample), batch);
+    return reduce(Op::Mean, reduce(Op::Var, x, sample), batch) + between;
+  });
+}
+
+void expandStatistics(Graph &graph, StepKind) {
+  rebuild(graph, [&](Builder &builder, Node node, NodeId old) {
+    if (node.op == Op::Count)
+      return builder.count(builder[node.inputs[0]].shape(), Reduction::of(graph, old));
+    if (isStatistic(node.op))
+      return expand(node.op, builder[node.inputs[0]], Reduction::of(graph, old));
+    return builder.add(std::move(node));
+  });
+}
+
+} // namespace fusec
