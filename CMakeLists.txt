@@ -14,6 +14,7 @@ endif()
 
 option(FUSEC_TESTS "Build the tests" ON)
 option(FUSEC_WERROR "Treat warnings as errors" OFF)
+option(FUSEC_FUZZ "Build the fuzzers, and everything under ASan and UBSan (needs Clang)" OFF)
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
@@ -23,6 +24,12 @@ endif()
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
+if(FUSEC_FUZZ)
+  add_compile_options(-gline-tables-only -fsanitize=fuzzer-no-link,address,undefined
+                      -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 # Each layer depends only on those above it.
 add_subdirectory(ir)
 add_subdirectory(passes)
@@ -30,6 +37,9 @@ add_subdirectory(codegen)
 add_subdirectory(runtime)
 add_subdirectory(tools)
 
+if(FUSEC_FUZZ)
+  add_subdirectory(test/fuzz)
+endif()
 if(FUSEC_TESTS)
   enable_testing()
   add_subdirectory(test)

@@ -1,0 +1,15 @@
+// Zip and tar archives, and the search for a data set in them.
+#include "runtime/Files.h"
+#include "test/fuzz/DataFuzzing.h"
+
+#include <fstream>
+
+using namespace fusec;
+
+extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
+  static const TemporaryFolder folder;
+  std::ofstream(folder / "fuzzed", std::ios::binary) << std::string_view(bytes, size);
+  readOrRefuse([] { return loadDataset(folder / "fuzzed", fuzzedRequests[0]).train; });
+  readOrRefuse([] { return loadSamples(folder / "fuzzed", fuzzedRequests[0]); });
+  return 0;
+}

@@ -1,0 +1,11 @@
+// CIFAR's binary batches.
+#include "test/fuzz/DataFuzzing.h"
+
+using namespace fusec;
+
+extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
+  Source batch = memorySource({bytes, size}, "data_batch_1.bin", "data_batch_1.bin");
+  if (batch.format == Format::Cifar)
+    readOrRefuse([&] { return readCifar({batch, batch}, {{3, 32, 32}, 10}); });
+  return 0;
+}

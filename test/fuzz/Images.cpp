@@ -1,0 +1,11 @@
+// PNG and JPEG files, their Exif tags, and their conversion to the model's shape.
+#include "test/fuzz/DataFuzzing.h"
+
+using namespace fusec;
+
+extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
+  Source source = memorySource({bytes, size}, "fuzzed", "fuzzed");
+  readOrRefuse(
+      [&] { return readImages({&source}, fuzzedRequests[size % 2].shape, Misfit::Adapt); });
+  return 0;
+}

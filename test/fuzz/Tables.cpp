@@ -1,0 +1,11 @@
+// CSV files of images or of labels.
+#include "test/fuzz/DataFuzzing.h"
+
+using namespace fusec;
+
+extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
+  Source source = memorySource({bytes, size}, "labels.csv", "labels.csv");
+  if (source.format == Format::Text)
+    readOrRefuse([&] { return readTable(source, fuzzedRequests[0]); });
+  return 0;
+}
