@@ -23,6 +23,12 @@ struct KernelTimes {
   std::string method;               ///< How they were measured.
 };
 
+/// What each thread of a GPU kernel uses. Zeros on other devices.
+struct KernelResources {
+  int registers = 0;
+  int localBytes = 0; ///< Spilled registers and arrays that are indexed at run time.
+};
+
 /// A compiled module. It must not outlive its device. Only launch() has to be implemented; the
 /// other defaults suit a device that runs on the host and is done when launch() returns.
 class Executable {
@@ -37,8 +43,10 @@ public:
   virtual void prepare(const Addresses & /*addresses*/, int /*steps*/) {}
   /// Queues `count` steps of the pass, from step `first`. It overwrites Feed::firstStep.
   virtual void runSteps(const Addresses &addresses, int first, int count);
-  /// Runs step 0 of the pass again and again, with no overlap between kernels.
+  /// Runs step 0 of the pass again and again, with no overlap between kernels. A GPU's profiler
+  /// stays attached afterwards, so measure whole steps first.
   virtual KernelTimes timeKernels(const Addresses &addresses, int repeats);
+  [[nodiscard]] virtual KernelResources resources(size_t /*kernel*/) const { return {}; }
 
   bool cached = false; ///< Whether its machine code came from the compile cache.
 };
@@ -60,7 +68,7 @@ private:
 };
 
 /// Copies and launches take effect in the order of the calls. Only compile() has to be
-/// implemented; the other defaults use the host's memory.
+/// implemented; the other defaults use the host's memory. One thread uses a device at a time.
 class Device {
 public:
   Device(const Target &target, std::string name) : target(target), name(std::move(name)) {}
@@ -97,9 +105,13 @@ struct DeviceKind {
   std::function<std::unique_ptr<Device>(int arch)> open;
 };
 
+/// The message of an error that has no location, for use within a sentence.
+std::string causeOf(const Error &error);
+
 /// With 0 threads, as many as this process may use.
 std::unique_ptr<Device> openCpuDevice(int threads = 0);
-/// The first GPU that the driver shows. `arch`, unless 0, must be one that it can run.
+/// The first GPU that the driver shows. With an older `arch` than its own, it takes that one's
+/// plans.
 std::unique_ptr<Device> openCudaDevice(int arch = 0);
 
 } // namespace fusec

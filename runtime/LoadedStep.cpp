@@ -36,12 +36,18 @@ static int64_t elementsOf(const Buffer &buffer, int steps) {
   return buffer.elements * (buffer.role == Role::Log ? steps : 1);
 }
 
-int64_t LoadedStep::bytesNeeded(const Module &module, int steps, const PersistentBuffers &shared) {
+void LoadedStep::checkFits(Device &device, const Module &module, int steps,
+                           const PersistentBuffers &shared) {
   int64_t elements = module.workspaceElements;
   for (const Buffer &buffer : module.buffers)
     if (buffer.role != Role::Temporary && !shared.contains(buffer.name))
       elements += elementsOf(buffer, steps);
-  return elements * int64_t{sizeof(float)};
+  int64_t needed = elements * int64_t{sizeof(float)}, available = device.availableBytes();
+  if (needed > available)
+    fail("the model is too large for {}: a step needs {} ({} bytes), but {} ({} bytes) is "
+         "available; use a smaller --batch",
+         device.name, formatBytes(static_cast<double>(needed)), needed,
+         formatBytes(static_cast<double>(available)), available);
 }
 
 LoadedStep::LoadedStep(Device &device, Module module, Options options)
@@ -49,12 +55,7 @@ LoadedStep::LoadedStep(Device &device, Module module, Options options)
       executable(std::move(options.executable)) {
   PersistentBuffers own;
   PersistentBuffers &shared = options.shared ? *options.shared : own;
-  int64_t needed = bytesNeeded(loaded, maxSteps, shared), available = device.availableBytes();
-  if (needed > available)
-    fail("the model is too large for {}: a step needs {} ({} bytes), but {} ({} bytes) is "
-         "available; use a smaller --batch",
-         device.name, formatBytes(static_cast<double>(needed)), needed,
-         formatBytes(static_cast<double>(available)), available);
+  checkFits(device, loaded, maxSteps, shared);
   if (!executable)
     executable = device.compile(loaded, printSource(loaded));
   allocateBuffers(shared);

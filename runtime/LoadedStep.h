@@ -70,10 +70,11 @@ public:
   KernelTimes timeKernels(int repeats);
 
   [[nodiscard]] const Module &module() const { return loaded; }
-  [[nodiscard]] bool wasCached() const { return executable->cached; }
+  [[nodiscard]] const Executable &code() const { return *executable; }
 
-  /// What loading would allocate, apart from the buffers that are named in `shared`.
-  static int64_t bytesNeeded(const Module &module, int steps, const PersistentBuffers &shared = {});
+  /// Throws an Error with the bytes needed and available if the module is too large to load.
+  static void checkFits(Device &device, const Module &module, int steps = 1,
+                        const PersistentBuffers &shared = {});
 
 private:
   struct Place {

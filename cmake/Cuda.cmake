@@ -1,0 +1,32 @@
+# Only NVIDIA's headers are needed to build; its libraries are opened at run time.
+include(CheckIncludeFileCXX)
+set(FUSEC_CUDA_PATH "$ENV{FUSEC_CUDA_PATH}" CACHE PATH
+    "A CUDA toolkit, or the nvidia/ folder of NVIDIA's pip wheels; OFF builds without CUDA")
+
+if(FUSEC_CUDA_PATH STREQUAL "")
+  set(cuda_roots $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda /opt/cuda /usr)
+else()
+  set(cuda_roots ${FUSEC_CUDA_PATH})
+endif()
+
+set(FUSEC_CUDA_INCLUDES "")
+foreach(root ${cuda_roots})
+  file(GLOB headers ${root}/include/cudaTypedefs.h ${root}/*/include/cudaTypedefs.h)
+  file(GLOB nvrtc_headers ${root}/include/nvrtc.h ${root}/*/include/nvrtc.h)
+  if(headers AND nvrtc_headers)
+    set(FUSEC_CUDA_ROOT ${root})
+    file(GLOB FUSEC_CUDA_INCLUDES ${root}/include ${root}/cu*/include ${root}/extras/CUPTI/include)
+    break()
+  endif()
+endforeach()
+
+if(FUSEC_CUDA_INCLUDES)
+  string(MD5 checked "${FUSEC_CUDA_INCLUDES}")
+  set(CMAKE_REQUIRED_INCLUDES ${FUSEC_CUDA_INCLUDES})
+  check_include_file_cxx(cupti_activity.h FUSEC_CUPTI_${checked})
+  unset(CMAKE_REQUIRED_INCLUDES)
+  set(FUSEC_HAS_CUPTI ${FUSEC_CUPTI_${checked}})
+  message(STATUS "CUDA headers: ${FUSEC_CUDA_ROOT}")
+else()
+  message(STATUS "NVIDIA's headers were not found: fusec will print CUDA, but not run it")
+endif()

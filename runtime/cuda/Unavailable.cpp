@@ -1,0 +1,26 @@
+// Stands in for the parts whose headers were not found when fusec was built.
+#include "runtime/Device.h"
+#include "runtime/cuda/Cuda.h"
+#include "runtime/cuda/Cupti.h"
+
+namespace fusec {
+
+[[noreturn, maybe_unused]] static void failWithout(const char *header) {
+  fail("this fusec was built without NVIDIA's {}; install the CUDA toolkit or NVIDIA's pip "
+       "wheels, and configure again with -DFUSEC_CUDA_PATH=FOLDER",
+       header);
+}
+
+#ifndef FUSEC_HAS_CUDA
+std::string describeDriver() { failWithout("cuda.h and nvrtc.h"); }
+std::string describeNvrtc() { failWithout("cuda.h and nvrtc.h"); }
+Cubin compileCuda(const std::string &, const Target &) { failWithout("cuda.h and nvrtc.h"); }
+std::unique_ptr<Device> openCudaDevice(int) { failWithout("cuda.h and nvrtc.h"); }
+#endif
+
+#ifndef FUSEC_HAS_CUPTI
+std::string describeCupti() { failWithout("cupti_activity.h"); }
+KernelDurations traceKernels(const std::function<void()> &) { failWithout("cupti_activity.h"); }
+#endif
+
+} // namespace fusec
