@@ -1,0 +1,203 @@
+#include "tools/fusec/Options.h"
+
+#include "runtime/Files.h"
+#include "runtime/Trainer.h"
+#include "tools/fusec/Terminal.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+namespace cl = llvm::cl;
+
+namespace fusec {
+
+cl::OptionCategory modelCategory("Model options"), deviceCategory("Device options"),
+    commandCategory("Command options"), inspectCategory("Options that print and exit");
+
+llvm::ArrayRef<const cl::OptionCategory *> optionCategories() {
+  static const cl::OptionCategory *const all[] = {&modelCategory, &deviceCategory, &commandCategory,
+                                                  &inspectCategory};
+  return all;
+}
+
+std::optional<int64_t> bounded(const Option<long long> &option, int64_t low, int64_t high) {
+  if (!option.given())
+    return std::nullopt;
+  if (*option < low || *option > high)
+    throw UsageError(
+        formatted("--{} must be from {} to {}, not {}", option.ArgStr.str(), low, high, *option));
+  return *option;
+}
+
+std::optional<int> choice(const Option<std::string> &option,
+                          const std::vector<std::string> &words) {
+  if (!option.given())
+    return std::nullopt;
+  auto found = llvm::find(words, *option);
+  if (found == words.end())
+    throw UsageError(formatted("--{} must be one of {}, not '{}'{}", option.ArgStr.str(),
+                               llvm::join(words, ", "), *option, suggestion(*option, words)));
+  return found - words.begin();
+}
+
+std::string outputPath(const Option<std::string> &option) {
+  if (option.given() && option.empty())
+    throw UsageError(formatted("--{} needs a path", option.ArgStr.str()));
+  if (option.given())
+    checkWritable(*option);
+  return *option;
+}
+
+// In the order of the enumerators.
+constexpr std::array fuseNames{"none", "rules", "all"}, precisionNames{"f32", "tf32", "bf16"};
+const char *nameOf(FuseLevel level) { return fuseNames[static_cast<int>(level)]; }
+const char *nameOf(Precision precision) { return precisionNames[static_cast<int>(precision)]; }
+
+ModelFlags::ModelFlags()
+    : mode("mode", "0|1|2|3",
+           "What each activation and normalization become: ReLU, fused GELU, EvoNorm-B0, fused "
+           "Swish",
+           modelCategory),
+      fuse("fuse", "none|rules|all", "What to fuse (default: all; with --mode, none or rules)",
+           modelCategory),
+      rules("rules", cl::value_desc("file"), cl::desc("Apply a rule file; may be repeated"),
+            cl::cat(modelCategory)),
+      constants("set", cl::value_desc("name=value"),
+                cl::desc("Override one of the model's constants; may be repeated"),
+                cl::cat(modelCategory)),
+      batch("batch", "n", "Override the model's batch size", modelCategory) {}
+
+std::map<std::string, std::string> parseConstants(llvm::ArrayRef<std::string> assignments) {
+  std::map<std::string, std::string> constants;
+  for (llvm::StringRef assignment : assignments) {
+    auto [name, value] = assignment.split('=');
+    if (name.empty() || value.empty())
+      throw UsageError(formatted("--set takes NAME=VALUE, not '{}'", assignment.str()));
+    constants[name.str()] = value.str();
+  }
+  return constants;
+}
+
+ModelOptions ModelFlags::modelOptions() const {
+  return {parseConstants(std::vector(constants.begin(), constants.end())), bounded(batch, 1)};
+}
+
+std::optional<int> ModelFlags::chosenMode() const { return choice(mode, {"0", "1", "2", "3"}); }
+
+std::optional<FuseLevel> ModelFlags::chosenFuse() const {
+  if (std::optional<int> level = choice(fuse, {fuseNames.begin(), fuseNames.end()}))
+    return static_cast<FuseLevel>(*level);
+  return std::nullopt;
+}
+
+std::vector<std::shared_ptr<const SourceFile>> ModelFlags::ruleFiles() const {
+  std::vector<std::shared_ptr<const SourceFile>> files;
+  for (const std::string &path : rules)
+    files.push_back(readSource(path));
+  return files;
+}
+
+LoadedModel ModelFlags::load(const std::string &path) const {
+  std::optional<int> number = chosenMode();
+  LoadedModel model;
+  model.fuse = chosenFuse().value_or(!number        ? FuseLevel::All
+                                     : *number == 0 ? FuseLevel::None
+                                                    : FuseLevel::Rules);
+  ModelOptions options = modelOptions();
+  model.graph = parseModel(readSource(path), options);
+  RuleSet ruleSet = parseRules(number, ruleFiles(), model.graph.library);
+  model.rules = applyRules(model.graph, ruleSet);
+  for (const RuleReport::Miss &miss : model.rules.missed)
+    printDiagnostic(miss.warning);
+  return model;
+}
+
+Target OpenedDevice::target() const {
+  Target target = device->target;
+  target.precision = precision;
+  return target;
+}
+
+std::string OpenedDevice::description() const {
+  return formatted("{}, {} ({})", kind, device->name, reason);
+}
+
+DeviceFlags::DeviceFlags()
+    : device("device", "auto|cuda|cpu", "Where to run (default: a GPU if there is one)",
+             deviceCategory),
+      arch("arch", "sm_XX", "The GPU architecture to plan for (default: the GPU's, or sm_90)",
+           deviceCategory),
+      precision("precision", "f32|tf32|bf16",
+                "Of the products in convolutions and linear layers (default: f32)",
+                deviceCategory) {}
+
+int DeviceFlags::chosenArch() const {
+  llvm::StringRef text = *arch;
+  int number = 0;
+  if (arch.given() &&
+      (!text.consume_front("sm_") || text.getAsInteger(10, number) || number < 75 || number > 999))
+    throw UsageError(formatted("--arch takes sm_75 or newer, such as sm_90, not '{}'", *arch));
+  return number;
+}
+
+static Precision askedPrecision(const Option<std::string> &option) {
+  return static_cast<Precision>(
+      choice(option, {precisionNames.begin(), precisionNames.end()}).value_or(0));
+}
+
+Precision DeviceFlags::precisionOn(const Target &target) const {
+  if (supports(target, askedPrecision(precision)))
+    return askedPrecision(precision);
+  printNote(formatted("--precision {} needs a GPU of sm_80 or newer; using f32", *precision));
+  return Precision::F32;
+}
+
+void DeviceFlags::validate(const Invocation &invocation) const {
+  std::vector<std::string> names{"auto"};
+  for (const DeviceKind &kind : invocation.devices)
+    names.push_back(kind.name);
+  choice(device, names);
+  askedPrecision(precision);
+  if (chosenArch() != 0 && *device == "cpu")
+    throw UsageError("--arch names a GPU, so it cannot go with --device cpu");
+}
+
+OpenedDevice DeviceFlags::open(const Invocation &invocation) const {
+  validate(invocation);
+  bool automatic = !device.given() || *device == "auto";
+  OpenedDevice opened{.reason = automatic ? "a GPU was found" : "as --device asks"};
+  for (const DeviceKind &kind : invocation.devices) {
+    if (!automatic && kind.name != *device)
+      continue;
+    try {
+      opened.device = kind.open(chosenArch());
+      opened.kind = kind.name;
+      break;
+    } catch (const Error &error) {
+      if (!automatic || kind.name == "cpu")
+        throw;
+      opened.reason = causeOf(error);
+    }
+  }
+  if (arch.given() && !opened.device->target.cuda)
+    printNote(formatted("--arch {} has no effect on the CPU", *arch));
+  opened.precision = precisionOn(opened.device->target);
+  return opened;
+}
+
+Target DeviceFlags::target(const Invocation &invocation, std::optional<bool> cuda) const {
+  validate(invocation);
+  bool automatic = !device.given() || *device == "auto";
+  Target target = Target::cpu();
+  if (cuda.value_or(*device != "cpu")) {
+    try {
+      target = arch.given() ? Target::typicalCuda(chosenArch()) : openCudaDevice()->target;
+    } catch (const Error &) {
+      if (cuda || !automatic)
+        target = Target::typicalCuda(90);
+    }
+  }
+  target.precision = precisionOn(target);
+  return target;
+}
+
+} // namespace fusec

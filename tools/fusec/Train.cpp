@@ -1,0 +1,290 @@
+// fusec MODEL: compiles, trains, evaluates and reports.
+#include "runtime/Timing.h"
+#include "runtime/Trainer.h"
+#include "tools/fusec/Inspect.h"
+#include "tools/fusec/Report.h"
+#include "tools/fusec/Terminal.h"
+
+#include <cmath>
+#include <csignal>
+#include <filesystem>
+
+namespace cl = llvm::cl;
+namespace json = llvm::json;
+
+namespace fusec {
+namespace {
+
+struct TrainFlags {
+  cl::opt<std::string> path{cl::Positional, cl::desc("MODEL"), cl::Required};
+  ModelFlags model;
+  DeviceFlags device;
+  InspectFlags inspect;
+  Option<std::string> data{"data", "path|name", "The data set (default: the model's)"};
+  Option<long long> epochs{"epochs", "n", "Override the model's number of epochs"};
+  Option<long long> steps{"steps", "n", "End the run after this many steps in all"};
+  Option<double> lr{"lr", "rate", "Override the model's learning rate"};
+  Option<unsigned long long> seed{"seed", "n", "Of the weights, order and dropout (default: 0)"};
+  Option<bool> noShuffle{"no-shuffle", "", "Visit the samples in their stored order"};
+  Option<std::string> load{"load", "file", "Start from the weights in a safetensors file"};
+  Option<std::string> save{"save", "file", "Write the final weights as safetensors"};
+  Option<std::string> checkpoint{"checkpoint", "file",
+                                 "Save the run after each epoch, and resume it if the file exists"};
+  Option<std::string> json{"json", "file", "Write the results as JSON"};
+  Option<std::string> source{"source", "file", "Run an edited copy of --dump-cuda or --dump-cpp"};
+  Option<bool> stageTimes{"stage-times", "", "Also time the stages within each kernel"};
+  Option<long long> dataMemory{"data-memory", "MiB",
+                               "Stream samples that take more than this on the device"};
+};
+
+volatile std::sig_atomic_t caughtSignal = 0;
+
+/// The first SIGINT or SIGTERM asks the run to stop, and a second one of that kind ends the
+/// process.
+void catchStopSignals() {
+  struct sigaction action = {};
+  action.sa_handler = [](int signal) { caughtSignal = signal; };
+  action.sa_flags = SA_RESTART | SA_RESETHAND;
+  sigaction(SIGINT, &action, nullptr);
+  sigaction(SIGTERM, &action, nullptr);
+}
+
+void checkDistinct(const Option<std::string> &one, const std::string &other, const char *what) {
+  std::error_code ignored;
+  auto resolved = [&](const std::string &path) {
+    return std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
+  };
+  if (one.given() && !other.empty() && resolved(*one) == resolved(other))
+    throw UsageError(formatted("--{} would overwrite {} {}", one.ArgStr.str(), what, other));
+}
+
+/// Everything that can be found wrong before any work is done.
+void checkOutputs(const TrainFlags &flags) {
+  for (const Option<std::string> *output : {&flags.save, &flags.checkpoint, &flags.json})
+    checkDistinct(*output, flags.path, "the model");
+  checkDistinct(flags.save, *flags.checkpoint, "the checkpoint");
+  checkDistinct(flags.json, *flags.checkpoint, "the checkpoint");
+  checkDistinct(flags.json, *flags.save, "the weights");
+  checkDistinct(flags.json, *flags.load, "the weights");
+  for (const Option<std::string> *output : {&flags.save, &flags.checkpoint, &flags.json})
+    outputPath(*output);
+}
+
+LoadedModel loadModel(const TrainFlags &flags) {
+  std::optional<int64_t> epochs = bounded(flags.epochs, 0);
+  if (flags.lr.given() && !(std::isfinite(*flags.lr) && *flags.lr >= 0))
+    throw UsageError(formatted("--lr must be 0 or more, not {}", *flags.lr));
+  LoadedModel model = flags.model.load(flags.path);
+  Recipe &recipe = model.graph.recipe;
+  recipe.epochs = epochs.value_or(recipe.epochs);
+  recipe.lr = flags.lr.given() ? *flags.lr : recipe.lr;
+  return model;
+}
+
+Dataset loadData(const TrainFlags &flags, const Graph &model) {
+  std::string name = *flags.data;
+  for (const Node &node : model.nodes)
+    if (!flags.data.given() && node.op == Op::Input && node.attributes.contains("data"))
+      name = node.text("data");
+  if (name.empty())
+    throw UsageError("the model names no data set; give --data PATH or --data NAME");
+  Dataset data = loadDataset(name, dataRequest(model, *flags.seed));
+  printLine("data      {}", data.description);
+  for (const std::string &note : data.notes)
+    printNote(note);
+  return data;
+}
+
+class Run {
+public:
+  Run(const TrainFlags &flags, const LoadedModel &model, const OpenedDevice &device,
+      Trainer &trainer)
+      : flags(flags), model(model), device(device), trainer(trainer) {}
+
+  void resume();
+  void train();
+  void save();
+  void report(double compileSeconds);
+
+private:
+  void writeCheckpoint();
+
+  const TrainFlags &flags;
+  const LoadedModel &model;
+  const OpenedDevice &device;
+  Trainer &trainer;
+
+  json::Array epochs;
+  std::optional<Evaluation> evaluation;
+  int64_t steps = 0, checkpointedStep = -1;
+  double seconds = 0;
+};
+
+void Run::resume() {
+  if (!flags.checkpoint.given() || !std::filesystem::exists(*flags.checkpoint))
+    return;
+  const std::string &path = *flags.checkpoint;
+  for (const std::string &note : trainer.resume(readSafetensors(path), path))
+    printNote(note);
+  checkpointedStep = trainer.stepsDone();
+  printLine("resumed   {} after step {} of {}{}", path, trainer.stepsDone(), trainer.stepsInRun(),
+            flags.load.given() ? ", in place of --load" : "");
+}
+
+void Run::writeCheckpoint() {
+  if (flags.checkpoint.given() && checkpointedStep != trainer.stepsDone())
+    writeSafetensors(*flags.checkpoint, trainer.checkpoint());
+  checkpointedStep = trainer.stepsDone();
+}
+
+void Run::train() {
+  int64_t perEpoch = trainer.stepsPerEpoch();
+  int64_t lastEpoch = (trainer.stepsInRun() + perEpoch - 1) / perEpoch;
+  auto progress = [&](const EpochResult &epoch) {
+    int64_t done = trainer.stepsDone() - (epoch.epoch - 1) * perEpoch;
+    showProgress(formatted("epoch {}/{}", epoch.epoch, lastEpoch),
+                 static_cast<double>(done) / static_cast<double>(perEpoch),
+                 formatted("loss {:.4f}", epoch.loss));
+    return caughtSignal == 0;
+  };
+  while (!trainer.finished() && caughtSignal == 0) {
+    EpochResult epoch = trainer.trainEpoch(progress);
+    if (caughtSignal != 0)
+      return;
+    // Evaluating first keeps weights that have diverged out of the checkpoint.
+    evaluation = trainer.evaluate();
+    writeCheckpoint();
+    printLine("epoch {}/{}  loss {:.4f}  test loss {:.4f}  test accuracy {:.2f}%  {}{}",
+              epoch.epoch, lastEpoch, epoch.loss, evaluation->loss, 100 * evaluation->accuracy,
+              formatSeconds(epoch.seconds),
+              epoch.steps == perEpoch ? "" : " for " + counted(epoch.steps, "step"));
+    steps += epoch.steps;
+    seconds += epoch.seconds;
+    epochs.push_back(json::Object{{"epoch", epoch.epoch},
+                                  {"steps", epoch.steps},
+                                  {"loss", epoch.loss},
+                                  {"test_loss", evaluation->loss},
+                                  {"test_accuracy", evaluation->accuracy},
+                                  {"seconds", epoch.seconds}});
+  }
+}
+
+void Run::save() {
+  writeCheckpoint();
+  if (flags.save.given())
+    writeSafetensors(*flags.save, trainer.weights());
+}
+
+void Run::report(double compileSeconds) {
+  Evaluation test = evaluation ? *evaluation : trainer.evaluate();
+  double stepMicroseconds = steps > 0 ? seconds * 1e6 / static_cast<double>(steps) : 0;
+  printLine("result    test loss {:.4f}, test accuracy {:.2f}%{}, peak device memory {}", test.loss,
+            100 * test.accuracy,
+            steps > 0 ? formatted(", {:.1f} us per step", stepMicroseconds) : "",
+            formatBytes(static_cast<double>(device.device->peakBytes)));
+  const Plan &plan = trainer.planned().plan;
+  KernelTimes times = trainer.timeKernels();
+  printKernelTimes(plan.module, times);
+
+  json::Object result{{"device", device.kind},
+                      {"device_name", device.device->name},
+                      {"device_reason", device.reason},
+                      {"precision", nameOf(device.precision)},
+                      {"fuse", nameOf(model.fuse)},
+                      {"batch", model.graph.recipe.batch},
+                      {"compile_s", compileSeconds},
+                      {"compile_cached", trainer.step().code().cached},
+                      {"launches_per_step", std::ssize(plan.module.kernels)},
+                      {"steps", steps},
+                      {"train_s", seconds},
+                      {"step_us", stepMicroseconds},
+                      {"test_loss", test.loss},
+                      {"test_accuracy", test.accuracy},
+                      {"peak_device_bytes", device.device->peakBytes},
+                      {"streamed", trainer.streams()},
+                      {"epochs", std::move(epochs)},
+                      {"kernel_timer", times.method},
+                      {"kernels", kernelsJson(plan.module, times, trainer.step().code())},
+                      {"explain", explanationJson(model, trainer.planned())}};
+  if (*flags.stageTimes) {
+    std::vector<double> clocks = trainer.stageClocks();
+    printStageTimes(plan, clocks);
+    result["stages"] = stageTimesJson(plan, clocks);
+  }
+  if (flags.json.given())
+    writeJson(*flags.json, std::move(result));
+}
+
+int train(const TrainFlags &flags, const LoadedModel &model, const OpenedDevice &device,
+          TrainOptions options, double parseSeconds) {
+  printLine("device    {}", device.description());
+  std::optional<SavedTensors> start;
+  if (flags.load.given())
+    start = readSafetensors(*flags.load);
+  Dataset data = loadData(flags, model.graph);
+  const Recipe &recipe = model.graph.recipe;
+  if (options.steps && flags.epochs.given())
+    options.steps = std::min(*options.steps,
+                             recipe.epochs * Schedule{recipe, data.train.count}.stepsPerEpoch());
+
+  Trainer trainer(*device.device, model.graph, data, std::move(options));
+  double compileSeconds = parseSeconds + trainer.compileSeconds();
+  warnOfRefusedRules(trainer.planned().plan);
+  printLine("compiled  {} per step (--fuse {}, {}) in {}{}",
+            counted(std::ssize(trainer.step().module().kernels), "kernel"), nameOf(model.fuse),
+            nameOf(device.precision), formatSeconds(compileSeconds),
+            trainer.step().code().cached ? ", from the cache" : "");
+  if (trainer.streams())
+    printNote("the samples do not fit in the device's memory, so they are streamed");
+  if (start)
+    for (const std::string &note : trainer.load(*start, *flags.load))
+      printNote(note);
+
+  Run run(flags, model, device, trainer);
+  run.resume();
+  if (flags.checkpoint.given() || flags.save.given())
+    catchStopSignals();
+  run.train();
+  run.save();
+  if (caughtSignal != 0) {
+    printNote(formatted("stopped and saved after step {} of {}{}", trainer.stepsDone(),
+                        trainer.stepsInRun(),
+                        flags.checkpoint.given() ? "; the same command resumes the run" : ""));
+    return 128 + caughtSignal;
+  }
+  run.report(compileSeconds);
+  return 0;
+}
+
+} // namespace
+
+int trainCommand(const Invocation &invocation) {
+  TrainFlags flags;
+  invocation.parse();
+  flags.device.validate(invocation);
+  TrainOptions options{.stageClocks = *flags.stageTimes,
+                       .seed = *flags.seed,
+                       .shuffle = !*flags.noShuffle,
+                       .steps = bounded(flags.steps, 0),
+                       .dataBytes = bounded(flags.dataMemory, 1).value_or(0) << 20};
+  Stopwatch watch;
+  LoadedModel model = loadModel(flags);
+  double parseSeconds = watch.seconds();
+  checkOutputs(flags);
+  if (flags.inspect.any()) {
+    flags.inspect.run(invocation, flags.device, model,
+                      {.fuse = model.fuse, .stageClocks = options.stageClocks}, *flags.json);
+    return 0;
+  }
+  if (flags.inspect.step.given())
+    throw UsageError("--step chooses what --dump-* and --explain print; did you mean --steps?");
+
+  if (flags.source.given())
+    options.source = readSource(*flags.source);
+  OpenedDevice device = flags.device.open(invocation);
+  options.fuse = model.fuse;
+  options.precision = device.precision;
+  return train(flags, model, device, std::move(options), parseSeconds);
+}
+
+} // namespace fusec

@@ -1,0 +1,3 @@
+#include "tools/fusec/Command.h"
+
+int main(int argc, char **argv) { return fusec::runCommandLine(argc, argv); }
