@@ -31,6 +31,10 @@ public:
   explicit Error(const std::string &message) : Error(Location{}, message) {}
   Error(const Location &location, const std::string &message)
       : std::runtime_error(location.render("error", message)) {}
+
+  void addNote(const Location &location, const std::string &message) {
+    runtime_error::operator=(runtime_error(what() + ("\n" + location.render("note", message))));
+  }
 };
 
 template <typename... Args>

@@ -16,13 +16,19 @@ NodeId GraphBuilder::add(Op op, llvm::ArrayRef<NodeId> inputs, Attributes attrib
 }
 
 NodeId GraphBuilder::add(Node node) {
-  node.shape = inferShape(graph, node);
   if (node.name.empty())
     node.name = (scope.empty() ? "" : scope + ".") + calleeOf(node);
-  node.name = uniqueName(node.name);
+  std::string name = uniqueName(node.name);
+  return addAs(name, std::move(node));
+}
+
+NodeId GraphBuilder::addAs(const std::string &name, Node node) {
+  node.name = name;
+  node.shape = inferShape(graph, node);
+  node.name.clear();
   auto id = static_cast<NodeId>(graph.nodes.size());
-  names[node.name] = id;
   graph.nodes.push_back(std::move(node));
+  rename(id, name);
   return id;
 }
 

@@ -19,6 +19,8 @@ public:
   NodeId add(Op op, llvm::ArrayRef<NodeId> inputs, Attributes attributes = {});
   /// Adds the node as it is, but infers its shape and puts a suffix on a name that is taken.
   NodeId add(Node node);
+  /// The same under exactly this name, as rename() gives it.
+  NodeId addAs(const std::string &name, Node node);
   NodeId constant(double value);
 
   /// Gives a node exactly this name. A node that had it gets a suffix, unless it is Stored: that

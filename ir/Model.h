@@ -15,6 +15,7 @@ std::shared_ptr<const SourceFile> makeSource(std::string path, std::string bytes
 struct ModelOptions {
   std::map<std::string, std::string> constants; ///< --set NAME=VALUE. An unknown name is an error.
   std::optional<int64_t> batch;                 ///< Overrides the `train` statement's.
+  std::vector<std::string> *warnings = nullptr; ///< Receives them, ready to print.
 };
 
 /// Blocks are inlined; other definitions stay Calls. Each node but a Constant is its own Operator,
@@ -27,6 +28,9 @@ Graph parseModel(const std::shared_ptr<const SourceFile> &source, const ModelOpt
 Graph parseOperatorModel(const std::string &expression, const Shape &shape,
                          const std::shared_ptr<const SourceFile> &definitions = nullptr,
                          const ModelOptions &options = {});
+
+/// Makes each node but a Constant an Operator of its own, in a group of its own.
+void assignOperators(Graph &graph);
 
 /// Replaces each Call by its body, and gives layers and definitions their Stored nodes. Every new
 /// node has the origin of the operator that it came from.
