@@ -93,7 +93,7 @@ Value Evaluator::list(const Syntax &syntax, const Line &line, bool wantsSizes) {
   auto isAxis = [&](const Syntax &item) {
     return item.kind == Syntax::Kind::Name &&
            (!line.scope.contains(item.name) ||
-            llvm::is_contained({"n", "c", "h", "w"}, std::string_view(item.name)));
+            (item.name.size() == 1 && llvm::StringRef("nchw").contains(item.name)));
   };
   if (!wantsSizes && (syntax.args.empty() || isAxis(syntax.args[0])))
     return Attribute(axisLetters(syntax));

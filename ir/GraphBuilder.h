@@ -39,6 +39,10 @@ private:
   llvm::StringMap<int> suffixes;
 };
 
+/// Checks what inferShape takes for granted: the number of inputs, and the axes of the node's
+/// shape.
+void checkForm(const Node &node);
+
 /// Checks a node's inputs and attributes and returns its shape. Input, Stored and Call nodes, and
 /// those that only passes make, keep the shape they have.
 Shape inferShape(const Graph &graph, const Node &node);

@@ -154,6 +154,13 @@ std::string Parser::name(std::string_view what) {
   return next().text;
 }
 
+std::string Parser::dottedName() {
+  const std::string &text = source->text;
+  while (token.kind == Kind::Name && (isNameCharacter(text[position]) || text[position] == '.'))
+    token.text += text[position++];
+  return name();
+}
+
 bool Parser::skipLineEnds() {
   while (token.kind == Kind::LineEnd)
     next();

@@ -71,6 +71,8 @@ public:
   void expect(std::string_view text);
   [[noreturn]] void failExpecting(std::string_view what) const;
   std::string name(std::string_view what = "a name");
+  /// A name that may hold dots, as in the text of a graph.
+  std::string dottedName();
 
   /// Skips empty lines, and says whether anything follows them.
   bool skipLineEnds();

@@ -1,8 +1,9 @@
 // Reads the IR as text, runs named passes, verifies after each and prints the result.
 #include "tools/fusec-opt/Passes.h"
 
+#include "ir/Model.h"
+
 #include <llvm/Support/CommandLine.h>
-#include <llvm/Support/MemoryBuffer.h>
 #include <llvm/Support/Path.h>
 #include <llvm/Support/raw_ostream.h>
 
@@ -45,17 +46,11 @@ cl::opt<StepKind> step(
                clEnumValN(StepKind::Gradients, "gradients", "Gradients in place of updates"),
                clEnumValN(StepKind::Operator, "operator", "Forward and backward on arguments")),
     cl::init(StepKind::Train), cl::cat(category));
+cl::list<std::string> constants("set", cl::desc("Override a constant of the model"),
+                                cl::value_desc("name=value"), cl::cat(category));
 cl::opt<int> mode("mode", cl::desc("Add the rules of a mode"), cl::cat(category));
 cl::list<std::string> rulePaths("rules", cl::desc("Add a rule file"), cl::value_desc("file"),
                                 cl::cat(category));
-
-std::shared_ptr<const SourceFile> readSource(const std::string &path) {
-  auto buffer = llvm::MemoryBuffer::getFileOrSTDIN(path);
-  if (!buffer)
-    fail("cannot read {}: {}", path, buffer.getError().message());
-  return std::make_shared<const SourceFile>(
-      SourceFile{path == "-" ? "<stdin>" : path, (*buffer)->getBuffer().str()});
-}
 
 Target chosenTarget() {
   if (arch == "cpu")
@@ -80,11 +75,24 @@ PassOptions chosenOptions() {
   return options;
 }
 
+Graph readModel() {
+  std::vector<std::string> warnings;
+  ModelOptions options{.warnings = &warnings};
+  for (llvm::StringRef setting : constants)
+    options.constants[setting.split('=').first.str()] = setting.split('=').second.str();
+  Graph graph = parseModel(readSource(inputPath), options);
+  for (const std::string &warning : warnings)
+    llvm::errs() << warning << "\n";
+  return graph;
+}
+
 Program readProgram() {
   auto holds = [](Level level, llvm::StringRef extension) {
     return inputLevel == Level::ByExtension ? llvm::sys::path::extension(inputPath) == extension
                                             : inputLevel == level;
   };
+  if (holds(Level::Model, ".cnn"))
+    return readModel();
   if (holds(Level::Graph, ".graph"))
     return parseGraph(readSource(inputPath));
   if (holds(Level::Stages, ".stages"))
