@@ -1,0 +1,97 @@
+#include "test/host/Hardware.h"
+
+#include "test/host/Machine.h"
+
+#include <bit>
+#include <cmath>
+
+#define MACHINE Machine::at(__builtin_return_address(0))
+
+namespace fusec::host {
+namespace {
+
+float cutToTf32(float x) { return std::bit_cast<float>(std::bit_cast<uint32_t>(x) & 0xffffe000U); }
+
+float roundToBf16(float x) {
+  auto bits = std::bit_cast<uint32_t>(x);
+  return std::isnan(x) ? x : std::bit_cast<float>((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000U);
+}
+
+float shuffle(Machine &machine, float value, int lane) {
+  return machine.exchange("a shuffle", {&value, 1})[lane & (warpSize - 1)][0];
+}
+
+/// `tiles` products in the layout of mma.m16n8k8. Lane 4g + t holds, of each tile,
+/// a[g][t], a[g+8][t], a[g][t+4], a[g+8][t+4] and b[t][g], b[t+4][g], and of the result
+/// [g][2t], [g][2t+1], [g+8][2t], [g+8][2t+1].
+void multiply(Machine &machine, int tiles, float (*cut)(float), float *sums, const float *a,
+              const float *b) {
+  constexpr int firstB = 8;
+  machine.access(a, sizeof(float) * 4 * tiles, false);
+  machine.access(b, sizeof(float) * 2 * tiles, false);
+  std::array<float, 12> own{};
+  std::transform(a, a + 4 * tiles, own.begin(), cut);
+  std::transform(b, b + 2 * tiles, own.begin() + firstB, cut);
+  const Warp::Operands &lanes = machine.exchange("a matrix product", own);
+
+  machine.access(sums, sizeof(float) * 4, true);
+  int lane = machine.thread->index % warpSize;
+  for (int i = 0; i < 4; ++i) {
+    int lowerRows = i / 2;
+    int column = lane % 4 * 2 + i % 2;
+    double sum = sums[i];
+    for (int tile = 0; tile < tiles; ++tile)
+      for (int k = 0; k < 8; ++k)
+        sum += double{lanes[lane / 4 * 4 + k % 4][tile * 4 + k / 4 * 2 + lowerRows]} *
+               lanes[column * 4 + k % 4][firstB + tile * 2 + k / 4];
+    sums[i] = static_cast<float>(sum);
+  }
+}
+
+} // namespace
+
+int thread_index() { return Machine::running->thread->index; }
+int block_index() { return Machine::running->thread->block->index; }
+int cycle_count() { return static_cast<int>(Machine::running->time); }
+void block_barrier() { MACHINE.blockBarrier(); }
+void await_previous_kernel() { Machine::running->thread->awaitedPrevious = true; }
+
+float *shared_memory() {
+  return reinterpret_cast<float *>(const_cast<char *>(MACHINE.thread->block->shared.begin));
+}
+
+float lane_value(float value, int lane) { return shuffle(MACHINE, value, lane); }
+float lane_xor(float value, int mask) { return shuffle(MACHINE, value, thread_index() ^ mask); }
+
+void mma_tf32(float *sums, const float *a, const float *b) {
+  multiply(MACHINE, 1, cutToTf32, sums, a, b);
+}
+
+void mma_bf16(float *sums, const float *a, const float *b) {
+  multiply(MACHINE, 2, roundToBf16, sums, a, b);
+}
+
+void storeVector(float *to, const float *from, int count) {
+  Machine &machine = MACHINE;
+  machine.checkAligned(to, count);
+  for (int i = 0; i < count; ++i) {
+    machine.access(from + i, sizeof(float), false);
+    machine.access(to + i, sizeof(float), true);
+    to[i] = from[i];
+  }
+}
+
+void copyAsync(float *to, const float *from, int count) { MACHINE.copyAsync(to, from, count); }
+void commit_copies() { ++MACHINE.thread->committedGroups; }
+void awaitCopies(int pendingGroups) { MACHINE.awaitCopies(pendingGroups); }
+
+void openMailbox(float *mailbox, int count) { MACHINE.openMailbox(mailbox, count); }
+void cluster_arrive() { MACHINE.clusterArrive(); }
+void cluster_wait() { MACHINE.clusterWait(); }
+void await_mailbox(float *mailbox) { MACHINE.awaitMailbox(mailbox); }
+
+void cluster_send(float *to, float *mailbox, int rank, float value) {
+  MACHINE.send(to, mailbox, rank, value);
+}
+
+} // namespace fusec::host

@@ -1,0 +1,63 @@
+// The host's version of codegen/prelude/cuda_hardware.inc. It is pasted in front of emitted CUDA,
+// so it has no includes; the program that loads the result defines the functions.
+#pragma once
+
+namespace fusec::host {
+
+int thread_index();
+int block_index();
+int cycle_count();
+float *shared_memory();
+void block_barrier();
+void await_previous_kernel();
+
+float lane_value(float value, int lane);
+float lane_xor(float value, int mask);
+void mma_tf32(float *sums, const float *a, const float *b);
+void mma_bf16(float *sums, const float *a, const float *b);
+
+void storeVector(float *to, const float *from, int count);
+void copyAsync(float *to, const float *from, int count);
+void commit_copies();
+void awaitCopies(int pendingGroups);
+
+void openMailbox(float *mailbox, int count);
+void cluster_arrive();
+void cluster_wait();
+void cluster_send(float *to, float *mailbox, int rank, float value);
+void await_mailbox(float *mailbox);
+
+} // namespace fusec::host
+
+#ifdef FUSEC_HOST_RUN
+#define FUSEC_INLINE static inline
+#define FUSEC_KERNEL(threads, blocks) extern "C"
+#define FUSEC_CLUSTER(blocks)
+// Errors name the line of the caller, so these must not be frames of their own.
+#define FUSEC_HOST_HELPER __attribute__((always_inline)) static inline
+
+using namespace fusec::host;
+
+extern "C" {
+float expf(float), exp2f(float), expm1f(float), logf(float), log2f(float), log1pf(float);
+float sqrtf(float), fabsf(float), erff(float), tanhf(float), floorf(float), powf(float, float);
+float fmaxf(float, float), fminf(float, float), copysignf(float, float), fmaf(float, float, float);
+}
+
+FUSEC_INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
+FUSEC_INLINE float fast_exp(float x) { return expf(x); }
+FUSEC_INLINE float max_nan(float a, float b) { return a > b || a != a ? a : b; }
+
+template <int N> FUSEC_HOST_HELPER void store_vector(float *to, const float *from) {
+  static_assert(N == 2 || N == 4);
+  storeVector(to, from, N);
+}
+
+template <int N> FUSEC_HOST_HELPER void copy_async(float *to, const float *from) {
+  static_assert(N == 1 || N == 2 || N == 4);
+  copyAsync(to, from, N);
+}
+
+template <int K> FUSEC_HOST_HELPER void await_copies() { awaitCopies(K); }
+template <int N> FUSEC_HOST_HELPER void open_mailbox(float *mailbox) { openMailbox(mailbox, N); }
+#endif
