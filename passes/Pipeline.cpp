@@ -1,29 +1,36 @@
 #include "passes/Pipeline.h"
 
 #include "ir/Model.h"
+#include "passes/step/Lowering.h"
 #include "passes/step/Passes.h"
 
 namespace fusec {
 
+using namespace step;
+
 std::span<const Pass<Graph>> graphPasses() {
+  constexpr bool optional = true;
   static constexpr Pass<Graph> passes[] = {
       {"expand", "Replace each definition by its body, and create the parameters",
        [](Graph &graph, StepKind) { graph = expandDefinitions(graph); }},
       {"choose-mode", "Keep what training needs, or what evaluation needs", chooseMode},
       {"loss", "Replace softmax by each sample's cross-entropy, or by the logits", addLoss},
       {"absorb-flatten", "Let linear layers read what was flattened", absorbFlatten},
-      {"simplify", "Fold constants, share equal nodes, drop dead ones and find variances",
-       simplify},
+      {"simplify", "Fold constants, share equal nodes, drop dead ones and find variances", simplify,
+       optional},
       {"split-batch", "Build statistics of the batch from those of each sample",
-       splitBatchStatistics},
+       splitBatchStatistics, optional},
       {"gradients", "Derive the backward pass", addGradients},
       {"expand-statistics", "Spell out variances and groups, and leave out padding samples",
        expandStatistics},
-      {"factor", "Move small factors out of sums and away from large tensors", factorProducts},
+      {"factor", "Move small factors out of sums and away from large tensors", factorProducts,
+       optional},
       {"optimizer", "Turn each parameter's gradient into its update", addOptimizer},
   };
   return passes;
 }
+
+StageProgram lowerToStages(const Graph &graph) { return Lowering(graph).run(); }
 
 std::span<const Pass<StageProgram>> stagePasses() {
   static constexpr Pass<StageProgram> passes[] = {

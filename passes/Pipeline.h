@@ -26,6 +26,7 @@ template <typename Ir> struct Pass {
   std::string_view name;
   std::string_view summary;
   void (*run)(Ir &, StepKind);
+  bool optional = false; ///< It only makes the step faster: the results are the same without it.
 };
 
 /// In the order in which they run. Between the two lists comes lowerToStages, named "lower".

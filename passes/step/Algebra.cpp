@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-namespace fusec {
+namespace fusec::step {
 namespace {
 
 Value simplifyPower(Value x, double exponent) {
@@ -199,4 +199,4 @@ void factorProducts(Graph &graph, StepKind) {
   });
 }
 
-} // namespace fusec
+} // namespace fusec::step

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace fusec {
+namespace fusec::step {
 namespace {
 
 std::optional<double> foldNumbers(Op op, double a, double b) {
@@ -222,4 +222,4 @@ Value broadcastTo(Value x, const Shape &shape) {
   return x->shape == shape ? x : x.builder->add(Op::Broadcast, {x}, {}, shape);
 }
 
-} // namespace fusec
+} // namespace fusec::step

@@ -7,7 +7,7 @@
 
 #include <optional>
 
-namespace fusec {
+namespace fusec::step {
 
 class Builder;
 
@@ -105,4 +105,4 @@ inline Value operator-(Value a) { return apply(Op::Neg, a); }
 Value reduce(Op op, Value x, const Reduction &reduction);
 Value broadcastTo(Value x, const Shape &shape);
 
-} // namespace fusec
+} // namespace fusec::step

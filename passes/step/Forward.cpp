@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace fusec {
+namespace fusec::step {
 namespace {
 
 Value dropout(Value x, double p, int stream) {
@@ -82,4 +82,4 @@ void absorbFlatten(Graph &graph, StepKind) {
   });
 }
 
-} // namespace fusec
+} // namespace fusec::step

@@ -7,7 +7,7 @@
 #include <numbers>
 #include <set>
 
-namespace fusec {
+namespace fusec::step {
 namespace {
 
 /// How much of the gradient of max(a, b) goes to a. A tie is shared, as in PyTorch.
@@ -300,4 +300,4 @@ void addGradients(Graph &graph, StepKind kind) {
   builder.finish();
 }
 
-} // namespace fusec
+} // namespace fusec::step

@@ -8,7 +8,7 @@
 #include <array>
 #include <limits>
 
-namespace fusec {
+namespace fusec::step {
 namespace {
 
 const Expr n = variable("n"), c = variable("c"), h = variable("h"), w = variable("w");
@@ -236,4 +236,4 @@ Stage lowerPoolingGradient(const Lowering &lowering, const Node &node) {
   return stage;
 }
 
-} // namespace fusec
+} // namespace fusec::step

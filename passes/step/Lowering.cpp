@@ -8,7 +8,7 @@
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringSet.h>
 
-namespace fusec {
+namespace fusec::step {
 namespace {
 
 /// Whether it is the same for every element and short enough to repeat in each user.
@@ -292,8 +292,6 @@ StageProgram Lowering::run() {
   return std::move(program);
 }
 
-StageProgram lowerToStages(const Graph &graph) { return Lowering(graph).run(); }
-
 void removeDeadStages(StageProgram &program, StepKind) {
   llvm::StringSet<> live;
   for (const Stage &stage : llvm::reverse(program.stages)) {
@@ -319,4 +317,4 @@ void markBoundaries(StageProgram &program, StepKind) {
   }
 }
 
-} // namespace fusec
+} // namespace fusec::step

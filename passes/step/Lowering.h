@@ -7,7 +7,7 @@
 
 #include <llvm/ADT/StringMap.h>
 
-namespace fusec {
+namespace fusec::step {
 
 class Lowering {
 public:
@@ -57,4 +57,4 @@ Stage lowerConvolution(Lowering &lowering, const Node &node);
 Stage lowerPooling(const Lowering &lowering, const Node &node);
 Stage lowerPoolingGradient(const Lowering &lowering, const Node &node);
 
-} // namespace fusec
+} // namespace fusec::step

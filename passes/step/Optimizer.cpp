@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-namespace fusec {
+namespace fusec::step {
 namespace {
 
 Value stepSetting(Builder &builder, Setting which) {
@@ -73,4 +73,4 @@ void addOptimizer(Graph &graph, StepKind kind) {
   builder.finish();
 }
 
-} // namespace fusec
+} // namespace fusec::step

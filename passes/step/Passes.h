@@ -3,7 +3,7 @@
 
 #include "passes/Pipeline.h"
 
-namespace fusec {
+namespace fusec::step {
 
 void chooseMode(Graph &graph, StepKind kind);
 void addLoss(Graph &graph, StepKind kind);
@@ -21,4 +21,4 @@ void markBoundaries(StageProgram &program, StepKind kind);
 /// The streams of uniform() in ir/Feed.h. Each dropout has its own, from the last one up.
 enum RandomStream { shiftDownStream, shiftRightStream, flipStream, firstDropoutStream };
 
-} // namespace fusec
+} // namespace fusec::step

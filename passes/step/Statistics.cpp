@@ -2,7 +2,7 @@
 #include "passes/step/Builder.h"
 #include "passes/step/Passes.h"
 
-namespace fusec {
+namespace fusec::step {
 namespace {
 
 bool isStatistic(Op op) { return op == Op::Sum || op == Op::Mean || op == Op::Var; }
@@ -53,4 +53,4 @@ void expandStatistics(Graph &graph, StepKind) {
   });
 }
 
-} // namespace fusec
+} // namespace fusec::step
