@@ -19,6 +19,7 @@ namespace {
 using Fields = std::vector<std::string_view>;
 
 constexpr int maxTitleRows = 30;
+constexpr std::array separators = {';', '\t', '|', ',', ' '};
 
 struct Table {
   char separator = ',';
@@ -43,7 +44,7 @@ char findSeparator(RowReader &rows) {
     return std::pair(2 * numbers + 2 >= fields.size() ? numbers : 0,
                      separator == ' ' ? 0 : fields.size());
   };
-  return std::ranges::max({';', '\t', '|', ',', ' '}, {}, score);
+  return *std::ranges::max_element(separators, {}, score);
 }
 
 bool isLabelName(const std::string &name) {
