@@ -15,7 +15,7 @@
 namespace fusec {
 namespace {
 
-using enum Statement::Kind;
+using enum ModelStatement::Kind;
 
 Definition parseDefinition(Parser &parser) {
   Definition definition = parseSignature(parser);
@@ -26,7 +26,7 @@ Definition parseDefinition(Parser &parser) {
   while (parser.skipLineEnds() && !parser.at("}")) {
     if (returned())
       parser.failExpecting("'}' after 'return'");
-    Statement statement = parser.statement();
+    ModelStatement statement = parser.statement();
     if (statement.kind == Output || statement.kind == Train)
       failAt(statement.location, "'{}' cannot be inside a definition", statement.name);
     definition.body.push_back(std::move(statement));
@@ -66,8 +66,8 @@ void bindNames(Definition &definition, const Constants &constants) {
       bindNames(*fallback, locals, constants);
     locals[name];
   }
-  std::map<std::string, Statement::Kind> lines;
-  for (Statement &statement : definition.body) {
+  std::map<std::string, ModelStatement::Kind> lines;
+  for (ModelStatement &statement : definition.body) {
     bindNames(statement.value, locals, constants);
     if (statement.kind == Update) {
       auto line = lines.find(statement.name);
@@ -230,7 +230,7 @@ private:
     for (const auto &[name, fallback] : definition.arguments)
       if (fallback)
         visitSyntax(*fallback, collect);
-    for (const Statement &statement : definition.body) {
+    for (const ModelStatement &statement : definition.body) {
       definition.hasParameters |= statement.kind == Param || statement.kind == State;
       visitSyntax(statement.value, collect);
     }

@@ -237,11 +237,12 @@ Value Evaluator::inlineBody(const Definition &definition, const Arguments &argum
 
 Value Evaluator::runBody(const Definition &definition, const Arguments &arguments,
                          const std::string &name) {
-  using enum Statement::Kind;
+  using enum ModelStatement::Kind;
   Scope scope;
   for (size_t i = 0; i < arguments.size(); ++i)
     scope[definition.arguments[i].name] = *arguments[i];
-  for (const Statement &statement : llvm::ArrayRef<Statement>(definition.body).drop_back()) {
+  for (const ModelStatement &statement :
+       llvm::ArrayRef<ModelStatement>(definition.body).drop_back()) {
     std::string inner = name + "." + statement.name;
     if (statement.kind == Let)
       scope[statement.name] = line(statement.value, scope, inner);
@@ -255,12 +256,12 @@ Value Evaluator::runBody(const Definition &definition, const Arguments &argument
   return line(definition.body.back().value, scope, name);
 }
 
-Value Evaluator::declare(const Statement &statement, const Scope &scope, const Arguments &arguments,
-                         const std::string &name) {
+Value Evaluator::declare(const ModelStatement &statement, const Scope &scope,
+                         const Arguments &arguments, const std::string &name) {
   double fill = number(statement.value, scope);
   locate(statement.location);
   Node node = makeNode(Op::Stored);
-  node.role = statement.kind == Statement::Kind::Param ? Role::Parameter : Role::Statistic;
+  node.role = statement.kind == ModelStatement::Kind::Param ? Role::Parameter : Role::Statistic;
   node.storage.fill = fill;
   bool hasTensor = !arguments.empty() && arguments[0]->isTensor();
   Shape like = hasTensor ? builder.graph[arguments[0]->node].shape : Shape{};
@@ -275,7 +276,8 @@ Value Evaluator::declare(const Statement &statement, const Scope &scope, const A
   return Value::tensor(builder.addAs(name, std::move(node)));
 }
 
-void Evaluator::update(const Statement &statement, const Scope &scope, const std::string &name) {
+void Evaluator::update(const ModelStatement &statement, const Scope &scope,
+                       const std::string &name) {
   Value state = scope.at(statement.name), value = line(statement.value, scope, name);
   locate(statement.location);
   value = Value::tensor(tensor(value, name));

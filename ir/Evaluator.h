@@ -86,9 +86,9 @@ private:
   Value inlineBody(const Definition &definition, const Arguments &arguments,
                    const std::string &name);
   Value runBody(const Definition &definition, const Arguments &arguments, const std::string &name);
-  Value declare(const Statement &statement, const Scope &scope, const Arguments &arguments,
+  Value declare(const ModelStatement &statement, const Scope &scope, const Arguments &arguments,
                 const std::string &name);
-  void update(const Statement &statement, const Scope &scope, const std::string &name);
+  void update(const ModelStatement &statement, const Scope &scope, const std::string &name);
   [[nodiscard]] Node makeNode(Op op) const;
   Value combine(Op op, const Value &a, const Value &b, const std::string &name);
 

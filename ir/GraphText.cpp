@@ -71,8 +71,8 @@ private:
     } else if (parser->at("%")) {
       readNode();
     } else if (parser->at("train")) {
-      Statement train = parser->statement();
-      if (train.kind != Statement::Kind::Train)
+      ModelStatement train = parser->statement();
+      if (train.kind != ModelStatement::Kind::Train)
         failAt(train.location, "expected the settings of 'train'");
       graph.recipe = readRecipe(train, {});
     } else if (parser->accept("operator")) {

@@ -58,7 +58,7 @@ std::string printDefinition(const Definition &definition) {
   std::string text =
       formatted("def {}({}){}{} {{\n", definition.name, llvm::join(arguments, ", "),
                 definition.kinds.empty() ? "" : ": ", llvm::join(definition.kinds, ", "));
-  for (const Statement &statement : definition.body)
+  for (const ModelStatement &statement : definition.body)
     text += "  " + printStatement(statement) + "\n";
   return text + "}\n";
 }

@@ -22,7 +22,7 @@ struct Definition {
   std::vector<std::string> kinds;
   std::optional<Op> primitive;
   /// Ends with a Return. Constants have been replaced by their values.
-  std::vector<Statement> body;
+  std::vector<ModelStatement> body;
   bool builtIn = false;
   bool hasParameters = false; ///< Or running statistics, itself or in what it calls.
   /// Has no kind, and calls a layer, a normalization or a block. The parser inlines it.

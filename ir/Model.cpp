@@ -11,7 +11,7 @@
 namespace fusec {
 namespace {
 
-using enum Statement::Kind;
+using enum ModelStatement::Kind;
 
 /// Location::line() for many locations, without counting from the start each time.
 class LineTable {
@@ -33,9 +33,10 @@ private:
 };
 
 /// The statement of a kind that a model has at most once, or null.
-const Statement *findOnly(const std::vector<Statement> &statements, Statement::Kind kind) {
-  const Statement *only = nullptr;
-  for (const Statement &statement : statements) {
+const ModelStatement *findOnly(const std::vector<ModelStatement> &statements,
+                               ModelStatement::Kind kind) {
+  const ModelStatement *only = nullptr;
+  for (const ModelStatement &statement : statements) {
     if (statement.kind != kind)
       continue;
     if (only)
@@ -46,7 +47,7 @@ const Statement *findOnly(const std::vector<Statement> &statements, Statement::K
   return only;
 }
 
-void checkEnds(const Graph &graph, const Statement &output) {
+void checkEnds(const Graph &graph, const ModelStatement &output) {
   NodeId result = graph.outputs[0].value;
   if (graph[result].op != Op::Softmax)
     failAt(output.value.location, "the output must be softmax(...)");
@@ -59,26 +60,26 @@ void checkEnds(const Graph &graph, const Statement &output) {
   }
 }
 
-void warnOfUnusedLines(const std::vector<Statement> &statements, const Scope &scope,
+void warnOfUnusedLines(const std::vector<ModelStatement> &statements, const Scope &scope,
                        std::vector<std::string> &warnings) {
   std::set<std::string> used;
-  for (const Statement &statement : statements)
+  for (const ModelStatement &statement : statements)
     visitSyntax(statement.value, [&](const Syntax &part) {
       if (part.kind == Syntax::Kind::Name)
         used.insert(part.name);
     });
   constexpr size_t most = 10;
-  for (const Statement &statement : statements)
+  for (const ModelStatement &statement : statements)
     if (statement.kind == Let && !used.contains(statement.name) &&
         scope.at(statement.name).isTensor() && warnings.size() < most)
       warnings.push_back(statement.location.render(
           "warning", formatted("'{}' is never used, so it is left out", statement.name)));
 }
 
-void defineLine(const Statement &statement, const std::vector<Statement> &all, Evaluator &evaluator,
-                Scope &scope) {
+void defineLine(const ModelStatement &statement, const std::vector<ModelStatement> &all,
+                Evaluator &evaluator, Scope &scope) {
   if (scope.contains(statement.name)) {
-    const Statement &first = *llvm::find_if(all, [&](const Statement &other) {
+    const ModelStatement &first = *llvm::find_if(all, [&](const ModelStatement &other) {
       return other.kind == Let && other.name == statement.name;
     });
     failAt(statement.location, "'{}' is already defined {}; each line needs a name of its own",
@@ -115,12 +116,12 @@ void assignOperators(Graph &graph) {
 }
 
 Graph parseModel(const std::shared_ptr<const SourceFile> &source, const ModelOptions &options) {
-  std::vector<Statement> statements;
+  std::vector<ModelStatement> statements;
   auto [library, constants] = readDeclarations(
       source, *Library::builtIn(),
       [&](Parser &parser) { statements.push_back(parser.statement()); }, options.constants);
   Graph graph{.library = library};
-  if (const Statement *train = findOnly(statements, Train))
+  if (const ModelStatement *train = findOnly(statements, Train))
     graph.recipe = readRecipe(*train, constants);
   graph.recipe.batch = options.batch.value_or(graph.recipe.batch);
   if (graph.recipe.batch < 1)
@@ -130,8 +131,8 @@ Graph parseModel(const std::shared_ptr<const SourceFile> &source, const ModelOpt
   Evaluator evaluator(builder, *library);
   evaluator.batch = graph.recipe.batch;
   Scope scope(constants.begin(), constants.end());
-  const Statement *output = findOnly(statements, Output);
-  for (const Statement &statement : statements) {
+  const ModelStatement *output = findOnly(statements, Output);
+  for (const ModelStatement &statement : statements) {
     builder.location = statement.location;
     if (statement.kind == Let) {
       defineLine(statement, statements, evaluator, scope);

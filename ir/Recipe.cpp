@@ -112,7 +112,7 @@ private:
 
 } // namespace
 
-Recipe readRecipe(const Statement &train, const Constants &constants) {
+Recipe readRecipe(const ModelStatement &train, const Constants &constants) {
   return RecipeReader(constants).read(train.value);
 }
 

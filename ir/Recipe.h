@@ -5,7 +5,7 @@
 
 namespace fusec {
 
-Recipe readRecipe(const Statement &train, const Constants &constants);
+Recipe readRecipe(const ModelStatement &train, const Constants &constants);
 /// The statement that reads back as this recipe.
 std::string printRecipe(const Recipe &recipe);
 

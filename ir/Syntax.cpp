@@ -131,15 +131,15 @@ Syntax Parser::argument() {
   return value;
 }
 
-Statement Parser::declaration(Statement::Kind kind) {
-  Statement statement{.kind = kind, .location = location(), .name = name("a statement")};
-  bool stored = kind == Statement::Kind::Param || kind == Statement::Kind::State;
+ModelStatement Parser::declaration(ModelStatement::Kind kind) {
+  ModelStatement statement{.kind = kind, .location = location(), .name = name("a statement")};
+  bool stored = kind == ModelStatement::Kind::Param || kind == ModelStatement::Kind::State;
   if (stored && at("[")) {
     statement.axes = axisLetters(operand());
     if (statement.axes.starts_with('n'))
       failAt(statement.location, "'{}' cannot have the batch axis n", statement.name);
   }
-  if (!at("=") && kind == Statement::Kind::Let) {
+  if (!at("=") && kind == ModelStatement::Kind::Let) {
     std::string hint = suggestion(statement.name, {"const", "def", "import", "output", "train",
                                                    "param", "state", "update", "return"});
     failAt(statement.location, "expected a statement, such as 'name = ...', but found '{}'{}",
@@ -150,8 +150,8 @@ Statement Parser::declaration(Statement::Kind kind) {
   return statement;
 }
 
-Statement Parser::statement() {
-  using enum Statement::Kind;
+ModelStatement Parser::statement() {
+  using enum ModelStatement::Kind;
   Location start = location();
   for (auto [word, kind] : {std::pair{"param", Param}, {"state", State}, {"update", Update}})
     if (acceptKeyword(word))
@@ -212,8 +212,8 @@ std::string printSyntax(const Syntax &syntax) {
          printArguments(syntax) + ")";
 }
 
-std::string printStatement(const Statement &statement) {
-  using enum Statement::Kind;
+std::string printStatement(const ModelStatement &statement) {
+  using enum ModelStatement::Kind;
   if (statement.kind == Train)
     return "train " + printArguments(statement.value);
   if (statement.kind == Require || statement.kind == Return || statement.kind == Output)

@@ -21,7 +21,7 @@ struct Syntax {
   [[nodiscard]] Location keywordLocation() const { return {location.file, keywordOffset}; }
 };
 
-struct Statement {
+struct ModelStatement {
   enum class Kind { Let, Param, State, Update, Require, Return, Output, Train };
   Kind kind = Kind::Let;
   Location location;
@@ -42,7 +42,7 @@ bool isOperatorSymbol(const std::string &name);
 // What these print reads back as the same.
 std::string printAttribute(const Attribute &value);
 std::string printSyntax(const Syntax &syntax);
-std::string printStatement(const Statement &statement);
+std::string printStatement(const ModelStatement &statement);
 
 /// A list of axis names as letters, in the order n, c, h, w.
 std::string axisLetters(const Syntax &list);
@@ -81,7 +81,7 @@ public:
   Syntax expression() { return operation(0); }
   /// An expression, or `keyword=expression`.
   Syntax argument();
-  Statement statement();
+  ModelStatement statement();
 
 private:
   void scan();
@@ -95,7 +95,7 @@ private:
   Syntax operand();
   Syntax nameOrCall();
   void readArguments(Syntax &parent, std::string_view close);
-  Statement declaration(Statement::Kind kind);
+  ModelStatement declaration(ModelStatement::Kind kind);
 
   std::shared_ptr<const SourceFile> source;
   size_t position = 0; ///< Just after `token`.
