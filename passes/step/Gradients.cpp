@@ -256,6 +256,10 @@ private:
     if (y->op == Op::Stored)
       return;
     Value g = builder.named(gradients[y.id], y->name + ".grad");
+    // Values may share a gradient. It is named after the first that belongs to another operator.
+    if (g->origin.op != y->origin.op && g->origin.direction == Direction::Backward &&
+        g->op != Op::Stored && passedOn.insert(g.id).second)
+      builder.graph[g.id].name = y->name + ".grad";
     builder.workFor(y.id, Direction::Backward);
     if (const Body &body = bodies[y->origin.op]; body.elementwise && body.tensors.size() == 1) {
       Value x = builder[*body.tensors.begin()];
@@ -273,6 +277,7 @@ private:
   std::vector<Value> gradients;
   std::vector<bool> active;   ///< Whether a node depends on something that needs a gradient.
   std::map<int, Body> bodies; ///< By operator.
+  std::set<NodeId> passedOn;
 };
 
 } // namespace

@@ -20,6 +20,8 @@ struct Command {
 constexpr Command commands[] = {
     {"train", "MODEL", "Compile, train and evaluate a model, and time its kernels", trainCommand},
     {"predict", "MODEL --load F INPUT...", "Classify images or a data set", predictCommand},
+    {"verify", "[MODEL] [--rules F]", "Check rules, gradients and kernels numerically",
+     verifyCommand},
     {"time", "EXPRESSION --shape S", "Time an operator, forward and backward", timeCommand},
     {"doctor", "", "Show the devices, compilers and folders that were found", doctorCommand},
 };

@@ -2,6 +2,7 @@
 
 #include "runtime/Files.h"
 #include "runtime/Trainer.h"
+#include "runtime/Verify.h"
 #include "tools/fusec/Terminal.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -105,6 +106,7 @@ LoadedModel ModelFlags::load(const std::string &path) const {
   ModelOptions options = modelOptions();
   model.graph = parseModel(readSource(path), options);
   RuleSet ruleSet = parseRules(number, ruleFiles(), model.graph.library);
+  requireSoundRewrites(ruleSet);
   model.rules = applyRules(model.graph, ruleSet);
   for (const RuleReport::Miss &miss : model.rules.missed)
     printDiagnostic(miss.warning);

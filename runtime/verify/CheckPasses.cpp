@@ -1,0 +1,127 @@
+// The checks of a model that need no device: its gradients and its optional passes.
+#include "runtime/Random.h"
+#include "runtime/verify/Oracle.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace fusec {
+namespace {
+
+double dot(const std::vector<double> &a, const std::vector<double> &b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+/// The number whose gradients a step derives: the mean loss, or the result times its gradient.
+class Objective {
+public:
+  Objective(StageProgram program, const StepInputs &inputs, const std::string &result)
+      : forward(std::move(program)), inputs(inputs), result(result) {
+    auto last = std::ranges::find(forward.stages, result, &Stage::name);
+    forward.stages.erase(last + 1, forward.stages.end());
+    if (auto given = inputs.sources.find(result + ".grad"); given != inputs.sources.end())
+      weights = given->second;
+    else
+      weights.assign(inputs.pass.order.size(), 1 / static_cast<double>(inputs.pass.order.size()));
+  }
+
+  /// The weighted elements of the result, with a source moved by `step` times `direction`.
+  [[nodiscard]] std::vector<double> terms(const std::string &source,
+                                          const std::vector<double> &direction, double step) const {
+    Values values = inputs.sources;
+    for (size_t i = 0; i < direction.size(); ++i)
+      values[source][i] += step * direction[i];
+    interpret(forward, values, inputs.feed());
+    std::vector<double> terms = weights;
+    for (size_t i = 0; i < terms.size(); ++i)
+      terms[i] *= values[result][i];
+    return terms;
+  }
+
+private:
+  StageProgram forward;
+  const StepInputs &inputs;
+  std::string result;
+  std::vector<double> weights;
+};
+
+/// A difference that spans a kink, such as ReLU's, is wrong through no fault of the gradient. So a
+/// failure is tried again in another direction and with a shorter step.
+Mismatch checkGradient(const Objective &objective, const std::string &source,
+                       const std::vector<double> &gradient, uint64_t seed) {
+  Random random(seed, source + " direction");
+  Mismatch first;
+  for (double step : {1e-6, 1e-7, 1e-8, 1e-9}) {
+    std::vector<double> direction(gradient.size());
+    std::ranges::generate(direction, [&] { return random.symmetric(); });
+    std::vector<double> ahead = objective.terms(source, direction, step),
+                        behind = objective.terms(source, direction, -step);
+    double measured = 0, derived = dot(gradient, direction);
+    for (size_t i = 0; i < ahead.size(); ++i)
+      measured += (ahead[i] - behind[i]) / (2 * step);
+    double rounding = 1e-14 * (1 + std::sqrt(dot(ahead, ahead))) / step;
+    if (std::abs(measured - derived) <= 1e-6 * std::sqrt(dot(gradient, gradient)) + rounding)
+      return std::nullopt;
+    if (!first)
+      first = formatted("along a random direction, the gradient of '{}' is {:.7g}, but finite "
+                        "differences give {:.7g}",
+                        source, derived, measured);
+  }
+  return first;
+}
+
+/// With only the first `count` of the optional passes.
+StageProgram buildPlainly(Graph graph, StepKind kind, int count) {
+  for (const Pass<Graph> &pass : graphPasses())
+    if (!pass.optional || count-- > 0)
+      pass.run(graph, kind);
+  return lowerToStages(graph);
+}
+
+} // namespace
+
+Mismatch checkGradients(const Graph &model, StepKind kind, const CheckOptions &options) {
+  StageProgram program = buildStep(model, kind);
+  StepInputs inputs(model, program, options);
+  std::string result = kind == StepKind::Operator ? model.outputs.at(0).name : "loss";
+  Values values = inputs.sources;
+  interpret(program, values, inputs.feed());
+  for (const Stage &stage : program.stages)
+    if (stage.role != Role::Temporary &&
+        !std::ranges::all_of(values[stage.name], [](double v) { return std::isfinite(v); }))
+      return formatted("'{}' is not finite on random inputs", stage.name);
+
+  Objective objective(program, inputs, result);
+  for (const Source &source : program.sources) {
+    if (source.role != Role::Parameter &&
+        (source.role != Role::Argument || source.name == result + ".grad"))
+      continue;
+    if (Mismatch mismatch =
+            checkGradient(objective, source.name, values.at(source.name + ".grad"), options.seed))
+      return mismatch;
+  }
+  return std::nullopt;
+}
+
+Mismatch checkPasses(const Graph &model, StepKind kind, const CheckOptions &options) {
+  StageProgram plain = buildPlainly(model, kind, 0);
+  StepInputs inputs(model, plain, options);
+  Oracle expected(std::move(plain), inputs, Rounding::ofDoubles());
+  int count = 0;
+  for (const Pass<Graph> &pass : graphPasses()) {
+    if (!pass.optional)
+      continue;
+    Oracle actual(buildPlainly(model, kind, ++count), inputs, Rounding::ofDoubles());
+    for (const Stage &stage : expected.program.stages) {
+      if (stage.role == Role::Temporary && stage.updates.empty())
+        continue;
+      const std::string &name = stage.updates.empty() ? stage.name : stage.updates;
+      if (Mismatch mismatch = compareExactly(expected, actual, name, 1e-9))
+        return formatted("the pass '{}' is the first that differs: {}", pass.name, *mismatch);
+    }
+  }
+  return std::nullopt;
+}
+
+} // namespace fusec
