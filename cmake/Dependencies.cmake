@@ -6,6 +6,22 @@ if(LLVM_VERSION_MAJOR LESS 14)
   message(FATAL_ERROR "fusec needs LLVM 14 or newer, but found ${LLVM_PACKAGE_VERSION}")
 endif()
 
+# LLVM 14's json::Array uses its vector while the element type is incomplete, which Clang rejects in
+# C++20. In this copy of the header, for Clang and clang-tidy, those uses wait in templates.
+if(LLVM_VERSION_MAJOR EQUAL 14)
+  list(GET LLVM_INCLUDE_DIRS 0 llvm_headers)
+  file(READ ${llvm_headers}/llvm/Support/JSON.h json)
+  set(later "\n  template <typename Later = Array>")
+  string(REGEX REPLACE "\n  ([a-zA-Z_ ]+[&*]?[^(<\n]*\\([^\n]*{[ \n]+(return )?)V([.[])"
+                       "${later} \\1((Later *)this)->V\\3" json "${json}")
+  string(REGEX REPLACE "\n  (friend [^\n]*return )L.V ==" "${later} \\1((const Later &)L).V ==" json
+                       "${json}")
+  file(GENERATE OUTPUT clang/llvm/Support/JSON.h CONTENT "${json}")
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+    include_directories(BEFORE SYSTEM ${PROJECT_BINARY_DIR}/clang)
+  endif()
+endif()
+
 find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)
 
