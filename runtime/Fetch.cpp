@@ -2,6 +2,7 @@
 
 #include "ir/Error.h"
 #include "runtime/Files.h"
+#include "runtime/SharedLibrary.h"
 #include "runtime/data/Source.h"
 
 #include <curl/curl.h>
@@ -10,34 +11,37 @@
 #include <filesystem>
 #include <list>
 
-#include <dlfcn.h>
-
 namespace fusec {
 namespace {
 
 namespace fs = std::filesystem;
 
-void *openCurl() {
-  for (const char *name : {"libcurl.so.4", "libcurl-gnutls.so.4"})
-    if (void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL))
-      return library;
+SharedLibrary openCurl() {
+  for (const char *name : {"libcurl.so.4", "libcurl-gnutls.so.4"}) {
+    try {
+      return SharedLibrary(name);
+    } catch (const Error &) {
+      continue;
+    }
+  }
   fail("downloading needs libcurl.so.4, which was not found; install the package libcurl4 or curl");
 }
 
 /// libcurl is opened on use, so that fusec starts where it is missing.
 struct Curl {
-  template <typename Function> Function *find(const char *name) {
-    void *function = dlsym(library, name);
-    if (!function)
-      fail("libcurl has no function {}; install a newer one", name);
-    return reinterpret_cast<Function *>(function);
+  Curl() {
+    library.keepLoaded();
+    library.find(init, "curl_easy_init");
+    library.find(set, "curl_easy_setopt");
+    library.find(perform, "curl_easy_perform");
+    library.find(cleanup, "curl_easy_cleanup");
   }
 
-  void *library = openCurl();
-  decltype(curl_easy_init) *init = find<decltype(curl_easy_init)>("curl_easy_init");
-  decltype(curl_easy_setopt) *set = find<decltype(curl_easy_setopt)>("curl_easy_setopt");
-  decltype(curl_easy_perform) *perform = find<decltype(curl_easy_perform)>("curl_easy_perform");
-  decltype(curl_easy_cleanup) *cleanup = find<decltype(curl_easy_cleanup)>("curl_easy_cleanup");
+  SharedLibrary library = openCurl();
+  decltype(curl_easy_init) *init = nullptr;
+  decltype(curl_easy_setopt) *set = nullptr;
+  decltype(curl_easy_perform) *perform = nullptr;
+  decltype(curl_easy_cleanup) *cleanup = nullptr;
 };
 
 /// Leaves room for a mirror that packs the file otherwise, but not for one that never stops.

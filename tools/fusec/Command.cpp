@@ -23,6 +23,7 @@ constexpr Command commands[] = {
     {"verify", "[MODEL] [--rules F]", "Check rules, gradients and kernels numerically",
      verifyCommand},
     {"time", "EXPRESSION --shape S", "Time an operator, forward and backward", timeCommand},
+    {"fetch", "mnist|fashion-mnist|cifar10", "Download a data set", fetchCommand},
     {"doctor", "", "Show the devices, compilers and folders that were found", doctorCommand},
 };
 

@@ -26,6 +26,7 @@ int trainCommand(const Invocation &invocation);
 int predictCommand(const Invocation &invocation);
 int verifyCommand(const Invocation &invocation);
 int timeCommand(const Invocation &invocation);
+int fetchCommand(const Invocation &invocation);
 int doctorCommand(const Invocation &invocation);
 
 /// All of main(). `--device` also takes the names of `extraDevices`.
