@@ -35,7 +35,8 @@ struct Dataset {
 struct DataRequest {
   ImageShape shape;
   int64_t classes = 0;
-  uint64_t seed = 0; ///< For the hold-out of a set without a test split.
+  uint64_t seed = 0;                   ///< For the hold-out of a set without a test split.
+  std::vector<std::string> classNames; ///< Those that the model was trained with, if known.
 };
 
 /// Reads a folder, a file or a named set, and finds the format from the content.

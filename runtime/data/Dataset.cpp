@@ -111,6 +111,24 @@ std::vector<std::string> completeNames(std::vector<std::string> names, int64_t c
   return saysMore ? names : std::vector<std::string>();
 }
 
+/// The model's classes in order, or nothing if `names` cannot be placed among them for certain.
+std::vector<std::string> matchClasses(const std::vector<std::string> &names,
+                                      const DataRequest &request) {
+  if (names.empty())
+    return {};
+  if (!request.classNames.empty()) {
+    auto isKnown = [&](const std::string &name) {
+      return llvm::is_contained(request.classNames, name);
+    };
+    return llvm::all_of(names, isKnown) ? request.classNames : std::vector<std::string>();
+  }
+  std::vector<std::string> numbered = numberClasses(names, request.classes);
+  bool areNumbers =
+      std::ssize(numbered) <= request.classes && completeNames(numbered, request.classes).empty();
+  return areNumbers || std::ssize(numbered) == request.classes ? numbered
+                                                               : std::vector<std::string>();
+}
+
 /// Moves the chosen samples' elements out, and closes the gaps.
 template <typename T>
 std::vector<T> extract(std::vector<T> &values, const std::vector<bool> &isChosen) {
@@ -230,12 +248,11 @@ Samples loadSamples(const std::string &pathOrName, const DataRequest &request) {
   if (collection.splits.size() > 1)
     samples.notes.push_back("classifying " + files->imagesPath);
 
-  std::vector<std::string> names = numberClasses(samples.classNames, request.classes);
-  if (std::ssize(names) != request.classes &&
-      (std::ssize(names) > request.classes || !completeNames(names, request.classes).empty())) {
+  std::vector<std::string> names = matchClasses(samples.classNames, request);
+  if (names.empty() && !samples.classNames.empty()) {
     samples.notes.push_back(
-        formatted("{} names {} classes and the model has {}, so the names are not used as labels",
-                  files->labelsPath, samples.classNames.size(), request.classes));
+        formatted("the classes in {} ({}) are not the model's, so they are not used as labels",
+                  files->labelsPath, llvm::join(samples.classNames, ", ")));
     samples.labels.clear();
     samples.classNames.clear();
     return samples;

@@ -409,6 +409,11 @@ TEST(Images, FoldersAreLabelsOnlyIfTheyMatchTheModel) {
       loadSamples(Folder(classFolders("", synthetic(1, 2), {"a", "b", "c"})).path(), tinyRequest);
   EXPECT_TRUE(unsure.labels.empty());
   EXPECT_THAT(joined(unsure.notes), HasSubstr("not used as labels"));
+  DataRequest trained{.shape = tinyRequest.shape, .classes = 3, .classNames = {"a", "b", "c"}};
+  EXPECT_EQ(
+      loadSamples(Folder(classFolders("", synthetic(1, 2), trained.classNames)).path(), trained)
+          .labels,
+      (std::vector{1, 2}));
 }
 
 } // namespace

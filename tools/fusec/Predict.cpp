@@ -140,6 +140,8 @@ Results predict(const OpenedDevice &opened, const LoadedModel &model,
                 const std::string &weightsPath, const std::vector<std::string> &inputs) {
   SavedTensors weights = readSafetensors(weightsPath);
   DataRequest request = dataRequest(model.graph);
+  if (weights.metadata.contains("class.0"))
+    request.classNames = savedClassNames(weights, request.classes);
   auto batch = static_cast<int>(model.graph.recipe.batch);
   std::vector<Samples> loaded;
   int64_t steps = 1;
