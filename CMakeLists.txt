@@ -37,6 +37,7 @@ add_subdirectory(passes)
 add_subdirectory(codegen)
 add_subdirectory(runtime)
 add_subdirectory(tools)
+include(cmake/Install.cmake)
 
 if(FUSEC_FUZZ)
   add_subdirectory(test/fuzz)

@@ -1,7 +1,7 @@
 fusec_sources(sources)
 add_library(fusec_ir STATIC ${sources})
 target_include_directories(fusec_ir PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
-target_include_directories(fusec_ir SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS}
+target_include_directories(fusec_ir SYSTEM PUBLIC "$<BUILD_INTERFACE:${LLVM_INCLUDE_DIRS}>"
                            $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)
 target_compile_definitions(fusec_ir PUBLIC FUSEC_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fusec_ir PUBLIC LLVMSupport Threads::Threads)

@@ -1,0 +1,7 @@
+# A project of someone who uses the installed library.
+cmake_minimum_required(VERSION 3.22)
+project(consumer LANGUAGES CXX)
+
+find_package(fusec 0.1 REQUIRED)
+add_executable(consumer Consumer.cpp)
+target_link_libraries(consumer PRIVATE fusec::runtime)
