@@ -81,6 +81,9 @@ void LoadedStep::allocateBuffers(PersistentBuffers &shared) {
   memory.push_back(workspace);
   for (const Buffer &buffer : loaded.buffers) {
     int64_t elements = elementsOf(buffer, maxSteps), bytes = elements * floatBytes;
+    if (elements > maxTensorElements)
+      fail("'{}' would have {} elements, but the limit is {}; use fewer samples at a time",
+           buffer.name, elements, maxTensorElements);
     if (buffer.role == Role::Temporary) {
       places[buffer.name] = {workspace.as<float>() + buffer.offset, elements};
       continue;

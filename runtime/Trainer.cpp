@@ -116,14 +116,16 @@ void Trainer::addLosses(int first, int count) {
 }
 
 EpochResult Trainer::trainEpoch(const Progress &progress) {
-  constexpr double secondsPerReport = 0.1;
+  // Streaming makes the host wait anyway, but each report costs it a window's overlap.
+  bool reports = !device.isDiscrete() || streams();
+  double secondsPerReport = streams() ? 1 : 0.1;
   int64_t epoch = doneSteps / stepsPerEpoch(), epochStart = epoch * stepsPerEpoch();
   int64_t end = std::min(epochStart + stepsPerEpoch(), lastStep);
   if (doneSteps == epochStart)
     epochLoss = 0;
 
   EpochResult result{.epoch = epoch + 1};
-  for (int64_t chunk = device.isDiscrete() ? stepsPerEpoch() : 1; doneSteps < end;) {
+  for (int64_t chunk = reports ? 1 : stepsPerEpoch(); doneSteps < end;) {
     auto first = static_cast<int>(doneSteps - epochStart);
     auto count = static_cast<int>(std::min(chunk, end - doneSteps));
     Stopwatch watch;

@@ -43,8 +43,8 @@ public:
   /// `model` is parsed, and its rules are applied. The device and the data must outlive this.
   Trainer(Device &device, const Graph &model, const Dataset &data, TrainOptions options = {});
 
-  /// Is told of the epoch so far several times a second, and returns whether to go on. On a GPU it
-  /// is only called at the end, since nothing waits within an epoch.
+  /// Is told of the epoch so far several times a second, and returns whether to go on. On a GPU
+  /// that holds all samples it is only called at the end, since nothing waits within an epoch.
   using Progress = std::function<bool(const EpochResult &)>;
 
   /// Trains to the end of the current epoch or of the run. If a loss is not finite, it throws an

@@ -37,7 +37,7 @@ public:
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
       return nullptr;
     driver.check(result, "allocate memory");
-    return reinterpret_cast<void *>(address); // NOLINT(performance-no-int-to-ptr)
+    return reinterpret_cast<void *>(address);
   }
 
   void release(void *address) override {

@@ -77,7 +77,7 @@ struct CudaQueue {
   Owned<CUstream> stream;
 
   /// The driver, with the context current on the calling thread.
-  const Driver &enter() const; // NOLINT(modernize-use-nodiscard)
+  const Driver &enter() const;
   void wait() const;
 };
 

@@ -40,8 +40,9 @@ static Paths usualRoots() {
   // A wheel of fusec lies beside NVIDIA's.
   if (Dl_info self; dladdr(reinterpret_cast<void *>(&usualRoots), &self) != 0) {
     std::error_code ignored;
-    for (std::filesystem::path file : {std::filesystem::path(self.dli_fname),
-                                       std::filesystem::read_symlink("/proc/self/exe", ignored)})
+    for (const std::filesystem::path &file :
+         {std::filesystem::path(self.dli_fname),
+          std::filesystem::read_symlink("/proc/self/exe", ignored)})
       if (file.is_absolute())
         roots.push_back(file.parent_path().string() + "/{..,../..}/nvidia");
   }

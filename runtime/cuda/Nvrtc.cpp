@@ -98,7 +98,7 @@ std::string Nvrtc::compile(const std::string &source, const std::vector<std::str
     std::string log(size + 1, '\0');
     check(GetProgramLog(program, log.data()));
     fail("NVRTC could not compile the CUDA source ({}):\n{}", GetErrorString(result),
-         llvm::StringRef(log.c_str()).take_front(4000).rtrim().str());
+         llvm::StringRef(log).rtrim('\0').take_front(4000).rtrim().str());
   }
   check(GetCUBINSize(program, &size));
   if (size == 0)
