@@ -155,17 +155,7 @@ public:
 
 private:
   static Attribute constantValue(const Syntax &syntax, const Constants &constants) {
-    Graph scratch;
-    GraphBuilder builder(scratch);
-    Scope scope;
-    visitSyntax(syntax, [&](const Syntax &part) {
-      if (auto found = constants.find(part.name); found != constants.end())
-        scope.insert(*found);
-    });
-    Value value = Evaluator(builder, *Library::builtIn()).line(syntax, scope, "const");
-    if (value.isTensor())
-      failAt(syntax.location, "a constant is a number, a string or a list, not a tensor");
-    return value.attribute;
+    return evaluateConstant(syntax, Scope(constants.begin(), constants.end()), *Library::builtIn());
   }
 
   /// --set gives a value of the type that the constant has; a string needs no quotes.
@@ -186,6 +176,8 @@ private:
   void readConstant(Parser &parser, Constants &constants, std::set<std::string> &own) {
     Location at = parser.location();
     std::string name = parser.name();
+    if (allConstants.size() == limits::constants)
+      failAt(at, "a model may have at most {} constants", limits::constants);
     if (!own.insert(name).second)
       failAt(at, "'{}' is already defined", name);
     parser.expect("=");

@@ -31,9 +31,34 @@ Arguments argumentsOf(const Graph &graph, const Node &node, const Definition &de
              foldsConstants && graph[input].op == Op::Constant)
       arguments.emplace_back(graph[input].attributes.at("value"));
     else
-      arguments.emplace_back(Value::tensor(input));
+      arguments.emplace_back(Operand::tensor(input));
   }
   return arguments;
+}
+
+Attribute evaluateConstant(const Syntax &syntax, const Scope &scope, const Library &library) {
+  Graph scratch;
+  GraphBuilder builder(scratch);
+  Operand value = Evaluator(builder, library).line(syntax, scope, "constant");
+  if (value.isTensor())
+    failAt(syntax.location, "expected a number, a string or a list, but this is a tensor");
+  return value.attribute;
+}
+
+std::optional<Attribute> defaultOf(const Definition &definition, size_t index,
+                                   const Arguments &arguments, const Library &library) {
+  const std::optional<Syntax> &written = definition.arguments[index].fallback;
+  if (!written)
+    return {};
+  Scope earlier;
+  for (size_t i = 0; i < index; ++i)
+    if (arguments[i] && !arguments[i]->isTensor())
+      earlier[definition.arguments[i].name] = *arguments[i];
+  try {
+    return evaluateConstant(*written, earlier, library);
+  } catch (const Error &) {
+    return {};
+  }
 }
 
 const Syntax *Evaluator::namedCall(const Syntax &syntax) const {
@@ -56,19 +81,19 @@ void Evaluator::locate(const Location &location) {
     builder.location = location;
 }
 
-Value Evaluator::line(const Syntax &syntax, const Scope &scope, const std::string &name) {
+Operand Evaluator::line(const Syntax &syntax, const Scope &scope, const std::string &name) {
   return evaluate(syntax, {scope, name, namedCall(syntax)});
 }
 
 double Evaluator::number(const Syntax &syntax, const Scope &scope) {
-  Value value = line(syntax, scope, builder.uniqueName("number"));
+  Operand value = line(syntax, scope, builder.uniqueName("number"));
   locate(syntax.location);
   if (!value.isNumber())
     failAt(builder.location, "'{}' must be a number", printSyntax(syntax));
   return value.number();
 }
 
-Value Evaluator::evaluate(const Syntax &syntax, const Line &line) {
+Operand Evaluator::evaluate(const Syntax &syntax, const Line &line) {
   llvm::SaveAndRestore<int> nested(depth, depth + 1);
   if (depth > limits::expandedDepth)
     failAt(builder.location, "with its definitions, an expression may be at most {} levels deep",
@@ -89,7 +114,7 @@ Value Evaluator::evaluate(const Syntax &syntax, const Line &line) {
   return found->second;
 }
 
-Value Evaluator::list(const Syntax &syntax, const Line &line, bool wantsSizes) {
+Operand Evaluator::list(const Syntax &syntax, const Line &line, bool wantsSizes) {
   auto isAxis = [&](const Syntax &item) {
     return item.kind == Syntax::Kind::Name &&
            (!line.scope.contains(item.name) ||
@@ -99,7 +124,7 @@ Value Evaluator::list(const Syntax &syntax, const Line &line, bool wantsSizes) {
     return Attribute(axisLetters(syntax));
   std::vector<int64_t> sizes;
   for (const Syntax &item : syntax.args) {
-    Value size = evaluate(item, line);
+    Operand size = evaluate(item, line);
     if (!size.isNumber() || size.number() < 1 || size.number() > maxTensorElements ||
         size.number() != std::floor(size.number()))
       failAt(item.location, "{} a whole number from 1 to {}",
@@ -110,10 +135,10 @@ Value Evaluator::list(const Syntax &syntax, const Line &line, bool wantsSizes) {
 }
 
 /// The operators that tensors do not have.
-Value Evaluator::logic(const Syntax &syntax, const Line &line) {
+Operand Evaluator::logic(const Syntax &syntax, const Line &line) {
   const std::string &symbol = syntax.name;
-  Value a = evaluate(syntax.args.front(), line);
-  Value b = symbol == "not" ? a : evaluate(syntax.args.back(), line);
+  Operand a = evaluate(syntax.args.front(), line);
+  Operand b = symbol == "not" ? a : evaluate(syntax.args.back(), line);
   locate(syntax.location);
   auto truth = [](bool holds) { return Attribute(holds ? 1.0 : 0.0); };
   if ((symbol == "==" || symbol == "!=") && !a.isTensor() && !b.isTensor())
@@ -129,7 +154,7 @@ Value Evaluator::logic(const Syntax &syntax, const Line &line) {
   return truth(symbol == "not" ? !left : symbol == "and" ? left && right : left || right);
 }
 
-Value Evaluator::call(const Syntax &syntax, const Line &line) {
+Operand Evaluator::call(const Syntax &syntax, const Line &line) {
   if (!syntax.label.empty())
     failAt(syntax.location, "only the pattern of a rule can have labels");
   const Definition &callee = library.resolve(syntax);
@@ -152,7 +177,8 @@ Value Evaluator::call(const Syntax &syntax, const Line &line) {
   return apply(callee, arguments, makesNode ? builder.uniqueName(line.name + "." + what) : what);
 }
 
-Value Evaluator::fallback(const Definition &definition, size_t index, const Arguments &arguments) {
+Operand Evaluator::fallback(const Definition &definition, size_t index,
+                            const Arguments &arguments) {
   const auto &[name, written] = definition.arguments[index];
   if (!written)
     failAt(builder.location, "{} needs the argument '{}'", definition.name, name);
@@ -165,8 +191,8 @@ Value Evaluator::fallback(const Definition &definition, size_t index, const Argu
   return evaluate(*written, {earlier, name, nullptr});
 }
 
-Value Evaluator::apply(const Definition &definition, const Arguments &arguments,
-                       const std::string &name) {
+Operand Evaluator::apply(const Definition &definition, const Arguments &arguments,
+                         const std::string &name) {
   Arguments all = arguments;
   for (size_t i = 0; i < all.size(); ++i)
     if (!all[i])
@@ -179,7 +205,7 @@ Value Evaluator::apply(const Definition &definition, const Arguments &arguments,
   return keepAsCall(definition, all, name);
 }
 
-NodeId Evaluator::tensor(const Value &value, const std::string &name) {
+NodeId Evaluator::tensor(const Operand &value, const std::string &name) {
   if (value.isTensor())
     return value.node;
   if (!value.isNumber())
@@ -190,8 +216,8 @@ NodeId Evaluator::tensor(const Value &value, const std::string &name) {
 }
 
 /// The shape comes from expanding the call in a graph of its own, which also checks it.
-Value Evaluator::keepAsCall(const Definition &definition, const Arguments &arguments,
-                            const std::string &name) {
+Operand Evaluator::keepAsCall(const Definition &definition, const Arguments &arguments,
+                              const std::string &name) {
   Node node = makeNode(Op::Call);
   node.callee = definition.name;
   Graph scratch;
@@ -212,18 +238,18 @@ Value Evaluator::keepAsCall(const Definition &definition, const Arguments &argum
   inner.terms = terms;
   node.shape = scratch[inner.tensor(inner.inlineBody(definition, standIns, name), name)].shape;
   terms = inner.terms;
-  return Value::tensor(builder.addAs(name, std::move(node)));
+  return Operand::tensor(builder.addAs(name, std::move(node)));
 }
 
-Value Evaluator::inlineBody(const Definition &definition, const Arguments &arguments,
-                            const std::string &name) {
+Operand Evaluator::inlineBody(const Definition &definition, const Arguments &arguments,
+                              const std::string &name) {
   Location site = builder.location;
   llvm::SaveAndRestore<Location> location(builder.location);
   llvm::SaveAndRestore<bool> hidden(inBuiltIn, inBuiltIn || definition.builtIn);
   llvm::SaveAndRestore<bool> inside(inDefinition, true), strict(oneLayerPerLine, true);
   try {
     auto first = static_cast<NodeId>(builder.graph.nodes.size());
-    Value result = runBody(definition, arguments, name);
+    Operand result = runBody(definition, arguments, name);
     // Before expansion, a layer's name is what its parameters will be named after.
     if (expands && result.node >= first && builder.graph[result.node].op != Op::Stored)
       builder.rename(result.node, name);
@@ -235,8 +261,8 @@ Value Evaluator::inlineBody(const Definition &definition, const Arguments &argum
   }
 }
 
-Value Evaluator::runBody(const Definition &definition, const Arguments &arguments,
-                         const std::string &name) {
+Operand Evaluator::runBody(const Definition &definition, const Arguments &arguments,
+                           const std::string &name) {
   using enum ModelStatement::Kind;
   Scope scope;
   for (size_t i = 0; i < arguments.size(); ++i)
@@ -256,8 +282,8 @@ Value Evaluator::runBody(const Definition &definition, const Arguments &argument
   return line(definition.body.back().value, scope, name);
 }
 
-Value Evaluator::declare(const ModelStatement &statement, const Scope &scope,
-                         const Arguments &arguments, const std::string &name) {
+Operand Evaluator::declare(const ModelStatement &statement, const Scope &scope,
+                           const Arguments &arguments, const std::string &name) {
   double fill = number(statement.value, scope);
   locate(statement.location);
   Node node = makeNode(Op::Stored);
@@ -273,20 +299,20 @@ Value Evaluator::declare(const ModelStatement &statement, const Scope &scope,
     node.shape.push_back(like[axis]);
     node.storage.savedShape.push_back(like[axis].size);
   }
-  return Value::tensor(builder.addAs(name, std::move(node)));
+  return Operand::tensor(builder.addAs(name, std::move(node)));
 }
 
 void Evaluator::update(const ModelStatement &statement, const Scope &scope,
                        const std::string &name) {
-  Value state = scope.at(statement.name), value = line(statement.value, scope, name);
+  Operand state = scope.at(statement.name), value = line(statement.value, scope, name);
   locate(statement.location);
-  value = Value::tensor(tensor(value, name));
+  value = Operand::tensor(tensor(value, name));
   Shape target = builder.graph[state.node].shape, given = builder.graph[value.node].shape;
   if (broadcast(target, given, builder.location) != target)
     failAt(builder.location, "'{}' is {}, but its new value is {}; reduce the other axes",
            statement.name, printShape(target), printShape(given));
   if (given != target) {
-    Value zeros = combine(Op::Mul, state, Attribute(0.0), builder.uniqueName(name));
+    Operand zeros = combine(Op::Mul, state, Attribute(0.0), builder.uniqueName(name));
     value = combine(Op::Add, zeros, value, builder.uniqueName(name));
   }
   builder.graph.updates.push_back({state.node, value.node});

@@ -30,7 +30,7 @@ public:
     for (NodeId &input : call.inputs)
       input = builder.add({.op = Op::Stored, .shape = graph[input].shape});
     builder.location = call.location;
-    Value result =
+    Operand result =
         evaluator.apply(callee, argumentsOf(scratch, call, callee), builder.uniqueName(call.name));
     return scratch[result.node].shape;
   }

@@ -6,6 +6,7 @@ namespace fusec::limits {
 constexpr unsigned sourceBytes = 16 << 20;
 constexpr unsigned nameLength = 100;
 constexpr unsigned arguments = 64;
+constexpr unsigned constants = 1000;
 constexpr int expressionDepth = 200;
 constexpr int definitionDepth = 32;
 constexpr int importDepth = 16;
@@ -13,5 +14,12 @@ constexpr int importDepth = 16;
 constexpr int expandedDepth = 600;
 /// Names, numbers and calls in a model whose definitions are expanded.
 constexpr int expandedTerms = 250'000;
+/// Calls and operators in the pattern of a rule, and in its replacement.
+constexpr unsigned patternCalls = 24, replacementCalls = 256;
+constexpr unsigned rules = 1000;
+/// Rules may take this many rounds, and one more for each node of the model.
+constexpr unsigned ruleRounds = 200;
+/// Rules may make a model of n nodes grow to ruleGrowth * (n + 50).
+constexpr unsigned ruleGrowth = 20;
 
 } // namespace fusec::limits

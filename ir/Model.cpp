@@ -86,7 +86,7 @@ void defineLine(const ModelStatement &statement, const std::vector<ModelStatemen
            statement.name,
            &first == &statement ? "as a constant" : formatted("on line {}", first.location.line()));
   }
-  Value value = evaluator.line(statement.value, scope, statement.name);
+  Operand value = evaluator.line(statement.value, scope, statement.name);
   scope[statement.name] = value;
 }
 
@@ -172,11 +172,11 @@ Graph parseOperatorModel(const std::string &expression, const Shape &shape,
   graph.recipe.batch = findAxis(shape, "n") == 0 ? shape[0].size : 1;
   GraphBuilder builder(graph);
   Scope scope(constants.begin(), constants.end());
-  scope["x"] =
-      Value::tensor(builder.addAs("x", {.op = Op::Stored, .shape = shape, .role = Role::Argument}));
+  scope["x"] = Operand::tensor(
+      builder.addAs("x", {.op = Op::Stored, .shape = shape, .role = Role::Argument}));
   Evaluator evaluator(builder, *library);
   evaluator.oneLayerPerLine = false;
-  Value value = evaluator.line(syntax, scope, "y");
+  Operand value = evaluator.line(syntax, scope, "y");
   if (!value.isTensor() || value == scope["x"])
     failAt(syntax.location, "expected an operator applied to x, such as layernorm(gelu(x))");
   for (const Node &node : graph.nodes)

@@ -69,14 +69,14 @@ Node Evaluator::makeNode(Op op) const {
   return {.op = op, .origin = builder.origin, .location = builder.location};
 }
 
-Value Evaluator::combine(Op op, const Value &a, const Value &b, const std::string &name) {
+Operand Evaluator::combine(Op op, const Operand &a, const Operand &b, const std::string &name) {
   Node node = makeNode(op);
   node.inputs = {tensor(a, name), tensor(b, name)};
-  return Value::tensor(builder.addAs(name, std::move(node)));
+  return Operand::tensor(builder.addAs(name, std::move(node)));
 }
 
-std::optional<Value> Evaluator::simplify(Op op, const Arguments &arguments,
-                                         const std::string &name) {
+std::optional<Operand> Evaluator::simplify(Op op, const Arguments &arguments,
+                                           const std::string &name) {
   llvm::SmallVector<double, 3> numbers;
   for (const auto &argument : arguments)
     if (argument->isNumber())
@@ -91,8 +91,8 @@ std::optional<Value> Evaluator::simplify(Op op, const Arguments &arguments,
   // Rules see a model as it is written.
   if (!expands || arguments.size() != 2)
     return {};
-  const Value &a = *arguments[0], &b = *arguments[1];
-  auto is = [](const Value &value, double number) { return value == Value(number); };
+  const Operand &a = *arguments[0], &b = *arguments[1];
+  auto is = [](const Operand &value, double number) { return value == Operand(number); };
   if (b.isTensor() && ((op == Op::Add && is(a, 0)) || (op == Op::Mul && is(a, 1))))
     return b;
   if (a.isTensor() && (op == Op::Add || op == Op::Sub) && is(b, 0))
@@ -104,7 +104,7 @@ std::optional<Value> Evaluator::simplify(Op op, const Arguments &arguments,
   return {};
 }
 
-Value Evaluator::reduction(Node node, const Value &input, const std::string &name) {
+Operand Evaluator::reduction(Node node, const Operand &input, const std::string &name) {
   const auto *written = std::get_if<std::string>(&node.attributes["over"]);
   if (!written || written->find_first_not_of("nchw") != std::string::npos)
     failAt(node.location, "'over' of {} must be a list of axes, such as [h, w]", calleeOf(node));
@@ -128,10 +128,10 @@ Value Evaluator::reduction(Node node, const Value &input, const std::string &nam
     return Attribute(count / std::max(1.0, node.number("groups")));
   if (over.empty())
     return node.op == Op::Var ? combine(Op::Mul, input, Attribute(0.0), name) : input;
-  return Value::tensor(builder.addAs(name, std::move(node)));
+  return Operand::tensor(builder.addAs(name, std::move(node)));
 }
 
-Value Evaluator::input(Node node, const std::string &name) {
+Operand Evaluator::input(Node node, const std::string &name) {
   const auto *sizes = std::get_if<std::vector<int64_t>>(&node.attributes["shape"]);
   if (!sizes || (sizes->size() != 3 && sizes->size() != 1))
     failAt(node.location, "'shape' of input is that of one sample: [channels, height, width], or "
@@ -140,19 +140,19 @@ Value Evaluator::input(Node node, const std::string &name) {
   for (size_t i = 0; i < sizes->size(); ++i)
     node.shape.push_back({{"chw"[i]}, (*sizes)[i]});
   node.attributes.erase("shape");
-  return Value::tensor(builder.addAs(name, std::move(node)));
+  return Operand::tensor(builder.addAs(name, std::move(node)));
 }
 
-Value Evaluator::primitive(const Definition &definition, const Arguments &arguments,
-                           const std::string &name) {
+Operand Evaluator::primitive(const Definition &definition, const Arguments &arguments,
+                             const std::string &name) {
   const OpInfo &info = opInfo(*definition.primitive);
   Node node = makeNode(info.op);
   if (info.elementwise) {
-    if (std::optional<Value> simpler = simplify(info.op, arguments, name))
+    if (std::optional<Operand> simpler = simplify(info.op, arguments, name))
       return *simpler;
     for (const auto &argument : arguments)
       node.inputs.push_back(tensor(*argument, name));
-    return Value::tensor(builder.addAs(name, std::move(node)));
+    return Operand::tensor(builder.addAs(name, std::move(node)));
   }
 
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -171,7 +171,7 @@ Value Evaluator::primitive(const Definition &definition, const Arguments &argume
     return reduction(std::move(node), *arguments[0], name);
   if (expands)
     addLayerParameters(builder, node, name);
-  return Value::tensor(builder.addAs(name, std::move(node)));
+  return Operand::tensor(builder.addAs(name, std::move(node)));
 }
 
 } // namespace fusec

@@ -1,6 +1,9 @@
 #include "tools/fusec-opt/Passes.h"
 
 #include "codegen/Printers.h"
+#include "passes/Rules.h"
+
+#include <llvm/Support/raw_ostream.h>
 
 namespace fusec {
 namespace {
@@ -17,10 +20,20 @@ PassTable<Ir> withPipeline(std::span<const Pass<Ir>> pipeline, const PassTable<I
   return table;
 }
 
+Graph runRules(Graph graph, const PassOptions &options) {
+  RuleReport report = applyRules(graph, parseRules(options.mode, options.rules, graph.library));
+  for (const RuleReport::Firing &firing : report.fired)
+    llvm::errs() << firing.text << "\n";
+  for (const RuleReport::Miss &miss : report.missed)
+    llvm::errs() << miss.warning << "\n";
+  return graph;
+}
+
 } // namespace
 
 PassTable<Graph> passesOnGraphs() {
   PassTable<Graph> passes = {
+      {"rules", "Apply the rules of --mode and --rules", runRules},
       {"lower", "Turn each operator into stages",
        [](const Graph &graph, const PassOptions &) { return lowerToStages(graph); }},
       {"build-step", "Every pass from a model's graph to its final stages",
