@@ -7,6 +7,7 @@ endfunction()
 
 add_subdirectory(host)
 add_subdirectory(lit)
+add_subdirectory(random)
 add_test(NAME install COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/install/run.sh ${PROJECT_BINARY_DIR}
                               ${CMAKE_COMMAND} ${CMAKE_CXX_COMPILER} ${LLVM_DIR})
 
