@@ -1,0 +1,68 @@
+// What must hold for whole models: their CUDA compiles, and the compiler's time is linear in them.
+#include "codegen/Printers.h"
+#include "ir/Model.h"
+#include "runtime/Compile.h"
+#include "runtime/cuda/Cuda.h"
+
+#include <gtest/gtest.h>
+
+#include <ctime>
+#include <filesystem>
+
+namespace fusec {
+namespace {
+
+class ShippedModels : public testing::TestWithParam<int> {};
+
+TEST_P(ShippedModels, CompileWithNvrtc) {
+  try {
+    describeNvrtc();
+  } catch (const Error &error) {
+    GTEST_SKIP() << error.what();
+  }
+  Target target = Target::typicalCuda(GetParam());
+  int compiled = 0;
+  for (const auto &file : std::filesystem::directory_iterator("models")) {
+    if (file.path().extension() != ".cnn")
+      continue;
+    SCOPED_TRACE(file.path().string());
+    Module module =
+        planStep(parseModel(readSource(file.path())), StepKind::Train, {target}).plan.module;
+    verifyModule(module);
+    EXPECT_TRUE(compileCuda(printSource(module), target).image.starts_with("\177ELF"));
+    ++compiled;
+  }
+  EXPECT_GT(compiled, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Sm, ShippedModels, testing::Values(75, 80, 90),
+                         testing::PrintToStringParamName());
+
+/// Processor time, which other work on the machine does not change much.
+double secondsToPrint(int layers, const char *normalization, const Target &target) {
+  std::string text = "x0 = input(shape=[8, 12, 12])\n";
+  for (int i = 0; i < layers; ++i)
+    text += formatted("c{1} = conv2d(x{0}, channels=8, kernel=3, padding=1)\n"
+                      "x{1} = gelu({2}(c{1}))\n",
+                      i, i + 1, normalization);
+  text += formatted("fc = linear(flatten(x{}), features=10)\noutput softmax(fc)\n"
+                    "train optimizer=sgd(lr=0.1), batch=32, epochs=1\n",
+                    layers);
+  std::clock_t start = std::clock();
+  Graph model = parseModel(makeSource("deep.cnn", text));
+  EXPECT_FALSE(printSource(planStep(model, StepKind::Train, {target}).plan.module).empty());
+  return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+}
+
+TEST(CompileTime, GrowsAboutLinearlyFromTenToAHundredLayers) {
+  // Linear growth is 10 times, quadratic growth 100.
+  constexpr double mostGrowth = 25;
+  for (auto [normalization, target] :
+       {std::pair{"layernorm", Target::typicalCuda(90)}, {"batchnorm", Target::cpu()}}) {
+    double ten = secondsToPrint(10, normalization, target);
+    EXPECT_LT(secondsToPrint(100, normalization, target), mostGrowth * ten) << normalization;
+  }
+}
+
+} // namespace
+} // namespace fusec

@@ -1,0 +1,175 @@
+// Inputs on which fused kernels are known to go wrong, on every back end and at each fusion level.
+#include "ir/Interpreter.h"
+#include "ir/Model.h"
+#include "runtime/Compile.h"
+#include "runtime/Random.h"
+#include "runtime/Weights.h"
+#include "test/host/HostDevice.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+namespace fusec {
+namespace {
+
+using Floats = std::vector<float>;
+using Results = std::map<std::string, Floats>;
+
+constexpr float inf = INFINITY, nan = NAN;
+
+auto near(const Floats &expected, float tolerance = 1e-4F) {
+  return testing::Pointwise(testing::NanSensitiveFloatNear(tolerance), expected);
+}
+
+Shape nchw(int64_t n, int64_t c, int64_t h, int64_t w) {
+  return {{"n", n}, {"c", c}, {"h", h}, {"w", w}};
+}
+
+Floats noise(int64_t count) {
+  Random random(count, "noise");
+  Floats values(count);
+  std::ranges::generate(values, [&] { return static_cast<float>(2 * random.symmetric()); });
+  return values;
+}
+
+/// The device, and "none", "rules" or "all".
+class Numbers : public testing::TestWithParam<std::tuple<std::string, std::string>> {
+protected:
+  void SetUp() override {
+    auto [name, level] = GetParam();
+    fuse = level == "none" ? FuseLevel::None : level == "all" ? FuseLevel::All : FuseLevel::Rules;
+    try {
+      device = name == "cpu"    ? openCpuDevice(2)
+               : name == "cuda" ? openCudaDevice()
+                                : openHostDevice(Target::typicalCuda(std::stoi(name.substr(3))));
+    } catch (const Error &error) {
+      if (name != "cuda")
+        throw;
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  /// Every result and statistic of an operator's forward and backward pass, for a gradient of
+  /// `incoming` or else of ones. What the interpreter gives is left in `expected`.
+  Results run(const std::string &expression, const Shape &shape, const Floats &x,
+              Floats incoming = {}) {
+    Graph graph = parseOperatorModel(expression, shape);
+    for (Operator &op : graph.operators) // As if a rule had fused them all.
+      op.group = graph.operators.back().group;
+    StageProgram program = buildStep(graph, StepKind::Operator);
+    LoadedStep step(*device, planKernels(program, {device->target, fuse}).module);
+    verifyModule(step.module());
+    initializeTensors(step, 0);
+    incoming.resize(step.read("y.grad").size(), 1);
+    step.write("x", x);
+    step.write("y.grad", incoming);
+
+    Values values;
+    for (const Source &source : program.sources) {
+      Floats start = step.read(source.name);
+      values[source.name].assign(start.begin(), start.end());
+    }
+    interpret(program, values);
+    applyUpdates(program, values);
+    step.run();
+
+    Results results;
+    expected.clear();
+    for (const Buffer &buffer : step.module().buffers)
+      if (buffer.role == Role::Result || buffer.role == Role::Statistic) {
+        results[buffer.name] = step.read(buffer.name);
+        expected[buffer.name].assign(values.at(buffer.name).begin(), values.at(buffer.name).end());
+      }
+    return results;
+  }
+
+  void expectSameAsInterpreter(const std::string &expression, const Shape &shape) {
+    Floats x = noise(elementCount(shape));
+    for (const auto &[name, values] : run(expression, shape, x, {x.rbegin(), x.rend()})) {
+      float largest = std::ranges::max(expected[name]) - std::ranges::min(expected[name]);
+      EXPECT_THAT(values, near(expected[name], 1e-3F * std::max(1.0F, largest))) << name;
+    }
+  }
+
+  std::unique_ptr<Device> device;
+  FuseLevel fuse = FuseLevel::All;
+  Results expected;
+};
+
+TEST_P(Numbers, VarianceSurvivesALargeMean) {
+  EXPECT_THAT(run("layernorm(x)", nchw(1, 1, 2, 2), {10000, 10001, 10002, 10003})["y"],
+              near({-1.3416F, -0.4472F, 0.4472F, 1.3416F}));
+}
+
+TEST_P(Numbers, IdleLanesAreNotCounted) {
+  EXPECT_THAT(run("layernorm(x)", nchw(1, 1, 1, 3), {1, 2, 3})["y"], near({-1.2247F, 0, 1.2247F}));
+}
+
+TEST_P(Numbers, TinyConstantsSurvivePrinting) {
+  Results results = run("layernorm(x, eps=1e-8)", nchw(1, 1, 2, 2), {3, 3, 3, 3}, {1, -1, 0, 0});
+  EXPECT_THAT(results["y"], near({0, 0, 0, 0}));
+  EXPECT_THAT(results["x.grad"], near({1e4, -1e4, 0, 0}, 0.01F));
+}
+
+TEST_P(Numbers, EvoNormIsThePublishedOne) {
+  Results results = run("evonorm_b0(x)", nchw(1, 1, 2, 2), {1, 2, 3, 4});
+  EXPECT_THAT(results["y"], near({0.4721F, 0.6414F, 0.7285F, 0.7815F}));
+  EXPECT_THAT(results["y.running_var"], near({1.0667F}));
+  EXPECT_THAT(run("evonorm_b0(x)", nchw(2, 1, 1, 1), {-1, 3})["y"], near({-0.5F, 0.9989F}));
+}
+
+TEST_P(Numbers, EveryWindowHasOneMaximum) {
+  Results results = run("maxpool2d(x, kernel=2)", nchw(3, 1, 2, 2),
+                        {1, 2, 2, 2, -inf, -inf, -inf, -inf, 1, nan, 3, 2});
+  EXPECT_THAT(results["y"], near({2, -inf, nan}));
+  EXPECT_THAT(results["x.grad"], near({0, 1, 0, 0, 1, 0, 0, 0, 0, 1, 0, 0}));
+}
+
+TEST_P(Numbers, BackwardFindsTheMaximumOfForward) {
+  Floats x = noise(300);
+  for (float &value : x) // A few last bits apart, where the rounding of the formula decides.
+    value = 1 + value * 2e-7F;
+  Floats gradient = run("maxpool2d(x * 0.3 + 0.1, kernel=2)", nchw(3, 1, 10, 10), x)["x.grad"];
+  for (int window = 0; window < 75; ++window) {
+    const float *corner = &gradient[window / 5 * 20 + window % 5 * 2];
+    EXPECT_FLOAT_EQ(corner[0] + corner[1] + corner[10] + corner[11], 0.3F);
+  }
+}
+
+TEST_P(Numbers, NanIsNotHidden) {
+  EXPECT_THAT(run("relu(x)", nchw(1, 1, 1, 3), {nan, -1, 2})["y"], near({nan, 0, 2}));
+  EXPECT_THAT(run("min(max(x, 0), 1)", nchw(1, 1, 1, 3), {nan, -1, 2})["y"], near({nan, 0, 1}));
+}
+
+TEST_P(Numbers, ActivationsDoNotOverflow) {
+  for (auto [activation, far] : {std::pair{"gelu(x)", -14.0F}, {"swish(x)", -100.0F}}) {
+    Results results = run(activation, nchw(1, 1, 1, 3), {11, far, 100});
+    EXPECT_THAT(results["y"], near({11, 0, 100}, 2e-4F)) << activation;
+    EXPECT_THAT(results["x.grad"], near({1, 0, 1}, 2e-4F)) << activation;
+  }
+}
+
+TEST_P(Numbers, OddSizesNeedNoAlignment) {
+  expectSameAsInterpreter("layernorm(gelu(x))", nchw(3, 1, 7, 7));
+  expectSameAsInterpreter("swish(batchnorm(x))", nchw(1, 3, 7, 7));
+}
+
+TEST_P(Numbers, RowsMayOutnumberAGridsSecondAxis) {
+  expectSameAsInterpreter("x - mean(x, over=[c])", {{"n", 65'537}, {"c", 2}});
+}
+
+TEST_P(Numbers, ATensorPastTheIndexLimitIsRefusedByName) {
+  EXPECT_THAT([&] { run("conv2d(x, channels=1024, kernel=1)", nchw(2, 1, 1024, 1024), {}); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("2147483648 elements")));
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Numbers,
+                         testing::Combine(testing::Values("cpu", "sm_75", "sm_90", "cuda"),
+                                          testing::Values("none", "rules", "all")),
+                         [](const auto &info) {
+                           return std::get<0>(info.param) + "_" + std::get<1>(info.param);
+                         });
+
+} // namespace
+} // namespace fusec
