@@ -156,6 +156,10 @@ void Builder::workFor(NodeId node, Direction direction) {
   location = graph[node].location;
 }
 
+std::string Builder::scope() const {
+  return origin.op < 0 ? "step" : graph.operators[origin.op].name;
+}
+
 Value Builder::named(Value value, const std::string &name) {
   if (value->name.empty() && value->op != Op::Constant)
     graph[value.id].name = name;

@@ -55,6 +55,8 @@ public:
   Value constant(double value);
   /// What is added from now on belongs to the operator of `node`.
   void workFor(NodeId node, Direction direction);
+  /// The name of that operator.
+  [[nodiscard]] std::string scope() const;
   /// Names a value that has no name yet.
   Value named(Value value, const std::string &name);
 

@@ -36,7 +36,9 @@ Value elementwiseGradient(Value y, size_t i, Value g) {
   case Op::Mul:
     return g * (i == 0 ? b : a);
   case Op::Div:
-    return i == 0 ? g * (1 / b) : -(g * (1 / b) * y);
+    g = g * (1 / b);
+    // With a small divisor, g * a is summed: a product that other gradients need too.
+    return i == 0 ? g : -(b.rank() < a.rank() ? g * a * (1 / b) : g * y);
   case Op::Pow:
     return g * (i == 0 ? zeroWhereZero(b, apply(Op::Pow, a, b + -1) * b)
                        : zeroWhereZero(a, apply(Op::Log, a) * y));

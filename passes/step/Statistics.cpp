@@ -1,4 +1,5 @@
 // The passes that take means and variances apart, before and after the gradients are derived.
+#include "ir/Ops.h"
 #include "passes/step/Builder.h"
 #include "passes/step/Passes.h"
 
@@ -35,11 +36,16 @@ void splitBatchStatistics(Graph &graph, StepKind) {
     Reduction all = Reduction::of(graph, old), sample = all.without("n"), batch = all.only("n");
     if (sample.over.empty() || batch.over.empty())
       return reduce(node.op, x, all);
+    auto ofEachSample = [&](Op op) {
+      return builder.named(reduce(op, x, sample),
+                           formatted("{}.sample_{}", builder.scope(), opInfo(op).name));
+    };
     if (node.op != Op::Var)
-      return reduce(node.op, reduce(node.op, x, sample), batch);
+      return reduce(node.op, ofEachSample(node.op), batch);
     // The law of total variance.
-    Value between = reduce(Op::Var, reduce(Op::Mean, x, sample), batch);
-    return reduce(Op::Mean, reduce(Op::Var, x, sample), batch) + between;
+    Value means = ofEachSample(Op::Mean), variances = ofEachSample(Op::Var);
+    Value within = reduce(Op::Mean, variances, batch);
+    return within + reduce(Op::Var, means, batch);
   });
 }
 
