@@ -10,7 +10,7 @@
 #include <filesystem>
 #include <numeric>
 
-namespace fusec {
+namespace fusec::data {
 namespace {
 
 using ZipHandle = std::unique_ptr<void, int (*)(unzFile)>;
@@ -166,4 +166,4 @@ std::vector<Source> listArchive(const Source &archive) {
   return members;
 }
 
-} // namespace fusec
+} // namespace fusec::data

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-namespace fusec {
+namespace fusec::data {
 namespace {
 
 using Extents = std::vector<int64_t>;
@@ -302,4 +302,4 @@ Samples readCifar(const std::vector<Source> &batches, const DataRequest &request
   return samples;
 }
 
-} // namespace fusec
+} // namespace fusec::data

@@ -14,7 +14,7 @@
 #include <csetjmp>
 #include <cstring>
 
-namespace fusec {
+namespace fusec::data {
 namespace {
 
 constexpr uint64_t maxPixels = 1 << 28;
@@ -195,4 +195,4 @@ Bitmap decodeImage(const Source &source) {
   return turnUpright(std::move(bitmap), decoder.orientation);
 }
 
-} // namespace fusec
+} // namespace fusec::data

@@ -3,7 +3,7 @@
 
 #include "runtime/data/Source.h"
 
-namespace fusec {
+namespace fusec::data {
 
 struct Bitmap {
   int64_t width = 0, height = 0;
@@ -14,4 +14,4 @@ struct Bitmap {
 /// Upright, with 8 bits per channel, and with the stored values whatever the colour profile.
 Bitmap decodeImage(const Source &source);
 
-} // namespace fusec
+} // namespace fusec::data

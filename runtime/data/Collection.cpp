@@ -12,7 +12,7 @@
 #include <filesystem>
 #include <set>
 
-namespace fusec {
+namespace fusec::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -332,4 +332,4 @@ Collection collect(const std::string &path, const DataRequest &request, Purpose 
   return collection;
 }
 
-} // namespace fusec
+} // namespace fusec::data

@@ -6,7 +6,7 @@
 #include <map>
 #include <optional>
 
-namespace fusec {
+namespace fusec::data {
 
 /// One split of a set, not yet read.
 struct SplitFiles {
@@ -31,4 +31,4 @@ Collection collect(const std::string &path, const DataRequest &request, Purpose 
 Collection collectImageFolders(std::vector<Source> files, const DataRequest &request,
                                Purpose purpose);
 
-} // namespace fusec
+} // namespace fusec::data

@@ -16,6 +16,8 @@
 namespace fusec {
 namespace {
 
+using namespace data;
+
 constexpr int64_t samplesPerHeldOut = 10;
 
 const SplitFiles *firstOf(const Collection &collection, std::initializer_list<Split> choices,
@@ -55,6 +57,13 @@ std::vector<std::string> numberClasses(std::vector<std::string> names, int64_t c
   for (const std::string &name : names)
     placed[numberOf(name)] = name;
   return placed;
+}
+
+std::string listNames(const std::vector<std::string> &names) {
+  constexpr int64_t maxListed = 12;
+  int64_t listed = std::min(std::ssize(names), maxListed);
+  return "'" + llvm::join(names.begin(), names.begin() + listed, "', '") +
+         (listed < std::ssize(names) ? "'..." : "'");
 }
 
 void relabel(Samples &samples, const std::vector<std::string> &classNames,
@@ -209,8 +218,9 @@ Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
   llvm::append_range(data.notes, std::exchange(data.train.notes, {}));
   std::vector<std::string> names = numberClasses(data.train.classNames, request.classes);
   if (std::ssize(names) > request.classes)
-    fail("{} has {} classes, but the model has {}; change the features of its last layer",
-         train.labelsPath, names.size(), request.classes);
+    fail("{} has {} classes ({}), but the model has {}; correct them, or change the features of "
+         "its last layer",
+         train.labelsPath, names.size(), listNames(names), request.classes);
   relabel(data.train, names, train.labelsPath);
   int32_t firstLabel = findFirstLabel(data.train, request.classes, train.labelsPath, data.notes);
   checkLabels(data.train, firstLabel, request.classes, train.labelsPath);
@@ -252,7 +262,7 @@ Samples loadSamples(const std::string &pathOrName, const DataRequest &request) {
   if (names.empty() && !samples.classNames.empty()) {
     samples.notes.push_back(
         formatted("the classes in {} ({}) are not the model's, so they are not used as labels",
-                  files->labelsPath, llvm::join(samples.classNames, ", ")));
+                  files->labelsPath, listNames(samples.classNames)));
     samples.labels.clear();
     samples.classNames.clear();
     return samples;

@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <set>
 
-namespace fusec {
+namespace fusec::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -189,4 +189,4 @@ std::string locateDataset(const std::string &pathOrName) {
        advice.empty() ? suggestion(pathOrName, known) : advice);
 }
 
-} // namespace fusec
+} // namespace fusec::data

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace fusec {
+namespace fusec::data {
 
 enum class Split { None, Train, Validation, Test };
 enum class Role { None, Images, Labels };
@@ -32,4 +32,4 @@ bool naturallyBefore(const std::string &a, const std::string &b);
 /// The path itself if it exists, or else where the set of that name is kept.
 std::string locateDataset(const std::string &pathOrName);
 
-} // namespace fusec
+} // namespace fusec::data

@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <set>
 
-namespace fusec {
+namespace fusec::data {
 namespace {
 
 struct Image {
@@ -140,4 +140,4 @@ Collection collectImageFolders(std::vector<Source> files, const DataRequest &req
   return collection;
 }
 
-} // namespace fusec
+} // namespace fusec::data

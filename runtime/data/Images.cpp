@@ -7,7 +7,7 @@
 #include <cmath>
 #include <map>
 
-namespace fusec {
+namespace fusec::data {
 namespace {
 
 /// Each change, with the files that it was made to.
@@ -130,4 +130,4 @@ Samples readImages(const std::vector<const Source *> &files, ImageShape shape, M
   return samples;
 }
 
-} // namespace fusec
+} // namespace fusec::data

@@ -9,7 +9,7 @@
 
 #include <unistd.h>
 
-namespace fusec {
+namespace fusec::data {
 namespace {
 
 /// In 8-bit steps: how far k/255 moves when saved as float16 or with four decimals.
@@ -167,4 +167,4 @@ int32_t wholeLabel(double value, const std::function<std::string()> &place) {
   return static_cast<int32_t>(value);
 }
 
-} // namespace fusec
+} // namespace fusec::data

@@ -7,7 +7,7 @@
 #include <limits>
 #include <string_view>
 
-namespace fusec {
+namespace fusec::data {
 
 /// Keeps 8-bit images as bytes whether they were saved as 0..255 or as 0..1, so that each form of
 /// a data set trains to the same weights, and anything else as floats.
@@ -47,4 +47,4 @@ struct Strides {
 /// Brings stored pixels into [sample][c][h][w] order.
 void reorder(Samples &samples, Strides stored);
 
-} // namespace fusec
+} // namespace fusec::data

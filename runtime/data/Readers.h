@@ -7,7 +7,7 @@
 
 #include <string_view>
 
-namespace fusec {
+namespace fusec::data {
 
 /// What a file holds.
 enum class Content { Images, Labels, Both };
@@ -38,4 +38,4 @@ void checkFitsInMemory(const std::string &path, double bytes);
 /// A label as an integer. `place` is called only to report one that is not.
 int32_t wholeLabel(double value, const std::function<std::string()> &place);
 
-} // namespace fusec
+} // namespace fusec::data

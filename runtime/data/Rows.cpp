@@ -10,7 +10,7 @@
 #include <cstring>
 #include <utility>
 
-namespace fusec {
+namespace fusec::data {
 namespace {
 
 constexpr size_t chunkBytes = 1 << 16;
@@ -134,4 +134,4 @@ std::optional<double> parseNumber(std::string_view field) {
                                                                      : std::nullopt;
 }
 
-} // namespace fusec
+} // namespace fusec::data

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-namespace fusec {
+namespace fusec::data {
 
 /// Reads UTF-8 or UTF-16, with any line ending. It skips empty rows and keeps quoted line breaks.
 class RowReader {
@@ -37,4 +37,4 @@ private:
 /// A decimal number, with a point or a comma.
 std::optional<double> parseNumber(std::string_view field);
 
-} // namespace fusec
+} // namespace fusec::data

@@ -16,7 +16,7 @@
 #include <fstream>
 #include <set>
 
-namespace fusec {
+namespace fusec::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -276,4 +276,4 @@ bool haveSameContent(const Source &a, const Source &b) {
   }
 }
 
-} // namespace fusec
+} // namespace fusec::data

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace fusec {
+namespace fusec::data {
 
 class Stream {
 public:
@@ -52,4 +52,4 @@ bool haveSameContent(const Source &a, const Source &b);
 /// Deflate's best compression ratio, which bounds what a small file can truthfully claim to hold.
 constexpr uint64_t maxDeflateRatio = 1032;
 
-} // namespace fusec
+} // namespace fusec::data

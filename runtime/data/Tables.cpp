@@ -13,7 +13,7 @@
 #include <numeric>
 #include <set>
 
-namespace fusec {
+namespace fusec::data {
 namespace {
 
 using Fields = std::vector<std::string_view>;
@@ -30,6 +30,9 @@ struct Table {
   std::optional<size_t> labelColumn;
   bool labelIsAtAnEnd = false; ///< No header says at which, so the values have to.
 };
+
+/// As NumPy writes it. "#N/A" is a spreadsheet's error, and must not drop its row.
+bool isComment(const RowReader &rows) { return rows.text().starts_with("# "); }
 
 size_t countNumbers(const Fields &fields) {
   return std::ranges::count_if(
@@ -88,7 +91,7 @@ Table findFirstRow(const Source &source, size_t minNumbers) {
   for (; table.rowsBefore < maxTitleRows && rows.next(); ++table.rowsBefore) {
     table.separator = findSeparator(rows);
     const Fields &fields = rows.fields(table.separator);
-    bool isHeader = rows.text().starts_with('#') || (table.header.empty() && countsUp(fields));
+    bool isHeader = isComment(rows) || (table.header.empty() && countsUp(fields));
     if (!isHeader && countNumbers(fields) >= minNumbers &&
         2 * countNumbers(fields) + 2 >= fields.size()) {
       table.width = fields.size();
@@ -206,7 +209,7 @@ void forEachRow(const Source &source, const Table &table,
                 const std::function<void(const Fields &, const RowReader &)> &use) {
   RowReader rows(source);
   for (int64_t row = -table.rowsBefore; rows.next(); ++row) {
-    if (row < 0 || rows.text().starts_with('#'))
+    if (row < 0 || isComment(rows))
       continue;
     const Fields &fields = rows.fields(table.separator);
     if (fields.size() != table.width)
@@ -256,15 +259,21 @@ std::string describeField(std::string_view field) {
 /// Counts the rows too.
 void readLabels(const Source &source, const Table &table, Samples &samples) {
   std::map<std::string, int32_t, std::less<>> classes;
+  std::string firstWord;
+  bool hasNumbers = false;
   forEachRow(source, table, [&](const Fields &fields, const RowReader &rows) {
     ++samples.count;
     if (!table.labelColumn)
       return;
     std::string_view field = fields[*table.labelColumn];
     std::optional<double> number = parseNumber(field);
-    if (field.empty() || (samples.count > 1 && number.has_value() != classes.empty()))
-      fail("{}: the label is {}, unlike those of the other rows", rows.place(),
-           describeField(field));
+    if (field.empty())
+      fail("{}: the label is empty", rows.place());
+    hasNumbers |= number.has_value();
+    if (!number && firstWord.empty())
+      firstWord = formatted("{}: the label is {}", rows.place(), describeField(field));
+    if (hasNumbers && !firstWord.empty())
+      fail("{}, but those of other rows are numbers", firstWord);
     if (number) {
       samples.labels.push_back(wholeLabel(*number, [&] { return rows.place(); }));
       return;
@@ -311,4 +320,4 @@ Samples readTable(const Source &source, const DataRequest &request) {
   return samples;
 }
 
-} // namespace fusec
+} // namespace fusec::data

@@ -5,6 +5,7 @@
 #include <fstream>
 
 using namespace fusec;
+using namespace fusec::data;
 
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
   static const TemporaryFolder folder;

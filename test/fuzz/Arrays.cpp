@@ -2,6 +2,7 @@
 #include "test/fuzz/DataFuzzing.h"
 
 using namespace fusec;
+using namespace fusec::data;
 
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
   Source source = memorySource({bytes, size}, "fuzzed", "fuzzed");

@@ -2,6 +2,7 @@
 #include "test/fuzz/DataFuzzing.h"
 
 using namespace fusec;
+using namespace fusec::data;
 
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
   Source batch = memorySource({bytes, size}, "data_batch_1.bin", "data_batch_1.bin");

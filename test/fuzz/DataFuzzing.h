@@ -6,7 +6,7 @@
 
 #include <cstdlib>
 
-namespace fusec {
+namespace fusec::data {
 
 /// The shapes of the files in test/data, and one with channels.
 inline const DataRequest fuzzedRequests[] = {{{1, 4, 6}, 3}, {{3, 2, 4}, 2}};
@@ -28,4 +28,4 @@ inline void readOrRefuse(const std::function<Samples()> &read) {
   }
 }
 
-} // namespace fusec
+} // namespace fusec::data

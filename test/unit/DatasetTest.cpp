@@ -314,6 +314,7 @@ TEST(Csv, KagglesUnlabelledTestFileIsOnlyPredicted) {
 TEST(Csv, FaultsAreNamedWithTheirLine) {
   std::string good = csv(trainSplit), row = csv(synthetic(0, 1), {.column = ""});
   auto refusalOf = [](const std::string &text) { return refusal({{"a.csv", text}}); };
+  EXPECT_THAT(refusalOf("#N/A" + row.substr(1) + row), HasSubstr("a.csv:1: the label is '#N/A'"));
   EXPECT_THAT(refusalOf(good + "1,2,3"), HasSubstr("a.csv:14: the row has 3 values"));
   EXPECT_THAT(refusalOf(good + "0,x" + row.substr(3)), HasSubstr("a.csv:14: column 2 is 'x'"));
   EXPECT_THAT(refusalOf(good + "0,nan" + row.substr(3)), HasSubstr("a.csv:14: column 2 is 'nan'"));
@@ -371,7 +372,8 @@ TEST(ImageFolders, FaultsAreNamed) {
               HasSubstr("a.gif: the content is neither PNG nor JPEG"));
   EXPECT_THAT(with("train/0/a.png", png({1}, 1, 1)),
               HasSubstr("a.png: the image is 1x1x1, but the model takes 1x4x6"));
-  EXPECT_THAT(with("train/3/a.png", image), HasSubstr("has 4 classes, but the model has 3"));
+  EXPECT_THAT(with("train/3/a.png", image),
+              HasSubstr("has 4 classes ('0', '1', '2', '3'), but the model has 3"));
   EXPECT_THAT(with("test/cat/a.png", image), HasSubstr("'cat' is not in the training set"));
   EXPECT_THAT(refusal({{"a.png", image}, {"b.png", image}}), HasSubstr("have no labels"));
 }
