@@ -72,9 +72,9 @@ public:
 
   [[nodiscard]] std::vector<double> run() const {
     constexpr int64_t workPerThread = 200'000;
+    static const int64_t cores = std::max(1U, std::thread::hardware_concurrency());
     int64_t count = elementCount(stage.shape);
-    int64_t threads = std::clamp<int64_t>(count * terms / workPerThread, 1,
-                                          std::max(1U, std::thread::hardware_concurrency()));
+    int64_t threads = std::clamp<int64_t>(count * terms / workPerThread, 1, cores);
     std::vector<double> result(count);
     std::vector<std::future<void>> parts;
     for (int64_t part = 0; part < threads; ++part)

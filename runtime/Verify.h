@@ -49,7 +49,8 @@ Mismatch compareStep(Device &device, const Graph &model, StepKind kind, const Pl
 Mismatch checkGradients(const Graph &model, StepKind kind, const CheckOptions &options = {});
 
 /// Adds the optional passes one by one, and names the first that changes a result.
-Mismatch checkPasses(const Graph &model, StepKind kind, const CheckOptions &options = {});
+Mismatch checkPasses(const Graph &model, StepKind kind, const CheckOptions &options = {},
+                     std::span<const Pass<Graph>> passes = graphPasses());
 
 struct RuleVerdict {
   int cases = 0, trials = 0; ///< Shapes and attribute values; and inputs, over all of them.

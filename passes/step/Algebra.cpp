@@ -97,8 +97,13 @@ private:
     if (a.rank() < rank)
       return a * b;
     auto [core, scale] = split(a);
-    if (b.rank() < rank)
-      return scale && jointRank(scale, b) < rank ? multiply(core, multiply(scale, b)) : a * b;
+    if (b.rank() < rank) {
+      if (scale && jointRank(scale, b) < rank)
+        return multiply(core, multiply(scale, b));
+      if (scale && split(core).scale) // Scales that do not merge must not pile up without end.
+        whole.insert(core.id);
+      return a * b;
+    }
     if (scale)
       return multiply(multiply(core, b), scale);
     Scaled other = split(b);

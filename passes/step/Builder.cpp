@@ -54,9 +54,12 @@ void nameNodes(Graph &graph) {
     if (node.op == Op::Stored && !taken.insert(node.name).second)
       failAt(node.location, "two tensors are called '{}'; rename one of them", node.name);
   std::vector<Node *> unnamed;
-  for (Node &node : graph.nodes)
+  for (Node &node : graph.nodes) {
+    if (node.op == Op::Constant) // All operators share it.
+      node.name.clear();
     if (node.op != Op::Stored && (node.name.empty() || !taken.insert(node.name).second))
       unnamed.push_back(&node);
+  }
   GraphBuilder names(graph);
   for (Node *node : unnamed)
     node->name = names.uniqueName(node->name.empty() ? defaultName(graph, *node) : node->name);
@@ -161,7 +164,7 @@ std::string Builder::scope() const {
 }
 
 Value Builder::named(Value value, const std::string &name) {
-  if (value->name.empty() && value->op != Op::Constant)
+  if (value->name.empty())
     graph[value.id].name = name;
   return value;
 }

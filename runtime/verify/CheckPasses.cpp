@@ -72,8 +72,9 @@ Mismatch checkGradient(const Objective &objective, const std::string &source,
 }
 
 /// With only the first `count` of the optional passes.
-StageProgram buildPlainly(Graph graph, StepKind kind, int count) {
-  for (const Pass<Graph> &pass : graphPasses())
+StageProgram buildPlainly(Graph graph, StepKind kind, std::span<const Pass<Graph>> passes,
+                          int count) {
+  for (const Pass<Graph> &pass : passes)
     if (!pass.optional || count-- > 0)
       pass.run(graph, kind);
   return lowerToStages(graph);
@@ -104,15 +105,16 @@ Mismatch checkGradients(const Graph &model, StepKind kind, const CheckOptions &o
   return std::nullopt;
 }
 
-Mismatch checkPasses(const Graph &model, StepKind kind, const CheckOptions &options) {
-  StageProgram plain = buildPlainly(model, kind, 0);
+Mismatch checkPasses(const Graph &model, StepKind kind, const CheckOptions &options,
+                     std::span<const Pass<Graph>> passes) {
+  StageProgram plain = buildPlainly(model, kind, passes, 0);
   StepInputs inputs(model, plain, options);
   Oracle expected(std::move(plain), inputs, Rounding::ofDoubles());
   int count = 0;
-  for (const Pass<Graph> &pass : graphPasses()) {
+  for (const Pass<Graph> &pass : passes) {
     if (!pass.optional)
       continue;
-    Oracle actual(buildPlainly(model, kind, ++count), inputs, Rounding::ofDoubles());
+    Oracle actual(buildPlainly(model, kind, passes, ++count), inputs, Rounding::ofDoubles());
     for (const Stage &stage : expected.program.stages) {
       if (stage.role == Role::Temporary && stage.updates.empty())
         continue;

@@ -37,7 +37,8 @@ struct Distance {
 };
 
 /// Over the first `count` elements. Values that are not finite only match their like.
-Distance distanceBetween(std::span<const double> a, std::span<const double> b, size_t count = SIZE_MAX);
+Distance distanceBetween(std::span<const double> a, std::span<const double> b,
+                         size_t count = SIZE_MAX);
 /// Of the elements that are finite.
 double largestMagnitude(std::span<const double> values);
 /// "conv.grad[n=3, c=0, h=7, w=7]"
