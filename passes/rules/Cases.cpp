@@ -13,7 +13,8 @@
 namespace fusec {
 namespace {
 
-constexpr int64_t mostElements = 1 << 16;
+/// A rule that the usual attempts cannot satisfy gets more of them, with larger tensors.
+constexpr unsigned usualAttempts = 2000, mostAttempts = 40'000;
 
 /// The numbers that a rule mentions, and their neighbours: its condition may need them.
 std::vector<double> numbersOf(const Rule &rule) {
@@ -23,7 +24,7 @@ std::vector<double> numbersOf(const Rule &rule) {
       visitSyntax(*syntax, [&](const Syntax &part) {
         if (const auto *number = std::get_if<double>(&part.literal);
             number && part.kind == Syntax::Kind::Literal)
-          numbers.insert(numbers.end(), {*number, *number + 1, *number - 1, 2 * *number});
+          numbers.insert(numbers.end(), {*number, *number, *number + 1, *number - 1, 2 * *number});
       });
   return numbers;
 }
@@ -33,13 +34,14 @@ public:
   /// The first attempts are the plainest; `turn` goes round the members of a kind.
   CaseBuilder(const Rule &rule, const RuleSet &set, unsigned attempt, size_t turn)
       : rule(rule), library(*set.library), numbers(numbersOf(rule)), random(attempt),
-        plain(attempt < 6), turn(turn), graph{.library = set.library} {
+        plain(attempt < 6), mostElements(attempt < usualAttempts ? 1 << 15 : 1 << 20),
+        turn(turn), graph{.library = set.library} {
     static const int64_t sizes[][4] = {{1, 1, 2, 2}, {2, 2, 4, 4}, {2, 3, 5, 5}, {3, 4, 6, 7},
                                        {3, 4, 0, 0}, {2, 4, 8, 8}, {2, 6, 9, 12}};
     for (int axis = 0; axis < 4; ++axis) {
       int64_t size = sizes[attempt % std::size(sizes)][axis];
       if (size > 0 && !numbers.empty() && oneIn(4))
-        size = static_cast<int64_t>(std::clamp<double>(pick(numbers), 1, mostElements));
+        size = static_cast<int64_t>(std::clamp<double>(pick(numbers), 1, 1 << 20));
       if (size > 0)
         shape.push_back({{"nchw"[axis]}, size});
     }
@@ -155,6 +157,7 @@ private:
   std::vector<double> numbers;
   std::mt19937 random;
   bool plain;
+  int64_t mostElements;
   size_t turn;
   Shape shape;
   Scope variables;
@@ -173,12 +176,14 @@ int64_t sizeOf(const RuleCase &example) {
 } // namespace
 
 std::vector<RuleCase> ruleCases(const Rule &rule, const RuleSet &rules, int count) {
-  constexpr unsigned attempts = 3000;
+  constexpr size_t fewestCases = 3;
   std::vector<RuleCase> cases;
   std::set<std::string> seen;
   std::optional<Error> lastError;
   size_t turn = 0;
-  for (unsigned attempt = 0; attempt < attempts && std::ssize(cases) < count; ++attempt) {
+  for (unsigned attempt = 0; attempt < mostAttempts && std::ssize(cases) < count; ++attempt) {
+    if (attempt >= usualAttempts && cases.size() >= fewestCases)
+      break;
     // A member of a kind that cannot meet the condition must not hold up the others.
     turn += attempt % 16 == 15 ? 1 : 0;
     try {
