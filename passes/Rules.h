@@ -26,6 +26,7 @@ struct RuleSet {
   std::optional<int> mode;
   std::vector<Rule> rules;
   std::shared_ptr<const Library> library; ///< With the definitions that the rule files add.
+  std::vector<std::string> filesWithoutRules;
 };
 
 /// The rules of a mode (0 to 3), then those of each file. `library` is the model's

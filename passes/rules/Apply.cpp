@@ -39,6 +39,9 @@ public:
                      "a kind, as in 'def mish(x): activation {{ ... }}'",
                      *set.mode, reason)});
     }
+    for (const std::string &path : set.filesWithoutRules)
+      report.missed.push_back(
+          {path, "the file has no rules", formatted("warning: '{}' has no rules", path)});
     replaceUntilDone(/*fromMode=*/true);
     replaceUntilDone(/*fromMode=*/false);
     fuse();

@@ -53,7 +53,7 @@ public:
   /// Throws an Error where the draw makes no valid graph.
   std::optional<RuleCase> build() {
     Operand root = instantiate(*rule.pattern, /*wantsTensor=*/true);
-    if (!root.isTensor() || llvm::any_of(graph.nodes, [](const Node &node) {
+    if (!root.isTensor() || llvm::any_of(graph.nodes, [&](const Node &node) {
           return elementCount(node.shape) > mostElements;
         }))
       return {};

@@ -247,6 +247,8 @@ void addFile(RuleSet &set, const std::shared_ptr<const SourceFile> &source, bool
   auto [library, constants] = readDeclarations(
       source, *set.library, [&](Parser &parser) { rules.push_back(parseRule(parser)); });
   set.library = library;
+  if (rules.empty())
+    set.filesWithoutRules.push_back(source->path);
   for (WrittenRule &written : rules) {
     Rule rule = RuleChecker(*library, constants, written).check();
     rule.fromMode = fromMode;

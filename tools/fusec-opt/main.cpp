@@ -88,8 +88,9 @@ Graph readModel() {
 
 Program readProgram() {
   auto holds = [](Level level, llvm::StringRef extension) {
-    return inputLevel == Level::ByExtension ? llvm::sys::path::extension(inputPath) == extension
-                                            : inputLevel == level;
+    return inputLevel == Level::ByExtension
+               ? llvm::sys::path::extension(inputPath).lower() == extension
+               : inputLevel == level;
   };
   if (holds(Level::Model, ".cnn"))
     return readModel();
