@@ -13,19 +13,33 @@
 namespace fusec::data {
 namespace {
 
+/// An archive on the disk or, if it lies inside another file, in memory.
+struct ZipFile {
+  std::string path;
+  std::shared_ptr<const std::string> bytes;
+};
+
 using ZipHandle = std::unique_ptr<void, int (*)(unzFile)>;
 
-ZipHandle openZip(const std::string &path) {
-  ZipHandle zip(unzOpen64(path.c_str()), unzClose);
+ZipHandle openZip(const ZipFile &file) {
+  zlib_filefunc64_def functions = {};
+  fill_fopen64_filefunc(&functions);
+  functions.zopen64_file = [](void *, const void *opened, int) -> void * {
+    const auto &[path, bytes] = *static_cast<const ZipFile *>(opened);
+    return bytes ? fmemopen(const_cast<char *>(bytes->data()), bytes->size(), "r")
+                 : std::fopen(path.c_str(), "rbe");
+  };
+  ZipHandle zip(unzOpen2_64(&file, &functions), unzClose);
   if (!zip)
-    fail("{}: the zip archive is cut short or damaged: its table of contents is missing", path);
+    fail("{}: the zip archive is cut short or damaged: its table of contents is missing",
+         file.path);
   return zip;
 }
 
 class ZipStream : public Stream {
 public:
-  ZipStream(const std::string &archive, unz64_file_pos position, std::string memberPath)
-      : zip(openZip(archive)), path(std::move(memberPath)) {
+  ZipStream(ZipFile archive, unz64_file_pos position, std::string memberPath)
+      : archive(std::move(archive)), zip(openZip(this->archive)), path(std::move(memberPath)) {
     unz_file_info64 info = {};
     check(unzGoToFilePos64(zip.get(), &position));
     check(unzGetCurrentFileInfo64(zip.get(), &info, nullptr, 0, nullptr, 0, nullptr, 0));
@@ -58,6 +72,7 @@ private:
            status == UNZ_CRCERROR ? "the checksum does not match" : "this file cannot be unpacked");
   }
 
+  ZipFile archive;
   ZipHandle zip;
   std::string path;
   uint64_t left = 0;
@@ -70,9 +85,12 @@ bool isListed(const std::string &member) {
 std::vector<Source> listZip(const Source &archive) {
   std::error_code error;
   uint64_t archiveSize = std::filesystem::file_size(archive.path, error);
-  if (error || archiveSize != archive.statedSize)
-    fail("{}: this zip archive lies inside another file; unpack that one first", archive.path);
-  ZipHandle zip = openZip(archive.path);
+  ZipFile file{archive.path};
+  if (error || archiveSize != archive.statedSize) {
+    file.bytes = std::make_shared<const std::string>(archive.open()->takeRest());
+    archiveSize = file.bytes->size();
+  }
+  ZipHandle zip = openZip(file);
   std::vector<Source> members;
   for (int status = unzGoToFirstFile(zip.get()); status != UNZ_END_OF_LIST_OF_FILE;
        status = unzGoToNextFile(zip.get())) {
@@ -89,11 +107,9 @@ std::vector<Source> listZip(const Source &archive) {
       continue;
     std::string path = archive.path + "/" + member;
     bool isCredible = info.uncompressed_size <= archiveSize * maxDeflateRatio;
-    members.push_back(
-        identified({path, archive.name + "/" + member, isCredible ? info.uncompressed_size : 0,
-                    [zipPath = archive.path, position, path] {
-                      return std::make_unique<ZipStream>(zipPath, position, path);
-                    }}));
+    members.push_back(identified(
+        {path, archive.name + "/" + member, isCredible ? info.uncompressed_size : 0,
+         [file, position, path] { return std::make_unique<ZipStream>(file, position, path); }}));
   }
   return members;
 }

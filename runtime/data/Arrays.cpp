@@ -168,15 +168,18 @@ std::optional<Strides> matchLayout(const ArrayHeader &header, ImageShape shape) 
   return std::nullopt;
 }
 
+/// The shape decides. Where it fits both or neither, the name does.
 bool holdsLabels(const Source &source, const ArrayHeader &header, const DataRequest &request) {
-  Role named = FileName(source.name).role;
   const Extents &extents = header.extents;
-  if (extents.size() > 2 || named != Role::None)
-    return extents.size() <= 2 && named == Role::Labels;
-  if (extents == Extents{request.shape.height, request.shape.width} ||
-      (extents.size() == 2 && extents[1] == request.shape.size()))
+  if (extents.size() > 2)
     return false;
-  return extents.size() == 1 || extents[1] == 1 || extents[1] == request.classes;
+  bool fitsLabels = extents.size() == 1 || extents[1] == 1 || extents[1] == request.classes;
+  bool fitsImages = extents.back() == request.shape.size() ||
+                    extents == Extents{request.shape.height, request.shape.width};
+  if (fitsLabels != fitsImages)
+    return fitsLabels;
+  Role named = FileName(source.name).role;
+  return named == Role::Labels || (named == Role::None && extents.size() == 1);
 }
 
 Samples readImageArray(const Source &source, ArrayHeader header, ImageShape shape) {

@@ -65,9 +65,7 @@ void sortOut(std::vector<Source> sources, const DataRequest &request, Inventory 
   }
 }
 
-Inventory takeInventory(std::vector<Source> sources, const DataRequest &request) {
-  Inventory inventory;
-  sortOut(std::move(sources), request, inventory);
+void openArchives(const DataRequest &request, Inventory &inventory) {
   // An archive beside what was unpacked from it is left alone.
   bool isUnpacked =
       llvm::any_of(inventory.parts, [](const Part &part) { return part.hasImages(); }) ||
@@ -84,8 +82,16 @@ Inventory takeInventory(std::vector<Source> sources, const DataRequest &request)
       inventory.parts.push_back({archive, name});
     }
   }
+}
+
+Inventory takeInventory(std::vector<Source> sources, const DataRequest &request) {
+  Inventory inventory;
+  sortOut(std::move(sources), request, inventory);
+  // Twice, for a download that is a zip archive around an .npz.
+  openArchives(request, inventory);
+  openArchives(request, inventory);
   for (Source &nested : inventory.archives) {
-    nested.fault = nested.path + ": this archive lies inside another; unpack that one first";
+    nested.fault = nested.path + ": this archive lies inside two others; unpack them first";
     inventory.parts.push_back({nested, FileName(nested.name)});
   }
   return inventory;

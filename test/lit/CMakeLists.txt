@@ -1,5 +1,6 @@
 # Debian and Ubuntu ship lit, unpackaged, in llvm-N-tools.
-find_program(FUSEC_LIT NAMES lit llvm-lit lit.py HINTS ${LLVM_INSTALL_PREFIX}/build/utils/lit)
+find_program(FUSEC_LIT NAMES lit llvm-lit lit.py HINTS ${LLVM_TOOLS_BINARY_DIR}
+                                                       ${LLVM_INSTALL_PREFIX}/build/utils/lit)
 find_program(FUSEC_FILECHECK FileCheck HINTS ${LLVM_TOOLS_BINARY_DIR})
 find_program(FUSEC_PYTHON python3)
 if(NOT FUSEC_LIT OR NOT FUSEC_FILECHECK OR NOT FUSEC_PYTHON)

@@ -68,6 +68,10 @@ TEST(Dataset, FilesOfRealTools) {
   }
 }
 
+TEST(Dataset, ArchiveInsideAnotherFile) {
+  expectTheSet(load({{"set.npz.gz", gzip(readFile("test/data/sets/keras.npz"))}}));
+}
+
 TEST(Dataset, EveryScaleOfEightBitImagesGivesTheSameBytes) {
   auto bytes = [](const Samples &s) { return packed<uint8_t>(s.pixels); };
   expectTheSet({{"int64", npyFiles<int64_t>("<i8")},
