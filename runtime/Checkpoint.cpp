@@ -50,7 +50,7 @@ const std::map<std::string, std::string> &Trainer::identity() {
 }
 
 /// What a user may change on purpose when resuming.
-static std::string describeRecipe(const Schedule &schedule) {
+static std::string describeRecipe(const RunSchedule &schedule) {
   const Recipe &recipe = schedule.recipe;
   std::string text = recipe.optimizer == Recipe::Optimizer::Sgd
                          ? formatted("sgd(lr={}, momentum={}, nesterov={}", recipe.lr,

@@ -24,7 +24,7 @@ double learningRateAt(const Recipe &recipe, int64_t step, int64_t totalSteps) {
                      : anneal(recipe.lr, initial / 1e4, (now - peak) / (total - 1 - peak));
 }
 
-DataPass Schedule::epoch(int64_t index) const {
+DataPass RunSchedule::epoch(int64_t index) const {
   int64_t firstStep = index * stepsPerEpoch();
   DataPass pass{.order = std::vector<int>(samples),
                 .batch = static_cast<int>(recipe.batch),

@@ -10,7 +10,7 @@ namespace fusec {
 double learningRateAt(const Recipe &recipe, int64_t step, int64_t totalSteps);
 
 /// Every epoch is a function of these alone, so a run can resume at any step.
-struct Schedule {
+struct RunSchedule {
   Recipe recipe;
   int64_t samples = 0;
   int64_t totalSteps = 0; ///< That the learning rate's schedule spans.

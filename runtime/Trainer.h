@@ -91,7 +91,7 @@ private:
   const Dataset &data;
   TrainOptions options;
   DataRequest request;
-  Schedule schedule;
+  RunSchedule schedule;
   int64_t lastStep = 0;
 
   PlannedStep trainingPlan;

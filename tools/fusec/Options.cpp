@@ -104,7 +104,10 @@ LoadedModel ModelFlags::load(const std::string &path) const {
                                      : *number == 0 ? FuseLevel::None
                                                     : FuseLevel::Rules);
   ModelOptions options = modelOptions();
+  std::vector<std::string> warnings;
+  options.warnings = &warnings;
   model.graph = parseModel(readSource(path), options);
+  llvm::for_each(warnings, printDiagnostic);
   RuleSet ruleSet = parseRules(number, ruleFiles(), model.graph.library);
   requireSoundRewrites(ruleSet);
   model.rules = applyRules(model.graph, ruleSet);

@@ -122,20 +122,6 @@ json::Object resultsJson(const Results &results) {
   return report;
 }
 
-/// A folder may hold only some of the classes that the model was trained on.
-void relabel(Samples &samples, const std::vector<std::string> &trained, const std::string &input) {
-  if (samples.classNames.empty())
-    return;
-  for (int32_t &label : samples.labels) {
-    const std::string &name = samples.classNames.at(label);
-    auto found = llvm::find(trained, name);
-    if (found == trained.end())
-      fail("{} has the class '{}', but the model was trained on {}", input, name,
-           llvm::join(trained, ", "));
-    label = static_cast<int32_t>(found - trained.begin());
-  }
-}
-
 Results predict(const OpenedDevice &opened, const LoadedModel &model,
                 const std::string &weightsPath, const std::vector<std::string> &inputs) {
   SavedTensors weights = readSafetensors(weightsPath);
@@ -163,9 +149,7 @@ Results predict(const OpenedDevice &opened, const LoadedModel &model,
 
   Results results{savedClassNames(weights, request.classes)};
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (weights.metadata.contains("class.0"))
-      relabel(loaded[i], results.classNames, inputs[i]);
-    else if (std::ssize(loaded[i].classNames) == request.classes)
+    if (request.classNames.empty() && std::ssize(loaded[i].classNames) == request.classes)
       results.classNames = loaded[i].classNames;
     Feeder feeder(device, loaded[i], batch, Feeder::defaultBudget(device));
     results.add(inputs[i], loaded[i], classify(step, feeder, batch, request.classes));

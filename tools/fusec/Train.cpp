@@ -225,7 +225,7 @@ int train(const TrainFlags &flags, const LoadedModel &model, const OpenedDevice 
   const Recipe &recipe = model.graph.recipe;
   if (options.steps && flags.epochs.given())
     options.steps = std::min(*options.steps,
-                             recipe.epochs * Schedule{recipe, data.train.count}.stepsPerEpoch());
+                             recipe.epochs * RunSchedule{recipe, data.train.count}.stepsPerEpoch());
 
   Trainer trainer(*device.device, model.graph, data, std::move(options));
   double compileSeconds = parseSeconds + trainer.compileSeconds();
