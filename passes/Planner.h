@@ -12,7 +12,19 @@ enum class FuseLevel { None, Rules, All };
 struct Tuning {
   /// By kernel name: which of its candidate schedules, ranked by estimated time, to take.
   std::map<std::string, int> ranks;
+  /// By the names of tuningChoices(): a switch for the whole plan. One that is not set is 0.
+  std::map<std::string, int> choices;
+
+  bool operator==(const Tuning &) const = default;
 };
+
+struct TuningChoice {
+  std::string name;
+  int values = 2; ///< It goes from 0, the default, to values - 1.
+};
+
+/// Those of every target. One that does not apply to a plan leaves it as it is.
+const std::vector<TuningChoice> &tuningChoices();
 
 struct PlanOptions {
   Target target;

@@ -23,7 +23,7 @@ void Executable::runSteps(const Addresses &addresses, int first, int count) {
       launch(kernel, addresses.feed, slot, addresses.arguments[kernel]);
 }
 
-KernelTimes Executable::timeKernels(const Addresses &addresses, int repeats) {
+KernelTimes Executable::timeKernels(const Addresses &addresses, int repeats, bool /*profiler*/) {
   addresses.feed->firstStep = 0;
   std::vector<std::vector<double>> samples(addresses.arguments.size());
   for (int repeat = 0; repeat < repeats; ++repeat)

@@ -44,8 +44,8 @@ public:
   /// Queues `count` steps of the pass, from step `first`. It overwrites Feed::firstStep.
   virtual void runSteps(const Addresses &addresses, int first, int count);
   /// Runs step 0 of the pass again and again, with no overlap between kernels. A GPU's profiler
-  /// stays attached afterwards, so measure whole steps first.
-  virtual KernelTimes timeKernels(const Addresses &addresses, int repeats);
+  /// stays attached afterwards, so measure whole steps first, or do without it.
+  virtual KernelTimes timeKernels(const Addresses &addresses, int repeats, bool profiler);
   [[nodiscard]] virtual KernelResources resources(size_t /*kernel*/) const { return {}; }
 
   bool cached = false; ///< Whether its machine code came from the compile cache.
@@ -94,6 +94,8 @@ public:
 
   const Target target;
   const std::string name; ///< "NVIDIA H100 80GB HBM3 (sm_90)"
+  /// Of the last cache before the memory, such as a GPU's L2; 0 if that is not known.
+  int64_t cacheBytes = 0;
   /// Held through Memory: now, and at most so far.
   int64_t usedBytes = 0, peakBytes = 0;
 };

@@ -160,12 +160,12 @@ void LoadedStep::launch(size_t kernel, int step) {
   executable->launch(kernel, addresses.feed, 0, addresses.arguments.at(kernel));
 }
 
-KernelTimes LoadedStep::timeKernels(int repeats) {
+KernelTimes LoadedStep::timeKernels(int repeats, bool profiler) {
   std::map<std::string, std::vector<float>> before;
   for (const Buffer &buffer : loaded.buffers)
     if (isPersistent(buffer.role))
       before[buffer.name] = read(buffer.name);
-  KernelTimes times = executable->timeKernels(addresses, repeats);
+  KernelTimes times = executable->timeKernels(addresses, repeats, profiler);
   for (const auto &[name, values] : before)
     write(name, values);
   return times;

@@ -67,7 +67,7 @@ public:
   /// Queues one kernel of one step, launched directly.
   void launch(size_t kernel, int step = 0);
   /// Times step 0 of the pass, and leaves the persistent buffers as they were.
-  KernelTimes timeKernels(int repeats);
+  KernelTimes timeKernels(int repeats, bool profiler = true);
 
   [[nodiscard]] const Module &module() const { return loaded; }
   [[nodiscard]] const Executable &code() const { return *executable; }

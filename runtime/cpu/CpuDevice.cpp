@@ -5,6 +5,9 @@
 #include "runtime/cpu/HostCompiler.h"
 #include "runtime/cpu/ThreadPool.h"
 
+#include <algorithm>
+#include <unistd.h>
+
 namespace fusec {
 namespace {
 
@@ -51,7 +54,11 @@ public:
   explicit CpuDevice(int threads)
       : Device(Target::cpu(),
                formatted("{}, {} thread{}", hostCpuName(), threads, threads == 1 ? "" : "s")),
-        pool(threads) {}
+        pool(threads) {
+#ifdef _SC_LEVEL3_CACHE_SIZE
+    cacheBytes = std::max({sysconf(_SC_LEVEL3_CACHE_SIZE), sysconf(_SC_LEVEL2_CACHE_SIZE), 0L});
+#endif
+  }
 
   std::unique_ptr<Executable> compile(const Module &module, const std::string &source) override {
     bool cached = false;

@@ -151,7 +151,12 @@ std::unique_ptr<Device> openCudaDevice(const Driver &driver, int arch) {
     name += formatted(" with plans for sm_{}", arch);
   }
   describeNvrtc(); // A GPU without its compiler is of no use, so say it now.
-  return std::make_unique<CudaDevice>(openQueue(driver, gpu), target, name, nativeArch);
+  int cacheBytes = 0;
+  driver.check(driver.DeviceGetAttribute(&cacheBytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, gpu),
+               "read the GPU's limits");
+  auto device = std::make_unique<CudaDevice>(openQueue(driver, gpu), target, name, nativeArch);
+  device->cacheBytes = cacheBytes;
+  return device;
 }
 
 std::unique_ptr<Device> openCudaDevice(int arch) { return openCudaDevice(Driver::get(), arch); }

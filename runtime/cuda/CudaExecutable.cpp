@@ -34,7 +34,7 @@ public:
   }
   void prepare(const Addresses &addresses, int steps) override;
   void runSteps(const Addresses &addresses, int first, int count) override;
-  KernelTimes timeKernels(const Addresses &addresses, int repeats) override;
+  KernelTimes timeKernels(const Addresses &addresses, int repeats, bool profiler) override;
   [[nodiscard]] KernelResources resources(size_t kernel) const override {
     return entries[kernel].resources;
   }
@@ -238,12 +238,14 @@ double CudaExecutable::timeWithEvents(const Addresses &addresses, size_t kernel,
   return milliseconds * 1e3 / repeats;
 }
 
-KernelTimes CudaExecutable::timeKernels(const Addresses &addresses, int repeats) {
+KernelTimes CudaExecutable::timeKernels(const Addresses &addresses, int repeats, bool profiler) {
   setFirstStep(addresses, 0);
   KernelTimes times;
   if (entries.empty())
     return times;
   try {
+    if (!profiler)
+      fail("the profiler was not wanted");
     if (isSet("FUSEC_NO_CUPTI"))
       fail("$FUSEC_NO_CUPTI is set");
     return {timeWithCupti(addresses, repeats), "CUPTI"};
