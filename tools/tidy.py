@@ -13,6 +13,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusec-tidy"
+TIDY = [
+    "clang-tidy",
+    f"-p={BUILD}",
+    "--quiet",
+    "--extra-arg=-Wno-everything",  # Warnings are the compiler's business.
+    f"--extra-arg-before=-isystem{BUILD}/clang",  # LLVM's headers that CMake mends for Clang.
+]
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
@@ -33,15 +40,7 @@ def passes(source: Path, version: bytes) -> bool:
     stamp = PASSED / hashlib.sha256(b"\0".join(inputs)).hexdigest()
     if stamp.exists():
         return True
-    # Warnings are the compiler's business, and clang does not know all of its flags.
-    command = [
-        "clang-tidy",
-        "-p",
-        str(BUILD),
-        "--quiet",
-        "--extra-arg=-Wno-everything",
-        str(source),
-    ]
+    command = [*TIDY, str(source)]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     if run.returncode == 0:
         stamp.touch()
