@@ -1,1 +1,253 @@
 #include "codegen/Printers.h"
+
+#include "codegen/Names.h"
+#include "ir/Embedded.h"
+
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/ADT/StringSwitch.h>
+
+#include <cmath>
+
+namespace fusec {
+namespace {
+
+using Kind = Statement::Kind;
+using Loop = Statement::Loop;
+
+constexpr size_t lineWidth = 110;
+
+std::string floatLiteral(double value) {
+  auto single = static_cast<float>(value);
+  if (std::isnan(single))
+    return "(infinity * 0.0f)";
+  if (std::isinf(single))
+    return single > 0 ? "infinity" : "(-infinity)";
+  std::string text = formatted("{}", single);
+  return text + (text.find_first_of(".e") == std::string::npos ? ".0f" : "f");
+}
+
+llvm::StringRef functionName(llvm::StringRef name) {
+  return llvm::StringSwitch<llvm::StringRef>(name)
+      .Case("exp", "fast_exp")
+      .Case("log", "logf")
+      .Case("sqrt", "sqrtf")
+      .Case("rsqrt", "rsqrtf")
+      .Case("abs", "fabsf")
+      .Case("erf", "erff")
+      .Case("tanh", "tanhf")
+      .Case("pow", "powf")
+      .Case("max", "max_nan")
+      .Case("min", "min_nan")
+      .Default(name);
+}
+
+bool readsStep(const std::vector<Statement> &statements) {
+  bool found = false;
+  for (const Statement &statement : statements) {
+    for (const Expr &arg : statement.args)
+      visit(arg, [&](const Expr &e) {
+        found |= e->prim == Prim::Call && findFunction(e->name)->readsStep;
+      });
+    found = found || readsStep(statement.body);
+  }
+  return found;
+}
+
+class KernelPrinter {
+public:
+  KernelPrinter(const Kernel &kernel, bool cuda, std::string &text)
+      : kernel(kernel), cuda(cuda), text(text), names(kernel) {}
+
+  void print() {
+    text += "\n";
+    line("// " + llvm::join(kernel.operators, ", "), "// ");
+    cuda ? printCudaHead() : printCpuHead();
+    if (readsStep(kernel.body))
+      line("const fusec::Step step = fusec::beginStep(feed, slot);");
+    printAll(kernel.body);
+    text += "}\n";
+  }
+
+private:
+  void printCudaHead() {
+    line(formatted("// {} blocks of {} threads, {} of shared memory", kernel.blocks, kernel.threads,
+                   formatBytes(static_cast<double>(kernel.sharedBytes))));
+    line(formatted("FUSEC_KERNEL({}, {}){}", kernel.threads, kernel.resident,
+                   kernel.cluster > 1 ? formatted(" FUSEC_CLUSTER({})", kernel.cluster) : ""));
+    std::string head = formatted("void {}(const fusec::Feed *feed, int slot", kernel.name);
+    for (const std::string &argument : kernel.arguments)
+      head += ", float *" + names.ofArray(argument);
+    line(head + ") {");
+    depth = 1;
+    line("const int block = block_index(), thread = thread_index();");
+    if (kernel.sharedBytes > 0)
+      line("float *const shared = shared_memory();");
+  }
+
+  void printCpuHead() {
+    line(formatted(
+        "extern \"C\" void {}(const fusec::Feed *feed, int slot, float *const *arguments, "
+        "int block, float *shared) {{",
+        kernel.name));
+    depth = 1;
+    for (size_t i = 0; i < kernel.arguments.size(); ++i)
+      line(formatted("float *const {} = arguments[{}];", names.ofArray(kernel.arguments[i]), i));
+  }
+
+  /// Breaks a long line at the space that is least deep in brackets.
+  void line(llvm::StringRef code, llvm::StringRef continuation = "    ") {
+    std::string indent(2 * depth, ' ');
+    for (std::string prefix = indent;; prefix = indent + continuation.str()) {
+      size_t room = lineWidth - std::min<size_t>(prefix.size(), lineWidth / 2), cut = code.size();
+      int nesting = 0, least = INT32_MAX;
+      for (size_t i = 1; code.size() > room && i < room; ++i) {
+        nesting += code[i] == '['   ? 100
+                   : code[i] == ']' ? -100
+                   : code[i] == '(' ? 1
+                   : code[i] == ')' ? -1
+                                    : 0;
+        bool afterOperator = llvm::StringRef(",+-*/?:&|").contains(code[i - 1]);
+        if (code[i] == ' ' && i > room / 2 && afterOperator && nesting <= least) {
+          least = nesting;
+          cut = i;
+        }
+      }
+      text += prefix + code.take_front(cut).str() + "\n";
+      if (cut == code.size())
+        return;
+      code = code.drop_front(cut + 1);
+    }
+  }
+
+  std::string expression(const Expr &root) {
+    return printExpr(root, [&](const Expr &e) -> std::string {
+      if (e->prim == Prim::Float)
+        return floatLiteral(e->real);
+      if (e->prim == Prim::Load)
+        return names.ofArray(e->name) + "[" + expression(e->args[0]) + "]";
+      if (e->prim != Prim::Call)
+        return {};
+      std::vector<std::string> args;
+      if (findFunction(e->name)->readsStep)
+        args.emplace_back("step");
+      for (const Expr &arg : e->args)
+        args.push_back(expression(arg));
+      return functionName(e->name).str() + "(" + llvm::join(args, ", ") + ")";
+    });
+  }
+
+  std::string intrinsic(const Statement &s) {
+    std::string_view signature = findIntrinsic(s.name)->signature;
+    std::vector<std::string> constants, args;
+    for (size_t i = 0; i < s.args.size(); ++i)
+      (signature[i] == 'k' ? constants : args)
+          .push_back((signature[i] == 'a' ? "&" : "") + expression(s.args[i]));
+    return s.name + (constants.empty() ? "" : "<" + llvm::join(constants, ", ") + ">") + "(" +
+           llvm::join(args, ", ") + ");";
+  }
+
+  std::string assignment(const Statement &s) {
+    Expr target = load(s.name, {s.args[0]});
+    const Expr &value = s.args[1];
+    if (value->prim == Prim::Add && sameExpr(value->args[0], target))
+      return expression(target) + " += " + expression(value->args[1]) + ";";
+    return expression(target) + " = " + expression(value) + ";";
+  }
+
+  void printBlock(const std::string &head, const std::vector<Statement> &body) {
+    bool braces = body.size() > 1 || (body[0].kind != Kind::Store && body[0].kind != Kind::For &&
+                                      body[0].kind != Kind::Intrinsic);
+    line(braces ? head + " {" : head);
+    ++depth;
+    printAll(body);
+    --depth;
+    if (braces)
+      line("}");
+  }
+
+  void printLoop(const Statement &s) {
+    if (s.loop == Loop::Vector)
+      line("#pragma omp simd");
+    else if (s.loop == Loop::Unrolled)
+      line(cuda ? "#pragma unroll" : "#pragma GCC unroll 32");
+    printBlock(formatted("for (int {0} = {1}; {0} < {2}; {0}{3})", s.name, expression(s.args[0]),
+                         expression(s.args[1]),
+                         s.extent == 1 ? "++" : formatted(" += {}", s.extent)),
+               s.body);
+  }
+
+  void printAll(const std::vector<Statement> &statements) {
+    constexpr const char *types[] = {"int", "float", "bool"};
+    for (const Statement &s : statements)
+      switch (s.kind) {
+      case Kind::Comment:
+        text += "\n";
+        line("// " + s.name, "// ");
+        break;
+      case Kind::Let:
+        line(formatted("const {} {} = {};", types[static_cast<int>(s.args[0]->type)], s.name,
+                       expression(s.args[0])));
+        break;
+      case Kind::Registers:
+        line(formatted("{}float {}[{}];", cuda ? "" : "alignas(64) ", names.ofArray(s.name),
+                       s.extent));
+        break;
+      case Kind::Shared:
+        line(formatted("float *const {} = shared + {}; // {} floats", names.ofArray(s.name),
+                       s.offset, s.extent));
+        break;
+      case Kind::Store:
+        line(assignment(s));
+        break;
+      case Kind::For:
+        if (!s.body.empty())
+          printLoop(s);
+        break;
+      case Kind::If:
+        if (!s.body.empty())
+          printBlock("if (" + expression(s.args[0]) + ")", s.body);
+        break;
+      case Kind::Intrinsic:
+        line(intrinsic(s));
+        break;
+      }
+  }
+
+  const Kernel &kernel;
+  bool cuda;
+  std::string &text;
+  Names names;
+  size_t depth = 0;
+};
+
+} // namespace
+
+std::string printSource(const Module &module) {
+  const Target &target = module.target;
+  std::string text =
+      formatted("// Written by fusec {} for {}. The kernels follow the helpers.\n\n", FUSEC_VERSION,
+                target.cuda ? formatted("sm_{}", target.arch) : "the CPU");
+  if (target.cuda)
+    text += std::string(embeddedFile("codegen/prelude/cuda_hardware.inc")) + "\n";
+  text += embeddedFile(target.cuda ? "codegen/prelude/cuda.inc" : "codegen/prelude/cpu.inc");
+  std::string_view feed = embeddedFile("ir/Feed.h");
+  text += "\n" + std::string(feed.substr(feed.find("namespace fusec")));
+  for (const Kernel &kernel : module.kernels)
+    KernelPrinter(kernel, target.cuda, text).print();
+  return text;
+}
+
+std::vector<std::string> compilerFlags(const Target &target) {
+  if (target.cuda) // Quotients and roots within 2 units in the last place, as one instruction each.
+    return {"--std=c++17", "--prec-div=false", "--prec-sqrt=false", "--ftz=true",
+            "--diag-suppress=177,549,550"};
+  std::vector<std::string> flags{
+      "-std=c++17",         "-O2", "-fopenmp-simd", "-ffp-contract=fast", "-fno-math-errno",
+      "-fno-trapping-math", "-w"};
+#ifdef __x86_64__
+  flags.insert(flags.end(), {"-march=native", "-mprefer-vector-width=512"});
+#endif
+  return flags;
+}
+
+} // namespace fusec

@@ -108,21 +108,6 @@ Expr foldIdentity(Prim prim, const Expr &a, const Expr &b) {
   }
 }
 
-Expr withArguments(const Expr &e, std::vector<Expr> args) {
-  switch (e->prim) {
-  case Prim::Load:
-    return load(e->name, std::move(args));
-  case Prim::Call:
-    return call(e->name, std::move(args));
-  case Prim::Neg:
-    return -args[0];
-  case Prim::Select:
-    return select(args[0], args[1], args[2]);
-  default:
-    return binary(e->prim, args[0], args[1]);
-  }
-}
-
 } // namespace
 
 Expr::Expr(ExprNode node) : node(std::make_shared<const ExprNode>(std::move(node))) {}
@@ -175,6 +160,21 @@ Expr operator-(const Expr &a) {
   if (a->prim == Prim::Int)
     return integer(0) - a;
   return a->prim == Prim::Neg ? a->args[0] : node(Prim::Neg, a->type, {a});
+}
+
+Expr withArguments(const Expr &e, std::vector<Expr> args) {
+  switch (e->prim) {
+  case Prim::Load:
+    return load(e->name, std::move(args));
+  case Prim::Call:
+    return call(e->name, std::move(args));
+  case Prim::Neg:
+    return -args[0];
+  case Prim::Select:
+    return select(args[0], args[1], args[2]);
+  default:
+    return binary(e->prim, args[0], args[1]);
+  }
 }
 
 bool sameExpr(const Expr &a, const Expr &b) {

@@ -98,6 +98,9 @@ inline bool isInteger(const Expr &e, int64_t value) {
   return e->prim == Prim::Int && e->integer == value;
 }
 
+/// The same operation as `e`, on other operands.
+Expr withArguments(const Expr &e, std::vector<Expr> args);
+
 bool sameExpr(const Expr &a, const Expr &b);
 
 /// Calls `visitor` on every node, parents first.

@@ -64,6 +64,7 @@ struct Kernel {
   int64_t blocks = 1;                       ///< A multiple of `cluster`.
   int threads = 1;
   int cluster = 1;
+  int resident = 1; ///< Blocks that must fit on a multiprocessor, which bounds their registers.
   int64_t sharedBytes = 0; ///< All of it dynamic.
   /// It waits for the kernel before it by itself, so it may be launched with a programmatic
   /// dependency. An ordinary launch is right too.

@@ -61,11 +61,12 @@ std::string printBuffer(const Buffer &buffer) {
 std::string printKernel(const Kernel &kernel) {
   std::string text = formatted(
       "\nkernel {}({})\n    {} operators=[{}]\n"
-      "    blocks={} threads={} cluster={} shared={} bytes={} flops={}{} {{\n",
+      "    blocks={} threads={} cluster={}{} shared={} bytes={} flops={}{} {{\n",
       kernel.name, llvm::join(kernel.arguments, ", "), wordFor(directions, kernel.direction),
       joined(kernel.operators, [](const std::string &name) { return '"' + name + '"'; }),
-      kernel.blocks, kernel.threads, kernel.cluster, kernel.sharedBytes, kernel.bytes, kernel.flops,
-      kernel.overlapsPrevious ? " overlaps" : "");
+      kernel.blocks, kernel.threads, kernel.cluster,
+      kernel.resident > 1 ? formatted(" resident={}", kernel.resident) : "", kernel.sharedBytes,
+      kernel.bytes, kernel.flops, kernel.overlapsPrevious ? " overlaps" : "");
   printBody(kernel.body, "  ", text);
   return text + "}\n";
 }
@@ -175,6 +176,7 @@ private:
     setting("blocks", kernel.blocks);
     setting("threads", kernel.threads);
     setting("cluster", kernel.cluster);
+    setting("resident", kernel.resident);
     setting("shared", kernel.sharedBytes);
     setting("bytes", kernel.bytes);
     setting("flops", kernel.flops);

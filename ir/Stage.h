@@ -19,7 +19,7 @@ enum class Combiner {
   None, ///< Elementwise: no reduction axes.
   Sum,
   Max,    ///< NaN wins.
-  Argmax, ///< The row-major position of the first maximum, or of a NaN; 0 if all are -inf.
+  Argmax, ///< The row-major position of the first maximum; 0 if all are -inf, any after a NaN.
 };
 
 /// In Stage::finish, the Float variable that holds the combined value.

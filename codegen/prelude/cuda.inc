@@ -1,0 +1,33 @@
+#define infinity __builtin_bit_cast(float, 0x7f800000)
+
+FUSEC_INLINE float sigmoid(float x) { return 1.0f / (1.0f + fast_exp(-x)); }
+FUSEC_INLINE float softplus(float x) { return x > 20.0f ? x : log1pf(fast_exp(x)); }
+FUSEC_INLINE float min_nan(float a, float b) { return -max_nan(-a, -b); }
+FUSEC_INLINE int imin(int a, int b) { return a < b ? a : b; }
+
+// Adds N values over the G lanes that differ only in the bits of MASK. Each step halves the values
+// that a lane still holds, so in the end v[i] of the g-th of those lanes is the total of value
+// i * G + g. With N = 1 they all hold the total.
+template <int MASK, int N> FUSEC_INLINE void lane_sums(float *v) {
+  if constexpr (MASK != 0) {
+    constexpr int bit = MASK & -MASK;
+    const bool upper = thread_index() & bit;
+#pragma unroll
+    for (int i = 0; i < N / 2; i++)
+      v[i] = (upper ? v[2 * i + 1] : v[2 * i]) + lane_xor(upper ? v[2 * i] : v[2 * i + 1], bit);
+    if constexpr (N % 2 == 1) v[N / 2] = v[N - 1] + lane_xor(v[N - 1], bit);
+    lane_sums<MASK - bit, (N + 1) / 2>(v);
+  }
+}
+
+// After lane_sums, gives every one of those lanes all N totals.
+template <int MASK, int N> FUSEC_INLINE void lane_spread(float *v) {
+#pragma unroll
+  for (int i = N - 1; i >= 0; i--) {
+    int slot = i, holder = thread_index() & (31 - MASK);
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2)
+      if (MASK & bit) holder += slot % 2 * bit, slot /= 2;
+    v[i] = lane_value(v[slot], holder);
+  }
+}

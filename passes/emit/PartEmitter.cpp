@@ -1,0 +1,230 @@
+#include "passes/emit/PartEmitter.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <cmath>
+
+namespace fusec::planning {
+namespace {
+
+std::string axisNames(llvm::ArrayRef<Axis> axes) {
+  std::string text;
+  for (const Axis &axis : axes)
+    text += (text.empty() ? "" : ", ") + axis.name;
+  return text;
+}
+
+} // namespace
+
+Expr flatten(llvm::ArrayRef<Expr> indices, llvm::ArrayRef<int64_t> strides) {
+  Expr index = integer(0);
+  for (size_t axis = 0; axis < strides.size(); ++axis)
+    index = index + indices[axis] * strides[axis];
+  return index;
+}
+
+Point unflatten(const Expr &index, llvm::ArrayRef<int64_t> extents) {
+  Sizes strides = denseStrides(extents);
+  Point point;
+  for (size_t axis = 0; axis < extents.size(); ++axis) {
+    bool outermost = strides[axis] * extents[axis] == volume(extents);
+    point.push_back(outermost && extents[axis] > 1 ? index / strides[axis]
+                                                   : index / strides[axis] % extents[axis]);
+  }
+  return point;
+}
+
+PartEmitter::PartEmitter(const EmitRequest &request, Builder &out)
+    : request(request), part(request.part), schedule(request.schedule), out(out),
+      bases(part.size()), sharedNames(part.size()) {
+  if (request.clockLabels)
+    startClock = out.let("start", call("cycle_count", {}));
+  for (int i = 0; i < part.size(); ++i)
+    bases[i].assign(plan(i).extents.size(), integer(0));
+
+  // The blocks of a cluster are neighbours.
+  int64_t stride = schedule.partition.blocks();
+  for (const auto &split : schedule.partition.splits) {
+    stride /= split->cluster ? 1 : split->count;
+    Expr share =
+        split->cluster ? request.block % split->count : request.block / stride % split->count;
+    shares.push_back(
+        out.let((split->cluster ? "rank_" : "block_") + split->axisName, share, split->count));
+    for (int i = 0; i < part.size(); ++i)
+      if (const Slice &slice = split->slices[i]; slice.axis >= 0)
+        bases[i][slice.axis] = shares.back() * slice.step + slice.offset;
+  }
+  for (int i = 0; i < part.size(); ++i)
+    if (plan(i).place == Place::Shared)
+      sharedNames[i] = out.shared(part[i].name + ".s", plan(i).floats, plan(i).offset);
+  readStepEarly();
+}
+
+/// Labels and settings are at the end of a chain of loads, so a block asks for its own at once.
+void PartEmitter::readStepEarly() {
+  for (int i = 0; i < part.stageCount(); ++i) {
+    Bindings fixed;
+    for (int axis = 0; axis < part[i].axisCount(); ++axis)
+      if (plan(i).extents[axis] == 1)
+        fixed[part[i].axes[axis].name] = bases[i][axis];
+    auto hoist = [&](const Expr &e) {
+      if (e->prim != Prim::Call || (e->name != "label" && e->name != "setting") ||
+          (e->args[0]->prim != Prim::Int && !fixed.contains(e->args[0]->name)))
+        return;
+      Expr asked = out.simplified(substitute(e, fixed));
+      if (std::string text = printExpr(asked); !stepValues.contains(text))
+        stepValues[text] = out.let("the_" + e->name, asked);
+    };
+    for (const Expr &e : {part[i].stage->body, part[i].stage->finish})
+      if (e)
+        visit(e, hoist);
+  }
+}
+
+Expr PartEmitter::inRange(int tensor, const Point &point, int first, int last) const {
+  Expr inside = boolean(true);
+  for (int axis = first; axis < last; ++axis) {
+    Expr index = bases[tensor][axis] + point[axis];
+    if (plan(tensor).extents[axis] != part[tensor].axes[axis].size ||
+        !isInteger(bases[tensor][axis], 0))
+      inside = both(inside, both(less(point[axis], integer(plan(tensor).extents[axis])),
+                                 lessEqual(integer(0), index)));
+    inside = both(inside, less(index, integer(part[tensor].axes[axis].size)));
+  }
+  return inside;
+}
+
+Bindings PartEmitter::bind(int stage, const Point &point) const {
+  Bindings bindings;
+  for (size_t axis = 0; axis < point.size(); ++axis)
+    if (point[axis])
+      bindings[part[stage].axes[axis].name] = bases[stage][axis] + point[axis];
+  return bindings;
+}
+
+Expr PartEmitter::instantiate(int stage, const Expr &e, const Bindings &bindings) const {
+  if (e->prim == Prim::Var)
+    return bindings.at(e->name);
+  std::vector<Expr> args;
+  args.reserve(e->args.size());
+  for (const Expr &arg : e->args)
+    args.push_back(instantiate(stage, arg, bindings));
+  if (e->prim == Prim::Call && findFunction(e->name)->readsStep)
+    if (auto known = stepValues.find(printExpr(out.simplified(withArguments(e, args))));
+        known != stepValues.end())
+      return known->second;
+  if (e->prim != Prim::Load)
+    return args.empty() ? e : withArguments(e, std::move(args));
+
+  const auto &accesses = part[stage].accesses;
+  auto access = llvm::find_if(accesses, [&](const Access &a) { return sameExpr(a.load, e); }) -
+                accesses.begin();
+  int tensor = part.hood.operands[stage][access];
+  Point point;
+  for (size_t axis = 0; axis < args.size(); ++axis)
+    point.push_back(args[axis] - bases[tensor][axis]);
+  if (plan(stage).fromRegister[access])
+    return inRegister(tensor, point);
+  return isOnChip(tensor) ? onChip(tensor, point) : inBuffer(tensor, point);
+}
+
+Expr PartEmitter::body(int stage, const Point &point) const {
+  return instantiate(stage, part[stage].stage->body, bind(stage, point));
+}
+
+Expr PartEmitter::operand(int stage, int access, const Point &point) const {
+  return instantiate(stage, part[stage].accesses[access].load, bind(stage, point));
+}
+
+Expr PartEmitter::finished(int stage, const Point &point, const Expr &combined) const {
+  if (!part[stage].stage->finish)
+    return combined;
+  Bindings bindings = bind(stage, point);
+  bindings[combinedName] = combined;
+  return instantiate(stage, part[stage].stage->finish, bindings);
+}
+
+void PartEmitter::startAccumulating(int stage, const Expr &sum, const Expr &peak) {
+  Combiner combiner = part[stage].stage->combiner;
+  out.store(sum, real(combiner == Combiner::Max ? -INFINITY : 0));
+  if (combiner == Combiner::Argmax)
+    out.store(peak, real(-INFINITY));
+}
+
+void PartEmitter::accumulate(int stage, const Point &point, const Expr &sum, const Expr &peak) {
+  const TensorDigest &tensor = part[stage];
+  Expr value = body(stage, point);
+  if (tensor.stage->combiner == Combiner::Sum)
+    return out.store(sum, sum + value);
+  if (tensor.stage->combiner == Combiner::Max)
+    return out.store(sum, call("max", {sum, value}));
+  value = out.let("value", value);
+  Expr position =
+      flatten(llvm::ArrayRef<Expr>(point).drop_front(tensor.rank),
+              denseStrides(llvm::ArrayRef<int64_t>(plan(stage).extents).drop_front(tensor.rank)));
+  out.store(sum, select(lessEqual(value, peak), sum, call("float", {position})));
+  out.store(peak, call("max", {peak, value}));
+}
+
+Expr PartEmitter::onChip(int tensor, const Point &point) const {
+  Expr index = flatten(point, plan(tensor).strides);
+  if (plan(tensor).place == Place::Shared)
+    return load(sharedNames[tensor], {index});
+  return load(request.scratch,
+              {request.block * schedule.scratchFloats + plan(tensor).offset + index});
+}
+
+Expr PartEmitter::inBuffer(int tensor, const Point &point) const {
+  Expr index = integer(0);
+  for (int axis = 0; axis < part[tensor].rank; ++axis)
+    index = index * part[tensor].axes[axis].size + bases[tensor][axis] + point[axis];
+  if (part.isLog(tensor))
+    index = call("step_index", {}) * part[tensor].elements + index;
+  return load(part.buffer(tensor), {index});
+}
+
+Expr PartEmitter::isFirstOwner(int stage) const {
+  Expr first = boolean(true);
+  for (size_t i = 0; i < shares.size(); ++i)
+    if (int axis = schedule.partition.splits[i]->slices[stage].axis;
+        axis < 0 || axis >= part[stage].rank)
+      first = both(first, equal(shares[i], integer(0)));
+  return first;
+}
+
+void PartEmitter::publish(int stage, const Point &point, const Expr &value) {
+  Expr result = isOnChip(stage) && part.isStored(stage) ? out.let("result", value) : value;
+  if (isOnChip(stage))
+    out.store(onChip(stage, point), result);
+  if (part.isStored(stage))
+    out.when(isFirstOwner(stage), [&] { out.store(inBuffer(stage, point), result); });
+}
+
+void PartEmitter::describe(int stage) {
+  const Stage &described = *part[stage].stage;
+  std::string text = formatted("{}[{}]", described.name, axisNames(described.shape));
+  if (part[stage].reduces())
+    text += formatted(", a {} over {}",
+                      described.combiner == Combiner::Sum   ? "sum"
+                      : described.combiner == Combiner::Max ? "maximum"
+                                                            : "maximum's position",
+                      axisNames(described.reduction));
+  if (described.origin.op >= 0) {
+    const Operator &op = request.operators[described.origin.op];
+    text += formatted(" ({}, line {})", op.callee, op.line);
+  }
+  out.comment(text);
+}
+
+void PartEmitter::recordClock(const std::string &label) {
+  if (!request.clockLabels)
+    return;
+  auto slot = request.firstClock + static_cast<int64_t>(request.clockLabels->size());
+  request.clockLabels->push_back(label);
+  out.when(both(equal(variable("block"), integer(0)), equal(variable("thread"), integer(0))), [&] {
+    out.store(load(clocksBuffer, {integer(slot)}),
+              call("float", {call("cycle_count", {}) - startClock}));
+  });
+}
+
+} // namespace fusec::planning

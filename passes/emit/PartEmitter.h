@@ -1,0 +1,78 @@
+// What the GPU's and the CPU's emitters share: a block's share of each tensor, and its addresses.
+#pragma once
+
+#include "passes/emit/Emit.h"
+
+namespace fusec::planning {
+
+/// An index per axis of a stage, within the block's share.
+using Point = llvm::SmallVector<Expr, 8>;
+
+class PartEmitter {
+public:
+  /// Declares the block's indices and its shared memory.
+  PartEmitter(const EmitRequest &request, Builder &out);
+  virtual ~PartEmitter() = default;
+  PartEmitter(const PartEmitter &) = delete;
+  PartEmitter &operator=(const PartEmitter &) = delete;
+
+protected:
+  using Loop = Builder::Loop;
+
+  [[nodiscard]] const TensorSchedule &plan(int tensor) const { return schedule.tensors[tensor]; }
+  [[nodiscard]] llvm::ArrayRef<int64_t> outputExtents(int tensor) const {
+    return llvm::ArrayRef<int64_t>(plan(tensor).extents).take_front(part[tensor].rank);
+  }
+
+  /// Whether axes [first, last) of a point lie within the share and within the tensor.
+  [[nodiscard]] Expr inRange(int tensor, const Point &point, int first, int last) const;
+  [[nodiscard]] Expr outputInRange(int tensor, const Point &point) const {
+    return inRange(tensor, point, 0, part[tensor].rank);
+  }
+
+  [[nodiscard]] Expr body(int stage, const Point &point) const;
+  [[nodiscard]] Expr finished(int stage, const Point &point, const Expr &combined) const;
+  [[nodiscard]] Expr operand(int stage, int access, const Point &point) const;
+
+  /// Adds the body at a point to `sum`. `peak` is only for an argmax.
+  void accumulate(int stage, const Point &point, const Expr &sum, const Expr &peak);
+  void startAccumulating(int stage, const Expr &sum, const Expr &peak);
+
+  [[nodiscard]] Expr onChip(int tensor, const Point &point) const;
+  [[nodiscard]] Expr inBuffer(int tensor, const Point &point) const;
+  [[nodiscard]] bool isOnChip(int tensor) const {
+    return plan(tensor).place == Place::Shared || plan(tensor).place == Place::Scratch;
+  }
+  /// Of the blocks that all compute the same values of a stage, whether this is the first.
+  [[nodiscard]] Expr isFirstOwner(int stage) const;
+  /// Writes a value wherever its readers will look for it, other than in a register.
+  void publish(int stage, const Point &point, const Expr &value);
+
+  void describe(int stage);
+  void recordClock(const std::string &label);
+
+  [[nodiscard]] virtual Expr inRegister(int tensor, const Point &point) const = 0;
+
+  const EmitRequest &request;
+  const Part &part;
+  const Schedule &schedule;
+  Builder &out;
+  std::vector<Expr> shares; ///< Per split: which share is this block's.
+  std::vector<Point> bases; ///< Per tensor: where its share starts.
+
+private:
+  [[nodiscard]] Expr instantiate(int stage, const Expr &e, const Bindings &bindings) const;
+  [[nodiscard]] Bindings bind(int stage, const Point &point) const;
+
+  void readStepEarly();
+
+  std::vector<std::string> sharedNames;
+  std::map<std::string, Expr> stepValues; ///< By the text of the call.
+  Expr startClock;
+};
+
+Expr flatten(llvm::ArrayRef<Expr> indices, llvm::ArrayRef<int64_t> strides);
+/// The row-major indices of element `index` of a box.
+Point unflatten(const Expr &index, llvm::ArrayRef<int64_t> extents);
+
+} // namespace fusec::planning

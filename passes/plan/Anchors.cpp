@@ -1,0 +1,91 @@
+#include "passes/plan/Anchors.h"
+
+#include "passes/plan/Prepare.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::planning {
+namespace {
+
+/// A sum over the batch that is this small is cheaper to repeat in every block than to launch.
+constexpr int64_t smallSum = 8192;
+constexpr size_t mostRecomputedStages = 48;
+
+void sortUnique(std::vector<int> &ids) {
+  llvm::sort(ids);
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+}
+
+/// Whether recomputing an operator's result would cost its readers more than reading it.
+bool paysToKeep(const Digest &digest, const Anchor &anchor) {
+  const TensorDigest &tensor = digest[anchor.stage];
+  int64_t read = 0;
+  for (int input : anchor.inputs)
+    read += digest[input].elements;
+  int cost = tensor.bodyCost;
+  for (int stage : anchor.recomputed)
+    cost += digest[stage].elements >= tensor.elements ? digest[stage].bodyCost : 0;
+  // A product would recompute its operand once for every tile of its result.
+  bool multiplied =
+      llvm::any_of(tensor.readers, [&](int r) { return digest[r].isMatrixProduct(); });
+  return (multiplied || tensor.readers.size() > 1) && isPerSample(*tensor.stage) &&
+         (2 * read > 3 * tensor.elements || cost > (multiplied ? 6 : 60));
+}
+
+} // namespace
+
+int fusionLabel(const StageProgram &program, const Origin &origin, FuseLevel level) {
+  if (level == FuseLevel::All)
+    return 0;
+  bool grouped =
+      level == FuseLevel::Rules && origin.op >= 0 && origin.direction != Direction::Update;
+  int unit = grouped ? program.operators[origin.op].group : origin.op;
+  return 3 * unit + static_cast<int>(origin.direction);
+}
+
+std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &digest,
+                                FuseLevel level) {
+  std::vector<Anchor> all(digest.stageCount);
+  for (int id = digest.stageCount - 1; id >= 0; --id) {
+    const Stage &stage = program.stages[id];
+    const auto &readers = digest[id].readers;
+    all[id].stage = id;
+    all[id].late = !stage.updates.empty() ||
+                   (!isPerSample(stage) && stage.role == Role::Temporary &&
+                    llvm::all_of(readers, [&](int reader) { return all[reader].late; }));
+    Origin origin = all[id].late ? Origin{stage.origin.op, Direction::Update} : stage.origin;
+    all[id].label = fusionLabel(program, origin, level);
+  }
+
+  std::vector<bool> anchored(digest.size(), true);
+  std::vector<Anchor> anchors;
+  for (Anchor &anchor : all) {
+    const TensorDigest &tensor = digest[anchor.stage];
+    for (const Access &access : tensor.accesses) {
+      if (anchored[access.tensor]) {
+        anchor.inputs.push_back(access.tensor);
+        continue;
+      }
+      anchor.recomputed.push_back(access.tensor);
+      llvm::append_range(anchor.recomputed, all[access.tensor].recomputed);
+      llvm::append_range(anchor.inputs, all[access.tensor].inputs);
+    }
+    sortUnique(anchor.recomputed);
+    sortUnique(anchor.inputs);
+
+    const Stage &stage = *tensor.stage;
+    bool repeatable = !isPerSample(stage) && tensor.iterations <= smallSum;
+    bool crosses =
+        llvm::any_of(tensor.readers, [&](int r) { return all[r].label != anchor.label; });
+    anchored[anchor.stage] =
+        outlivesStep(stage) || anchor.recomputed.size() > mostRecomputedStages ||
+        (tensor.reduces() && (!repeatable || anchor.late)) ||
+        (stage.boundary && ((crosses && isPerSample(stage)) || paysToKeep(digest, anchor)));
+    if (anchored[anchor.stage])
+      anchors.push_back(anchor);
+  }
+  std::ranges::stable_partition(anchors, [](const Anchor &anchor) { return !anchor.late; });
+  return anchors;
+}
+
+} // namespace fusec::planning

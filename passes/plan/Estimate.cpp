@@ -1,0 +1,181 @@
+#include "passes/plan/Estimate.h"
+
+#include "ir/Index.h"
+
+#include <cmath>
+
+namespace fusec::planning {
+namespace {
+
+/// Per processor, in cycles and bytes.
+struct Machine {
+  double instructionsPerCycle; ///< Counting each lane.
+  double bytesPerCycle;        ///< From the cache that the processors share.
+  double sharedBytesPerCycle;  ///< The same when all of them ask at once.
+  double memoryBytesPerCycle;
+  double launch;
+  double blockLatency; ///< Before a block's first results, and after its last.
+  double waitLatency;  ///< Per dependent reduction.
+  double registerBytes;
+  int64_t transfer; ///< Floats that move together.
+  int mostResident;
+};
+
+constexpr Machine gpu{90, 48, 26, 12, 4000, 1200, 200, 128 * 1024, 8, 4};
+constexpr Machine cpu{8, 16, 12, 6, 8000, 100, 0, 0, 32, 1};
+
+/// Bytes moved for a box of a row-major tensor: short runs waste the rest of each transfer.
+double trafficOf(const TensorDigest &tensor, const Sizes &extents, int64_t transfer) {
+  int64_t run = 1, runs = 1;
+  bool contiguous = true;
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    (contiguous ? run : runs) *= std::min(extents[axis], tensor.axes[axis].size);
+    contiguous &= extents[axis] >= tensor.axes[axis].size;
+  }
+  return 4.0 * static_cast<double>(runs * (run % transfer == 0 ? run : run + transfer - 1));
+}
+
+double product(llvm::ArrayRef<int64_t> sizes) {
+  double result = 1;
+  for (int64_t size : sizes)
+    result *= static_cast<double>(size);
+  return result;
+}
+
+} // namespace
+
+struct Estimator::BlockLoad {
+  double instructions = 0, traffic = 0, footprint = 0, exchanged = 0;
+  int clusterSums = 0;
+};
+
+Estimator::Estimator(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, const Target &target)
+    : hood(hood), duties(duties), target(target), lastReader(hood.size(), -1) {
+  std::vector<int> depth(hood.size());
+  std::vector<llvm::SmallVector<int, 4>> keptBehind(hood.size());
+  for (int i = 0; i < hood.stageCount; ++i) {
+    for (int operand : hood.operands[i]) {
+      depth[i] = std::max(depth[i], depth[operand] + static_cast<int>(hood[i].reduces()));
+      bool kept = operand >= hood.stageCount || duties[operand] != Duty::Recomputed ||
+                  hood[i].isMatrixProduct();
+      if (kept)
+        keptBehind[i].push_back(operand);
+      else
+        keptBehind[i].append(keptBehind[operand]);
+    }
+    llvm::sort(keptBehind[i]);
+    keptBehind[i].erase(std::unique(keptBehind[i].begin(), keptBehind[i].end()),
+                        keptBehind[i].end());
+    for (int kept : keptBehind[i])
+      lastReader[kept] = i;
+    waits = std::max(waits, depth[i]);
+    if (hood[i].isMatrixProduct() && hood[i].rank > 2 &&
+        hood[i].iterations > 32 * hood[i].elements &&
+        hood[i].elements > hood[hood.operands[i][0]].elements / 4)
+      usesRegisters = false;
+  }
+  for (int i = 0; i < hood.size(); ++i)
+    if (i >= hood.stageCount || duties[i] == Duty::Stored)
+      uniqueBytes += 4.0 * static_cast<double>(hood[i].elements);
+}
+
+double Estimator::instructions(int stage, const Sizes &extents) const {
+  const TensorDigest &tensor = hood[stage];
+  double iterations = product(extents);
+  double outputs = product(llvm::ArrayRef<int64_t>(extents).take_front(tensor.rank));
+  double finishing = outputs * (tensor.finishCost + 1);
+  if (!tensor.isMatrixProduct())
+    return iterations * (tensor.bodyCost + 0.5) + finishing;
+
+  double sides[2] = {1, 1};
+  for (int axis = 0; axis < tensor.rank; ++axis)
+    sides[tensor.accesses[1].uses(axis) ? 1 : 0] *= static_cast<double>(extents[axis]);
+  // Each side's elements are loaded once per tile of the other side.
+  auto loads = [&](double tile) {
+    return 1 / std::min(sides[0], tile) + 1 / std::min(sides[1], tile);
+  };
+  double perProduct = 1 + loads(8) * 2;
+  if (target.cuda && target.precision != Precision::F32 && iterations >= 16 * outputs) {
+    double tiles =
+        std::ceil(std::max(sides[0], sides[1]) / 16) * std::ceil(std::min(sides[0], sides[1]) / 8);
+    double idle = std::max(tiles, 8.0) * 128 / outputs;
+    perProduct = std::min(perProduct, (0.15 + loads(std::sqrt(outputs / 8)) * 2.5) * idle);
+  }
+  return iterations * perProduct + finishing;
+}
+
+Estimator::BlockLoad Estimator::loadOfBlock(const Partition &partition) const {
+  int64_t transfer = (target.cuda ? gpu : cpu).transfer;
+  BlockLoad load;
+  llvm::SmallVector<double, 64> freed(hood.stageCount);
+  double live = 0;
+  auto keep = [&](int i, const Sizes &extents) {
+    if (lastReader[i] < 0)
+      return;
+    double bytes = 4 * product(llvm::ArrayRef<int64_t>(extents).take_front(hood[i].rank));
+    live += bytes;
+    freed[lastReader[i]] += bytes;
+  };
+  for (int i = hood.stageCount; i < hood.size(); ++i) {
+    Sizes extents = partition.extents(hood, i);
+    load.traffic += trafficOf(hood[i], extents, transfer);
+    keep(i, extents);
+  }
+  for (int i = 0; i < hood.stageCount; ++i) {
+    Sizes extents = partition.extents(hood, i);
+    load.instructions += instructions(i, extents);
+    if (duties[i] == Duty::Stored)
+      load.traffic += trafficOf(hood[i], extents, transfer);
+    // An elementwise stage that feeds a product is held in place of what it was made from.
+    if (duties[i] == Duty::Recomputed)
+      live -= std::exchange(freed[i], 0);
+    keep(i, extents);
+    load.footprint = std::max(load.footprint, live);
+    live -= freed[i];
+    if (duties[i] == Duty::Recomputed && lastReader[i] >= 0)
+      load.instructions += 10 * product(llvm::ArrayRef<int64_t>(extents).take_front(hood[i].rank));
+    for (const auto &split : partition.splits)
+      if (split->slices[i].axis >= hood[i].rank) {
+        ++load.clusterSums;
+        load.exchanged += 4 * static_cast<double>(split->count) *
+                          product(llvm::ArrayRef<int64_t>(extents).take_front(hood[i].rank));
+      }
+  }
+  return load;
+}
+
+void Estimator::estimate(Partition &partition) const {
+  const Machine &machine = target.cuda ? gpu : cpu;
+  BlockLoad load = loadOfBlock(partition);
+  double capacity = static_cast<double>(target.sharedBytes);
+  if (load.exchanged > capacity / 4) {
+    partition.cycles = INFINITY;
+    return;
+  }
+  load.footprint += load.exchanged;
+  load.traffic += 4 * load.exchanged;
+  double spilled = load.footprint - capacity - (usesRegisters ? machine.registerBytes / 2 : 0);
+  load.traffic += 4 * std::max(0.0, spilled);
+
+  auto blocks = static_cast<double>(partition.blocks());
+  // Large clusters cannot use every multiprocessor.
+  double processors = target.processors * (partition.cluster() > 2 ? 0.9 : 1.0);
+  double waves = std::ceil(blocks / processors);
+  double resident = std::clamp(std::floor(capacity / (load.footprint + 1024)), 1.0,
+                               std::min(waves, static_cast<double>(machine.mostResident)));
+  double computing = waves * load.instructions / machine.instructionsPerCycle;
+  double moving = std::max({waves * load.traffic / machine.bytesPerCycle,
+                            blocks * load.traffic / machine.sharedBytesPerCycle / processors,
+                            uniqueBytes / machine.memoryBytesPerCycle / target.processors *
+                                (uniqueBytes > 30e6 ? 1 : 0)});
+  double latency = machine.blockLatency + machine.waitLatency * waits;
+  if (partition.cluster() > 1)
+    latency += 100.0 * partition.cluster() + 150.0 * load.clusterSums;
+  // Blocks that share a multiprocessor compute while the others wait.
+  partition.cycles =
+      machine.launch + std::max(computing, moving) + std::min(computing, moving) / resident +
+      latency * std::ceil(waves / resident) / std::sqrt(resident) + 60 * waves + blocks;
+  partition.resident = static_cast<int>(resident);
+}
+
+} // namespace fusec::planning

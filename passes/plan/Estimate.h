@@ -1,0 +1,31 @@
+// The coarse cost model: how long a partition takes, before any thread is assigned.
+#pragma once
+
+#include "passes/plan/Partition.h"
+
+namespace fusec::planning {
+
+constexpr double cyclesPerMicrosecond = 1750;
+
+class Estimator {
+public:
+  Estimator(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, const Target &target);
+
+  /// Sets the partition's cycles and resident blocks.
+  void estimate(Partition &partition) const;
+
+private:
+  struct BlockLoad;
+  [[nodiscard]] BlockLoad loadOfBlock(const Partition &partition) const;
+  [[nodiscard]] double instructions(int stage, const Sizes &extents) const;
+
+  const Neighbourhood &hood;
+  llvm::ArrayRef<Duty> duties;
+  const Target &target;
+  std::vector<int> lastReader; ///< Per tensor that is kept on chip; -1 for the others.
+  int waits = 0;               ///< The longest chain of reductions.
+  double uniqueBytes = 0;
+  bool usesRegisters = true; ///< Whether values are likely to stay in registers.
+};
+
+} // namespace fusec::planning

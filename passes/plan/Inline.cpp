@@ -1,0 +1,131 @@
+#include "passes/plan/Inline.h"
+
+#include "ir/Index.h"
+#include "passes/plan/Digest.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <set>
+
+namespace fusec::planning {
+namespace {
+
+constexpr int cheapCost = 3;
+constexpr int largestInlinedExpression = 160;
+
+int nodeCount(const Expr &e) {
+  int count = 0;
+  visit(e, [&](const Expr &) { ++count; });
+  return count;
+}
+
+void replaceLoads(Stage &stage, llvm::function_ref<Expr(const Expr &)> replacement) {
+  Extents extents;
+  for (const Shape *shape : {&stage.shape, &stage.reduction})
+    for (const Axis &axis : *shape)
+      extents[axis.name] = axis.size;
+  for (Expr *e : {&stage.body, &stage.finish}) {
+    if (!*e)
+      continue;
+    Expr replaced = rewrite(
+        *e, [&](const Expr &part) { return part->prim == Prim::Load ? replacement(part) : part; });
+    if (&*replaced != &**e)
+      *e = simplify(replaced, extents);
+  }
+}
+
+Bindings bindAxes(const Shape &shape, const std::vector<Expr> &indices) {
+  Bindings bindings;
+  for (size_t i = 0; i < shape.size(); ++i)
+    bindings[shape[i].name] = indices[i];
+  return bindings;
+}
+
+bool paysToInline(const Digest &digest, int id, bool repeatCheap) {
+  const TensorDigest &tensor = digest[id];
+  const Stage &stage = *tensor.stage;
+  int uses = 0;
+  double reuse = 0;
+  for (int reader : tensor.readers) {
+    visitLoads(*digest[reader].stage,
+               [&](const Expr &e) { uses += e->name == stage.name ? 1 : 0; });
+    for (const Access &access : digest[reader].accesses) {
+      if (access.tensor != id)
+        continue;
+      int64_t reads = access.inFinish ? digest[reader].elements : digest[reader].iterations;
+      reuse = std::max(reuse, static_cast<double>(reads) / static_cast<double>(tensor.elements));
+    }
+    if (digest[reader].isMatrixProduct() &&
+        (digest[reader].accesses[0].tensor == id || digest[reader].accesses[1].tensor == id))
+      return false;
+  }
+  if (stage.body->prim == Prim::Float)
+    return true;
+  if (nodeCount(stage.body) > largestInlinedExpression)
+    return false;
+  bool cheap = repeatCheap && arithmeticCost(stage.body) <= cheapCost;
+  // Padding and dilation read a tensor up to about twice and four times over.
+  return cheap ? reuse <= 6 : uses == 1 && reuse < 2;
+}
+
+bool readsInPlace(const TensorDigest &reader, const TensorDigest &producer, int id) {
+  if (reader.stage->shape != producer.stage->shape)
+    return false;
+  for (const Access &access : reader.accesses)
+    for (int axis = 0; access.tensor == id && axis < reader.rank; ++axis) {
+      const Subscript &s = access.subscripts[axis];
+      bool identity = s.terms.size() == 1 && s.terms[0].axis == axis && s.terms[0].factor == 1 &&
+                      s.terms[0].divisor == 1 && s.offset == 0 && !s.irregular;
+      if (!identity && reader.axes[axis].size > 1)
+        return false;
+    }
+  return true;
+}
+
+} // namespace
+
+void inlineStages(StageProgram &program, StagePredicate mayVanish, bool repeatCheap) {
+  Digest digest(program);
+  std::map<std::string, const Stage *> inlined;
+  for (int id = 0; id < digest.stageCount; ++id) {
+    Stage &stage = program.stages[id];
+    replaceLoads(stage, [&](const Expr &e) {
+      auto found = inlined.find(e->name);
+      if (found == inlined.end())
+        return e;
+      return substitute(found->second->body, bindAxes(found->second->shape, e->args));
+    });
+    if (stage.combiner == Combiner::None && !stage.finish && mayVanish(stage) &&
+        paysToInline(digest, id, repeatCheap))
+      inlined[stage.name] = &stage;
+  }
+  std::erase_if(program.stages, [&](const Stage &stage) { return inlined.contains(stage.name); });
+}
+
+void foldEpilogues(StageProgram &program, StagePredicate mayVanish) {
+  Digest digest(program);
+  std::set<std::string> folded;
+  for (int id = 0; id < digest.stageCount; ++id) {
+    const Stage &stage = program.stages[id];
+    if (stage.combiner == Combiner::None || digest[id].readers.size() != 1 || !mayVanish(stage))
+      continue;
+    int readerId = digest[id].readers[0];
+    Stage &reader = program.stages[readerId];
+    if (reader.combiner != Combiner::None || !readsInPlace(digest[readerId], digest[id], id))
+      continue;
+    Expr combined = stage.finish ? stage.finish : variable(combinedName, Type::Float);
+    Expr finish = rewrite(reader.body, [&](const Expr &e) {
+      return e->prim == Prim::Load && e->name == stage.name ? combined : e;
+    });
+    if (nodeCount(finish) > 2 * largestInlinedExpression)
+      continue;
+    reader.finish = finish;
+    reader.body = stage.body;
+    reader.reduction = stage.reduction;
+    reader.combiner = stage.combiner;
+    folded.insert(stage.name);
+  }
+  std::erase_if(program.stages, [&](const Stage &stage) { return folded.contains(stage.name); });
+}
+
+} // namespace fusec::planning

@@ -1,0 +1,17 @@
+// Substitutes elementwise stages into their readers.
+#pragma once
+
+#include "ir/Stage.h"
+
+namespace fusec::planning {
+
+using StagePredicate = llvm::function_ref<bool(const Stage &)>;
+
+/// Inlines each elementwise stage that `mayVanish` and that is read once, or, with `repeatCheap`,
+/// is cheaper to compute again than to keep. The operands of a contraction stay.
+void inlineStages(StageProgram &program, StagePredicate mayVanish, bool repeatCheap);
+
+/// Makes the only reader of a reduction its `finish`, where it reads element for element.
+void foldEpilogues(StageProgram &program, StagePredicate mayVanish);
+
+} // namespace fusec::planning

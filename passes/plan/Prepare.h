@@ -1,0 +1,19 @@
+// Rewrites of the stage level that fusion relies on.
+#pragma once
+
+#include "ir/Stage.h"
+#include "ir/Target.h"
+
+namespace fusec::planning {
+
+/// Splits each sum that would leave the device idle, or that no owner of samples could take part
+/// in, into partial sums and a second stage that adds them in a fixed order.
+void splitSums(StageProgram &program, const Target &target);
+
+/// Leaves in-place updates with no readers but other updates, so that they can all come last.
+void isolateUpdates(StageProgram &program);
+
+/// Whether a stage has a value per sample, or per chunk of samples.
+bool isPerSample(const Stage &stage);
+
+} // namespace fusec::planning
