@@ -33,7 +33,7 @@ struct RuleSet {
 /// (Graph::library), or null for the built-in definitions alone.
 RuleSet parseRules(std::optional<int> mode,
                    const std::vector<std::shared_ptr<const SourceFile>> &files,
-                   std::shared_ptr<const Library> library = nullptr);
+                   const std::shared_ptr<const Library> &library = nullptr);
 
 struct RuleReport {
   struct Firing {

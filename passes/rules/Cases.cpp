@@ -57,7 +57,7 @@ public:
           return elementCount(node.shape) > mostElements;
         }))
       return {};
-    graph.outputs.push_back({"y", root.node});
+    graph.outputs.push_back({variables.contains("y") ? "rule.result" : "y", root.node});
     NearestMiss ignored;
     std::optional<Match> match = Matcher(graph, library).match(rule, root.node, ignored);
     if (!match)

@@ -266,8 +266,8 @@ void addFile(RuleSet &set, const std::shared_ptr<const SourceFile> &source, bool
 
 RuleSet parseRules(std::optional<int> mode,
                    const std::vector<std::shared_ptr<const SourceFile>> &files,
-                   std::shared_ptr<const Library> library) {
-  RuleSet set{.mode = mode, .library = library ? std::move(library) : Library::builtIn()};
+                   const std::shared_ptr<const Library> &library) {
+  RuleSet set{.mode = mode, .library = library ? library : Library::builtIn()};
   if (mode) {
     if (*mode < 0 || *mode > 3)
       fail("there is no mode {}; the modes are 0, 1, 2 and 3", *mode);
