@@ -16,7 +16,7 @@ struct Target {
   Precision precision = Precision::F32;
 
   /// The plan does not depend on the number of threads, so neither do the results.
-  static Target cpu() { return {false, 0, 64, int64_t{1} << 19, 1}; }
+  static Target cpu() { return {false, 0, 8, int64_t{1} << 19, 1}; }
 
   /// A typical device of an architecture, for when there is none to ask.
   static Target typicalCuda(int arch) {

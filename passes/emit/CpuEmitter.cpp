@@ -229,12 +229,15 @@ private:
 
   void accumulatePiece(const Tile &t, const Point &corner, const Expr &first, int64_t count) {
     forEachRow(t, corner, Loop::Unrolled, [&](const Expr &row) {
-      place(t.run, integer(0));
-      Expr rowInside = inRange(stage, point, 0, tensor().axisCount());
-      out.loop("lane", t.padded ? t.lanes : count, Loop::Vector, [&](const Expr &lane) {
-        place(t.run, first + lane);
-        out.when(t.padded ? rowInside : inRange(stage, point, 0, tensor().axisCount()), [&] {
-          accumulate(stage, point, load(t.sums, {row + lane}), load(t.peaks, {row + lane}));
+      Expr rowInside = both(inRange(stage, point, 0, t.run.first),
+                            inRange(stage, point, t.run.last + 1, tensor().axisCount()));
+      out.when(rowInside, [&] {
+        out.loop("lane", t.padded ? t.lanes : count, Loop::Vector, [&](const Expr &lane) {
+          place(t.run, first + lane);
+          out.when(
+              t.padded ? boolean(true) : inRange(stage, point, t.run.first, t.run.last + 1), [&] {
+                accumulate(stage, point, load(t.sums, {row + lane}), load(t.peaks, {row + lane}));
+              });
         });
       });
     });

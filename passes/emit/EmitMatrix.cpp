@@ -35,6 +35,7 @@ struct GpuEmitter::MatrixTask {
   int quadsPerStep;
   Expr group, member; ///< The lane's four within the warp, and its place in the four.
   Expr firstRow, firstColumn;
+  Point origin; ///< Holds the axes that both operands run along.
   std::string sums;
 };
 
@@ -90,7 +91,7 @@ void GpuEmitter::storeSums(const MatrixTask &task) {
       Expr inside =
           both(less(row, integer(task.rows.size())), less(column, integer(task.columns.size())));
       out.when(inside, [&] {
-        Point point(part[task.stage].rank, integer(0));
+        Point point(task.origin.begin(), task.origin.begin() + part[task.stage].rank);
         task.rows.place(out.let("row", row, task.rows.size()), point);
         task.columns.place(out.let("column", column, task.columns.size()), point);
         Expr sum = load(task.sums, {(i / 2 * columnTiles + j / 2) * 4 + i % 2 * 2 + j % 2});
@@ -132,12 +133,15 @@ void GpuEmitter::emitMatrix(int stage) {
       descend(depth + 1);
     });
   };
-  int64_t warps = schedule.threads / warpSize;
-  out.loop("turn", ceilDiv(down * across, warps), Loop::Serial, [&](const Expr &turn) {
-    out.when(less(turn * warps + warp, integer(down * across)), [&] {
-      Expr tile = out.let("tile", turn * warps + warp, down * across);
+  Side batch(sideAxes(tensor, TensorDigest::batchSide), extents);
+  int64_t warps = schedule.threads / warpSize, tasks = batch.size() * down * across;
+  out.loop("turn", ceilDiv(tasks, warps), Loop::Serial, [&](const Expr &turn) {
+    out.when(less(turn * warps + warp, integer(tasks)), [&] {
+      Expr tile = out.let("tile", turn * warps + warp, tasks);
+      batch.place(tile / (down * across), point);
+      task.origin = point;
       task.firstRow = tile % down * height;
-      task.firstColumn = tile / down * width;
+      task.firstColumn = tile / down % across * width;
       task.sums = out.registers(tensor.name + ".r", height * width / warpSize);
       out.loop("i", height * width / warpSize, Loop::Unrolled,
                [&](const Expr &i) { out.store(load(task.sums, {i}), real(0)); });

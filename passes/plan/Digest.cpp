@@ -74,14 +74,9 @@ bool Access::uses(int axis) const {
 bool TensorDigest::isMatrixProduct() const {
   if (!contraction)
     return false;
-  int owned[2] = {0, 0};
-  for (int axis = 0; axis < rank; ++axis) {
-    if (axes[axis].size == 1)
-      continue;
-    if (accesses[0].uses(axis) == accesses[1].uses(axis))
-      return false;
-    ++owned[accesses[1].uses(axis) ? 1 : 0];
-  }
+  int owned[3] = {};
+  for (int axis = 0; axis < rank; ++axis)
+    owned[sideOf(axis)] += axes[axis].size > 1 ? 1 : 0;
   return owned[0] > 0 && owned[1] > 0;
 }
 

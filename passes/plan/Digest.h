@@ -40,8 +40,15 @@ struct TensorDigest {
 
   [[nodiscard]] int axisCount() const { return static_cast<int>(axes.size()); }
   [[nodiscard]] bool reduces() const { return stage && stage->combiner != Combiner::None; }
-  /// A contraction in which each output axis belongs to one operand, and each operand has some.
+  /// A contraction in which each operand has output axes of its own, so that both are reused.
   [[nodiscard]] bool isMatrixProduct() const;
+  /// Of a contraction's output axis: the operand that alone runs along it, or else `batchSide`.
+  [[nodiscard]] int sideOf(int axis) const {
+    return accesses[0].uses(axis) == accesses[1].uses(axis) ? batchSide
+           : accesses[1].uses(axis)                         ? 1
+                                                            : 0;
+  }
+  static constexpr int batchSide = 2;
 };
 
 /// The stages in their order, then the sources. It points into the program.

@@ -16,13 +16,14 @@ struct Machine {
   double launch;
   double blockLatency; ///< Before a block's first results, and after its last.
   double waitLatency;  ///< Per dependent reduction.
+  double perStage;     ///< Instructions, however small the stage.
   double registerBytes;
   int64_t transfer; ///< Floats that move together.
   int mostResident;
 };
 
-constexpr Machine gpu{90, 48, 26, 12, 4000, 1200, 200, 128 * 1024, 8, 4};
-constexpr Machine cpu{8, 16, 12, 6, 8000, 100, 0, 0, 32, 1};
+constexpr Machine gpu{90, 48, 26, 12, 4000, 1200, 200, 1500, 128 * 1024, 8, 4};
+constexpr Machine cpu{8, 16, 12, 6, 8000, 100, 0, 100, 0, 32, 1};
 
 /// Bytes moved for a box of a row-major tensor: short runs waste the rest of each transfer.
 double trafficOf(const TensorDigest &tensor, const Sizes &extents, int64_t transfer) {
@@ -87,17 +88,17 @@ double Estimator::instructions(int stage, const Sizes &extents) const {
   if (!tensor.isMatrixProduct())
     return iterations * (tensor.bodyCost + 0.5) + finishing;
 
-  double sides[2] = {1, 1};
+  double sides[3] = {1, 1, 1};
   for (int axis = 0; axis < tensor.rank; ++axis)
-    sides[tensor.accesses[1].uses(axis) ? 1 : 0] *= static_cast<double>(extents[axis]);
+    sides[tensor.sideOf(axis)] *= static_cast<double>(extents[axis]);
   // Each side's elements are loaded once per tile of the other side.
   auto loads = [&](double tile) {
     return 1 / std::min(sides[0], tile) + 1 / std::min(sides[1], tile);
   };
   double perProduct = 1 + loads(8) * 2;
   if (target.cuda && target.precision != Precision::F32 && iterations >= 16 * outputs) {
-    double tiles =
-        std::ceil(std::max(sides[0], sides[1]) / 16) * std::ceil(std::min(sides[0], sides[1]) / 8);
+    double tiles = sides[TensorDigest::batchSide] * std::ceil(std::max(sides[0], sides[1]) / 16) *
+                   std::ceil(std::min(sides[0], sides[1]) / 8);
     double idle = std::max(tiles, 8.0) * 128 / outputs;
     perProduct = std::min(perProduct, (0.15 + loads(std::sqrt(outputs / 8)) * 2.5) * idle);
   }
@@ -105,7 +106,8 @@ double Estimator::instructions(int stage, const Sizes &extents) const {
 }
 
 Estimator::BlockLoad Estimator::loadOfBlock(const Partition &partition) const {
-  int64_t transfer = (target.cuda ? gpu : cpu).transfer;
+  const Machine &machine = target.cuda ? gpu : cpu;
+  int64_t transfer = machine.transfer;
   BlockLoad load;
   llvm::SmallVector<double, 64> freed(hood.stageCount);
   double live = 0;
@@ -123,7 +125,7 @@ Estimator::BlockLoad Estimator::loadOfBlock(const Partition &partition) const {
   }
   for (int i = 0; i < hood.stageCount; ++i) {
     Sizes extents = partition.extents(hood, i);
-    load.instructions += instructions(i, extents);
+    load.instructions += instructions(i, extents) + machine.perStage * (hood[i].reduces() ? 4 : 1);
     if (duties[i] == Duty::Stored)
       load.traffic += trafficOf(hood[i], extents, transfer);
     // An elementwise stage that feeds a product is held in place of what it was made from.
@@ -160,9 +162,10 @@ void Estimator::estimate(Partition &partition) const {
   auto blocks = static_cast<double>(partition.blocks());
   // Large clusters cannot use every multiprocessor.
   double processors = target.processors * (partition.cluster() > 2 ? 0.9 : 1.0);
-  double waves = std::ceil(blocks / processors);
+  // A CPU's threads take tasks as they come free, so there only the last task is waited for.
+  double waves = target.cuda ? std::ceil(blocks / processors) : blocks / processors + 0.5;
   double resident = std::clamp(std::floor(capacity / (load.footprint + 1024)), 1.0,
-                               std::min(waves, static_cast<double>(machine.mostResident)));
+                               std::clamp(waves, 1.0, static_cast<double>(machine.mostResident)));
   double computing = waves * load.instructions / machine.instructionsPerCycle;
   double moving = std::max({waves * load.traffic / machine.bytesPerCycle,
                             blocks * load.traffic / machine.sharedBytesPerCycle / processors,
@@ -171,10 +174,12 @@ void Estimator::estimate(Partition &partition) const {
   double latency = machine.blockLatency + machine.waitLatency * waits;
   if (partition.cluster() > 1)
     latency += 100.0 * partition.cluster() + 150.0 * load.clusterSums;
-  // Blocks that share a multiprocessor compute while the others wait.
-  partition.cycles =
-      machine.launch + std::max(computing, moving) + std::min(computing, moving) / resident +
-      latency * std::ceil(waves / resident) / std::sqrt(resident) + 60 * waves + blocks;
+  // After their first round, blocks that share a multiprocessor compute while the others wait.
+  double rounds = std::ceil(waves / resident);
+  double exposed = (1 + (rounds - 1) / resident) / rounds;
+  partition.cycles = machine.launch + std::max(computing, moving) +
+                     (std::min(computing, moving) + latency * rounds) * exposed + 60 * waves +
+                     blocks;
   partition.resident = static_cast<int>(resident);
 }
 

@@ -123,7 +123,7 @@ std::optional<Mapping> mapOntoTeam(const Part &part, const Schedule &schedule, i
 llvm::SmallVector<int, 4> sideAxes(const TensorDigest &tensor, int operand) {
   llvm::SmallVector<int, 4> axes;
   for (int axis = 0; axis < tensor.rank; ++axis)
-    if (tensor.accesses[operand].uses(axis))
+    if (tensor.sideOf(axis) == operand)
       axes.push_back(axis);
   return axes;
 }

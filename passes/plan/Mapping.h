@@ -25,7 +25,7 @@ int64_t tileSize(const TensorDigest &tensor, const Mapping &mapping);
 /// Partial sums per output that the warps of one block produce.
 int64_t warpPartials(const TensorDigest &tensor, const Schedule &schedule, const Mapping &mapping);
 
-/// The output axes that a product's operand runs along.
+/// The output axes on one side of a product: see TensorDigest::sideOf.
 llvm::SmallVector<int, 4> sideAxes(const TensorDigest &tensor, int operand);
 
 inline int quadsPerInstruction(Precision precision) { return precision == Precision::Bf16 ? 4 : 2; }

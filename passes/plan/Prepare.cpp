@@ -70,7 +70,10 @@ Stage takePartialSums(Stage &stage, SumSplit split, std::string name) {
   Stage partial{std::move(name), stage.shape, stage.reduction, Combiner::Sum, stage.body};
   partial.origin = stage.origin;
   Axis &axis = partial.reduction[split.axis];
-  Axis chunks{split.chunk == 1 && axis.name == "n" ? "n" : chunkAxis, axis.size / split.chunk};
+  Axis chunks{axis.name != "n"   ? "piece"
+              : split.chunk == 1 ? "n"
+                                 : chunkAxis,
+              axis.size / split.chunk};
   Expr within = split.chunk == 1 ? integer(0) : variable(axis.name);
   partial.body =
       substitute(stage.body, {{axis.name, variable(chunks.name) * split.chunk + within}});

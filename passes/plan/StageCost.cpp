@@ -228,6 +228,7 @@ int64_t matrixSteps(const MatrixTiling &tiling, const Sizes &extents, Precision 
 double matrixCycles(const TensorDigest &tensor, const Schedule &schedule, const Sizes &extents,
                     const MatrixTiling &tiling, Precision precision) {
   int64_t tasks =
+      sideExtent(tensor, extents, TensorDigest::batchSide) *
       ceilDiv(sideExtent(tensor, extents, tiling.rowOperand), int64_t{16} * tiling.rowTiles) *
       ceilDiv(sideExtent(tensor, extents, 1 - tiling.rowOperand), int64_t{8} * tiling.columnTiles);
   auto steps = static_cast<double>(matrixSteps(tiling, extents, precision));
@@ -296,9 +297,9 @@ LaneAddresses laneAddresses(const Part &part, const Schedule &schedule, int stag
       const auto &dimension = team.dimensions[mapping.axes[axis].dimension];
       fields.push_back({axis, team.laneShift(mapping.axes[axis].dimension),
                         (1 << dimension.laneBits()) - 1, dimension.lanes - 1});
-    } else if (axis < tensor.rank &&
-               (mapping.kind == Mapping::Kind::Flat ||
-                (mapping.kind == Mapping::Kind::Matrix && access.uses(axis)))) {
+    } else if (axis < tensor.rank && (mapping.kind == Mapping::Kind::Flat ||
+                                      (mapping.kind == Mapping::Kind::Matrix && access.uses(axis) &&
+                                       tensor.sideOf(axis) != TensorDigest::batchSide))) {
       spreadOver.push_back(axis);
     }
   }
