@@ -9,7 +9,3 @@ target_link_libraries(fusec PRIVATE fusec_commands)
 file(GLOB sources CONFIGURE_DEPENDS fusec-opt/*.cpp)
 add_executable(fusec-opt ${sources})
 target_link_libraries(fusec-opt PRIVATE fusec_codegen)
-
-foreach(tool fusec fusec-opt)
-  target_link_options(${tool} PRIVATE LINKER:--warn-unresolved-symbols LINKER:-z,lazy)
-endforeach()

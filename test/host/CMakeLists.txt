@@ -13,4 +13,3 @@ target_link_options(fusec_host INTERFACE -rdynamic)
 
 add_executable(fusec-host main.cpp)
 target_link_libraries(fusec-host PRIVATE fusec_host fusec_commands)
-target_link_options(fusec_host INTERFACE LINKER:--warn-unresolved-symbols LINKER:-z,lazy)
