@@ -3,18 +3,10 @@
 #include "runtime/Host.h"
 #include "runtime/Timing.h"
 
-#include <llvm/ADT/StringRef.h>
-
 #include <cstdlib>
 #include <cstring>
 
 namespace fusec {
-
-std::string causeOf(const Error &error) {
-  llvm::StringRef text = error.what();
-  text.consume_front("error: ");
-  return text.str();
-}
 
 void Executable::runSteps(const Addresses &addresses, int first, int count) {
   addresses.feed->firstStep = first;

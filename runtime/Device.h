@@ -3,6 +3,7 @@
 
 #include "ir/Feed.h"
 #include "ir/Kernel.h"
+#include "runtime/Files.h"
 
 #include <functional>
 #include <span>
@@ -106,9 +107,6 @@ struct DeviceKind {
   /// `arch` is 0, or the architecture that the user asked for.
   std::function<std::unique_ptr<Device>(int arch)> open;
 };
-
-/// The message of an error that has no location, for use within a sentence.
-std::string causeOf(const Error &error);
 
 /// With 0 threads, as many as this process may use.
 std::unique_ptr<Device> openCpuDevice(int threads = 0);

@@ -13,7 +13,7 @@ static SharedLibrary openDriverLibrary() {
   try {
     return SharedLibrary("libcuda.so.1");
   } catch (const Error &) {
-    fail("no NVIDIA driver was found (libcuda.so.1); to use a GPU, install driver 525 or newer");
+    fail("the NVIDIA driver's libcuda.so.1 was not found; a GPU needs driver 525 or newer");
   }
 }
 

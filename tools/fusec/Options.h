@@ -70,7 +70,7 @@ struct OpenedDevice {
   Precision precision = Precision::F32;
 
   [[nodiscard]] Target target() const;
-  /// "cpu, AMD EPYC, 2 threads (no NVIDIA driver was found)"
+  /// "cpu, AMD EPYC, 2 threads (as --device asks)"
   [[nodiscard]] std::string description() const;
 };
 
