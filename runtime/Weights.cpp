@@ -13,16 +13,18 @@ static bool isIncluded(const Buffer &buffer, Contents contents) {
          (buffer.role != Role::Optimizer || contents == Contents::Everything);
 }
 
+std::vector<float> initialValues(const Buffer &buffer, uint64_t seed) {
+  Random random(seed, buffer.name);
+  std::vector<float> values(buffer.elements);
+  for (float &value : values)
+    value = static_cast<float>(buffer.storage.fill + buffer.storage.bound * random.symmetric());
+  return values;
+}
+
 void initializeTensors(LoadedStep &step, uint64_t seed) {
-  for (const Buffer &buffer : step.module().buffers) {
-    if (!isPersistent(buffer.role))
-      continue;
-    Random random(seed, buffer.name);
-    std::vector<float> values(buffer.elements);
-    for (float &value : values)
-      value = static_cast<float>(buffer.storage.fill + buffer.storage.bound * random.symmetric());
-    step.write(buffer.name, values);
-  }
+  for (const Buffer &buffer : step.module().buffers)
+    if (isPersistent(buffer.role))
+      step.write(buffer.name, initialValues(buffer, seed));
 }
 
 SavedTensors readTensors(const LoadedStep &step, Contents contents) {
@@ -59,9 +61,9 @@ static std::string mismatch(const Buffer &buffer, const SavedTensors &saved,
   return "";
 }
 
-std::vector<std::string> writeTensors(LoadedStep &step, Contents contents,
+std::vector<std::string> checkTensors(const Module &module, Contents contents,
                                       const SavedTensors &saved, const std::string &path) {
-  const std::vector<Buffer> &buffers = step.module().buffers;
+  const std::vector<Buffer> &buffers = module.buffers;
   std::vector<std::string> unused;
   for (const auto &entry : saved.tensors)
     if (entry.second.isFloatingPoint() && llvm::none_of(buffers, [&](const Buffer &buffer) {
@@ -77,8 +79,13 @@ std::vector<std::string> writeTensors(LoadedStep &step, Contents contents,
   if (!problems.empty())
     fail("{} does not fit this model; was it saved with the same --mode and --set?{}", path,
          problems);
+  return unused;
+}
 
-  for (const Buffer &buffer : buffers)
+std::vector<std::string> writeTensors(LoadedStep &step, Contents contents,
+                                      const SavedTensors &saved, const std::string &path) {
+  std::vector<std::string> unused = checkTensors(step.module(), contents, saved, path);
+  for (const Buffer &buffer : step.module().buffers)
     if (isIncluded(buffer, contents))
       step.write(buffer.name, saved.tensors.at(buffer.name).values);
   return unused;

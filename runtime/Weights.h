@@ -12,12 +12,16 @@ enum class Contents {
 };
 
 /// A tensor's values depend only on the seed and its name, whatever the plan or the device.
+std::vector<float> initialValues(const Buffer &buffer, uint64_t seed);
 void initializeTensors(LoadedStep &step, uint64_t seed);
 
 SavedTensors readTensors(const LoadedStep &step, Contents contents);
 
 /// Throws an Error that names each tensor that `saved` lacks, or has in another shape or with
 /// values that are not finite. Returns the names of those that the step has no use for.
+std::vector<std::string> checkTensors(const Module &module, Contents contents,
+                                      const SavedTensors &saved, const std::string &path);
+/// Checks them in the same way, and fills the step's buffers.
 std::vector<std::string> writeTensors(LoadedStep &step, Contents contents,
                                       const SavedTensors &saved, const std::string &path);
 

@@ -23,6 +23,10 @@ constexpr Command commands[] = {
     {"verify", "[MODEL] [--rules F]", "Check rules, gradients and kernels numerically",
      verifyCommand},
     {"time", "EXPRESSION --shape S", "Time an operator, forward and backward", timeCommand},
+    {"export", "MODEL --to FORM -o PATH", "Write a model for torch, triton, cuda or onnx",
+     exportCommand},
+    {"import", "NET.onnx -o MODEL", "Write a model and its weights from an ONNX file",
+     importCommand},
     {"fetch", "mnist|fashion-mnist|cifar10", "Download a data set", fetchCommand},
     {"doctor", "", "Show the devices, compilers and folders that were found", doctorCommand},
 };

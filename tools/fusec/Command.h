@@ -26,6 +26,8 @@ int trainCommand(const Invocation &invocation);
 int predictCommand(const Invocation &invocation);
 int verifyCommand(const Invocation &invocation);
 int timeCommand(const Invocation &invocation);
+int exportCommand(const Invocation &invocation);
+int importCommand(const Invocation &invocation);
 int fetchCommand(const Invocation &invocation);
 int doctorCommand(const Invocation &invocation);
 

@@ -1,0 +1,122 @@
+// The kernels of a training step and of a prediction, behind a C interface that needs only CUDA.
+#include "codegen/Printers.h"
+#include "codegen/export/Export.h"
+#include "codegen/export/Parts.h"
+#include "ir/Embedded.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringExtras.h>
+
+namespace fusec::exports {
+namespace {
+
+/// Where each buffer starts in the library's one allocation, in floats.
+struct Layout {
+  int64_t reserve(int64_t elements) {
+    constexpr int64_t alignment = 64;
+    return std::exchange(size, size + (elements + alignment - 1) / alignment * alignment);
+  }
+
+  /// The persistent buffers of an earlier module stay where they are.
+  void add(const Module &module) {
+    int64_t workspace = reserve(module.workspaceElements);
+    for (const Buffer &buffer : module.buffers)
+      if (buffer.role == Role::Temporary)
+        offsets[buffer.name] = workspace + buffer.offset;
+      else if (!isPersistent(buffer.role) || !offsets.contains(buffer.name))
+        offsets[buffer.name] = reserve(buffer.elements);
+  }
+
+  std::map<std::string, int64_t> offsets;
+  int64_t size = 0;
+};
+
+std::string withOwnNames(std::string text) {
+  return replaceAll(replaceAll(std::move(text), "FUSEC_", "MODEL_"), "fusec", "net");
+}
+
+/// The kernels, and `cudaError_t launch_<step>(...)`, which queues them.
+std::string printStep(Module module, const std::string &step, const Layout &layout) {
+  constexpr int64_t usualSharedBytes = int64_t{48} * 1024;
+  constexpr int usualCluster = 8;
+  std::string launches;
+  for (Kernel &kernel : module.kernels) {
+    kernel.name = step + "_" + kernel.name;
+    auto allow = [&](const char *attribute, int64_t value) {
+      launches += formatted("  cudaFuncSetAttribute({}, cudaFuncAttribute{}, {});\n", kernel.name,
+                            attribute, value);
+    };
+    if (kernel.sharedBytes > usualSharedBytes)
+      allow("MaxDynamicSharedMemorySize", kernel.sharedBytes);
+    if (kernel.cluster > usualCluster)
+      allow("NonPortableClusterSizeAllowed", 1);
+    launches += formatted("  {}<<<{}, {}, {}, stream>>>(\n      (const fusec::Feed *)feed, 0",
+                          kernel.name, kernel.blocks, kernel.threads, kernel.sharedBytes);
+    for (const std::string &name : kernel.arguments)
+      launches += formatted(",\n      memory + {} /* {} */", layout.offsets.at(name), name);
+    launches += ");\n  if (cudaError_t error = cudaGetLastError()) return error;\n";
+  }
+  std::string source = printSource(module);
+  return withOwnNames(formatted("// The kernels of model_{0}. They follow the helpers.{1}\n"
+                                "cudaError_t model_launch_{0}(const void *feed, float *memory, "
+                                "cudaStream_t stream) {{\n{2}  return cudaSuccess;\n}}\n",
+                                step, source.substr(source.find('\n')), launches));
+}
+
+std::string printTensors(const Module &train, const Layout &layout) {
+  std::string rows;
+  for (const Buffer &buffer : train.buffers) {
+    if (buffer.role != Role::Parameter && buffer.role != Role::Statistic)
+      continue;
+    std::vector<std::string> sizes;
+    for (int64_t size : buffer.storage.savedShape)
+      sizes.push_back(std::to_string(size));
+    rows += formatted("    {{\"{}\", \"[{}]\", {}, {}, {}, {}}},\n", buffer.name,
+                      llvm::join(sizes, ","), layout.offsets.at(buffer.name), buffer.elements,
+                      buffer.storage.fill, buffer.storage.bound);
+  }
+  return rows;
+}
+
+std::string flagsOf(const Target &target) {
+  return formatted("-arch=sm_{} {}", target.arch, llvm::join(compilerFlags(target), " "));
+}
+
+} // namespace
+
+std::map<std::string, std::string> printCudaLibrary(const Graph &model, Module train,
+                                                    Module predict) {
+  const Recipe &recipe = model.recipe;
+  bool corrects = recipe.optimizer != Recipe::Optimizer::Sgd;
+  constexpr const char *schedules[] = {"constant", "cosine", "onecycle"};
+  std::map<std::string, std::string> files;
+  std::map<std::string, std::string> values = {
+      {"BATCH", std::to_string(recipe.batch)},
+      {"EPOCHS", std::to_string(recipe.epochs)},
+      {"IMAGE", std::to_string(elementCount(inputOf(model).shape) / recipe.batch)},
+      {"CLASSES", std::to_string(model[model.outputs[0].value].shape[1].size)},
+      {"LR", pythonFloat(recipe.lr)},
+      {"BETA1", pythonFloat(corrects ? recipe.beta1 : 0)},
+      {"BETA2", pythonFloat(corrects ? recipe.beta2 : 0)},
+      {"SCHEDULE", schedules[static_cast<int>(recipe.schedule)]},
+      {"FLAGS", flagsOf(train.target)}};
+
+  Layout layout;
+  layout.add(train);
+  values["TENSORS"] = printTensors(train, layout);
+  values["LOSS"] = std::to_string(layout.offsets.at("loss"));
+  files["train_step.cu"] = printStep(std::move(train), "train_step", layout);
+  layout.add(predict);
+  values["LOGITS"] = std::to_string(layout.offsets.at("logits"));
+  files["predict.cu"] = printStep(std::move(predict), "predict", layout);
+  values["MEMORY"] = std::to_string(layout.size);
+
+  llvm::StringRef feed = embeddedFile("ir/Feed.h");
+  size_t start = feed.find("struct Feed {");
+  values["FEED"] = feed.slice(start, feed.find("};", start) + 2).str();
+  for (const char *name : {"model.h", "model.cu", "example.c", "Makefile"})
+    files[name] = fillTemplate(std::string("cuda/") + name, values);
+  return files;
+}
+
+} // namespace fusec::exports

@@ -1,0 +1,132 @@
+#include "codegen/export/Parts.h"
+
+#include "ir/Embedded.h"
+#include "ir/GraphBuilder.h"
+#include "ir/Model.h"
+#include "ir/Ops.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace fusec::exports {
+
+Part extractPart(const Graph &model, llvm::ArrayRef<NodeId> nodes) {
+  Graph graph{.library = model.library};
+  GraphBuilder builder(graph);
+  std::map<NodeId, NodeId> moved;
+  std::map<std::string, NodeId> originals;
+  auto move = [&](NodeId id, Node node, const std::string &name) {
+    node.name = name;
+    moved[id] = builder.add(std::move(node));
+    originals[graph[moved[id]].name] = id;
+  };
+  for (NodeId id : nodes) {
+    Node node = model[id];
+    for (NodeId &input : node.inputs) {
+      if (model[input].op == Op::Constant)
+        move(input, model[input], "constant");
+      else if (!moved.contains(input))
+        move(input, {.op = Op::Stored, .shape = model[input].shape, .role = Role::Argument}, "x");
+      input = moved[input];
+    }
+    move(id, node, calleeOf(node));
+  }
+  graph.outputs.push_back({"y", moved[nodes.back()]});
+  assignOperators(graph);
+
+  Part part{expandDefinitions(graph)};
+  for (const Node &node : part.graph.nodes) {
+    if (node.op != Op::Stored)
+      continue;
+    std::string owner = node.name.substr(0, node.name.find('.'));
+    if (node.role == Role::Argument)
+      part.inputs.push_back(originals.at(owner));
+    else
+      part.savedNames[node.name] = model[originals.at(owner)].name + node.name.substr(owner.size());
+  }
+  return part;
+}
+
+std::vector<int> countUses(const Graph &graph) {
+  std::vector<int> uses(graph.nodes.size());
+  for (const Node &node : graph.nodes)
+    for (NodeId input : node.inputs)
+      ++uses[input];
+  for (const Graph::Update &update : graph.updates)
+    ++uses[update.value];
+  for (const Graph::Output &output : graph.outputs)
+    ++uses[output.value];
+  return uses;
+}
+
+const Node &inputOf(const Graph &model) {
+  return *std::ranges::find(model.nodes, Op::Input, &Node::op);
+}
+
+std::string lettersOf(const Shape &shape) {
+  std::string letters;
+  for (const Axis &axis : shape)
+    letters += axis.name;
+  return letters;
+}
+
+PythonNames::PythonNames(llvm::StringRef reserved) {
+  llvm::SmallVector<llvm::StringRef> words;
+  llvm::SplitString("False None True and as assert async await break class continue def del elif "
+                    "else except finally for from global if import in is lambda nonlocal not or "
+                    "pass raise return try while with yield",
+                    words);
+  llvm::SplitString(reserved, words);
+  taken.insert(words.begin(), words.end());
+}
+
+std::string PythonNames::claim(std::string wanted) {
+  std::ranges::replace(wanted, '.', '_');
+  // Python mangles or reserves names that start with underscores.
+  if (wanted.starts_with('_'))
+    wanted.insert(0, "v");
+  std::string name = wanted;
+  for (int suffix = 2; !taken.insert(name).second; ++suffix)
+    name = formatted("{}_{}", wanted, suffix);
+  return name;
+}
+
+std::string pythonFloat(double value) {
+  std::string text = formatted("{}", value);
+  if (!std::isfinite(value))
+    return "float(\"" + text + "\")";
+  return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
+}
+
+std::string camelCase(llvm::StringRef name) {
+  std::string text;
+  for (size_t i = 0; i < name.size(); ++i)
+    if (name[i] != '_')
+      text += i == 0 || name[i - 1] == '_' ? llvm::toUpper(name[i]) : name[i];
+  return text.empty() || llvm::isDigit(text[0]) ? "Operator" + text : text;
+}
+
+std::string indented(const std::vector<std::string> &lines, int depth) {
+  std::string text;
+  for (const std::string &line : lines)
+    text += std::string(line.empty() ? 0 : 4 * depth, ' ') + line + "\n";
+  return text;
+}
+
+std::string replaceAll(std::string text, std::string_view from, std::string_view to) {
+  for (size_t at = 0; (at = text.find(from, at)) != std::string::npos; at += to.size())
+    text.replace(at, from.size(), to);
+  return text;
+}
+
+std::string fillTemplate(const std::string &name,
+                         const std::map<std::string, std::string> &values) {
+  std::string text(embeddedFile("codegen/export/" + name + ".inc"));
+  for (const auto &[key, value] : values)
+    text = replaceAll(std::move(text), "@" + key + "@", value);
+  return text;
+}
+
+} // namespace fusec::exports

@@ -1,0 +1,52 @@
+// What the exporters share: operators cut out of a model, Python's names, and templates.
+#pragma once
+
+#include "ir/Graph.h"
+
+#include <llvm/ADT/ArrayRef.h>
+
+#include <set>
+
+namespace fusec::exports {
+
+/// Some operators of a model as an expanded graph, from the Arguments "x", "x2"... to the Result
+/// "y". Each is named after its callee, so equal operators give equal graphs.
+struct Part {
+  Graph graph;
+  std::vector<NodeId> inputs; ///< The model's node for each Argument.
+  /// The model's name for each parameter and statistic.
+  std::map<std::string, std::string> savedNames;
+};
+
+/// The last of `nodes` gives the result.
+Part extractPart(const Graph &model, llvm::ArrayRef<NodeId> nodes);
+
+/// How often each node is read, by other nodes, updates and outputs.
+std::vector<int> countUses(const Graph &graph);
+const Node &inputOf(const Graph &model);
+/// "nchw"
+std::string lettersOf(const Shape &shape);
+
+/// Hands out Python identifiers that differ from each other, the keywords and `reserved`.
+class PythonNames {
+public:
+  /// The words are separated by spaces.
+  explicit PythonNames(llvm::StringRef reserved);
+  std::string claim(std::string wanted);
+
+private:
+  std::set<std::string> taken;
+};
+
+std::string pythonFloat(double value);
+/// "evonorm_b0" gives "EvonormB0".
+std::string camelCase(llvm::StringRef name);
+/// Joins the lines, each after `depth` levels of indentation.
+std::string indented(const std::vector<std::string> &lines, int depth);
+
+std::string replaceAll(std::string text, std::string_view from, std::string_view to);
+/// The built-in file codegen/export/<name>.inc, with each @KEY@ replaced.
+std::string fillTemplate(const std::string &name,
+                         const std::map<std::string, std::string> &values = {});
+
+} // namespace fusec::exports

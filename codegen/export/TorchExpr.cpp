@@ -1,0 +1,187 @@
+#include "codegen/export/TorchExpr.h"
+
+#include "codegen/export/Parts.h"
+#include "ir/Ops.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringExtras.h>
+
+namespace fusec::exports {
+
+std::string windowKeywords(const Node &node) {
+  bool pools = node.op != Op::Conv2d;
+  std::string text;
+  for (auto [key, usual] : {std::pair<const char *, int64_t>{"padding", 0}, {"groups", 1}})
+    if (node.attributes.contains(key) && node.integer(key) != usual)
+      text += formatted(", {}={}", key, node.integer(key));
+  if (node.integer("stride") == (pools ? node.integer("kernel") : 1))
+    return text;
+  return formatted(", stride={}{}", node.integer("stride"), text);
+}
+
+Code TorchExpressions::tensor(NodeId id) const {
+  const Code &code = codes[id];
+  if (code.kind == Code::Number)
+    return {formatted("{}.new_full((), {})", like, code.text)};
+  return code.kind == Code::Mask ? Code{formatted("{}.to({}.dtype)", code.at(Code::Atom), like)}
+                                 : code;
+}
+
+/// PyTorch broadcasts by position, from the right.
+static Code aligned(Code code, const Shape &from, const Shape &to) {
+  std::vector<std::string> indices;
+  for (const Axis &axis : to)
+    if (findAxis(from, axis.name) >= 0)
+      indices.emplace_back(":");
+    else if (!indices.empty())
+      indices.emplace_back("None");
+  if (indices.size() == from.size())
+    return code;
+  return {code.at(Code::Atom) + "[" + llvm::join(indices, ", ") + "]", Code::Atom, code.kind};
+}
+
+Code TorchExpressions::operand(const Node &node, size_t index, bool asTensor) const {
+  NodeId id = node.inputs[index];
+  if (codes[id].kind == Code::Number && !asTensor)
+    return codes[id];
+  return aligned(tensor(id), graph[id].shape, node.shape);
+}
+
+bool TorchExpressions::takesOnlyNumbers(const Node &node, size_t first) const {
+  return llvm::all_of(llvm::drop_begin(node.inputs, first),
+                      [&](NodeId input) { return codes[input].kind == Code::Number; });
+}
+
+Code TorchExpressions::binary(const Node &node, const char *symbol, Code::Precedence level) const {
+  bool compares = level == Code::Comparison, numbers = takesOnlyNumbers(node);
+  return {formatted("{} {} {}", operand(node, 0, compares && numbers).at(level), symbol,
+                    operand(node, 1).at(level + 1)),
+          level,
+          compares  ? Code::Mask
+          : numbers ? Code::Number
+                    : Code::Tensor};
+}
+
+Code TorchExpressions::function(const Node &node, const std::string &name) const {
+  bool isBuiltIn = name.find('.') == std::string::npos;
+  std::vector<std::string> arguments;
+  for (size_t i = 0; i < node.inputs.size(); ++i)
+    arguments.push_back(operand(node, i, !isBuiltIn && !(node.op == Op::Pow && i == 1)).text);
+  return {name + "(" + llvm::join(arguments, ", ") + ")", Code::Atom,
+          isBuiltIn ? Code::Number : Code::Tensor};
+}
+
+Code TorchExpressions::where(const Node &node) const {
+  NodeId test = node.inputs[0];
+  std::string condition = codes[test].kind == Code::Mask
+                              ? aligned(codes[test], graph[test].shape, node.shape).text
+                              : operand(node, 0, true).at(Code::Sum) + " != 0";
+  return {formatted("torch.where({}, {}, {})", condition,
+                    operand(node, 1, takesOnlyNumbers(node, 1)).text, operand(node, 2).text)};
+}
+
+Code TorchExpressions::ifTraining(const Node &node) const {
+  bool numbers = takesOnlyNumbers(node);
+  Code a = operand(node, 0, !numbers), b = operand(node, 1, !numbers);
+  if (graph[node.inputs[0]].shape != graph[node.inputs[1]].shape)
+    return {
+        formatted("torch.broadcast_tensors({}, {})[0 if self.training else 1]", a.text, b.text)};
+  return {formatted("{} if self.training else {}", a.at(Code::Comparison), b.at(Code::Comparison)),
+          Code::Conditional, a.kind};
+}
+
+Code TorchExpressions::reduction(const Node &node) const {
+  const Shape &shape = graph[node.inputs[0]].shape;
+  int64_t groups = node.integer("groups");
+  int channel = findAxis(shape, "c");
+  std::vector<std::string> positions;
+  for (char letter : node.text("over")) {
+    int position = findAxis(shape, {letter});
+    positions.push_back(std::to_string(position + (groups > 0 && position >= channel ? 1 : 0)));
+  }
+  std::string over = llvm::join(positions, ", "), x = tensor(node.inputs[0]).at(Code::Atom);
+  std::string reduce =
+      formatted(".{}({}{})", calleeOf(node), positions.size() > 1 ? "(" + over + ")" : over,
+                node.op == Op::Var ? ", correction=0" : "");
+  if (groups == 0)
+    return {x + reduce};
+  return {formatted("{}.unflatten({}, ({}, -1)){}.repeat_interleave({}, {})", x, channel, groups,
+                    reduce, shape[channel].size / groups, findAxis(node.shape, "c"))};
+}
+
+/// The graph holds only counts over n: the others are numbers already.
+Code TorchExpressions::count(const Node &node) const {
+  int64_t each = 1;
+  for (const Axis &axis : llvm::drop_begin(graph[node.inputs[0]].shape))
+    each *= node.text("over").find(axis.name) == std::string::npos ? 1 : axis.size;
+  return {formatted("{}.shape[0] * {}", codes[node.inputs[0]].at(Code::Atom),
+                    each / std::max<int64_t>(node.integer("groups"), 1)),
+          Code::Product, Code::Number};
+}
+
+Code TorchExpressions::layer(const Node &node) const {
+  std::vector<std::string> inputs;
+  for (NodeId input : node.inputs)
+    inputs.push_back(tensor(input).text);
+  std::string x = llvm::join(inputs, ", ");
+  switch (node.op) {
+  case Op::Conv2d:
+    return {formatted("F.conv2d({}{})", x, windowKeywords(node))};
+  case Op::Linear:
+    return {formatted("F.linear({})", x)};
+  case Op::MaxPool2d:
+  case Op::AvgPool2d:
+    return {formatted("F.{}_pool2d({}, {}{})", node.op == Op::MaxPool2d ? "max" : "avg", x,
+                      node.integer("kernel"), windowKeywords(node))};
+  case Op::Flatten:
+    return {tensor(node.inputs[0]).at(Code::Atom) +
+            (graph[node.inputs[0]].shape.size() == 1 ? "[:, None]" : ".flatten(1)")};
+  case Op::Dropout:
+    return {formatted("F.dropout({}, {}, self.training)", x, pythonFloat(node.number("p")))};
+  default:
+    failAt(node.location, "{} cannot be exported", calleeOf(node));
+  }
+}
+
+Code TorchExpressions::primitive(const Node &node) const {
+  switch (node.op) {
+  case Op::Constant:
+    return {pythonFloat(node.number("value")), Code::Unary, Code::Number};
+  case Op::Add:
+    return binary(node, "+", Code::Sum);
+  case Op::Sub:
+    return binary(node, "-", Code::Sum);
+  case Op::Mul:
+    return binary(node, "*", Code::Product);
+  case Op::Div:
+    return binary(node, "/", Code::Product);
+  case Op::Less:
+    return binary(node, "<", Code::Comparison);
+  case Op::LessEqual:
+    return binary(node, "<=", Code::Comparison);
+  case Op::Neg:
+    return {"-" + operand(node, 0).at(Code::Atom), Code::Unary, operand(node, 0).kind};
+  case Op::Max:
+    return function(node, takesOnlyNumbers(node) ? "max" : "torch.maximum");
+  case Op::Min:
+    return function(node, takesOnlyNumbers(node) ? "min" : "torch.minimum");
+  case Op::Softplus:
+    return function(node, "F.softplus");
+  case Op::Where:
+    return where(node);
+  case Op::IfTraining:
+    return ifTraining(node);
+  case Op::Sum:
+  case Op::Mean:
+  case Op::Var:
+    return reduction(node);
+  case Op::Count:
+    return count(node);
+  case Op::Softmax: // The module returns the scores, as PyTorch's losses expect.
+    return tensor(node.inputs[0]);
+  default:
+    return opInfo(node.op).elementwise ? function(node, "torch." + calleeOf(node)) : layer(node);
+  }
+}
+
+} // namespace fusec::exports

@@ -1,0 +1,144 @@
+// fusec export: writes a model for PyTorch, Triton, nvcc or ONNX.
+#include "tools/fusec/Export.h"
+
+#include "codegen/export/Export.h"
+#include "runtime/Compile.h"
+#include "runtime/Files.h"
+#include "runtime/Weights.h"
+#include "tools/fusec/Options.h"
+#include "tools/fusec/Terminal.h"
+
+#include <llvm/Support/FileSystem.h>
+#include <llvm/Support/Path.h>
+
+namespace cl = llvm::cl;
+namespace fs = llvm::sys::fs;
+
+namespace fusec {
+namespace {
+
+enum class Format { Torch, Triton, Cuda, Onnx };
+
+/// A module with the model's saved tensors, and no kernels.
+Module savedBuffers(const Graph &model) {
+  Module module;
+  for (const Node &node : expandDefinitions(model).nodes)
+    if (node.op == Op::Stored)
+      module.buffers.push_back({node.name, elementCount(node.shape), node.role, node.storage});
+  return module;
+}
+
+void writeOutput(const std::string &path, const std::string &content) {
+  writeFile(path, content);
+  printDiagnostic("wrote " + path);
+}
+
+struct ExportFlags {
+  cl::opt<std::string> path{cl::Positional, cl::Required, cl::desc("MODEL")};
+  Option<std::string> to{"to", "torch|triton|cuda|onnx", "The form to write"};
+  Option<std::string> output{"o", "path", "The file to write; for cuda, a folder"};
+  Option<std::string> load{"load", "file", "Include the weights in a safetensors file"};
+  ModelFlags model;
+  DeviceFlags device;
+
+  /// The loaded file itself is left alone: it may hold more, as a checkpoint does.
+  void writeWeights(const std::string &target, const SavedTensors &weights) const {
+    if (!fs::equivalent(target, *load))
+      writeOutput(target, serializeSafetensors(weights));
+  }
+};
+
+void exportPython(const ExportFlags &flags, const LoadedModel &model, bool withTriton,
+                  const SavedTensors &weights) {
+  exports::TritonKernels triton;
+  if (withTriton)
+    triton = exports::printTriton(model.graph, model.fuse);
+  for (const std::string &refusal : triton.refusals)
+    printDiagnostic("warning: " + refusal);
+  if (withTriton && triton.calls.empty() && triton.refusals.empty())
+    printNote("the model has no normalization and no operator of its own, so it gets no Triton "
+              "kernels");
+  llvm::SmallString<128> beside;
+  if (flags.load.given()) {
+    beside = *flags.output;
+    llvm::sys::path::replace_extension(beside, "weights.safetensors");
+    flags.writeWeights(std::string(beside), weights);
+  }
+  writeOutput(*flags.output,
+              exports::printTorch(model.graph, llvm::sys::path::filename(beside).str(), triton));
+}
+
+void exportCuda(const ExportFlags &flags, const LoadedModel &model, const Target &target,
+                const SavedTensors &weights) {
+  auto plan = [&](StepKind kind) {
+    return planStep(model.graph, kind, {target, model.fuse}).plan.module;
+  };
+  auto files =
+      exports::printCudaLibrary(model.graph, plan(StepKind::Train), plan(StepKind::Evaluate));
+  std::string folder = llvm::StringRef(*flags.output).rtrim('/').str() + "/";
+  // Names such as Makefile are common, so only an earlier export is written over.
+  for (const auto &[name, text] : files)
+    if (fs::exists(folder + name) && !fs::exists(folder + "train_step.cu"))
+      fail("{}{} exists and is not from an export; choose another folder", folder, name);
+  if (std::error_code error = fs::create_directories(folder))
+    fail("cannot create the folder {}: {}", folder, error.message());
+  for (const auto &[name, text] : files)
+    writeOutput(folder + name, text);
+  if (flags.load.given())
+    flags.writeWeights(folder + "weights.safetensors", weights);
+}
+
+} // namespace
+
+SavedTensors weightsFor(const Graph &model, const SavedTensors &saved, const std::string &path) {
+  Module module = savedBuffers(model);
+  for (const std::string &name : checkTensors(module, Contents::Weights, saved, path))
+    if (!llvm::any_of(module.buffers,
+                      [&](const Buffer &buffer) { return name.starts_with(buffer.name + "."); }))
+      printNote(formatted("the model has no use for '{}' in {}", name, path));
+  SavedTensors weights;
+  for (const Buffer &buffer : module.buffers)
+    weights.tensors[buffer.name] = saved.tensors.at(buffer.name);
+  for (const auto &[key, value] : saved.metadata)
+    if (key.starts_with("class."))
+      weights.metadata[key] = value;
+  return weights;
+}
+
+int exportCommand(const Invocation &invocation) {
+  ExportFlags flags;
+  invocation.parse();
+  std::optional<int> chosen = choice(flags.to, {"torch", "triton", "cuda", "onnx"});
+  if (!chosen || flags.output.empty())
+    throw UsageError("export needs --to torch|triton|cuda|onnx and -o PATH");
+  auto format = static_cast<Format>(*chosen);
+  flags.device.validate(invocation);
+  if (format != Format::Cuda && (flags.device.arch.given() || flags.device.precision.given()))
+    throw UsageError("--arch and --precision only go with --to cuda");
+  if (flags.device.device.given())
+    throw UsageError("export runs nothing, so it takes no --device");
+  if (fs::equivalent(*flags.output, flags.path) || fs::equivalent(*flags.output, *flags.load))
+    throw UsageError(formatted("-o would overwrite the input {}", *flags.output));
+  if (format != Format::Cuda)
+    outputPath(flags.output);
+
+  LoadedModel model = flags.model.load(flags.path);
+  SavedTensors weights;
+  if (flags.load.given()) {
+    weights = weightsFor(model.graph, readSafetensors(*flags.load), *flags.load);
+  } else if (format == Format::Onnx) {
+    printNote("without --load, the file holds untrained weights");
+    for (const Buffer &buffer : savedBuffers(model.graph).buffers)
+      weights.tensors[buffer.name] = {buffer.storage.savedShape, initialValues(buffer, 0)};
+  }
+
+  if (format == Format::Onnx)
+    writeOutput(*flags.output, exportOnnx(model.graph, weights));
+  else if (format == Format::Cuda)
+    exportCuda(flags, model, flags.device.target(invocation, true), weights);
+  else
+    exportPython(flags, model, format == Format::Triton, weights);
+  return 0;
+}
+
+} // namespace fusec
