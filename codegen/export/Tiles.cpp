@@ -3,6 +3,7 @@
 #include "ir/Ops.h"
 
 #include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringRef.h>
 
 #include <bit>
 #include <set>
