@@ -1,5 +1,6 @@
 #include "tools/fusec/Inspect.h"
 
+#include "runtime/Tuner.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
 
@@ -63,6 +64,10 @@ void InspectFlags::run(const Invocation &invocation, const DeviceFlags &device,
   StepKind kind = choice(step, {"train", "evaluate"}) == 1 ? StepKind::Evaluate : StepKind::Train;
   options.target =
       device.target(invocation, *cuda || *cpp ? std::optional(*cuda) : std::optional<bool>());
+  if (options.tuning != Tuning() && kind != StepKind::Train)
+    throw UsageError("--schedule is for the training step");
+  if (options.tuning != Tuning())
+    checkTuning(model.graph, options);
   if (ir.given()) {
     if (!ir.empty())
       choice(ir, irLevels());

@@ -4,6 +4,7 @@
 #include "tools/fusec/Inspect.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
+#include "tools/fusec/Tune.h"
 
 #include <cmath>
 #include <csignal>
@@ -33,6 +34,11 @@ struct TrainFlags {
   Option<std::string> json{"json", "file", "Write the results as JSON"};
   Option<std::string> source{"source", "file", "Run an edited copy of --dump-cuda or --dump-cpp"};
   Option<bool> stageTimes{"stage-times", "", "Also time the stages within each kernel"};
+  SearchFlags search;
+  Option<bool> untuned{"untuned", "", "Do not use a stored tuning"};
+  cl::list<std::string> schedule{"schedule", cl::value_desc("name=number,..."), cl::CommaSeparated,
+                                 cl::desc("Set a kernel's rank or a plan's choice by hand"),
+                                 cl::cat(commandCategory)};
   Option<long long> dataMemory{"data-memory", "MiB",
                                "Stream samples that take more than this on the device"};
 };
@@ -95,6 +101,29 @@ Dataset loadData(const TrainFlags &flags, const Graph &model) {
   return data;
 }
 
+/// What --schedule says, after a check of the options that it cannot go with.
+Tuning scheduleByHand(const TrainFlags &flags) {
+  if (flags.search.wanted() &&
+      (*flags.untuned || !flags.schedule.empty() || flags.source.given() || flags.inspect.any()))
+    throw UsageError(
+        "--tune cannot go with --untuned, --schedule, --source, --explain or --dump-*; "
+        "a tuned run prints the --schedule that gives its plan");
+  return parseSchedule(std::vector(flags.schedule.begin(), flags.schedule.end()));
+}
+
+ChosenTuning chooseTuning(const TrainFlags &flags, const LoadedModel &model,
+                          const OpenedDevice &device) {
+  PlanOptions options{device.target(), model.fuse, scheduleByHand(flags)};
+  if (!flags.schedule.empty()) {
+    checkTuning(model.graph, options);
+    return {options.tuning, "by hand"};
+  }
+  // An edited source comes from --dump-cuda, which knows no device and so no stored tuning.
+  if (*flags.untuned || flags.source.given())
+    return {};
+  return flags.search.find(*device.device, model.graph, options);
+}
+
 class Run {
 public:
   Run(const TrainFlags &flags, const LoadedModel &model, const OpenedDevice &device,
@@ -104,7 +133,7 @@ public:
   void resume();
   void train();
   void save();
-  void report(double compileSeconds);
+  void report(double compileSeconds, const ChosenTuning &tuning);
 
 private:
   void writeCheckpoint();
@@ -175,7 +204,7 @@ void Run::save() {
     writeSafetensors(*flags.save, trainer.weights());
 }
 
-void Run::report(double compileSeconds) {
+void Run::report(double compileSeconds, const ChosenTuning &tuning) {
   Evaluation test = evaluation ? *evaluation : trainer.evaluate();
   double stepMicroseconds = steps > 0 ? seconds * 1e6 / static_cast<double>(steps) : 0;
   printLine("result    test loss {:.4f}, test accuracy {:.2f}%{}, peak device memory {}", test.loss,
@@ -203,6 +232,7 @@ void Run::report(double compileSeconds) {
                       {"peak_device_bytes", device.device->peakBytes},
                       {"streamed", trainer.streams()},
                       {"epochs", std::move(epochs)},
+                      {"tuning", tuning.json()},
                       {"kernel_timer", times.method},
                       {"kernels", kernelsJson(plan.module, times, trainer.step().code())},
                       {"explain", explanationJson(model, trainer.planned())}};
@@ -226,6 +256,11 @@ int train(const TrainFlags &flags, const LoadedModel &model, const OpenedDevice 
   if (options.steps && flags.epochs.given())
     options.steps = std::min(*options.steps,
                              recipe.epochs * RunSchedule{recipe, data.train.count}.stepsPerEpoch());
+
+  ChosenTuning tuning = chooseTuning(flags, model, device);
+  tuning.print();
+  options.tuning = tuning.tuning;
+  device.device->peakBytes = device.device->usedBytes; // A search's memory is not the run's.
 
   Trainer trainer(*device.device, model.graph, data, std::move(options));
   double compileSeconds = parseSeconds + trainer.compileSeconds();
@@ -252,7 +287,7 @@ int train(const TrainFlags &flags, const LoadedModel &model, const OpenedDevice 
                         flags.checkpoint.given() ? "; the same command resumes the run" : ""));
     return 128 + caughtSignal;
   }
-  run.report(compileSeconds);
+  run.report(compileSeconds, tuning);
   return 0;
 }
 
@@ -262,7 +297,8 @@ int trainCommand(const Invocation &invocation) {
   TrainFlags flags;
   invocation.parse();
   flags.device.validate(invocation);
-  TrainOptions options{.stageClocks = *flags.stageTimes,
+  TrainOptions options{.tuning = scheduleByHand(flags),
+                       .stageClocks = *flags.stageTimes,
                        .seed = *flags.seed,
                        .shuffle = !*flags.noShuffle,
                        .steps = bounded(flags.steps, 0),
@@ -272,8 +308,10 @@ int trainCommand(const Invocation &invocation) {
   double parseSeconds = watch.seconds();
   checkOutputs(flags);
   if (flags.inspect.any()) {
-    flags.inspect.run(invocation, flags.device, model,
-                      {.fuse = model.fuse, .stageClocks = options.stageClocks}, *flags.json);
+    flags.inspect.run(
+        invocation, flags.device, model,
+        {.fuse = model.fuse, .tuning = options.tuning, .stageClocks = options.stageClocks},
+        *flags.json);
     return 0;
   }
   if (flags.inspect.step.given())

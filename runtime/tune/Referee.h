@@ -1,0 +1,27 @@
+// Whether another plan of a training step computes what the untuned plan does.
+#pragma once
+
+#include "runtime/verify/Oracle.h"
+
+namespace fusec {
+
+class Referee {
+public:
+  /// Runs `untuned` for one step on random weights, optimizer state and images.
+  Referee(Device &device, const Graph &model, const StageProgram &program, const Module &untuned);
+
+  /// Compares the losses and the change of each persistent tensor. Without an `executable`, the
+  /// module is compiled.
+  [[nodiscard]] Mismatch compare(const Module &module, std::unique_ptr<Executable> executable = {});
+
+private:
+  Values run(const Module &module, std::unique_ptr<Executable> executable);
+
+  Device &device;
+  StepInputs inputs;
+  ResidentSamples samples;
+  double tolerance;
+  Values expected;
+};
+
+} // namespace fusec
