@@ -1,5 +1,5 @@
 # The commands are a library, so that the tests can run them with devices of their own.
-file(GLOB commands CONFIGURE_DEPENDS fusec/*.cpp)
+file(GLOB_RECURSE commands CONFIGURE_DEPENDS fusec/*.cpp)
 list(FILTER commands EXCLUDE REGEX "/main.cpp$")
 add_library(fusec_commands STATIC ${commands})
 target_link_libraries(fusec_commands PUBLIC fusec_runtime)

@@ -22,6 +22,8 @@ constexpr Command commands[] = {
     {"predict", "MODEL --load F INPUT...", "Classify images or a data set", predictCommand},
     {"verify", "[MODEL] [--rules F]", "Check rules, gradients and kernels numerically",
      verifyCommand},
+    {"bench", "MODEL [--json F] [--html F]",
+     "Time modes, batch sizes and channels at each fusion level", benchCommand},
     {"time", "EXPRESSION --shape S", "Time an operator, forward and backward", timeCommand},
     {"export", "MODEL --to FORM -o PATH", "Write a model for torch, triton, cuda or onnx",
      exportCommand},

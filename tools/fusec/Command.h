@@ -24,6 +24,7 @@ struct Invocation {
 
 int trainCommand(const Invocation &invocation);
 int predictCommand(const Invocation &invocation);
+int benchCommand(const Invocation &invocation);
 int verifyCommand(const Invocation &invocation);
 int timeCommand(const Invocation &invocation);
 int exportCommand(const Invocation &invocation);
