@@ -15,6 +15,7 @@ using Kind = Statement::Kind;
 using Loop = Statement::Loop;
 
 constexpr size_t lineWidth = 110;
+constexpr std::string_view prefetchIntrinsic = "prefetch_batch"; ///< The one that takes the step.
 
 std::string floatLiteral(double value) {
   auto single = static_cast<float>(value);
@@ -44,6 +45,7 @@ llvm::StringRef functionName(llvm::StringRef name) {
 bool readsStep(const std::vector<Statement> &statements) {
   bool found = false;
   for (const Statement &statement : statements) {
+    found |= statement.kind == Kind::Intrinsic && statement.name == prefetchIntrinsic;
     for (const Expr &arg : statement.args)
       visit(arg, [&](const Expr &e) {
         found |= e->prim == Prim::Call && findFunction(e->name)->readsStep;
@@ -72,7 +74,9 @@ private:
   void printCudaHead() {
     line(formatted("// {} blocks of {} threads, {} of shared memory", kernel.blocks, kernel.threads,
                    formatBytes(static_cast<double>(kernel.sharedBytes))));
-    line(formatted("FUSEC_KERNEL({}, {}){}", kernel.threads, kernel.resident,
+    line(formatted("FUSEC_KERNEL({}, {}){}",
+                   kernel.threads,
+                   kernel.resident,
                    kernel.cluster > 1 ? formatted(" FUSEC_CLUSTER({})", kernel.cluster) : ""));
     std::string head = formatted("void {}(const fusec::Feed *feed, int slot", kernel.name);
     for (const std::string &argument : kernel.arguments)
@@ -139,6 +143,8 @@ private:
   std::string intrinsic(const Statement &s) {
     std::string_view signature = findIntrinsic(s.name)->signature;
     std::vector<std::string> constants, args;
+    if (s.name == prefetchIntrinsic)
+      args.emplace_back("step");
     for (size_t i = 0; i < s.args.size(); ++i)
       (signature[i] == 'k' ? constants : args)
           .push_back((signature[i] == 'a' ? "&" : "") + expression(s.args[i]));

@@ -30,7 +30,7 @@ enum class Prim {
   Equal,
   And,
   Or,
-  Select, ///< Evaluates only the arm it takes, so it can guard a load.
+  Select, ///< Evaluates only the arm it takes, so a condition on indices can guard a load.
   Call,   ///< name(args...): one of functions().
 };
 

@@ -53,8 +53,10 @@ FUSEC_INLINE int label(const Step &step, int n) { return step.feed.labels[sample
 /// Element `offset` of the batch's n-th image, which has `size` elements, scaled to 0..1.
 FUSEC_INLINE float pixel(const Step &step, int n, int size, int offset) {
   long long at = static_cast<long long>(sampleAt(step, n)) * size + offset;
-  return step.feed.pixels ? static_cast<float>(step.feed.pixels[at]) * (1.0F / 255)
-                          : step.feed.reals[at];
+  // Nothing waits for either load inside a branch, so a thread's loads are all in flight at once.
+  int byte = step.feed.pixels ? step.feed.pixels[at] : 0;
+  float scaled = step.feed.pixels ? 0 : step.feed.reals[at];
+  return static_cast<float>(byte) * (1.0F / 255) + scaled;
 }
 
 FUSEC_INLINE unsigned mixBits(unsigned x) {

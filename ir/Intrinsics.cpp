@@ -7,11 +7,12 @@ namespace {
 
 // codegen/prelude/ defines them.
 constexpr Intrinsic intrinsics[] = {
-    {"block_barrier", ""},  {"await_previous_kernel", ""}, {"lane_sums", "kka"},
-    {"lane_spread", "kka"}, {"store_vector", "kaa"},       {"copy_async", "kaa"},
-    {"commit_copies", ""},  {"await_copies", "k"},         {"open_mailbox", "ka"},
-    {"cluster_arrive", ""}, {"cluster_wait", ""},          {"cluster_send", "aaif"},
-    {"await_mailbox", "a"}, {"mma_tf32", "aaa"},           {"mma_bf16", "aaa"},
+    {"block_barrier", ""},    {"prefetch_batch", "ki"}, {"await_previous_kernel", ""},
+    {"lane_sums", "kka"},     {"lane_spread", "kka"},   {"store_vector", "kaa"},
+    {"copy_async", "kaa"},    {"commit_copies", ""},    {"await_copies", "k"},
+    {"open_mailbox", "ka"},   {"cluster_arrive", ""},   {"cluster_wait", ""},
+    {"cluster_send", "aaif"}, {"await_mailbox", "a"},   {"mma_tf32", "aaa"},
+    {"mma_bf16", "aaa"},
 };
 
 } // namespace

@@ -80,6 +80,9 @@ struct Module {
   std::vector<Buffer> buffers;
   int64_t workspaceElements = 0;
   std::vector<Kernel> kernels;
+  /// The kernels can also run as the phases of one cooperative kernel that loops over many steps:
+  /// they have one size of block, and all the blocks of any of them fit on the device at once.
+  bool persistent = false;
 };
 
 /// Its first line.

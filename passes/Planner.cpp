@@ -14,6 +14,7 @@ namespace fusec {
 namespace {
 
 using namespace planning;
+int knob(const char *n, int d) { return getenv(n) ? atoi(getenv(n)) : d; }
 
 /// The block size of a kernel whose parts run side by side.
 constexpr int threadsOfSharedKernel = 256;
@@ -34,6 +35,8 @@ public:
       size_t previous = (i == 0 ? fusion.kernels.size() : i) - 1;
       addKernel(fusion.kernels[i], buffersWritten(fusion.kernels[previous]));
     }
+    if (options.target.cuda && !fusion.kernels.empty() && fusion.kernels.back()[0].late )
+      addPrefetch(plan.module.kernels.back());
     if (clocks > 0)
       addBuffer({clocksBuffer, clocks, Role::Result});
     layOutWorkspace();
@@ -62,10 +65,15 @@ private:
   Schedule schedulePart(const Part &part, bool sharesKernel, KernelReport &report) const {
     if (!options.target.cuda)
       return scheduleForCpu(part, options.target);
+    if (int r = knob("RANK", 0)) {
+      auto c = scheduleForGpu(part, options.target, sharesKernel ? 256 : 0, true);
+      return c[std::min<size_t>(r, c.size() - 1)];
+    }
     auto rank = options.tuning.ranks.find(report.name);
     bool tuned = rank != options.tuning.ranks.end();
     std::vector<Schedule> candidates =
-        scheduleForGpu(part, options.target, sharesKernel ? threadsOfSharedKernel : 0, tuned);
+        scheduleForGpu(part, options.target,
+                       sharesKernel ? threadsOfSharedKernel : 0, tuned);
     report.candidates = std::max(report.candidates, static_cast<int>(candidates.size()));
     return candidates[tuned ? std::min<size_t>(rank->second, candidates.size() - 1) : 0];
   }
@@ -117,7 +125,35 @@ private:
     kernel.threads = schedules[0].threads;
     kernel.cluster = schedules[0].partition.cluster();
     kernel.resident = std::ranges::min(schedules, {}, &Schedule::resident).resident;
+    if (groups.size() > 1) // The parts together have more blocks than each expects.
+      kernel.resident = static_cast<int>(std::clamp<int64_t>(std::min(ceilDiv(kernel.blocks, target.processors), target.sharedBytes / (kernel.sharedBytes + 1024)), 1, std::max(768 / kernel.threads, 1)));
     emitParts(parts, schedules, pending, kernel, report);
+  }
+
+  /// Adds blocks that bring the next step's images into the cache while this step ends.
+  void addPrefetch(Kernel &kernel) const {
+    for (const Stage &stage : program.stages) {
+      int64_t size = 0;
+      visit(stage.body, [&](const Expr &e) {
+        size = e->prim == Prim::Call && e->name == "pixel" ? e->args[1]->integer : size;
+      });
+      if (size == 0 || findAxis(stage.shape, "n") < 0)
+        continue;
+      int64_t lines = stage.shape[0].size * (ceilDiv(size, 128) + 2);
+      int64_t first = kernel.blocks;
+      kernel.blocks += roundUp(ceilDiv(lines, kernel.threads), kernel.cluster);
+      std::vector<Statement> work = std::move(kernel.body);
+      Expr block = variable("block");
+      kernel.body = {
+          {Statement::Kind::If, {}, {less(block, integer(first))}, 0, 0, {}, std::move(work)}};
+      Builder out(kernel.body, {});
+      out.comment("Bring the next batch into the cache.");
+      out.when(lessEqual(integer(first), block), [&] {
+        out.intrinsic("prefetch_batch",
+                      {integer(size), (block - first) * kernel.threads + variable("thread")});
+      });
+      return;
+    }
   }
 
   static std::string scratchName(const Kernel &kernel, size_t part) {

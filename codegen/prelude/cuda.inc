@@ -31,3 +31,13 @@ template <int MASK, int N> FUSEC_INLINE void lane_spread(float *v) {
     v[i] = lane_value(v[slot], holder);
   }
 }
+
+// Asks for the i-th of the cache lines that the next step's images, of SIZE pixels, and labels lie in.
+template <int SIZE, typename Step> FUSEC_INLINE void prefetch_batch(const Step &step, int i) {
+  constexpr int lines = (SIZE + 127) / 128 + 2;
+  const int n = i / lines, line = i % lines, at = (step.index + 1) * step.feed.batch + n;
+  if (n >= step.feed.batch || at >= step.feed.samples || !step.feed.pixels) return;
+  const long long sample = step.feed.order[at];
+  if (line == lines - 1) prefetch(step.feed.labels + sample);
+  else prefetch(step.feed.pixels + sample * SIZE + imin(line * 128, SIZE - 1));
+}

@@ -83,22 +83,34 @@ void GpuEmitter::multiplyStep(const MatrixTask &task, const Point &outer, const 
 }
 
 void GpuEmitter::storeSums(const MatrixTask &task) {
+  int stage = task.stage, last = part[stage].rank - 1;
   int64_t columnTiles = task.tiling.columnTiles;
-  out.loop("i", int64_t{2} * task.tiling.rowTiles, Loop::Unrolled, [&](const Expr &i) {
-    out.loop("j", 2 * columnTiles, Loop::Unrolled, [&](const Expr &j) {
-      Expr row = task.firstRow + i * 8 + task.group;
-      Expr column = task.firstColumn + j / 2 * tileColumns + task.member * 2 + j % 2;
-      Expr inside =
-          both(less(row, integer(task.rows.size())), less(column, integer(task.columns.size())));
-      out.when(inside, [&] {
-        Point point(task.origin.begin(), task.origin.begin() + part[task.stage].rank);
-        task.rows.place(out.let("row", row, task.rows.size()), point);
-        task.columns.place(out.let("column", column, task.columns.size()), point);
-        Expr sum = load(task.sums, {(i / 2 * columnTiles + j / 2) * 4 + i % 2 * 2 + j % 2});
-        out.when(outputInRange(task.stage, point),
-                 [&] { publish(task.stage, point, finished(task.stage, point, sum)); });
+  // A lane holds neighbouring columns, which are one store where they are neighbours in memory.
+  int64_t width = storesPairs(part[stage], plan(stage)) ? 2 : 1;
+  auto forEachPlace = [&](int64_t step, TileBody body) {
+    out.loop("i", int64_t{2} * task.tiling.rowTiles, Loop::Unrolled, [&](const Expr &i) {
+      out.loop("j", 2 * columnTiles / step, Loop::Unrolled, [&](const Expr &index) {
+        Expr j = index * step, row = task.firstRow + i * 8 + task.group;
+        Expr column = task.firstColumn + j / 2 * tileColumns + task.member * 2 + j % 2;
+        out.when(both(less(row, integer(task.rows.size())), less(column, integer(task.columns.size()))), [&] {
+          Point point(task.origin.begin(), task.origin.begin() + last + 1);
+          task.rows.place(out.let("row", row, task.rows.size()), point);
+          task.columns.place(out.let("column", column, task.columns.size()), point);
+          out.when(outputInRange(stage, point), [&] {
+            body(point, load(task.sums, {(i / 2 * columnTiles + j / 2) * 4 + i % 2 * 2 + j % 2}));
+          });
+        });
       });
     });
+  };
+  // All the loads come before all the stores, which the C++ compiler could not move them past.
+  if (part[stage].stage->finish)
+    forEachPlace(1, [&](const Point &point, const Expr &sum) { out.store(sum, finished(stage, point, sum)); });
+  forEachPlace(width, [&](const Point &point, const Expr &sum) {
+    if (isOnChip(stage))
+      storeVector(onChip(stage, point), sum, width);
+    if (part.isStored(stage))
+      out.when(isFirstOwner(stage), [&] { storeVector(inBuffer(stage, point), sum, width); });
   });
 }
 

@@ -173,8 +173,7 @@ void GpuEmitter::computeTile(const TeamStage &s) {
   const std::string &tile = tiles[s.id];
   if (!s.tensor.reduces())
     return forEachOutput(s, 1, [&](const Point &point, const Expr &slot) {
-      out.when(outputInRange(s.id, point),
-               [&] { out.store(load(tile, {slot}), body(s.id, point)); });
+      out.store(load(tile, {slot}), body(s.id, point, outputInRange(s.id, point)));
     });
 
   bool argmax = s.tensor.stage->combiner == Combiner::Argmax;
@@ -201,8 +200,7 @@ void GpuEmitter::computeTile(const TeamStage &s) {
     forEachOutput(s, 1, [&](Point point, const Expr &slot) {
       for (int i = 0; i < count; ++i)
         point.push_back(s.index(s.tensor.rank + i, loops[i], loops[count + i]));
-      out.when(inRange(s.id, point, 0, s.tensor.axisCount()),
-               [&] { accumulate(s.id, point, load(tile, {slot}), load(peaks, {slot})); });
+      accumulate(s.id, point, load(tile, {slot}), load(peaks, {slot}), inRange(s.id, point, 0, s.tensor.axisCount()));
     });
   };
   descend();
@@ -232,8 +230,7 @@ void GpuEmitter::storeTile(const TeamStage &s) {
     forEachOutput(s, width, [&](const Point &point, const Expr &slot) {
       Expr value = load(tiles[s.id], {slot});
       out.when(outputInRange(s.id, point), [&] {
-        width == 1 ? out.store(place(point), value)
-                   : out.intrinsic("store_vector", {integer(width), place(point), value});
+        storeVector(place(point), value, width);
       });
     });
   };

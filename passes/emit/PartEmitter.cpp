@@ -14,6 +14,17 @@ std::string axisNames(llvm::ArrayRef<Axis> axes) {
   return text;
 }
 
+/// What follows for the indices if a condition holds, or if it does not.
+Expr indexCondition(const Expr &condition, bool holds) {
+  bool readsData = false;
+  visit(condition, [&](const Expr &e) { readsData |= e->prim == Prim::Load; });
+  if (!readsData)
+    return holds ? condition : select(condition, boolean(false), boolean(true));
+  if (holds && condition->prim == Prim::And)
+    return both(indexCondition(condition->args[0], true), indexCondition(condition->args[1], true));
+  return boolean(true);
+}
+
 } // namespace
 
 Expr flatten(llvm::ArrayRef<Expr> indices, llvm::ArrayRef<int64_t> strides) {
@@ -102,34 +113,56 @@ Bindings PartEmitter::bind(int stage, const Point &point) const {
   return bindings;
 }
 
-Expr PartEmitter::instantiate(int stage, const Expr &e, const Bindings &bindings) const {
-  if (e->prim == Prim::Var)
-    return bindings.at(e->name);
-  std::vector<Expr> args;
-  args.reserve(e->args.size());
-  for (const Expr &arg : e->args)
-    args.push_back(instantiate(stage, arg, bindings));
-  if (e->prim == Prim::Call && findFunction(e->name)->readsStep)
-    if (auto known = stepValues.find(printExpr(out.simplified(withArguments(e, args))));
-        known != stepValues.end())
-      return known->second;
-  if (e->prim != Prim::Load)
-    return args.empty() ? e : withArguments(e, std::move(args));
-
+std::pair<Expr, bool> PartEmitter::address(int stage, const Expr &e,
+                                           llvm::ArrayRef<Expr> indices) const {
   const auto &accesses = part[stage].accesses;
   auto access = llvm::find_if(accesses, [&](const Access &a) { return sameExpr(a.load, e); }) -
                 accesses.begin();
   int tensor = part.hood.operands[stage][access];
   Point point;
-  for (size_t axis = 0; axis < args.size(); ++axis)
-    point.push_back(args[axis] - bases[tensor][axis]);
+  for (size_t axis = 0; axis < indices.size(); ++axis)
+    point.push_back(indices[axis] - bases[tensor][axis]);
   if (plan(stage).fromRegister[access])
-    return inRegister(tensor, point);
-  return isOnChip(tensor) ? onChip(tensor, point) : inBuffer(tensor, point);
+    return {inRegister(tensor, point), false};
+  return {isOnChip(tensor) ? onChip(tensor, point) : inBuffer(tensor, point), true};
 }
 
-Expr PartEmitter::body(int stage, const Point &point) const {
-  return instantiate(stage, part[stage].stage->body, bind(stage, point));
+Expr PartEmitter::instantiate(int stage, const Expr &e, const Bindings &bindings,
+                              const Expr &guard) const {
+  if (e->prim == Prim::Var)
+    return bindings.at(e->name);
+  std::vector<Expr> args;
+  args.reserve(e->args.size());
+  bool lazy = request.target.cuda && (e->prim == Prim::Select || e->prim == Prim::And);
+  for (const Expr &arg : e->args) {
+    Expr within = guard;
+    if (lazy && !args.empty())
+      within = both(guard ? guard : boolean(true),
+                    substitute(indexCondition(e->args[0], args.size() == 1), bindings));
+    args.push_back(instantiate(stage, arg, bindings, within));
+  }
+  // A GPU waits for a load at the end of its branch, so guarded loads are taken out of theirs.
+  if (e->prim == Prim::Load) {
+    auto [value, inMemory] = address(stage, e, args);
+    return guard && inMemory ? out.let("loaded", select(guard, value, real(0))) : value;
+  }
+  if (e->prim == Prim::Call && e->name == "pixel" && guard)
+    return out.let("loaded", call("pixel", {args[0], args[1], select(guard, args[2], integer(0))}));
+  if (e->prim == Prim::Call && findFunction(e->name)->readsStep)
+    if (auto known = stepValues.find(printExpr(out.simplified(withArguments(e, args))));
+        known != stepValues.end())
+      return known->second;
+  return args.empty() ? e : withArguments(e, std::move(args));
+}
+
+Expr PartEmitter::body(int stage, const Point &point, const Expr &inside) const {
+  const Stage &computed = *part[stage].stage;
+  Expr guard = inside ? out.simplified(inside) : boolean(true);
+  if (isInteger(guard, 1))
+    return instantiate(stage, computed.body, bind(stage, point));
+  guard = out.let("inside", guard);
+  bool maximises = computed.combiner == Combiner::Max || computed.combiner == Combiner::Argmax;
+  return select(guard, instantiate(stage, computed.body, bind(stage, point), guard), real(maximises ? -INFINITY : 0));
 }
 
 Expr PartEmitter::operand(int stage, int access, const Point &point) const {
@@ -151,9 +184,9 @@ void PartEmitter::startAccumulating(int stage, const Expr &sum, const Expr &peak
     out.store(peak, real(-INFINITY));
 }
 
-void PartEmitter::accumulate(int stage, const Point &point, const Expr &sum, const Expr &peak) {
+void PartEmitter::accumulate(int stage, const Point &point, const Expr &sum, const Expr &peak, const Expr &inside) {
   const TensorDigest &tensor = part[stage];
-  Expr value = body(stage, point);
+  Expr value = body(stage, point, inside);
   if (tensor.stage->combiner == Combiner::Sum)
     return out.store(sum, sum + value);
   if (tensor.stage->combiner == Combiner::Max)

@@ -30,12 +30,13 @@ protected:
     return inRange(tensor, point, 0, part[tensor].rank);
   }
 
-  [[nodiscard]] Expr body(int stage, const Point &point) const;
+  /// If the point may be out of range, `inside` says whether it is not, and guards the loads.
+ [[nodiscard]] Expr body(int stage, const Point &point, const Expr &inside = {}) const;
   [[nodiscard]] Expr finished(int stage, const Point &point, const Expr &combined) const;
   [[nodiscard]] Expr operand(int stage, int access, const Point &point) const;
 
   /// Adds the body at a point to `sum`. `peak` is only for an argmax.
-  void accumulate(int stage, const Point &point, const Expr &sum, const Expr &peak);
+  void accumulate(int stage, const Point &point, const Expr &sum, const Expr &peak, const Expr &inside = {});
   void startAccumulating(int stage, const Expr &sum, const Expr &peak);
 
   [[nodiscard]] Expr onChip(int tensor, const Point &point) const;
@@ -61,7 +62,12 @@ protected:
   std::vector<Point> bases; ///< Per tensor: where its share starts.
 
 private:
-  [[nodiscard]] Expr instantiate(int stage, const Expr &e, const Bindings &bindings) const;
+  /// `guard` is set within the arm of a select: what must hold for the indices there to be valid.
+  [[nodiscard]] Expr instantiate(int stage, const Expr &e, const Bindings &bindings,
+                                 const Expr &guard = {}) const;
+  /// The load that a load of a stage becomes, and whether it reads memory.
+  [[nodiscard]] std::pair<Expr, bool> address(int stage, const Expr &e,
+                                              llvm::ArrayRef<Expr> indices) const;
   [[nodiscard]] Bindings bind(int stage, const Point &point) const;
 
   void readStepEarly();

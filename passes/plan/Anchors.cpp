@@ -76,7 +76,11 @@ std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &diges
     const Stage &stage = *tensor.stage;
     bool repeatable = !isPerSample(stage) && tensor.iterations <= smallSum;
     bool crosses =
-        llvm::any_of(tensor.readers, [&](int r) { return all[r].label != anchor.label; });
+        llvm::any_of(tensor.readers, [&](int reader) {
+      // The backward pass of a fused group recomputes the values inside it.
+      Origin asIfHere{digest[reader].stage->origin.op, stage.origin.direction};
+      return fusionLabel(program, asIfHere, level) != anchor.label;
+    });
     anchored[anchor.stage] =
         outlivesStep(stage) || anchor.recomputed.size() > mostRecomputedStages ||
         (tensor.reduces() && (!repeatable || anchor.late)) ||

@@ -17,13 +17,14 @@ struct Machine {
   double blockLatency; ///< Before a block's first results, and after its last.
   double waitLatency;  ///< Per dependent reduction.
   double perStage;     ///< Instructions, however small the stage.
-  double registerBytes;
-  int64_t transfer; ///< Floats that move together.
+  double heldElements; ///< Of a tensor, with the few others made from it, that registers hold.
+  int64_t transfer;    ///< Floats that move together.
   int mostResident;
 };
 
-constexpr Machine gpu{90, 48, 26, 12, 4000, 1200, 200, 1500, 128 * 1024, 8, 4};
-constexpr Machine cpu{8, 16, 12, 6, 8000, 100, 0, 100, 0, 32, 1};
+constexpr double paddedFloatBytes = 4.3;
+constexpr Machine gpu{90, 40, 21, 12, 4000, 1200, 200, 1500, 13000, 8, 4};
+constexpr Machine cpu{8, 16, 12, 6, 8000, 100, 0, 100, 1, 32, 1};
 
 /// Bytes moved for a box of a row-major tensor: short runs waste the rest of each transfer.
 double trafficOf(const TensorDigest &tensor, const Sizes &extents, int64_t transfer) {
@@ -43,25 +44,37 @@ double product(llvm::ArrayRef<int64_t> sizes) {
   return result;
 }
 
+/// How many products each element of a product's result and of its largest operand takes part in.
+int64_t productReuse(const Neighbourhood &hood, int stage) {
+  return hood[stage].iterations /
+         std::max({hood[stage].elements, hood[hood.operands[stage][0]].elements,
+                   hood[hood.operands[stage][1]].elements});
+}
+
 } // namespace
 
 struct Estimator::BlockLoad {
   double instructions = 0, traffic = 0, footprint = 0, exchanged = 0;
+  double held = 0; ///< Elements of the largest tensor that waits in registers.
   int clusterSums = 0;
 };
 
 Estimator::Estimator(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, const Target &target)
-    : hood(hood), duties(duties), target(target), lastReader(hood.size(), -1) {
-  std::vector<int> depth(hood.size());
+    : hood(hood), duties(duties), target(target), lastReader(hood.size(), -1), depth(hood.size()) {
+  for (int i = 0; i < hood.stageCount; ++i)
+    multiplies |= hood[i].isMatrixProduct() && productReuse(hood, i) >= 16;
   std::vector<llvm::SmallVector<int, 4>> keptBehind(hood.size());
   for (int i = 0; i < hood.stageCount; ++i) {
-    for (int operand : hood.operands[i]) {
-      depth[i] = std::max(depth[i], depth[operand] + static_cast<int>(hood[i].reduces()));
-      bool kept = operand >= hood.stageCount || duties[operand] != Duty::Recomputed ||
-                  hood[i].isMatrixProduct();
+    for (size_t a = 0; a < hood.operands[i].size(); ++a) {
+      int operand = hood.operands[i][a];
+      depth[i] = std::max(depth[i], depth[operand]);
+      // Around a large product, inputs that it does not multiply pass straight through.
+      bool kept = operand >= hood.stageCount ? !multiplies : duties[operand] != Duty::Recomputed;
+      if (kept || (a < 2 && hood[i].isMatrixProduct()))
+        lastReader[operand] = i;
       if (kept)
         keptBehind[i].push_back(operand);
-      else
+      else if (!hood[i].isMatrixProduct() || a >= 2)
         keptBehind[i].append(keptBehind[operand]);
     }
     llvm::sort(keptBehind[i]);
@@ -69,11 +82,8 @@ Estimator::Estimator(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, con
                         keptBehind[i].end());
     for (int kept : keptBehind[i])
       lastReader[kept] = i;
+    depth[i] += static_cast<int>(hood[i].reduces());
     waits = std::max(waits, depth[i]);
-    if (hood[i].isMatrixProduct() && hood[i].rank > 2 &&
-        hood[i].iterations > 32 * hood[i].elements &&
-        hood[i].elements > hood[hood.operands[i][0]].elements / 4)
-      usesRegisters = false;
   }
   for (int i = 0; i < hood.size(); ++i)
     if (i >= hood.stageCount || duties[i] == Duty::Stored)
@@ -109,33 +119,26 @@ Estimator::BlockLoad Estimator::loadOfBlock(const Partition &partition) const {
   const Machine &machine = target.cuda ? gpu : cpu;
   int64_t transfer = machine.transfer;
   BlockLoad load;
-  llvm::SmallVector<double, 64> freed(hood.stageCount);
-  double live = 0;
-  auto keep = [&](int i, const Sizes &extents) {
-    if (lastReader[i] < 0)
-      return;
-    double bytes = 4 * product(llvm::ArrayRef<int64_t>(extents).take_front(hood[i].rank));
-    live += bytes;
-    freed[lastReader[i]] += bytes;
-  };
-  for (int i = hood.stageCount; i < hood.size(); ++i) {
+  llvm::SmallVector<double, 64> change(hood.stageCount + 1); // In the bytes on chip.
+  for (int i = 0; i < hood.size(); ++i) {
     Sizes extents = partition.extents(hood, i);
-    load.traffic += trafficOf(hood[i], extents, transfer);
-    keep(i, extents);
-  }
-  for (int i = 0; i < hood.stageCount; ++i) {
-    Sizes extents = partition.extents(hood, i);
-    load.instructions += instructions(i, extents) + machine.perStage * (hood[i].reduces() ? 4 : 1);
-    if (duties[i] == Duty::Stored)
+    double elements = product(llvm::ArrayRef<int64_t>(extents).take_front(hood[i].rank));
+    bool input = i >= hood.stageCount;
+    if (input || duties[i] == Duty::Stored)
       load.traffic += trafficOf(hood[i], extents, transfer);
-    // An elementwise stage that feeds a product is held in place of what it was made from.
-    if (duties[i] == Duty::Recomputed)
-      live -= std::exchange(freed[i], 0);
-    keep(i, extents);
-    load.footprint = std::max(load.footprint, live);
-    live -= freed[i];
-    if (duties[i] == Duty::Recomputed && lastReader[i] >= 0)
-      load.instructions += 10 * product(llvm::ArrayRef<int64_t>(extents).take_front(hood[i].rank));
+    bool recomputed = !input && duties[i] == Duty::Recomputed;
+    if (target.cuda && !multiplies && !input && waits > 1 &&
+        (recomputed ? hood[i].readers.size() > 1 && hood[i].bodyCost >= 4 : lastReader[i] >= 0)) {
+      load.held = std::max(load.held, elements);
+    } else if (lastReader[i] >= 0) { // What needs only the inputs is made at once.
+      change[depth[i] == 0 ? 0 : i] += paddedFloatBytes * elements;
+      change[lastReader[i] + 1] -= paddedFloatBytes * elements;
+    }
+    if (input)
+      continue;
+    load.instructions += instructions(i, extents) + machine.perStage * (hood[i].reduces() ? 4 : 1);
+    if (recomputed && lastReader[i] >= 0) // Staging an operand.
+      load.instructions += 10 * elements;
     for (const auto &split : partition.splits)
       if (split->slices[i].axis >= hood[i].rank) {
         ++load.clusterSums;
@@ -143,6 +146,9 @@ Estimator::BlockLoad Estimator::loadOfBlock(const Partition &partition) const {
                           product(llvm::ArrayRef<int64_t>(extents).take_front(hood[i].rank));
       }
   }
+  double live = 0;
+  for (double bytes : change)
+    load.footprint = std::max(load.footprint, live += bytes);
   return load;
 }
 
@@ -156,16 +162,26 @@ void Estimator::estimate(Partition &partition) const {
   }
   load.footprint += load.exchanged;
   load.traffic += 4 * load.exchanged;
-  double spilled = load.footprint - capacity - (usesRegisters ? machine.registerBytes / 2 : 0);
-  load.traffic += 4 * std::max(0.0, spilled);
+  if (load.footprint > capacity) {
+    load.traffic += 4 * (load.footprint - capacity);
+    load.instructions *= multiplies ? 3 : 1.2;
+  }
+  // A kernel with both passes of a layer holds more tensors of that size than one with one pass.
+  double holdable = machine.heldElements * (waits > 4 ? 1 : 2.6);
+  if (load.held > holdable)
+    load.instructions *= std::min(3.0, 0.3 + load.held / holdable);
+  for (const auto &split : partition.splits) // A last, smaller share needs guards.
+    load.instructions *= split->even ? 1 : 1.15;
 
   auto blocks = static_cast<double>(partition.blocks());
   // Large clusters cannot use every multiprocessor.
   double processors = target.processors * (partition.cluster() > 2 ? 0.9 : 1.0);
   // A CPU's threads take tasks as they come free, so there only the last task is waited for.
   double waves = target.cuda ? std::ceil(blocks / processors) : blocks / processors + 0.5;
-  double resident = std::clamp(std::floor(capacity / (load.footprint + 1024)), 1.0,
-                               std::clamp(waves, 1.0, static_cast<double>(machine.mostResident)));
+  double resident =
+      std::clamp(std::floor(std::min(capacity / (load.footprint + 1024),
+                                     holdable / (load.held + 1))),
+                 1.0, std::clamp(waves, 1.0, static_cast<double>(machine.mostResident)));
   double computing = waves * load.instructions / machine.instructionsPerCycle;
   double moving = std::max({waves * load.traffic / machine.bytesPerCycle,
                             blocks * load.traffic / machine.sharedBytesPerCycle / processors,
@@ -176,7 +192,7 @@ void Estimator::estimate(Partition &partition) const {
     latency += 100.0 * partition.cluster() + 150.0 * load.clusterSums;
   // After their first round, blocks that share a multiprocessor compute while the others wait.
   double rounds = std::ceil(waves / resident);
-  double exposed = (1 + (rounds - 1) / resident) / rounds;
+  double exposed = (1 + (rounds - 1) / resident / resident) / rounds;
   partition.cycles = machine.launch + std::max(computing, moving) +
                      (std::min(computing, moving) + latency * rounds) * exposed + 60 * waves +
                      blocks;

@@ -23,9 +23,10 @@ private:
   llvm::ArrayRef<Duty> duties;
   const Target &target;
   std::vector<int> lastReader; ///< Per tensor that is kept on chip; -1 for the others.
+  std::vector<int> depth;      ///< Per tensor: the longest chain of reductions that leads to it.
   int waits = 0;               ///< The longest chain of reductions.
   double uniqueBytes = 0;
-  bool usesRegisters = true; ///< Whether values are likely to stay in registers.
+  bool multiplies = false; ///< It has a large product, whose operands must be in shared memory.
 };
 
 } // namespace fusec::planning

@@ -18,6 +18,11 @@ constexpr size_t mostGroupsPerKernel = 96;
 /// A `fuse` rule is followed unless it leaves so few owners that it is this many times slower.
 constexpr double worstSlowdownOfRule = 4;
 
+/// Sharing a kernel saves a launch, but fixes the size of the blocks and rules out clusters.
+bool needsOwnKernel(const Group &group) {
+  return group.partition.cluster() > 1 || group.partition.cycles > 8 * cyclesPerMicrosecond;
+}
+
 /// A group while it grows.
 struct Draft {
   std::vector<const Anchor *> anchors;
@@ -202,9 +207,9 @@ private:
             kernel = std::max(kernel, kernelOf[predecessor] + 1);
       auto fits = [&](int k) {
         const KernelGroups &groups = result.kernels[k];
-        bool clustered = made.group.partition.cluster() > 1 || groups[0].partition.cluster() > 1;
+        bool loner = needsOwnKernel(made.group) || needsOwnKernel(groups[0]);
         return leaders[k]->label == made.first().label && leaders[k]->late == made.first().late &&
-               groups.size() < mostGroupsPerKernel && (made.first().late || !clustered);
+               groups.size() < mostGroupsPerKernel && (made.first().late || !loner);
       };
       while (kernel < count && !fits(kernel))
         ++kernel;
@@ -215,6 +220,8 @@ private:
       kernelOf[index] = kernel;
       result.kernels[kernel].push_back(std::move(made.group));
     }
+    for (KernelGroups &groups : result.kernels) // The longest blocks start first.
+      std::ranges::stable_sort(groups, std::greater(), [](const Group &group) { return group.partition.cycles; });
   }
 
   const StageProgram &program;

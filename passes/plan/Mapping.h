@@ -28,7 +28,13 @@ int64_t warpPartials(const TensorDigest &tensor, const Schedule &schedule, const
 /// The output axes on one side of a product: see TensorDigest::sideOf.
 llvm::SmallVector<int, 4> sideAxes(const TensorDigest &tensor, int operand);
 
+/// Whether the pairs of columns of a product on tensor cores are aligned pairs in memory.
+bool storesPairs(const TensorDigest &tensor, const TensorSchedule &plan);
+
 inline int quadsPerInstruction(Precision precision) { return precision == Precision::Bf16 ? 4 : 2; }
+
+/// How a stage writes its result.
+Access ownAccess(const TensorDigest &tensor);
 
 using LaneAddresses = std::array<int64_t, warpSize>;
 

@@ -117,7 +117,7 @@ Sizes Partition::extents(const Neighbourhood &hood, int tensor) const {
 
 Split splitAlong(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, int axisClass,
                  int64_t count, bool cluster) {
-  Split split{axisClass, {}, count, cluster, std::vector<Slice>(hood.size())};
+  Split split{axisClass, {}, count, cluster, true, std::vector<Slice>(hood.size())};
   std::vector<int> neediest(hood.size(), -1); // The reader that settled each tensor's slice.
   for (int i = hood.stageCount - 1; i >= 0; --i) {
     const TensorDigest &tensor = hood[i];
@@ -166,7 +166,8 @@ std::vector<Partition> findPartitions(const Neighbourhood &hood, llvm::ArrayRef<
       auto split = std::make_shared<Split>(splitAlong(hood, duties, axisClass, count, cluster));
       if (split->conflict >= 0)
         return false;
-      split->axisName = hood[lead].axes[axis].name;
+      split->even = hood[lead].axes[axis].size % count == 0;
+ split->axisName = hood[lead].axes[axis].name;
       for (size_t i = 0; i < before; ++i) {
         if ((cluster && partitions[i].cluster() > 1) ||
             slicesAnAxisTwice(hood, partitions[i], *split))

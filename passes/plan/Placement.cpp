@@ -21,6 +21,11 @@ void visitReads(const Part &part, const Schedule &schedule, int tensor,
         visitor(reader, part[reader].accesses[a]);
 }
 
+double readCount(const Part &part, const Schedule &schedule, int reader, const Access &access) {
+  return static_cast<double>(access.inFinish ? volume(outputExtents(part, schedule, reader))
+                                             : volume(schedule.tensors[reader].extents));
+}
+
 /// Each stage runs as early as it can, so that independent stages share their barriers.
 void assignEpochs(const Part &part, Schedule &schedule) {
   for (int i = 0; i < part.stageCount(); ++i) {
@@ -46,17 +51,18 @@ void assignEpochs(const Part &part, Schedule &schedule) {
 
 double conflictsWith(const Part &part, const Schedule &schedule, int tensor, const Sizes &strides) {
   double passes = 0;
+  if (!part.isInput(tensor)) 
+    passes = static_cast<double>(volume(outputExtents(part, schedule, tensor))) * bankConflicts(laneAddresses(part, schedule, tensor, ownAccess(part[tensor]), strides));
   visitReads(part, schedule, tensor, [&](int reader, const Access &access) {
-    const Sizes &extents = schedule.tensors[reader].extents;
-    double reads = static_cast<double>(
-        access.inFinish ? volume(outputExtents(part, schedule, reader)) : volume(extents));
-    passes += reads * bankConflicts(laneAddresses(part, schedule, reader, access, strides));
+    passes += readCount(part, schedule, reader, access) *
+              bankConflicts(laneAddresses(part, schedule, reader, access, strides));
   });
   return passes;
 }
 
 /// Pads each axis, from the innermost out, where that takes away bank conflicts.
-void chooseStrides(const Part &part, Schedule &schedule, int tensor) {
+/// It grows no axis by more than one part in `room`.
+void chooseStrides(const Part &part, Schedule &schedule, int tensor, int64_t room) {
   auto extents = outputExtents(part, schedule, tensor);
   Sizes strides = denseStrides(extents);
   auto stridesWith = [&](size_t axis, int64_t stride) {
@@ -73,7 +79,7 @@ void chooseStrides(const Part &part, Schedule &schedule, int tensor) {
     if (extents[axis - 1] == 1 || (part.isInput(tensor) && unit < 4))
       continue;
     double fewest = conflictsWith(part, schedule, tensor, strides);
-    for (int64_t padding = unit; padding < warpSize && padding <= dense / 4; padding += unit) {
+    for (int64_t padding = unit; padding < warpSize && padding <= dense / room; padding += unit) {
       Sizes padded = stridesWith(axis - 1, dense + padding);
       if (double passes = conflictsWith(part, schedule, tensor, padded); passes < 0.9 * fewest) {
         fewest = passes;
@@ -110,7 +116,7 @@ void layOutSharedMemory(const Part &part, Schedule &schedule) {
 }
 
 /// The tensor in shared memory whose leaving frees much and costs little, or -1.
-int chooseEviction(const Part &part, const Schedule &schedule) {
+int chooseEviction(const Part &part, const Schedule &schedule, bool onlyIfUnused) {
   int choice = -1;
   double best = 0;
   for (int i = 0; i < part.size(); ++i) {
@@ -118,9 +124,12 @@ int chooseEviction(const Part &part, const Schedule &schedule) {
       continue;
     auto floats = static_cast<double>(schedule.tensors[i].floats);
     double reads = part.isInput(i) ? 0 : 2 * floats;
-    visitReads(part, schedule, i, [&](int reader, const Access &) {
-      reads += static_cast<double>(volume(schedule.tensors[reader].extents));
+    visitReads(part, schedule, i, [&](int reader, const Access &access) {
+      reads += readCount(part, schedule, reader, access);
     });
+    if (onlyIfUnused &&
+        (!part.isInput(i) || part[i].readers.size() > 1 || reads > 6 * floats || floats < 1024))
+      continue;
     if (double merit = floats * floats / (reads + floats); merit > best) {
       best = merit;
       choice = i;
@@ -156,14 +165,23 @@ bool flattenLargestExchange(const Part &part, Schedule &schedule) {
 } // namespace
 
 void placeValues(const Part &part, const Target &target, Schedule &schedule) {
+  for (int64_t room : {4, 24}) {
   for (int i = 0; i < part.size(); ++i)
-    chooseStrides(part, schedule, i);
+    chooseStrides(part, schedule, i, room);
+  assignEpochs(part, schedule);
+  layOutSharedMemory(part, schedule);
+  if (4 * schedule.sharedFloats <= target.sharedBytes) break;
+  }
   while (true) {
     assignEpochs(part, schedule);
     layOutSharedMemory(part, schedule);
-    if (4 * schedule.sharedFloats <= target.sharedBytes)
+    int64_t bytes = 4 * schedule.sharedFloats;
+    // A copy that is read about once is not worth a resident block.
+    bool crowds = bytes + 1024 > (target.sharedBytes + 1024) / schedule.resident;
+    int evicted = crowds ? chooseEviction(part, schedule, bytes <= target.sharedBytes) : -1;
+    if (evicted < 0 && bytes <= target.sharedBytes)
       break;
-    if (int evicted = chooseEviction(part, schedule); evicted >= 0)
+    if (evicted >= 0)
       schedule.tensors[evicted].place = part.isInput(evicted) ? Place::Global : Place::Scratch;
     else if (!flattenLargestExchange(part, schedule))
       fail("internal error: the sums of '{}' do not fit in shared memory", part[0].name);

@@ -118,9 +118,7 @@ void addLoads(const Part &part, const Schedule &schedule, int stage, int index, 
 double storePasses(const Part &part, const Schedule &schedule, int stage) {
   const TensorDigest &tensor = part[stage];
   const Mapping &mapping = schedule.tensors[stage].mapping;
-  Access own{stage};
-  for (int axis = 0; axis < tensor.rank; ++axis)
-    own.subscripts.push_back({{{axis}}});
+  Access own = ownAccess(tensor);
   auto extents = llvm::ArrayRef<int64_t>(schedule.tensors[stage].extents).take_front(tensor.rank);
   double width = mapping.kind == Mapping::Kind::Team && tensor.rank > 0
                      ? vectorWidth(own, mapping, extents.back())
@@ -184,7 +182,7 @@ ThreadWork teamWork(const Part &part, const Schedule &schedule, int stage) {
     const AxisMapping &loops = plan.mapping.axes[axis];
     points *= static_cast<double>(loops.perThread());
     outputs *= axis < tensor.rank ? static_cast<double>(loops.perThread()) : 1;
-    guard += loops.perThread() * loops.threads > plan.extents[axis] ? 0.7 : 0;
+    guard += loops.perThread() * loops.threads > plan.extents[axis] ? 1.5 : 0;
   }
   double trips = serialTrips(tensor, plan.mapping, tensor.axisCount());
   ThreadWork work;
@@ -234,7 +232,11 @@ double matrixCycles(const TensorDigest &tensor, const Schedule &schedule, const 
   auto steps = static_cast<double>(matrixSteps(tiling, extents, precision));
   double products = tiling.rowTiles * tiling.columnTiles;
   double loads = (2.0 * tiling.rowTiles + tiling.columnTiles) * quadsPerInstruction(precision);
-  double ending = products * 4 * (3 + tensor.finishCost) + 25.0 * tiling.rowTiles;
+  // Rows and columns are decoded into axes one by one. A lane's two columns fill whole sectors
+  // only as a pair.
+  int last = tensor.rank - 1;
+  bool scatters = tensor.sideOf(last) != tiling.rowOperand && extents[last] % 2 != 0;
+  double ending = products * 4 * (3 + tensor.finishCost + (scatters ? 6 : 0)) + 30.0 * (tiling.rowTiles + tiling.columnTiles);
   double throughput = static_cast<double>(tasks * schedule.resident) *
                       (steps * std::max(1.2 * loads, 2.2 * products) + ending / 3);
   double latency = static_cast<double>(ceilDiv(tasks, schedule.threads / warpSize)) *
@@ -274,6 +276,13 @@ MatrixTiling orderReduction(const TensorDigest &tensor, const Sizes &extents, Pr
 
 } // namespace
 
+Access ownAccess(const TensorDigest &tensor) {
+  Access own{-1};
+  for (int axis = 0; axis < tensor.rank; ++axis)
+    own.subscripts.push_back({{{axis}}});
+  return own;
+}
+
 Sizes denseStrides(llvm::ArrayRef<int64_t> extents) {
   Sizes strides(extents.size(), 1);
   for (size_t axis = extents.size(); axis > 1; --axis)
@@ -310,6 +319,10 @@ LaneAddresses laneAddresses(const Part &part, const Schedule &schedule, int stag
     spread(matrix ? lane / 4 : lane, spreadOver, plan.extents, coordinates);
     if (matrix)
       coordinates[mapping.matrix.quadAxis] = lane % 4;
+    if (matrix && (access.inFinish || !access.load)) { // Where the lane's results lie.
+      spread(lane / 4, sideAxes(tensor, mapping.matrix.rowOperand), plan.extents, coordinates);
+      spread(lane % 4 * 2, sideAxes(tensor, 1 - mapping.matrix.rowOperand), plan.extents, coordinates);
+    }
     for (const Field &field : fields)
       coordinates[field.axis] =
           std::min(lane >> field.shift & field.mask, field.last) * mapping.axes[field.axis].run;

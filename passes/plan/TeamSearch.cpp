@@ -13,7 +13,7 @@ namespace {
 
 constexpr int registersPerProcessor = 65536;
 /// For addresses and the values in flight within a stage.
-constexpr int workingRegisters = 36;
+constexpr int workingRegisters = 40;
 
 /// How a proposal divides what is left of each axis once the threads have theirs.
 enum class Tiling { OneRun, RunsOf1, RunsOf2, RunsOf4 };
@@ -186,8 +186,9 @@ private:
       live -= freed[i];
     }
     int threads = schedule.threads * schedule.resident;
-    int64_t spilled = peak + workingRegisters - std::min(255, registersPerProcessor / threads);
-    cycles += static_cast<double>(std::max<int64_t>(spilled, 0) * threads) / 5;
+    // The C++ compiler also keeps the values that two stages both derive.
+ int64_t spilled = peak * 4 / 3 + workingRegisters - std::min(255, registersPerProcessor / threads);
+    cycles += static_cast<double>(std::max<int64_t>(spilled, 0) * threads) / 3;
     cycles += 1500 + threads / 8.0; // Blocks start, load and drain.
     auto waves = static_cast<double>(ceilDiv(schedule.partition.blocks(), target.processors));
     schedule.cycles = cycles * std::max(1.0, waves / schedule.resident);

@@ -46,6 +46,7 @@ float fmaxf(float, float), fminf(float, float), copysignf(float, float), fmaf(fl
 
 FUSEC_INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
 FUSEC_INLINE float fast_exp(float x) { return expf(x); }
+FUSEC_INLINE void prefetch(const void * /*address*/) {}
 FUSEC_INLINE float max_nan(float a, float b) { return a > b || a != a ? a : b; }
 
 template <int N> FUSEC_HOST_HELPER void store_vector(float *to, const float *from) {
