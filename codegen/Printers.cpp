@@ -74,9 +74,7 @@ private:
   void printCudaHead() {
     line(formatted("// {} blocks of {} threads, {} of shared memory", kernel.blocks, kernel.threads,
                    formatBytes(static_cast<double>(kernel.sharedBytes))));
-    line(formatted("FUSEC_KERNEL({}, {}){}",
-                   kernel.threads,
-                   kernel.resident,
+    line(formatted("FUSEC_KERNEL({}, {}){}", kernel.threads, kernel.resident,
                    kernel.cluster > 1 ? formatted(" FUSEC_CLUSTER({})", kernel.cluster) : ""));
     std::string head = formatted("void {}(const fusec::Feed *feed, int slot", kernel.name);
     for (const std::string &argument : kernel.arguments)

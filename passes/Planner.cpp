@@ -35,7 +35,7 @@ public:
       size_t previous = (i == 0 ? fusion.kernels.size() : i) - 1;
       addKernel(fusion.kernels[i], buffersWritten(fusion.kernels[previous]));
     }
-    if (options.target.cuda && !fusion.kernels.empty() && fusion.kernels.back()[0].late )
+    if (options.target.cuda && !fusion.kernels.empty() && fusion.kernels.back()[0].late)
       addPrefetch(plan.module.kernels.back());
     if (clocks > 0)
       addBuffer({clocksBuffer, clocks, Role::Result});
@@ -72,8 +72,7 @@ private:
     auto rank = options.tuning.ranks.find(report.name);
     bool tuned = rank != options.tuning.ranks.end();
     std::vector<Schedule> candidates =
-        scheduleForGpu(part, options.target,
-                       sharesKernel ? threadsOfSharedKernel : 0, tuned);
+        scheduleForGpu(part, options.target, sharesKernel ? threadsOfSharedKernel : 0, tuned);
     report.candidates = std::max(report.candidates, static_cast<int>(candidates.size()));
     return candidates[tuned ? std::min<size_t>(rank->second, candidates.size() - 1) : 0];
   }
@@ -126,7 +125,10 @@ private:
     kernel.cluster = schedules[0].partition.cluster();
     kernel.resident = std::ranges::min(schedules, {}, &Schedule::resident).resident;
     if (groups.size() > 1) // The parts together have more blocks than each expects.
-      kernel.resident = static_cast<int>(std::clamp<int64_t>(std::min(ceilDiv(kernel.blocks, target.processors), target.sharedBytes / (kernel.sharedBytes + 1024)), 1, std::max(768 / kernel.threads, 1)));
+      kernel.resident = static_cast<int>(
+          std::clamp<int64_t>(std::min(ceilDiv(kernel.blocks, target.processors),
+                                       target.sharedBytes / (kernel.sharedBytes + 1024)),
+                              1, std::max(768 / kernel.threads, 1)));
     emitParts(parts, schedules, pending, kernel, report);
   }
 

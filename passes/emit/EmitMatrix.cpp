@@ -92,20 +92,25 @@ void GpuEmitter::storeSums(const MatrixTask &task) {
       out.loop("j", 2 * columnTiles / step, Loop::Unrolled, [&](const Expr &index) {
         Expr j = index * step, row = task.firstRow + i * 8 + task.group;
         Expr column = task.firstColumn + j / 2 * tileColumns + task.member * 2 + j % 2;
-        out.when(both(less(row, integer(task.rows.size())), less(column, integer(task.columns.size()))), [&] {
-          Point point(task.origin.begin(), task.origin.begin() + last + 1);
-          task.rows.place(out.let("row", row, task.rows.size()), point);
-          task.columns.place(out.let("column", column, task.columns.size()), point);
-          out.when(outputInRange(stage, point), [&] {
-            body(point, load(task.sums, {(i / 2 * columnTiles + j / 2) * 4 + i % 2 * 2 + j % 2}));
-          });
-        });
+        out.when(
+            both(less(row, integer(task.rows.size())), less(column, integer(task.columns.size()))),
+            [&] {
+              Point point(task.origin.begin(), task.origin.begin() + last + 1);
+              task.rows.place(out.let("row", row, task.rows.size()), point);
+              task.columns.place(out.let("column", column, task.columns.size()), point);
+              out.when(outputInRange(stage, point), [&] {
+                body(point,
+                     load(task.sums, {(i / 2 * columnTiles + j / 2) * 4 + i % 2 * 2 + j % 2}));
+              });
+            });
       });
     });
   };
   // All the loads come before all the stores, which the C++ compiler could not move them past.
   if (part[stage].stage->finish)
-    forEachPlace(1, [&](const Point &point, const Expr &sum) { out.store(sum, finished(stage, point, sum)); });
+    forEachPlace(1, [&](const Point &point, const Expr &sum) {
+      out.store(sum, finished(stage, point, sum));
+    });
   forEachPlace(width, [&](const Point &point, const Expr &sum) {
     if (isOnChip(stage))
       storeVector(onChip(stage, point), sum, width);

@@ -200,7 +200,8 @@ void GpuEmitter::computeTile(const TeamStage &s) {
     forEachOutput(s, 1, [&](Point point, const Expr &slot) {
       for (int i = 0; i < count; ++i)
         point.push_back(s.index(s.tensor.rank + i, loops[i], loops[count + i]));
-      accumulate(s.id, point, load(tile, {slot}), load(peaks, {slot}), inRange(s.id, point, 0, s.tensor.axisCount()));
+      accumulate(s.id, point, load(tile, {slot}), load(peaks, {slot}),
+                 inRange(s.id, point, 0, s.tensor.axisCount()));
     });
   };
   descend();
@@ -229,9 +230,7 @@ void GpuEmitter::storeTile(const TeamStage &s) {
   auto storeAll = [&](int64_t width, auto place) {
     forEachOutput(s, width, [&](const Point &point, const Expr &slot) {
       Expr value = load(tiles[s.id], {slot});
-      out.when(outputInRange(s.id, point), [&] {
-        storeVector(place(point), value, width);
-      });
+      out.when(outputInRange(s.id, point), [&] { storeVector(place(point), value, width); });
     });
   };
   if (isOnChip(s.id))

@@ -188,7 +188,8 @@ void GpuEmitter::emitFlat(int stage) {
 }
 
 void GpuEmitter::storeVector(const Expr &place, const Expr &first, int64_t width) {
-  width == 1 ? out.store(place, first) : out.intrinsic("store_vector", {integer(width), place, first});
+  width == 1 ? out.store(place, first)
+             : out.intrinsic("store_vector", {integer(width), place, first});
 }
 
 void GpuEmitter::sendPartial(int stage, const Point &point, const Expr &warpRow,

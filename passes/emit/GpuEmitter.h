@@ -20,7 +20,7 @@ private:
   void emitStage(int stage);
   void emitFlat(int stage);
   void collectFlat(int stage);
- void storeVector(const Expr &place, const Expr &first, int64_t width);
+  void storeVector(const Expr &place, const Expr &first, int64_t width);
   void sendPartial(int stage, const Point &point, const Expr &warpRow, const Expr &value);
   [[nodiscard]] Expr sumOfPartials(int stage, const Point &point);
 

@@ -162,7 +162,8 @@ Expr PartEmitter::body(int stage, const Point &point, const Expr &inside) const 
     return instantiate(stage, computed.body, bind(stage, point));
   guard = out.let("inside", guard);
   bool maximises = computed.combiner == Combiner::Max || computed.combiner == Combiner::Argmax;
-  return select(guard, instantiate(stage, computed.body, bind(stage, point), guard), real(maximises ? -INFINITY : 0));
+  return select(guard, instantiate(stage, computed.body, bind(stage, point), guard),
+                real(maximises ? -INFINITY : 0));
 }
 
 Expr PartEmitter::operand(int stage, int access, const Point &point) const {
@@ -184,7 +185,8 @@ void PartEmitter::startAccumulating(int stage, const Expr &sum, const Expr &peak
     out.store(peak, real(-INFINITY));
 }
 
-void PartEmitter::accumulate(int stage, const Point &point, const Expr &sum, const Expr &peak, const Expr &inside) {
+void PartEmitter::accumulate(int stage, const Point &point, const Expr &sum, const Expr &peak,
+                             const Expr &inside) {
   const TensorDigest &tensor = part[stage];
   Expr value = body(stage, point, inside);
   if (tensor.stage->combiner == Combiner::Sum)

@@ -31,12 +31,13 @@ protected:
   }
 
   /// If the point may be out of range, `inside` says whether it is not, and guards the loads.
- [[nodiscard]] Expr body(int stage, const Point &point, const Expr &inside = {}) const;
+  [[nodiscard]] Expr body(int stage, const Point &point, const Expr &inside = {}) const;
   [[nodiscard]] Expr finished(int stage, const Point &point, const Expr &combined) const;
   [[nodiscard]] Expr operand(int stage, int access, const Point &point) const;
 
   /// Adds the body at a point to `sum`. `peak` is only for an argmax.
-  void accumulate(int stage, const Point &point, const Expr &sum, const Expr &peak, const Expr &inside = {});
+  void accumulate(int stage, const Point &point, const Expr &sum, const Expr &peak,
+                  const Expr &inside = {});
   void startAccumulating(int stage, const Expr &sum, const Expr &peak);
 
   [[nodiscard]] Expr onChip(int tensor, const Point &point) const;

@@ -75,8 +75,7 @@ std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &diges
 
     const Stage &stage = *tensor.stage;
     bool repeatable = !isPerSample(stage) && tensor.iterations <= smallSum;
-    bool crosses =
-        llvm::any_of(tensor.readers, [&](int reader) {
+    bool crosses = llvm::any_of(tensor.readers, [&](int reader) {
       // The backward pass of a fused group recomputes the values inside it.
       Origin asIfHere{digest[reader].stage->origin.op, stage.origin.direction};
       return fusionLabel(program, asIfHere, level) != anchor.label;
@@ -88,7 +87,15 @@ std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &diges
     if (anchored[anchor.stage])
       anchors.push_back(anchor);
   }
-  std::ranges::stable_partition(anchors, [](const Anchor &anchor) { return !anchor.late; });
+  // A final sum over the batch would tie its group to another partition, so it waits its turn.
+  std::ranges::stable_sort(anchors, {}, [&](const Anchor &anchor) {
+    const TensorDigest &tensor = digest[anchor.stage];
+    return anchor.late ? 2
+           : tensor.readers.empty() && !isPerSample(*tensor.stage) &&
+                   tensor.stage->origin.direction == Direction::Backward
+               ? 1
+               : 0;
+  });
   return anchors;
 }
 

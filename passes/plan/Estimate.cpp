@@ -175,13 +175,14 @@ void Estimator::estimate(Partition &partition) const {
 
   auto blocks = static_cast<double>(partition.blocks());
   // Large clusters cannot use every multiprocessor.
-  double processors = target.processors * (partition.cluster() > 2 ? 0.9 : 1.0);
+  double processors = target.processors * (partition.cluster() > 4   ? 0.9
+                                           : partition.cluster() > 2 ? 0.97
+                                                                     : 1.0);
   // A CPU's threads take tasks as they come free, so there only the last task is waited for.
   double waves = target.cuda ? std::ceil(blocks / processors) : blocks / processors + 0.5;
-  double resident =
-      std::clamp(std::floor(std::min(capacity / (load.footprint + 1024),
-                                     holdable / (load.held + 1))),
-                 1.0, std::clamp(waves, 1.0, static_cast<double>(machine.mostResident)));
+  double resident = std::clamp(
+      std::floor(std::min(capacity / (load.footprint + 1024), holdable / (load.held + 1))), 1.0,
+      std::clamp(waves, 1.0, static_cast<double>(machine.mostResident)));
   double computing = waves * load.instructions / machine.instructionsPerCycle;
   double moving = std::max({waves * load.traffic / machine.bytesPerCycle,
                             blocks * load.traffic / machine.sharedBytesPerCycle / processors,
@@ -190,12 +191,14 @@ void Estimator::estimate(Partition &partition) const {
   double latency = machine.blockLatency + machine.waitLatency * waits;
   if (partition.cluster() > 1)
     latency += 100.0 * partition.cluster() + 150.0 * load.clusterSums;
+  // A long chain of stages computes while its later inputs arrive.
   // After their first round, blocks that share a multiprocessor compute while the others wait.
   double rounds = std::ceil(waves / resident);
   double exposed = (1 + (rounds - 1) / resident / resident) / rounds;
-  partition.cycles = machine.launch + std::max(computing, moving) +
-                     (std::min(computing, moving) + latency * rounds) * exposed + 60 * waves +
-                     blocks;
+  partition.cycles =
+      machine.launch + std::max(computing, moving) +
+      (std::min(computing, moving) * (waits > 4 ? 0.4 : 1) + latency * rounds) * exposed +
+      60 * waves + blocks;
   partition.resident = static_cast<int>(resident);
 }
 

@@ -221,7 +221,8 @@ private:
       result.kernels[kernel].push_back(std::move(made.group));
     }
     for (KernelGroups &groups : result.kernels) // The longest blocks start first.
-      std::ranges::stable_sort(groups, std::greater(), [](const Group &group) { return group.partition.cycles; });
+      std::ranges::stable_sort(groups, std::greater(),
+                               [](const Group &group) { return group.partition.cycles; });
   }
 
   const StageProgram &program;

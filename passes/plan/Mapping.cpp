@@ -130,8 +130,8 @@ llvm::SmallVector<int, 4> sideAxes(const TensorDigest &tensor, int operand) {
 
 bool storesPairs(const TensorDigest &tensor, const TensorSchedule &plan) {
   int last = tensor.rank - 1;
-  return tensor.sideOf(last) == 1 - plan.mapping.matrix.rowOperand && tensor.axes[last].size % 2 == 0 &&
-         plan.extents[last] % 2 == 0;
+  return tensor.sideOf(last) == 1 - plan.mapping.matrix.rowOperand &&
+         tensor.axes[last].size % 2 == 0 && plan.extents[last] % 2 == 0;
 }
 
 bool staysInThread(const Part &part, const Schedule &schedule, int stage, int access) {

@@ -167,7 +167,7 @@ std::vector<Partition> findPartitions(const Neighbourhood &hood, llvm::ArrayRef<
       if (split->conflict >= 0)
         return false;
       split->even = hood[lead].axes[axis].size % count == 0;
- split->axisName = hood[lead].axes[axis].name;
+      split->axisName = hood[lead].axes[axis].name;
       for (size_t i = 0; i < before; ++i) {
         if ((cluster && partitions[i].cluster() > 1) ||
             slicesAnAxisTwice(hood, partitions[i], *split))

@@ -19,8 +19,8 @@ struct Split {
   int64_t count = 1;
   /// The shares are the blocks of a cluster, which can add up their partial sums.
   bool cluster = false;
-  bool even = true; ///< All shares have one size.
- std::vector<Slice> slices; ///< Per tensor of the neighbourhood.
+  bool even = true;          ///< All shares have one size.
+  std::vector<Slice> slices; ///< Per tensor of the neighbourhood.
   /// If it is not legal: a stage that needs what another share computes.
   int conflict = -1;
 };

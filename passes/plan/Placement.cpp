@@ -51,8 +51,9 @@ void assignEpochs(const Part &part, Schedule &schedule) {
 
 double conflictsWith(const Part &part, const Schedule &schedule, int tensor, const Sizes &strides) {
   double passes = 0;
-  if (!part.isInput(tensor)) 
-    passes = static_cast<double>(volume(outputExtents(part, schedule, tensor))) * bankConflicts(laneAddresses(part, schedule, tensor, ownAccess(part[tensor]), strides));
+  if (!part.isInput(tensor))
+    passes = static_cast<double>(volume(outputExtents(part, schedule, tensor))) *
+             bankConflicts(laneAddresses(part, schedule, tensor, ownAccess(part[tensor]), strides));
   visitReads(part, schedule, tensor, [&](int reader, const Access &access) {
     passes += readCount(part, schedule, reader, access) *
               bankConflicts(laneAddresses(part, schedule, reader, access, strides));
@@ -166,11 +167,12 @@ bool flattenLargestExchange(const Part &part, Schedule &schedule) {
 
 void placeValues(const Part &part, const Target &target, Schedule &schedule) {
   for (int64_t room : {4, 24}) {
-  for (int i = 0; i < part.size(); ++i)
-    chooseStrides(part, schedule, i, room);
-  assignEpochs(part, schedule);
-  layOutSharedMemory(part, schedule);
-  if (4 * schedule.sharedFloats <= target.sharedBytes) break;
+    for (int i = 0; i < part.size(); ++i)
+      chooseStrides(part, schedule, i, room);
+    assignEpochs(part, schedule);
+    layOutSharedMemory(part, schedule);
+    if (4 * schedule.sharedFloats <= target.sharedBytes)
+      break;
   }
   while (true) {
     assignEpochs(part, schedule);

@@ -236,7 +236,8 @@ double matrixCycles(const TensorDigest &tensor, const Schedule &schedule, const 
   // only as a pair.
   int last = tensor.rank - 1;
   bool scatters = tensor.sideOf(last) != tiling.rowOperand && extents[last] % 2 != 0;
-  double ending = products * 4 * (3 + tensor.finishCost + (scatters ? 6 : 0)) + 30.0 * (tiling.rowTiles + tiling.columnTiles);
+  double ending = products * 4 * (3 + tensor.finishCost + (scatters ? 6 : 0)) +
+                  30.0 * (tiling.rowTiles + tiling.columnTiles);
   double throughput = static_cast<double>(tasks * schedule.resident) *
                       (steps * std::max(1.2 * loads, 2.2 * products) + ending / 3);
   double latency = static_cast<double>(ceilDiv(tasks, schedule.threads / warpSize)) *
@@ -321,7 +322,8 @@ LaneAddresses laneAddresses(const Part &part, const Schedule &schedule, int stag
       coordinates[mapping.matrix.quadAxis] = lane % 4;
     if (matrix && (access.inFinish || !access.load)) { // Where the lane's results lie.
       spread(lane / 4, sideAxes(tensor, mapping.matrix.rowOperand), plan.extents, coordinates);
-      spread(lane % 4 * 2, sideAxes(tensor, 1 - mapping.matrix.rowOperand), plan.extents, coordinates);
+      spread(lane % 4 * 2, sideAxes(tensor, 1 - mapping.matrix.rowOperand), plan.extents,
+             coordinates);
     }
     for (const Field &field : fields)
       coordinates[field.axis] =

@@ -187,7 +187,8 @@ private:
     }
     int threads = schedule.threads * schedule.resident;
     // The C++ compiler also keeps the values that two stages both derive.
- int64_t spilled = peak * 4 / 3 + workingRegisters - std::min(255, registersPerProcessor / threads);
+    int64_t spilled =
+        peak * 4 / 3 + workingRegisters - std::min(255, registersPerProcessor / threads);
     cycles += static_cast<double>(std::max<int64_t>(spilled, 0) * threads) / 3;
     cycles += 1500 + threads / 8.0; // Blocks start, load and drain.
     auto waves = static_cast<double>(ceilDiv(schedule.partition.blocks(), target.processors));
