@@ -9,23 +9,29 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <deque>
+#include <optional>
 
 namespace fusec {
 namespace {
 
 using namespace planning;
-int knob(const char *n, int d) { return getenv(n) ? atoi(getenv(n)) : d; }
 
 /// The block size of a kernel whose parts run side by side.
 constexpr int threadsOfSharedKernel = 256;
 constexpr int64_t bufferAlignment = 64;
+constexpr size_t mostPhases = 6;
+/// 1 asks for the opposite of what the planner would do about one kernel for many steps.
+constexpr const char *persistentChoice = "persistent";
 
 /// Schedules the kernels one by one, and collects the buffers that they need.
 class Assembler {
 public:
-  Assembler(const StageProgram &program, const Digest &digest, const PlanOptions &options)
-      : digest(digest), program(program), options(options), reporter(program, digest) {
+  Assembler(const StageProgram &program, const Digest &digest, const PlanOptions &options,
+            std::optional<Constraints> persistent = {})
+      : digest(digest), program(program), options(options), persistent(persistent),
+        reporter(program, digest) {
     plan.module.target = options.target;
+    plan.module.persistent = persistent.has_value();
     for (const Source &source : program.sources)
       addBuffer({source.name, elementCount(source.shape), source.role, source.storage});
   }
@@ -62,17 +68,32 @@ private:
     return written;
   }
 
-  Schedule schedulePart(const Part &part, bool sharesKernel, KernelReport &report) const {
+  [[nodiscard]] Constraints constraintsOf(const KernelGroups &groups, const Group &group) const {
+    if (groups.size() == 1)
+      return persistent.value_or(Constraints{});
+    if (!persistent)
+      return {threadsOfSharedKernel, 1};
+    // The parts of a phase share out the blocks by their work.
+    auto work = [&](const Group &of) {
+      int64_t iterations = 0;
+      for (int stage : of.stages)
+        iterations += digest[stage].iterations;
+      return iterations;
+    };
+    int64_t total = 0;
+    for (const Group &other : groups)
+      total += work(other);
+    int64_t spare = persistent->mostBlocks - 2 * static_cast<int64_t>(groups.size() + 1);
+    return {persistent->threads, 1, 2 + std::max<int64_t>(spare, 0) * work(group) / total};
+  }
+
+  Schedule schedulePart(const Part &part, const Constraints &constraints,
+                        KernelReport &report) const {
     if (!options.target.cuda)
       return scheduleForCpu(part, options.target);
-    if (int r = knob("RANK", 0)) {
-      auto c = scheduleForGpu(part, options.target, sharesKernel ? 256 : 0, true);
-      return c[std::min<size_t>(r, c.size() - 1)];
-    }
     auto rank = options.tuning.ranks.find(report.name);
     bool tuned = rank != options.tuning.ranks.end();
-    std::vector<Schedule> candidates =
-        scheduleForGpu(part, options.target, sharesKernel ? threadsOfSharedKernel : 0, tuned);
+    std::vector<Schedule> candidates = scheduleForGpu(part, options.target, constraints, tuned);
     report.candidates = std::max(report.candidates, static_cast<int>(candidates.size()));
     return candidates[tuned ? std::min<size_t>(rank->second, candidates.size() - 1) : 0];
   }
@@ -109,7 +130,7 @@ private:
     for (const Group &group : groups) {
       const Part &part = parts.emplace_back(digest, group, target);
       const Schedule &schedule =
-          schedules.emplace_back(schedulePart(part, groups.size() > 1, report));
+          schedules.emplace_back(schedulePart(part, constraintsOf(groups, group), report));
       reporter.describePart(group, part, schedule, target.cuda, report);
       report.estimatedMicroseconds =
           std::max(report.estimatedMicroseconds, schedule.cycles / cyclesPerMicrosecond);
@@ -124,7 +145,7 @@ private:
     kernel.threads = schedules[0].threads;
     kernel.cluster = schedules[0].partition.cluster();
     kernel.resident = std::ranges::min(schedules, {}, &Schedule::resident).resident;
-    if (groups.size() > 1) // The parts together have more blocks than each expects.
+    if (groups.size() > 1 && !persistent) // The parts together have more blocks than each expects.
       kernel.resident = static_cast<int>(
           std::clamp<int64_t>(std::min(ceilDiv(kernel.blocks, target.processors),
                                        target.sharedBytes / (kernel.sharedBytes + 1024)),
@@ -211,6 +232,7 @@ private:
   const Digest &digest;
   const StageProgram &program;
   const PlanOptions &options;
+  std::optional<Constraints> persistent; ///< What all kernels share, to be phases of one.
   Reporter reporter;
   Plan plan;
   std::set<std::string> known;
@@ -218,10 +240,28 @@ private:
   int64_t clocks = 0;
 };
 
+/// What the kernels of a plan would have to share as phases of one, if they are few and short.
+std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Module &module) {
+  if (module.target.arch < 90 || module.kernels.size() > mostPhases || module.kernels.size() < 2 ||
+      !fusion.kernels.back()[0].late)
+    return {};
+  Constraints shared{0, 1, module.target.processors};
+  for (size_t i = 0; i < module.kernels.size(); ++i) {
+    const Kernel &kernel = module.kernels[i];
+    if (!fusion.kernels[i][0].late && kernel.blocks > module.target.processors)
+      return {};
+    shared.threads = std::max(shared.threads, kernel.threads);
+    shared.cluster = std::max(shared.cluster, kernel.cluster);
+  }
+  shared.mostBlocks -=
+      shared.mostBlocks % (shared.cluster > 2 ? 4 * shared.cluster : shared.cluster);
+  return shared;
+}
+
 } // namespace
 
 const std::vector<TuningChoice> &tuningChoices() {
-  static const std::vector<TuningChoice> choices;
+  static const std::vector<TuningChoice> choices{{persistentChoice, 2}};
   return choices;
 }
 
@@ -231,7 +271,20 @@ Plan planKernels(StageProgram program, const PlanOptions &options) {
   splitSums(program, options.target);
   Digest digest(program);
   Fusion fusion = fuseStages(program, digest, options.fuse, options.target);
-  return Assembler(program, digest, options).run(fusion);
+  Plan plan = Assembler(program, digest, options).run(fusion);
+
+  auto choice = options.tuning.choices.find(persistentChoice);
+  bool wanted = choice != options.tuning.choices.end() && choice->second == 1;
+  auto shared = wanted && options.fuse == FuseLevel::All && !options.stageClocks
+                    ? persistentConstraints(fusion, plan.module)
+                    : std::nullopt;
+  if (!shared)
+    return plan;
+  Plan phased = Assembler(program, digest, options, shared).run(fusion);
+  bool fits = llvm::all_of(phased.module.kernels, [&](const Kernel &kernel) {
+    return kernel.blocks <= shared->mostBlocks;
+  });
+  return fits ? phased : plan;
 }
 
 } // namespace fusec

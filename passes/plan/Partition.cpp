@@ -164,8 +164,11 @@ std::vector<Partition> findPartitions(const Neighbourhood &hood, llvm::ArrayRef<
     size_t before = partitions.size();
     auto extend = [&](int64_t count, bool cluster) {
       auto split = std::make_shared<Split>(splitAlong(hood, duties, axisClass, count, cluster));
-      if (split->conflict >= 0)
-        return false;
+      bool sums = false;
+      for (int i = 0; i < hood.stageCount; ++i)
+        sums |= split->slices[i].axis >= hood[i].rank;
+      if (split->conflict >= 0 || (cluster && !sums))
+        return;
       split->even = hood[lead].axes[axis].size % count == 0;
       split->axisName = hood[lead].axes[axis].name;
       for (size_t i = 0; i < before; ++i) {
@@ -177,14 +180,13 @@ std::vector<Partition> findPartitions(const Neighbourhood &hood, llvm::ArrayRef<
         estimator.estimate(extended);
         partitions.push_back(std::move(extended));
       }
-      return true;
     };
     int64_t size = hood[lead].axes[axis].size;
-    bool independent = false;
+
     if (axis < hood[lead].rank)
       for (int64_t count : shareCounts(size))
-        independent |= extend(count, false);
-    for (int count = 2; !independent && count <= target.maxCluster && count <= size; count *= 2)
+        extend(count, false);
+    for (int count = 2; count <= target.maxCluster && count <= size; count *= 2)
       extend(count, true);
     prune(partitions);
   }

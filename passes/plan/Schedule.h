@@ -94,9 +94,16 @@ struct Schedule {
   double cycles = 0;
 };
 
-/// Candidate schedules, fastest first by estimate. `threads` is 0 to let each choose its own.
-std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target, int threads,
-                                     bool explore);
+/// What a part has to agree on with the others of its kernel, or of a persistent kernel.
+struct Constraints {
+  int threads = 0; ///< 0 lets it choose.
+  int cluster = 0; ///< The one size of cluster that it may use; 0 for any.
+  int64_t mostBlocks = INT64_MAX;
+};
+
+/// The schedule that the cost model chooses and, with `explore`, others for a tuner to try.
+std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
+                                     const Constraints &constraints, bool explore);
 
 Schedule scheduleForCpu(const Part &part, const Target &target);
 

@@ -365,12 +365,16 @@ private:
 
 } // namespace
 
-std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target, int threads,
-                                     bool explore) {
+std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
+                                     const Constraints &constraints, bool explore) {
+  int threads = constraints.threads;
   std::vector<Partition> partitions = findPartitions(part.hood, part.duties, target);
-  if (threads != 0) // It shares its kernel, and a kernel has one size of cluster.
-    std::erase_if(partitions, [](const Partition &partition) { return partition.cluster() > 1; });
-  partitions.resize(std::min<size_t>(partitions.size(), explore ? 4 : 1));
+  std::erase_if(partitions, [&](const Partition &partition) {
+    return partition.blocks() > constraints.mostBlocks ||
+           (constraints.cluster != 0 && partition.cluster() > 1 &&
+            partition.cluster() != constraints.cluster);
+  });
+  partitions.resize(std::min<size_t>(partitions.size(), explore ? 5 : 1));
   std::vector<Schedule> schedules;
   auto keep = [&](Schedule schedule) {
     placeValues(part, target, schedule);
@@ -382,7 +386,7 @@ std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target, int
     keep(search.run());
     if (!explore)
       break;
-    for (const Team &team : search.runnersUp(&partition == partitions.data() ? 11 : 3))
+    for (const Team &team : search.runnersUp(&partition == partitions.data() ? 5 : 1))
       keep(TeamSearch(part, target, partition, threads).run(&team));
     for (int size : {256, 512})
       keep(TeamSearch(part, target, partition, threads != 0 ? threads : size).run());
