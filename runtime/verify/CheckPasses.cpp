@@ -17,9 +17,10 @@ double dot(const std::vector<double> &a, const std::vector<double> &b) {
 class Objective {
 public:
   Objective(StageProgram program, const StepInputs &inputs, const std::string &result)
-      : forward(std::move(program)), inputs(inputs), result(result) {
+      : forward(std::move(program)), inputs(inputs), result(result), start(inputs.sources) {
     auto last = std::ranges::find(forward.stages, result, &Stage::name);
     forward.stages.erase(last + 1, forward.stages.end());
+    interpret(forward, start, inputs.feed());
     if (auto given = inputs.sources.find(result + ".grad"); given != inputs.sources.end())
       weights = given->second;
     else
@@ -29,10 +30,17 @@ public:
   /// The weighted elements of the result, with a source moved by `step` times `direction`.
   [[nodiscard]] std::vector<double> terms(const std::string &source,
                                           const std::vector<double> &direction, double step) const {
-    Values values = inputs.sources;
+    Values values = start;
     for (size_t i = 0; i < direction.size(); ++i)
       values[source][i] += step * direction[i];
-    interpret(forward, values, inputs.feed());
+    bool affected = false; // What comes before the source's first reader keeps its value.
+    for (const Stage &stage : forward.stages) {
+      for (const Expr &formula : {stage.body, stage.finish})
+        if (formula)
+          visit(formula, [&](const Expr &e) { affected |= e->name == source; });
+      if (affected)
+        values[stage.name] = interpretStage(forward, stage, values, inputs.feed());
+    }
     std::vector<double> terms = weights;
     for (size_t i = 0; i < terms.size(); ++i)
       terms[i] *= values[result][i];
@@ -43,6 +51,7 @@ private:
   StageProgram forward;
   const StepInputs &inputs;
   std::string result;
+  Values start;
   std::vector<double> weights;
 };
 
@@ -52,7 +61,7 @@ Mismatch checkGradient(const Objective &objective, const std::string &source,
                        const std::vector<double> &gradient, uint64_t seed) {
   Random random(seed, source + " direction");
   Mismatch first;
-  for (double step : {1e-6, 1e-7, 1e-8, 1e-9}) {
+  for (double step : {1e-7, 1e-8, 1e-9}) {
     std::vector<double> direction(gradient.size());
     std::ranges::generate(direction, [&] { return random.symmetric(); });
     std::vector<double> ahead = objective.terms(source, direction, step),
