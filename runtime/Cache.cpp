@@ -14,6 +14,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 namespace fusec {
@@ -48,6 +49,17 @@ void makePrivateFolder(const fs::path &folder) {
     fail("{} belongs to another user", folder.string());
   if ((status.st_mode & 0077) != 0 && chmod(folder.c_str(), status.st_mode & 0700) != 0)
     fail("cannot make {} private: {}", folder.string(), std::strerror(errno));
+}
+
+bool isOwnFile(const std::string &path) {
+  struct stat status = {};
+  return lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) && status.st_uid == geteuid();
+}
+
+/// Home folders on clusters are often mounted noexec, where dlopen fails.
+bool allowsExecution(const std::string &folder) {
+  struct statvfs mount = {};
+  return statvfs(folder.c_str(), &mount) != 0 || (mount.f_flag & ST_NOEXEC) == 0;
 }
 
 struct Item {
@@ -124,7 +136,7 @@ struct Cache::State {
   const Workspace &ownFolder() {
     std::lock_guard lock(mutex);
     try {
-      if (!workspace && problem.empty())
+      if (!workspace && problem.empty() && allowsExecution(folder))
         workspace.emplace(folder);
     } catch (const Error &error) {
       giveUp(error);
@@ -179,7 +191,8 @@ std::optional<std::string> Cache::find(const Key &key) {
   std::string name = nameOf(key), entry;
   if (std::lock_guard lock(state->mutex); state->unsaved.contains(name))
     return state->unsaved.at(name);
-  if (!state->isReadable)
+  // The folder may have been open to others before it was made private.
+  if (!state->isReadable || !isOwnFile(state->pathOf(name)))
     return std::nullopt;
   try {
     entry = readFile(state->pathOf(name));

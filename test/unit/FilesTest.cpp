@@ -7,6 +7,7 @@
 #include <thread>
 
 #include <sys/resource.h>
+#include <unistd.h>
 
 namespace fusec::datatest {
 namespace {
@@ -124,6 +125,17 @@ TEST(Cache, IsPrivate) {
   fs::permissions(folder.path(), fs::perms::all);
   Cache cache(folder.path(), 1000);
   EXPECT_EQ(fs::status(folder.path()).permissions(), fs::perms::owner_all);
+}
+
+TEST(Cache, DistrustsAnotherUsersFiles) {
+  Folder folder;
+  Cache cache(folder.path(), 1000);
+  cache.store({"k"}, "planted");
+  if (chown(fs::directory_iterator(folder.path())->path().c_str(), geteuid() + 1, -1) != 0)
+    GTEST_SKIP() << "only root can give a file away";
+  EXPECT_FALSE(cache.find({"k"}));
+  ASSERT_EQ(chown(folder.path().c_str(), geteuid() + 1, -1), 0);
+  EXPECT_THAT(Cache(folder.path(), 1000).problem(), HasSubstr("belongs to another user"));
 }
 
 TEST(Cache, DropsTheLeastRecentlyUsed) {
