@@ -5,6 +5,9 @@ function(fusec_skipped_test name reason)
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped")
 endfunction()
 
+# Keeps what the tests compile out of the user's cache.
+set(test_cache XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache)
+
 add_subdirectory(host)
 add_subdirectory(lit)
 add_subdirectory(random)
@@ -23,4 +26,8 @@ if(NOT sources)
 endif()
 add_executable(fusec-tests ${sources})
 target_link_libraries(fusec-tests PRIVATE fusec_host fusec_cuda_headers GTest::gmock GTest::gtest_main)
-add_test(NAME unit COMMAND fusec-tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+foreach(shard 0 1 2 3) # So that ctest can run them side by side.
+  add_test(NAME unit-${shard} COMMAND fusec-tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(unit-${shard} PROPERTIES ENVIRONMENT
+                       "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard};${test_cache}")
+endforeach()
