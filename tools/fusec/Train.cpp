@@ -236,7 +236,7 @@ void Run::report(double compileSeconds, const ChosenTuning &tuning) {
                       {"kernel_timer", times.method},
                       {"kernels", kernelsJson(plan.module, times, trainer.step().code())},
                       {"explain", explanationJson(model, trainer.planned())}};
-  if (*flags.stageTimes) {
+  if (*flags.stageTimes && plan.module.target.cuda) {
     std::vector<double> clocks = trainer.stageClocks();
     printStageTimes(plan, clocks);
     result["stages"] = stageTimesJson(plan, clocks);
@@ -320,6 +320,10 @@ int trainCommand(const Invocation &invocation) {
   if (flags.source.given())
     options.source = readSource(*flags.source);
   OpenedDevice device = flags.device.open(invocation);
+  if (options.stageClocks && !device.device->target.cuda) {
+    printNote("--stage-times needs a GPU; on the CPU, --fuse none times each operator");
+    options.stageClocks = false;
+  }
   options.fuse = model.fuse;
   options.precision = device.precision;
   return train(flags, model, device, std::move(options), parseSeconds);
