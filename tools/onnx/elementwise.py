@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import TensorProto
 from values import Call, Pending, Tensor, listed, number, require
 
-Operand = Tensor | np.ndarray
+Operand: TypeAlias = Tensor | np.ndarray
 
 BUILT_IN = {
     name: name.lower() + "({})"

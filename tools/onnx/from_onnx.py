@@ -108,7 +108,7 @@ class Importer:
             last := inputs[node.input[-1]], "shape"
         ):
             dtype = getattr(last, "dtype", np.float32)
-            inputs[node.input[-1]] = np.broadcast_to(np.zeros((), dtype), last.shape)
+            inputs[node.input[-1]] = np.broadcast_to(np.zeros((), dtype), np.shape(last))
         if not all(isinstance(value, np.ndarray) for value in inputs.values()):
             return False
         if node.op_type == "Identity":

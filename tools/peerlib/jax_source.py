@@ -90,7 +90,8 @@ class Translation:
         for name, node in reversed(self.nodes.items()):
             if uses[name] or node.op == "stored":
                 uses.update(node.inputs)
-        init, forward, code = [], [], {}
+        init, forward = [], []
+        code: dict[str, str] = {}
         for index, (name, node) in enumerate(self.nodes.items()):
             if node.op == "stored":
                 init.append(self.declaration(name, node))

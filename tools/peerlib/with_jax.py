@@ -31,7 +31,7 @@ def linear(x: Any, weight: Any) -> Any:
 
 def pool(x: Any, kernel: int, stride: int, padding: int, kind: str) -> Any:
     if kernel == stride and padding == 0:  # XLA's gradient of a window's maximum is slow.
-        n, c, rows, columns = *x.shape[:2], x.shape[2] // kernel, x.shape[3] // kernel
+        (n, c), rows, columns = x.shape[:2], x.shape[2] // kernel, x.shape[3] // kernel
         tiles = x[:, :, : rows * kernel, : columns * kernel]
         return getattr(tiles.reshape(n, c, rows, kernel, columns, kernel), kind)((3, 5))
     start, combine = (-math.inf, jax.lax.max) if kind == "max" else (0.0, jax.lax.add)
