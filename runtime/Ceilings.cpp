@@ -15,7 +15,7 @@ struct Sizes {
     constexpr int64_t mib = 1 << 20;
     int64_t unit = blocks * threads * (target.cuda ? 4 : 64);
     auto floats = [&](int64_t bytes) { return std::max<int64_t>(bytes / 4 / unit, 1) * unit; };
-    large = floats(std::clamp(8 * cacheBytes, 64 * mib, (target.cuda ? 512 : 128) * mib));
+    large = floats(std::clamp(8 * cacheBytes, 64 * mib, (target.cuda ? 512 : 256) * mib));
     small = floats(target.cuda ? cacheBytes / 4 : std::min(cacheBytes / 4, 4 * mib));
     passes = std::max<int64_t>(large / small, 1);
   }

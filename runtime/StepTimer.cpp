@@ -84,11 +84,12 @@ StepTimer::StepTimer(Device &device, const Plan &plan, std::unique_ptr<Executabl
     : device(device), samples(samples), batch(batch), steps(stepsToLoad(device, plan, seconds)),
       step(device, plan.module, {steps, nullptr, std::move(executable)}) {
   initializeTensors(step, 0);
-  double first = run(1);
-  if (!device.isDiscrete() && first < seconds * 1e6)
-    first = run(1); // The first one also mapped the memory.
-  if (!device.isDiscrete())
-    steps = static_cast<int>(std::clamp<double>(seconds * 1e6 / first, 1, steps));
+  // Fewer steps would not all come from a GPU's graphs, so there the estimate has to be far off.
+  double first = run(1), allowed = seconds * 1e6 * (device.isDiscrete() ? 10 : 1);
+  for (int retry = 0; retry < 2 && steps > 1 && first * steps > allowed; ++retry)
+    first = std::min(first, run(1));
+  if (first * steps > allowed)
+    steps = static_cast<int>(std::max(seconds * 1e6 / first, 1.0));
 }
 
 double StepTimer::run(int count) {

@@ -4,6 +4,7 @@
     tools/peers.py study.json --html study.html                # after fusec bench --json
     tools/peers.py models/sprint.cnn --json s.json --peers jax # runs fusec bench first
 
+With a model, other options go to fusec bench.
 By default JAX runs every configuration, and the others each mode at the study's own size.
 """
 
@@ -30,7 +31,9 @@ AXES = ["mode", "batch", "channels"]
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
     add = parser.add_argument
     add("study", type=Path, help="the JSON of fusec bench, or a .cnn file")

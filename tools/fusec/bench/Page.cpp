@@ -5,7 +5,7 @@ namespace fusec::bench {
 
 constexpr const char *style = R"(
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #f6f8fa; margin: 0 }
-main { max-width: 920px; margin: auto; padding: 8px 20px 40px }
+main { max-width: 1040px; margin: auto; padding: 8px 20px 40px }
 h1 { overflow-wrap: anywhere }
 h2 { margin-top: 1.8em }
 svg, .table { display: block; margin: 12px 0; border: 1px solid #d8dee4; border-radius: 6px }
@@ -13,9 +13,9 @@ svg { width: 100%; height: auto }
 .table { overflow: auto; max-height: 80vh; background: #fff }
 table { border-collapse: collapse; width: 100%; font-size: 13px; font-variant-numeric: tabular-nums }
 th { position: sticky; top: 0; background: #eaeef2 }
-th, td { padding: 3px 8px; text-align: left }
+th, td { padding: 3px 8px; text-align: left; white-space: nowrap }
 tr:nth-child(odd) td { background: #f6f8fa }
-.r { text-align: right; white-space: nowrap }
+.r { text-align: right }
 p { color: #59636e; font-size: 13px; margin: 4px 0 }
 summary { cursor: pointer; font-size: 13px }
 )";
@@ -73,7 +73,7 @@ std::string renderPage(const Study &study) {
   body += section(summaryTable(study));
   body += section("Speed-ups", speedUps,
                   "Medians over rounds in which the plans take turns. Black lines are 95% "
-                  "confidence intervals, and ~ marks a speed-up whose interval holds 1.");
+                  "confidence intervals, and a speed-up in parentheses is within the noise.");
   body += section("Scaling", scalingPlot(study, true) + scalingPlot(study, false));
   body += section("Timelines", timelinePlot(study),
                   "A step's time differs from the sum: there are gaps between kernels, and on "

@@ -1,4 +1,5 @@
 // The study's plots, as SVG with no script and no outside resource.
+#include "tools/fusec/Terminal.h"
 #include "tools/fusec/bench/Render.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -232,13 +233,13 @@ std::string speedUpGrid(const Study &study, const std::string &over) {
     return Study::speedUp(study.find(one, system), study.find(one, over));
   };
   double most = 2;
-  int cells = 0;
+  int cells = 0; // That speedUpPlot() does not show.
   for (const Run &run : study.runs)
     if (std::optional<Interval> speedUp = speedUpAt(run); speedUp && run.system == system) {
       most = std::max(most, speedUp->median);
-      ++cells;
+      cells += study.isFeatured(run) ? 0 : 1;
     }
-  if (cells < 2 || system == over)
+  if (cells == 0 || system == over)
     return "";
 
   std::vector<std::string> modes = distinct(study.runs, &Run::mode);
@@ -355,7 +356,7 @@ std::string timelinePlot(const Study &study) {
       start += kernel.microseconds;
     }
     svg.text(x(start) + 6, tops[i] + 12,
-             formatted("{:.1f} µs in {}", start, runs[i]->kernels.size()));
+             formatted("{:.1f} µs, {}", start, counted(std::ssize(runs[i]->kernels), "kernel")));
   }
   double y = tops.back() + 42;
   std::vector<std::pair<std::string, const char *>> phases;

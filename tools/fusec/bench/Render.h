@@ -20,7 +20,7 @@ Table peersTable(const Study &study);
 Table tritonTable(const Study &study);
 /// Geometric means and worst cases over all configurations.
 Table summaryTable(const Study &study);
-/// "6.21", after a "~" if it is within the noise of 1; "-" for none.
+/// "6.21", in parentheses if it is within the noise of 1; "-" for none.
 std::string formatSpeedUp(const std::optional<Interval> &speedUp);
 
 std::string renderCsv(const Study &study);

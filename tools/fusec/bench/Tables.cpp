@@ -74,7 +74,8 @@ std::string csvSpeedUp(const std::optional<Interval> &speedUp) {
 } // namespace
 
 std::string formatSpeedUp(const std::optional<Interval> &speedUp) {
-  return speedUp ? formatted("{}{:.2f}", speedUp->contains(1) ? "~" : "", speedUp->median) : "-";
+  std::string number = speedUp ? formatted("{:.2f}", speedUp->median) : "-";
+  return speedUp && speedUp->contains(1) ? "(" + number + ")" : number;
 }
 
 Table runsTable(const Study &study) {
@@ -83,7 +84,7 @@ Table runsTable(const Study &study) {
               {headings(study, {"fuse", "kernels", "forward us", "step us", "95% CI", "epoch ms",
                                 "GB/s", "memory", "x mode 0", "x unfused"})},
               {"x mode 0: the speed-up over mode 0, unfused. x unfused: over the same mode, "
-               "unfused. ~: within the noise."}};
+               "unfused. In parentheses: within the noise."}};
   bool anyCached = false;
   for (const Run &run : study.runs) {
     if (!run.ok()) {
@@ -143,8 +144,8 @@ Table accuracyTable(const Study &study) {
 Table peersTable(const Study &study) {
   Table table{"Peers",
               "lrrlrrrrrrrr",
-              {headings(study, {"system", "step us", "95% CI", "fusec is", "compile s", "memory",
-                                "lines", "epochs", "accuracy"})},
+              {headings(study, {"system", "step us", "95% CI", "fusec's speed-up", "compile s",
+                                "memory", "lines", "epochs", "accuracy"})},
               {"The peers may use TF32, and neither shuffle nor augment. Compile times are of "
                "compilations that ran side by side, or came from a cache."}};
   auto add = [&](const Run &run, const std::string &speedUp) {
@@ -162,7 +163,7 @@ Table peersTable(const Study &study) {
       if (own.ok() && !std::exchange(listed, true))
         add(own, "");
       if (peer.ok()) {
-        add(peer, own.ok() ? formatSpeedUp(Study::speedUp(&own, &peer)) + "x" : "-");
+        add(peer, formatSpeedUp(Study::speedUp(own.ok() ? &own : nullptr, &peer)));
       } else {
         table.rows.push_back(rowOf(peer, {describeSystem(peer.system), "failed"}));
         noteFailure(study, peer, table);
