@@ -96,6 +96,14 @@ std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &diges
                ? 1
                : 0;
   });
+  // Of an operator's gradients the product goes first, so that the bias's can join it.
+  for (size_t i = 1; i < anchors.size(); ++i) {
+    const TensorDigest &first = digest[anchors[i - 1].stage], &second = digest[anchors[i].stage];
+    if (!anchors[i].late && second.isMatrixProduct() && !first.contraction && first.reduces() &&
+        first.stage->origin == second.stage->origin &&
+        !llvm::is_contained(anchors[i].inputs, anchors[i - 1].stage))
+      std::swap(anchors[i - 1], anchors[i]);
+  }
   return anchors;
 }
 

@@ -2,6 +2,7 @@
 
 #include "ir/Index.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace fusec::planning {
@@ -42,6 +43,19 @@ double product(llvm::ArrayRef<int64_t> sizes) {
   for (int64_t size : sizes)
     result *= static_cast<double>(size);
   return result;
+}
+
+int chainOfLargeReductions(const Neighbourhood &hood) {
+  int64_t largest = 0;
+  for (int i = 0; i < hood.stageCount; ++i)
+    largest = std::max(largest, hood[i].elements);
+  std::vector<int> length(hood.size());
+  for (int i = 0; i < hood.stageCount; ++i) {
+    for (int operand : hood.operands[i])
+      length[i] = std::max(length[i], length[operand]);
+    length[i] += hood[i].reduces() && 8 * hood[i].iterations >= largest ? 1 : 0;
+  }
+  return *std::ranges::max_element(length);
 }
 
 /// How many products each element of a product's result and of its largest operand takes part in.
@@ -85,6 +99,7 @@ Estimator::Estimator(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, con
     depth[i] += static_cast<int>(hood[i].reduces());
     waits = std::max(waits, depth[i]);
   }
+  longChain = chainOfLargeReductions(hood) > 3;
   for (int i = 0; i < hood.size(); ++i)
     if (i >= hood.stageCount || duties[i] == Duty::Stored)
       uniqueBytes += 4.0 * static_cast<double>(hood[i].elements);
@@ -167,7 +182,7 @@ void Estimator::estimate(Partition &partition) const {
     load.instructions *= multiplies ? 3 : 1.2;
   }
   // A kernel with both passes of a layer holds more tensors of that size than one with one pass.
-  double holdable = machine.heldElements * (waits > 4 ? 1 : 2.6);
+  double holdable = machine.heldElements * (longChain ? 1 : 2.6);
   if (load.held > holdable)
     load.instructions *= std::min(3.0, 0.3 + load.held / holdable);
   for (const auto &split : partition.splits) // A last, smaller share needs guards.
@@ -175,9 +190,7 @@ void Estimator::estimate(Partition &partition) const {
 
   auto blocks = static_cast<double>(partition.blocks());
   // Large clusters cannot use every multiprocessor.
-  double processors = target.processors * (partition.cluster() > 4   ? 0.9
-                                           : partition.cluster() > 2 ? 0.97
-                                                                     : 1.0);
+  double processors = target.processors * (partition.cluster() > 2 ? 0.9 : 1.0);
   // A CPU's threads take tasks as they come free, so there only the last task is waited for.
   double waves = target.cuda ? std::ceil(blocks / processors) : blocks / processors + 0.5;
   double resident = std::clamp(
@@ -197,7 +210,7 @@ void Estimator::estimate(Partition &partition) const {
   double exposed = (1 + (rounds - 1) / resident / resident) / rounds;
   partition.cycles =
       machine.launch + std::max(computing, moving) +
-      (std::min(computing, moving) * (waits > 4 ? 0.4 : 1) + latency * rounds) * exposed +
+      (std::min(computing, moving) * (longChain ? 0.4 : 1) + latency * rounds) * exposed +
       60 * waves + blocks;
   partition.resident = static_cast<int>(resident);
 }

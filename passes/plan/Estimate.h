@@ -26,6 +26,7 @@ private:
   std::vector<int> depth;      ///< Per tensor: the longest chain of reductions that leads to it.
   int waits = 0;               ///< The longest chain of reductions.
   double uniqueBytes = 0;
+  bool longChain = false;  ///< It holds more than one pass of one layer.
   bool multiplies = false; ///< It has a large product, whose operands must be in shared memory.
 };
 

@@ -27,14 +27,17 @@ void spread(int64_t index, llvm::ArrayRef<int> axes, const Sizes &extents, Sizes
   }
 }
 
-/// Passes through the cache for global memory: one per 128 bytes, more for many short pieces.
-double cacheLines(const LaneAddresses &addresses) {
-  double lines = 1;
-  for (int lane = 1; lane < warpSize; ++lane)
-    lines += addresses[lane] / 32 != addresses[lane - 1] / 32 ? 1
-             : addresses[lane] / 8 != addresses[lane - 1] / 8 ? 0.2
-                                                              : 0;
-  return lines;
+/// Sectors of 32 bytes that a warp moves to or from L2. Shared memory leaves L1 too small to count
+/// on.
+double sectorsTouched(LaneAddresses addresses, int64_t width) {
+  llvm::sort(addresses);
+  double floats = static_cast<double>(width), pieces = 1;
+  for (int lane = 1; lane < warpSize; ++lane) {
+    int64_t gap = addresses[lane] - addresses[lane - 1];
+    floats += static_cast<double>(gap > 8 ? width : gap);
+    pieces += gap > 8 ? 1 : 0;
+  }
+  return floats / 8 + 0.9 * pieces;
 }
 
 /// How many times the loops that are not unrolled repeat the unrolled code.
@@ -92,8 +95,9 @@ void addLoads(const Part &part, const Schedule &schedule, int stage, int index, 
   const TensorSchedule &read = schedule.tensors[operand];
   if (read.place == Place::Global) {
     work.instructions += 2 * count;
-    work.memoryPasses += count * cacheLines(laneAddresses(part, schedule, stage, access,
-                                                          globalStrides(part[operand])));
+    work.memoryPasses +=
+        count * sectorsTouched(
+                    laneAddresses(part, schedule, stage, access, globalStrides(part[operand])), 1);
     work.waiting += globalLatency *
                     std::ceil(count / (mapping.kind == Mapping::Kind::Team ? 32 : 4)) /
                     static_cast<double>(part[stage].accesses.size());
@@ -124,8 +128,9 @@ double storePasses(const Part &part, const Schedule &schedule, int stage) {
                      ? vectorWidth(own, mapping, extents.back())
                      : 1;
   double passes = 0;
-  if (part.isStored(stage)) // Stores go through to L2, piece by piece.
-    passes += 2 * cacheLines(laneAddresses(part, schedule, stage, own, globalStrides(tensor)));
+  if (part.isStored(stage))
+    passes += 1.5 * sectorsTouched(laneAddresses(part, schedule, stage, own, globalStrides(tensor)),
+                                   static_cast<int64_t>(width));
   if (schedule.tensors[stage].place == Place::Shared)
     passes += bankConflicts(laneAddresses(part, schedule, stage, own, denseStrides(extents)));
   return passes / width;
@@ -238,8 +243,11 @@ double matrixCycles(const TensorDigest &tensor, const Schedule &schedule, const 
   bool scatters = tensor.sideOf(last) != tiling.rowOperand && extents[last] % 2 != 0;
   double ending = products * 4 * (3 + tensor.finishCost + (scatters ? 6 : 0)) +
                   30.0 * (tiling.rowTiles + tiling.columnTiles);
-  double throughput = static_cast<double>(tasks * schedule.resident) *
-                      (steps * std::max(1.2 * loads, 2.2 * products) + ending / 3);
+  // Each of a multiprocessor's four schedulers has its own tensor core.
+  auto resident = static_cast<double>(tasks * schedule.resident);
+  double throughput =
+      steps * std::max(1.3 * loads * resident, 8 * products * std::ceil(resident / 4)) +
+      resident * ending / 3;
   double latency = static_cast<double>(ceilDiv(tasks, schedule.threads / warpSize)) *
                    (steps * (2 * loads + 9 * products + 12) + 2 * ending);
   return std::max(throughput, latency) + 0.25 * std::min(throughput, latency) + barrierCycles;
@@ -250,7 +258,8 @@ MatrixTiling orderReduction(const TensorDigest &tensor, const Sizes &extents, Pr
   constexpr int64_t mostUnrolledQuads = 36;
   MatrixTiling best;
   int64_t fewest = INT64_MAX;
-  for (int quadAxis = tensor.rank; quadAxis < tensor.axisCount(); ++quadAxis) {
+  // Among equals the innermost axis wins: lanes that differ in it lie in different banks.
+  for (int quadAxis = tensor.axisCount() - 1; quadAxis >= tensor.rank; --quadAxis) {
     MatrixTiling tiling;
     tiling.quadAxis = quadAxis;
     tiling.innerAxes = {quadAxis};
@@ -258,7 +267,7 @@ MatrixTiling orderReduction(const TensorDigest &tensor, const Sizes &extents, Pr
       if (axis != quadAxis)
         tiling.outerAxes.push_back(axis);
     while (true) {
-      // Lanes that differ in the last axis of a tensor do not conflict, and need no padding.
+
       int64_t score =
           matrixSteps(tiling, extents, precision) * (extents[quadAxis] % 4 == 0 ? 16 : 17);
       if (score < fewest) {

@@ -73,7 +73,8 @@ int total(const Counts &counts) {
 
 class TeamSearch {
 public:
-  TeamSearch(const Part &part, const Target &target, const Partition &partition, int threads)
+  TeamSearch(const Part &part, const Target &target, const Partition &partition, int threads,
+             llvm::ArrayRef<int> uncopied)
       : part(part), target(target), freeThreads(threads == 0), settled(part.stageCount()) {
     best.partition = partition;
     best.tensors.resize(part.size());
@@ -83,6 +84,8 @@ public:
         best.tensors[i].crossesCluster |= split->slices[i].axis >= part[i].rank;
     }
     chooseCopies();
+    for (int input : uncopied)
+      best.tensors[input].place = Place::Global;
     setThreads(best, threads != 0 ? threads : partition.resident > 1 ? 256 : 512);
   }
 
@@ -363,6 +366,17 @@ private:
   std::vector<std::pair<double, Team>> firstTeams;
 };
 
+std::vector<int> copiesThatDoNotFit(const Part &part, const Target &target,
+                                    const Schedule &schedule) {
+  Schedule placed = schedule;
+  placeValues(part, target, placed);
+  std::vector<int> inputs;
+  for (int i = part.stageCount(); i < part.size(); ++i)
+    if (placed.tensors[i].place != schedule.tensors[i].place)
+      inputs.push_back(i);
+  return inputs;
+}
+
 } // namespace
 
 std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
@@ -382,14 +396,20 @@ std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
       schedules.push_back(std::move(schedule));
   };
   for (const Partition &partition : partitions) {
-    TeamSearch search(part, target, partition, threads);
-    keep(search.run());
+    std::optional<TeamSearch> search(std::in_place, part, target, partition, threads,
+                                     llvm::ArrayRef<int>());
+    Schedule schedule = search->run();
+    std::vector<int> uncopied = copiesThatDoNotFit(part, target, schedule);
+    if (!uncopied.empty()) // Other lanes may suit global memory better.
+      schedule = search.emplace(part, target, partition, threads, uncopied).run();
+    keep(std::move(schedule));
     if (!explore)
       break;
-    for (const Team &team : search.runnersUp(&partition == partitions.data() ? 5 : 1))
-      keep(TeamSearch(part, target, partition, threads).run(&team));
+    for (const Team &team : search->runnersUp(&partition == partitions.data() ? 5 : 1))
+      keep(TeamSearch(part, target, partition, threads, uncopied).run(&team));
     for (int size : {256, 512})
-      keep(TeamSearch(part, target, partition, threads != 0 ? threads : size).run());
+      if (threads == 0)
+        keep(TeamSearch(part, target, partition, size, uncopied).run());
   }
   return schedules;
 }
