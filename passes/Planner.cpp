@@ -174,6 +174,8 @@ private:
       out.when(lessEqual(integer(first), block), [&] {
         out.intrinsic("prefetch_batch",
                       {integer(size), (block - first) * kernel.threads + variable("thread")});
+        if (kernel.overlapsPrevious)
+          out.intrinsic("await_previous_kernel");
       });
       return;
     }
@@ -268,6 +270,7 @@ const std::vector<TuningChoice> &tuningChoices() {
 Plan planKernels(StageProgram program, const PlanOptions &options) {
   isolateUpdates(program);
   inlineWithinOperators(program);
+  snapshotOldValues(program);
   splitSums(program, options.target);
   Digest digest(program);
   Fusion fusion = fuseStages(program, digest, options.fuse, options.target);

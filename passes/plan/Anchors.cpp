@@ -8,7 +8,7 @@ namespace fusec::planning {
 namespace {
 
 /// A sum over the batch that is this small is cheaper to repeat in every block than to launch.
-constexpr int64_t smallSum = 8192;
+constexpr int64_t smallSum = 65536;
 constexpr size_t mostRecomputedStages = 48;
 
 void sortUnique(std::vector<int> &ids) {
@@ -46,13 +46,11 @@ int fusionLabel(const StageProgram &program, const Origin &origin, FuseLevel lev
 std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &digest,
                                 FuseLevel level) {
   std::vector<Anchor> all(digest.stageCount);
-  for (int id = digest.stageCount - 1; id >= 0; --id) {
+  std::vector<bool> late = findLateStages(digest);
+  for (int id = 0; id < digest.stageCount; ++id) {
     const Stage &stage = program.stages[id];
-    const auto &readers = digest[id].readers;
     all[id].stage = id;
-    all[id].late = !stage.updates.empty() ||
-                   (!isPerSample(stage) && stage.role == Role::Temporary &&
-                    llvm::all_of(readers, [&](int reader) { return all[reader].late; }));
+    all[id].late = late[id];
     Origin origin = all[id].late ? Origin{stage.origin.op, Direction::Update} : stage.origin;
     all[id].label = fusionLabel(program, origin, level);
   }

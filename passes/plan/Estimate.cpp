@@ -24,7 +24,7 @@ struct Machine {
 };
 
 constexpr double paddedFloatBytes = 4.3;
-constexpr Machine gpu{90, 40, 21, 12, 4000, 1200, 200, 1500, 13000, 8, 4};
+constexpr Machine gpu{90, 40, 21, 12, launchCycles, 1200, 200, 1500, 13000, 8, 4};
 constexpr Machine cpu{8, 16, 12, 6, 8000, 100, 0, 100, 1, 32, 1};
 
 /// Bytes moved for a box of a row-major tensor: short runs waste the rest of each transfer.

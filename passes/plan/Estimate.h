@@ -6,6 +6,7 @@
 namespace fusec::planning {
 
 constexpr double cyclesPerMicrosecond = 1750;
+constexpr double launchCycles = 4000; ///< On a GPU, with the ramp up and down.
 
 class Estimator {
 public:

@@ -23,6 +23,10 @@ bool needsOwnKernel(const Group &group) {
   return group.partition.cluster() > 1 || group.partition.cycles > 8 * cyclesPerMicrosecond;
 }
 
+bool spreadsBatchOverCluster(const Group &group) {
+  return llvm::any_of(group.partition.splits, [](const auto &split) { return split->cluster && split->axisName == "n"; });
+}
+
 /// A group while it grows.
 struct Draft {
   std::vector<const Anchor *> anchors;
@@ -154,7 +158,10 @@ private:
       double apart = to.group.partition.cycles + alone.group.partition.cycles;
       bool ordered = !ruleOf(anchor).empty() && before.contains(index);
       double gain = apart * (ordered ? worstSlowdownOfRule : 1) - merged.group.partition.cycles;
-      if (gain > bestGain) {
+      // The layers that follow will want their owners by sample again, so the launch is not saved.
+      if (spreadsBatchOverCluster(merged.group) && !spreadsBatchOverCluster(to.group) && !anchor.late)
+        gain -= launchCycles;
+if (gain > bestGain) {
         bestGain = gain;
         best = std::move(merged);
         owner[anchor.stage] = index;

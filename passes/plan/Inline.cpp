@@ -41,6 +41,33 @@ Bindings bindAxes(const Shape &shape, const std::vector<Expr> &indices) {
   return bindings;
 }
 
+/// Per tensor: the longest chain of reductions that leads to it.
+std::vector<int> reductionDepths(const Digest &digest) {
+  std::vector<int> depths(digest.size());
+  for (int id = 0; id < digest.stageCount; ++id) {
+    for (const Access &access : digest[id].accesses)
+      depths[id] = std::max(depths[id], depths[access.tensor]);
+    depths[id] += digest[id].reduces() ? 1 : 0;
+  }
+  return depths;
+}
+
+/// Whether a stage, such as an activation's slope, is better computed long before it is read,
+/// because one tensor then waits in place of several.
+bool savesWaiting(const Digest &digest, const std::vector<int> &depths, int id,
+                  const Stage &stage) {
+  constexpr int longWait = 4;
+  const TensorDigest &tensor = digest[id];
+  std::set<std::string> sameSize;
+  visitLoads(stage, [&](const Expr &e) {
+    if (digest[digest.ids.at(e->name)].elements == tensor.elements)
+      sameSize.insert(e->name);
+  });
+  return sameSize.size() > 1 && arithmeticCost(stage.body) > 1 &&
+         llvm::all_of(tensor.readers,
+                      [&](int reader) { return depths[reader] >= depths[id] + longWait; });
+}
+
 bool paysToInline(const Digest &digest, int id, bool repeatCheap) {
   const TensorDigest &tensor = digest[id];
   const Stage &stage = *tensor.stage;
@@ -86,6 +113,7 @@ bool readsInPlace(const TensorDigest &reader, const TensorDigest &producer, int 
 
 void inlineStages(StageProgram &program, StagePredicate mayVanish, bool repeatCheap) {
   Digest digest(program);
+  std::vector<int> depths = reductionDepths(digest);
   std::map<std::string, const Stage *> inlined;
   for (int id = 0; id < digest.stageCount; ++id) {
     Stage &stage = program.stages[id];
@@ -96,7 +124,7 @@ void inlineStages(StageProgram &program, StagePredicate mayVanish, bool repeatCh
       return substitute(found->second->body, bindAxes(found->second->shape, e->args));
     });
     if (stage.combiner == Combiner::None && !stage.finish && mayVanish(stage) &&
-        paysToInline(digest, id, repeatCheap))
+        paysToInline(digest, id, repeatCheap) && !savesWaiting(digest, depths, id, stage))
       inlined[stage.name] = &stage;
   }
   std::erase_if(program.stages, [&](const Stage &stage) { return inlined.contains(stage.name); });

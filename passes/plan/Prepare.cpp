@@ -6,6 +6,7 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <optional>
+#include <set>
 
 namespace fusec::planning {
 namespace {
@@ -100,6 +101,54 @@ void splitSums(StageProgram &program, const Target &target) {
     auto split = chooseSplit(digest[id], target);
     if (split && split->chunk < stage.reduction[split->axis].size)
       stages.push_back(takePartialSums(stage, *split, freshName(stage.name + ".part", digest)));
+    stages.push_back(std::move(stage));
+  }
+  program.stages = std::move(stages);
+}
+
+std::vector<bool> findLateStages(const Digest &digest) {
+  std::vector<bool> late(digest.stageCount);
+  for (int id = digest.stageCount - 1; id >= 0; --id) {
+    const Stage &stage = *digest[id].stage;
+    late[id] = !stage.updates.empty() ||
+               (!isPerSample(stage) && stage.role == Role::Temporary &&
+                llvm::all_of(digest[id].readers, [&](int reader) { return late[reader]; }));
+  }
+  return late;
+}
+
+void snapshotOldValues(StageProgram &program) {
+  Digest digest(program);
+  std::vector<bool> late = findLateStages(digest);
+  std::set<std::string> updated;
+  for (const Stage &stage : program.stages)
+    updated.insert(stage.updates);
+  std::vector<Stage> stages;
+  std::map<std::string, std::string> snapshots;
+  for (int id = 0; id < digest.stageCount; ++id) {
+    Stage stage = program.stages[id];
+    auto redirect = [&](const Expr &e) {
+      if (e->prim != Prim::Load || !updated.contains(e->name) || e->name == stage.updates)
+        return e;
+      auto [snapshot, added] = snapshots.try_emplace(e->name, freshName(e->name + ".old", digest));
+      if (added) { // A result is stored by a kernel before the updates.
+        const Shape &shape = digest[digest.ids.at(e->name)].axes;
+        stages.push_back({snapshot->second,
+                          shape,
+                          {},
+                          Combiner::None,
+                          load(e->name, ownIndices(shape)),
+                          {},
+                          Role::Result,
+                          {},
+                          stage.origin});
+      }
+      return load(snapshot->second, e->args);
+    };
+    // An optimizer reads only its own tensors, before it writes them.
+    for (Expr *e : {&stage.body, &stage.finish})
+      if (*e && late[id] && stage.origin.direction != Direction::Update)
+        *e = rewrite(*e, redirect);
     stages.push_back(std::move(stage));
   }
   program.stages = std::move(stages);

@@ -1,8 +1,8 @@
 // Rewrites of the stage level that fusion relies on.
 #pragma once
 
-#include "ir/Stage.h"
 #include "ir/Target.h"
+#include "passes/plan/Digest.h"
 
 namespace fusec::planning {
 
@@ -12,6 +12,12 @@ void splitSums(StageProgram &program, const Target &target);
 
 /// Leaves in-place updates with no readers but other updates, so that they can all come last.
 void isolateUpdates(StageProgram &program);
+
+/// Per stage: whether it only serves the update of parameters and statistics.
+std::vector<bool> findLateStages(const Digest &digest);
+
+/// Updates run side by side, so one that reads what another overwrites is given a copy of it.
+void snapshotOldValues(StageProgram &program);
 
 /// Whether a stage has a value per sample, or per chunk of samples.
 bool isPerSample(const Stage &stage);
