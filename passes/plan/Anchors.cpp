@@ -55,6 +55,7 @@ std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &diges
     all[id].label = fusionLabel(program, origin, level);
   }
 
+  std::set<std::string> updated = updatedSources(program);
   std::vector<bool> anchored(digest.size(), true);
   std::vector<Anchor> anchors;
   for (Anchor &anchor : all) {
@@ -78,8 +79,13 @@ std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &diges
       Origin asIfHere{digest[reader].stage->origin.op, stage.origin.direction};
       return fusionLabel(program, asIfHere, level) != anchor.label;
     });
+    // An update cannot recompute a value from a parameter that is being overwritten beside it.
+    bool perishes = !anchor.late &&
+                    llvm::any_of(tensor.readers, [&](int reader) { return late[reader]; }) &&
+                    llvm::any_of(anchor.inputs,
+                                 [&](int input) { return updated.contains(digest[input].name); });
     anchored[anchor.stage] =
-        outlivesStep(stage) || anchor.recomputed.size() > mostRecomputedStages ||
+        outlivesStep(stage) || perishes || anchor.recomputed.size() > mostRecomputedStages ||
         (tensor.reduces() && (!repeatable || anchor.late)) ||
         (stage.boundary && ((crosses && isPerSample(stage)) || paysToKeep(digest, anchor)));
     if (anchored[anchor.stage])

@@ -24,7 +24,8 @@ bool needsOwnKernel(const Group &group) {
 }
 
 bool spreadsBatchOverCluster(const Group &group) {
-  return llvm::any_of(group.partition.splits, [](const auto &split) { return split->cluster && split->axisName == "n"; });
+  return llvm::any_of(group.partition.splits,
+                      [](const auto &split) { return split->cluster && split->axisName == "n"; });
 }
 
 /// A group while it grows.
@@ -159,9 +160,10 @@ private:
       bool ordered = !ruleOf(anchor).empty() && before.contains(index);
       double gain = apart * (ordered ? worstSlowdownOfRule : 1) - merged.group.partition.cycles;
       // The layers that follow will want their owners by sample again, so the launch is not saved.
-      if (spreadsBatchOverCluster(merged.group) && !spreadsBatchOverCluster(to.group) && !anchor.late)
+      if (spreadsBatchOverCluster(merged.group) && !spreadsBatchOverCluster(to.group) &&
+          !anchor.late)
         gain -= launchCycles;
-if (gain > bestGain) {
+      if (gain > bestGain) {
         bestGain = gain;
         best = std::move(merged);
         owner[anchor.stage] = index;

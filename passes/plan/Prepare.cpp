@@ -117,12 +117,17 @@ std::vector<bool> findLateStages(const Digest &digest) {
   return late;
 }
 
-void snapshotOldValues(StageProgram &program) {
-  Digest digest(program);
-  std::vector<bool> late = findLateStages(digest);
+std::set<std::string> updatedSources(const StageProgram &program) {
   std::set<std::string> updated;
   for (const Stage &stage : program.stages)
     updated.insert(stage.updates);
+  return updated;
+}
+
+void snapshotOldValues(StageProgram &program) {
+  Digest digest(program);
+  std::vector<bool> late = findLateStages(digest);
+  std::set<std::string> updated = updatedSources(program);
   std::vector<Stage> stages;
   std::map<std::string, std::string> snapshots;
   for (int id = 0; id < digest.stageCount; ++id) {

@@ -4,6 +4,8 @@
 #include "ir/Target.h"
 #include "passes/plan/Digest.h"
 
+#include <set>
+
 namespace fusec::planning {
 
 /// Splits each sum that would leave the device idle, or that no owner of samples could take part
@@ -15,6 +17,8 @@ void isolateUpdates(StageProgram &program);
 
 /// Per stage: whether it only serves the update of parameters and statistics.
 std::vector<bool> findLateStages(const Digest &digest);
+
+std::set<std::string> updatedSources(const StageProgram &program);
 
 /// Updates run side by side, so one that reads what another overwrites is given a copy of it.
 void snapshotOldValues(StageProgram &program);
