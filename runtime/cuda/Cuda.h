@@ -5,6 +5,7 @@
 #include "ir/Target.h"
 
 #include <string>
+#include <vector>
 
 namespace fusec {
 
@@ -13,12 +14,16 @@ std::string describeDriver();
 std::string describeNvrtc();
 std::string describeCupti();
 
-struct Cubin {
-  std::string image;
-  bool cached = false;
+/// Copies of the source, each with the same line numbers and some of its kernels. They depend on
+/// nothing but the source.
+std::vector<std::string> shardSource(const std::string &source);
+
+struct Cubins {
+  std::vector<std::string> images; ///< One for each shard.
+  bool cached = false;             ///< All of them.
 };
 
 /// Compiles for target.arch through the user's cache. It needs NVRTC, but no driver.
-Cubin compileCuda(const std::string &source, const Target &target);
+Cubins compileCuda(const std::string &source, const Target &target);
 
 } // namespace fusec

@@ -25,9 +25,9 @@ public:
   std::unique_ptr<Executable> compile(const Module &module, const std::string &source) override {
     Target native = module.target;
     native.arch = nativeArch;
-    Cubin cubin = compileCuda(source, native);
-    std::unique_ptr<Executable> executable = loadCubin(queue, module, cubin.image);
-    executable->cached = cubin.cached;
+    Cubins cubins = compileCuda(source, native);
+    std::unique_ptr<Executable> executable = loadCubins(queue, module, cubins.images);
+    executable->cached = cubins.cached;
     return executable;
   }
 

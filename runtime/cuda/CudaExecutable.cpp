@@ -1,4 +1,4 @@
-// A loaded CUBIN: launches, replay from graphs of many steps, and kernel times.
+// Loaded CUBINs: launches, replay from graphs of many steps, and kernel times.
 #include "runtime/Host.h"
 #include "runtime/Timing.h"
 #include "runtime/cuda/Cupti.h"
@@ -21,7 +21,8 @@ bool isSet(const char *variable) {
 
 class CudaExecutable : public Executable {
 public:
-  CudaExecutable(const CudaQueue &queue, const Module &module, const std::string &image);
+  CudaExecutable(const CudaQueue &queue, const Module &module,
+                 const std::vector<std::string> &images);
   ~CudaExecutable() override {
     driver.CtxSetCurrent(queue.context.get());
     driver.StreamSynchronize(stream);
@@ -63,7 +64,7 @@ private:
   CudaQueue queue;
   const Driver &driver;
   CUstream stream;
-  Owned<CUmodule> code;
+  std::vector<Owned<CUmodule>> shards;
   std::vector<Entry> entries;
   Addresses captured;
   /// By their number of steps, the longest first.
@@ -71,11 +72,13 @@ private:
 };
 
 CudaExecutable::CudaExecutable(const CudaQueue &queue, const Module &module,
-                               const std::string &image)
+                               const std::vector<std::string> &images)
     : queue(queue), driver(queue.enter()), stream(queue.stream.get()) {
-  CUmodule loaded = nullptr;
-  driver.check(driver.ModuleLoadData(&loaded, image.data()), "load the compiled kernels");
-  code.reset(loaded, driver.ModuleUnload);
+  for (const std::string &image : images) {
+    CUmodule loaded = nullptr;
+    driver.check(driver.ModuleLoadData(&loaded, image.data()), "load the compiled kernels");
+    shards.emplace_back(loaded, driver.ModuleUnload);
+  }
   for (const Kernel &kernel : module.kernels)
     entries.push_back(loadKernel(kernel));
 }
@@ -89,8 +92,10 @@ CudaExecutable::Entry CudaExecutable::loadKernel(const Kernel &kernel) const {
               kernel.overlapsPrevious && driver.version >= overlapDriverVersion &&
                   !isSet("FUSEC_NO_OVERLAP"),
               {}};
-  driver.check(driver.ModuleGetFunction(&entry.function, code.get(), kernel.name.c_str()),
-               formatted("find the kernel '{}'", kernel.name));
+  CUresult found = CUDA_ERROR_NOT_FOUND;
+  for (size_t i = 0; i < shards.size() && found == CUDA_ERROR_NOT_FOUND; ++i)
+    found = driver.ModuleGetFunction(&entry.function, shards[i].get(), kernel.name.c_str());
+  driver.check(found, formatted("find the kernel '{}'", kernel.name));
   if (kernel.sharedBytes > int64_t{48} * 1024)
     driver.check(driver.FuncSetAttribute(entry.function,
                                          CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
@@ -259,9 +264,9 @@ KernelTimes CudaExecutable::timeKernels(const Addresses &addresses, int repeats,
 
 } // namespace
 
-std::unique_ptr<Executable> loadCubin(const CudaQueue &queue, const Module &module,
-                                      const std::string &image) {
-  return std::make_unique<CudaExecutable>(queue, module, image);
+std::unique_ptr<Executable> loadCubins(const CudaQueue &queue, const Module &module,
+                                       const std::vector<std::string> &images) {
+  return std::make_unique<CudaExecutable>(queue, module, images);
 }
 
 } // namespace fusec

@@ -81,8 +81,8 @@ struct CudaQueue {
   void wait() const;
 };
 
-std::unique_ptr<Executable> loadCubin(const CudaQueue &queue, const Module &module,
-                                      const std::string &image);
+std::unique_ptr<Executable> loadCubins(const CudaQueue &queue, const Module &module,
+                                       const std::vector<std::string> &images);
 
 std::unique_ptr<Device> openCudaDevice(const Driver &driver, int arch);
 

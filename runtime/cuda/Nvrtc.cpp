@@ -1,6 +1,7 @@
 // From CUDA source to a CUBIN. PTX would not load on a driver that is older than the compiler.
 #include "codegen/Printers.h"
 #include "runtime/Cache.h"
+#include "runtime/Parallel.h"
 #include "runtime/cuda/Cuda.h"
 #include "runtime/cuda/Libraries.h"
 
@@ -112,15 +113,19 @@ std::string Nvrtc::compile(const std::string &source, const std::vector<std::str
 
 std::string describeNvrtc() { return Nvrtc::get().description; }
 
-Cubin compileCuda(const std::string &source, const Target &target) {
+Cubins compileCuda(const std::string &source, const Target &target) {
   const Nvrtc &nvrtc = Nvrtc::get();
-  std::vector<std::string> flags = nvrtc.flags(target);
-  Cubin cubin{"", true};
-  cubin.image = Cache::user().bytes({"cuda", source, llvm::join(flags, " "), nvrtc.identity}, [&] {
-    cubin.cached = false;
-    return nvrtc.compile(source, flags);
+  std::vector<std::string> flags = nvrtc.flags(target), shards = shardSource(source);
+  std::vector<std::string> images(shards.size());
+  std::atomic<bool> cached = true;
+  inParallel(shards.size(), [&](size_t i) {
+    images[i] =
+        Cache::user().bytes({"cuda", shards[i], llvm::join(flags, " "), nvrtc.identity}, [&] {
+          cached = false;
+          return nvrtc.compile(shards[i], flags);
+        });
   });
-  return cubin;
+  return {std::move(images), cached};
 }
 
 } // namespace fusec

@@ -14,7 +14,7 @@ namespace fusec {
 #ifndef FUSEC_HAS_CUDA
 std::string describeDriver() { failWithout("cuda.h and nvrtc.h"); }
 std::string describeNvrtc() { failWithout("cuda.h and nvrtc.h"); }
-Cubin compileCuda(const std::string &, const Target &) { failWithout("cuda.h and nvrtc.h"); }
+Cubins compileCuda(const std::string &, const Target &) { failWithout("cuda.h and nvrtc.h"); }
 std::unique_ptr<Device> openCudaDevice(int) { failWithout("cuda.h and nvrtc.h"); }
 #endif
 

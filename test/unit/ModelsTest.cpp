@@ -29,7 +29,15 @@ TEST_P(ShippedModels, CompileWithNvrtc) {
     Module module =
         planStep(parseModel(readSource(file.path())), StepKind::Train, {target}).plan.module;
     verifyModule(module);
-    EXPECT_TRUE(compileCuda(printSource(module), target).image.starts_with("\177ELF"));
+    std::vector<std::string> images = compileCuda(printSource(module), target).images;
+    for (const Kernel &kernel : module.kernels)
+      EXPECT_EQ(std::ranges::count_if(images,
+                                      [&](const std::string &image) {
+                                        return image.find(".text." + kernel.name + '\0') !=
+                                               std::string::npos;
+                                      }),
+                1)
+          << kernel.name;
     ++compiled;
   }
   EXPECT_GT(compiled, 0);
