@@ -20,7 +20,7 @@ Values Referee::run(const Module &module, std::unique_ptr<Executable> executable
   step.beginPass(samples, inputs.pass);
   for (const Buffer &buffer : module.buffers) {
     // The memory may still hold another plan's right results.
-    std::vector<float> start(buffer.elements, NAN);
+    std::vector<float> start(buffer.elements, isPersistent(buffer.role) ? 0 : NAN);
     if (auto source = inputs.sources.find(buffer.name); source != inputs.sources.end())
       start.assign(source->second.begin(), source->second.end());
     step.write(buffer.name, start);
@@ -28,7 +28,7 @@ Values Referee::run(const Module &module, std::unique_ptr<Executable> executable
   step.run();
   Values results;
   for (const Buffer &buffer : module.buffers)
-    if (buffer.role == Role::Log || isPersistent(buffer.role)) {
+    if (buffer.role == Role::Log || inputs.sources.contains(buffer.name)) {
       std::vector<float> values = step.read(buffer.name);
       results[buffer.name].assign(values.begin(), values.end());
     }

@@ -123,21 +123,28 @@ void Bench::timeGroup(std::span<Subject> group, int repeats) {
   double seconds = device.isDiscrete() ? 0.012 : 0.02;
   std::vector<std::unique_ptr<StepTimer>> owned;
   std::vector<StepTimer *> timers;
-  std::vector<std::vector<double> *> results;
+  std::map<std::string, size_t> timerOfSource;
+  std::vector<std::pair<std::vector<double> *, size_t>> results;
   for (Subject &subject : group)
     for (bool trains : {true, false})
       attempt(subject, [&] {
         CompiledStep &step = trains ? subject.train : subject.forward;
-        owned.push_back(std::make_unique<StepTimer>(device, step.plan, std::move(step.executable),
-                                                    stream, static_cast<int>(subject.run.batch),
-                                                    trains ? seconds : seconds / 3));
-        timers.push_back(owned.back().get());
-        results.push_back(trains ? &subject.run.step : &subject.run.forward);
+        // Two levels may give the same code, and then no difference between them is real.
+        std::string source = editableSource(step.plan.module);
+        if (!timerOfSource.contains(source)) {
+          owned.push_back(std::make_unique<StepTimer>(device, step.plan, std::move(step.executable),
+                                                      stream, static_cast<int>(subject.run.batch),
+                                                      trains ? seconds : seconds / 3));
+          timerOfSource[source] = timers.size();
+          timers.push_back(owned.back().get());
+        }
+        results.emplace_back(trains ? &subject.run.step : &subject.run.forward,
+                             timerOfSource[source]);
       });
   try {
     std::vector<std::vector<double>> times = interleave(timers, repeats);
-    for (size_t i = 0; i < times.size(); ++i)
-      *results[i] = std::move(times[i]);
+    for (auto [result, timer] : results)
+      *result = times[timer];
   } catch (const Error &error) {
     for (Subject &subject : group)
       attempt(subject, [&] { throw error; });
