@@ -14,11 +14,15 @@ std::string axisNames(llvm::ArrayRef<Axis> axes) {
   return text;
 }
 
+bool onlyComparesIntegers(const Expr &condition) {
+  return llvm::all_of(condition->args, [](const Expr &arg) {
+    return arg->type == Type::Bool ? onlyComparesIntegers(arg) : arg->type == Type::Int;
+  });
+}
+
 /// What follows for the indices if a condition holds, or if it does not.
 Expr indexCondition(const Expr &condition, bool holds) {
-  bool readsData = false;
-  visit(condition, [&](const Expr &e) { readsData |= e->prim == Prim::Load; });
-  if (!readsData)
+  if (onlyComparesIntegers(condition))
     return holds ? condition : select(condition, boolean(false), boolean(true));
   if (holds && condition->prim == Prim::And)
     return both(indexCondition(condition->args[0], true), indexCondition(condition->args[1], true));
@@ -137,8 +141,7 @@ Expr PartEmitter::instantiate(int stage, const Expr &e, const Bindings &bindings
   for (const Expr &arg : e->args) {
     Expr within = guard;
     if (lazy && !args.empty())
-      within = both(guard ? guard : boolean(true),
-                    substitute(indexCondition(e->args[0], args.size() == 1), bindings));
+      within = both(guard ? guard : boolean(true), indexCondition(args[0], args.size() == 1));
     args.push_back(instantiate(stage, arg, bindings, within));
   }
   // A GPU waits for a load at the end of its branch, so guarded loads are taken out of theirs.

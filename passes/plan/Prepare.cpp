@@ -66,6 +66,14 @@ std::vector<Expr> ownIndices(const Shape &shape) {
   return indices;
 }
 
+void redirectLoads(Stage &stage, llvm::function_ref<std::string(const std::string &)> rename) {
+  for (Expr *root : {&stage.body, &stage.finish})
+    if (*root)
+      *root = rewrite(*root, [&](const Expr &e) {
+        return e->prim == Prim::Load ? load(rename(e->name), e->args) : e;
+      });
+}
+
 /// Turns `stage` into the sum of the partial sums that it returns.
 Stage takePartialSums(Stage &stage, SumSplit split, std::string name) {
   Stage partial{std::move(name), stage.shape, stage.reduction, Combiner::Sum, stage.body};
@@ -132,28 +140,27 @@ void snapshotOldValues(StageProgram &program) {
   std::map<std::string, std::string> snapshots;
   for (int id = 0; id < digest.stageCount; ++id) {
     Stage stage = program.stages[id];
-    auto redirect = [&](const Expr &e) {
-      if (e->prim != Prim::Load || !updated.contains(e->name) || e->name == stage.updates)
-        return e;
-      auto [snapshot, added] = snapshots.try_emplace(e->name, freshName(e->name + ".old", digest));
+    auto snapshotOf = [&](const std::string &name) {
+      if (!updated.contains(name) || name == stage.updates)
+        return name;
+      auto [snapshot, added] = snapshots.try_emplace(name, freshName(name + ".old", digest));
       if (added) { // A result is stored by a kernel before the updates.
-        const Shape &shape = digest[digest.ids.at(e->name)].axes;
+        const Shape &shape = digest[digest.ids.at(name)].axes;
         stages.push_back({snapshot->second,
                           shape,
                           {},
                           Combiner::None,
-                          load(e->name, ownIndices(shape)),
+                          load(name, ownIndices(shape)),
                           {},
                           Role::Result,
                           {},
                           stage.origin});
       }
-      return load(snapshot->second, e->args);
+      return snapshot->second;
     };
     // An optimizer reads only its own tensors, before it writes them.
-    for (Expr *e : {&stage.body, &stage.finish})
-      if (*e && late[id] && stage.origin.direction != Direction::Update)
-        *e = rewrite(*e, redirect);
+    if (late[id] && stage.origin.direction != Direction::Update)
+      redirectLoads(stage, snapshotOf);
     stages.push_back(std::move(stage));
   }
   program.stages = std::move(stages);
@@ -164,6 +171,18 @@ void isolateUpdates(StageProgram &program) {
   std::vector<Stage> copies;
   for (int id = 0; id < digest.stageCount; ++id) {
     Stage &stage = program.stages[id];
+    if (stage.role == Role::Result && !isPerSample(stage) && !digest[id].readers.empty()) {
+      Stage copy{stage.name, stage.shape,  {}, Combiner::None, {},
+                 {},         Role::Result, {}, stage.origin};
+      stage.name = freshName(stage.name + ".value", digest);
+      stage.role = Role::Temporary;
+      copy.body = load(stage.name, ownIndices(stage.shape));
+      for (int reader : digest[id].readers)
+        redirectLoads(program.stages[reader], [&](const std::string &name) {
+          return name == copy.name ? stage.name : name;
+        });
+      copies.push_back(std::move(copy));
+    }
     if (stage.updates.empty() || llvm::all_of(digest[id].readers, [&](int reader) {
           return digest[reader].stage->origin.direction == Direction::Update;
         }))

@@ -12,7 +12,8 @@ namespace fusec::planning {
 /// in, into partial sums and a second stage that adds them in a fixed order.
 void splitSums(StageProgram &program, const Target &target);
 
-/// Leaves in-place updates with no readers but other updates, so that they can all come last.
+/// Leaves in-place updates with no readers but other updates, and results that are sums over the
+/// batch with none, so that they can all come last.
 void isolateUpdates(StageProgram &program);
 
 /// Per stage: whether it only serves the update of parameters and statistics.

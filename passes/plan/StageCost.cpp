@@ -17,7 +17,7 @@ struct ThreadWork {
   double memoryPasses = 0; ///< Of its warp, through the one pipe that serves loads and shuffles.
   double waiting = 0;
   double warps = 1;
-  double cyclesPerInstruction = 2; ///< For a warp that has its scheduler to itself.
+  double cyclesPerInstruction = 2.8; ///< For a warp that has its scheduler to itself.
 };
 
 void spread(int64_t index, llvm::ArrayRef<int> axes, const Sizes &extents, Sizes &coordinates) {
@@ -29,7 +29,8 @@ void spread(int64_t index, llvm::ArrayRef<int> axes, const Sizes &extents, Sizes
 
 /// Sectors of 32 bytes that a warp moves to or from L2. Shared memory leaves L1 too small to count
 /// on.
-double sectorsTouched(LaneAddresses addresses, int64_t width) {
+/// The ends of each piece waste part of a sector, which a store has to merge with the rest.
+double sectorsTouched(LaneAddresses addresses, int64_t width, double perPiece) {
   llvm::sort(addresses);
   double floats = static_cast<double>(width), pieces = 1;
   for (int lane = 1; lane < warpSize; ++lane) {
@@ -37,7 +38,7 @@ double sectorsTouched(LaneAddresses addresses, int64_t width) {
     floats += static_cast<double>(gap > 8 ? width : gap);
     pieces += gap > 8 ? 1 : 0;
   }
-  return floats / 8 + 0.9 * pieces;
+  return floats / 8 + perPiece * pieces;
 }
 
 /// How many times the loops that are not unrolled repeat the unrolled code.
@@ -95,9 +96,9 @@ void addLoads(const Part &part, const Schedule &schedule, int stage, int index, 
   const TensorSchedule &read = schedule.tensors[operand];
   if (read.place == Place::Global) {
     work.instructions += 2 * count;
-    work.memoryPasses +=
-        count * sectorsTouched(
-                    laneAddresses(part, schedule, stage, access, globalStrides(part[operand])), 1);
+    work.memoryPasses += count * sectorsTouched(laneAddresses(part, schedule, stage, access,
+                                                              globalStrides(part[operand])),
+                                                1, 0.9);
     work.waiting += globalLatency *
                     std::ceil(count / (mapping.kind == Mapping::Kind::Team ? 32 : 4)) /
                     static_cast<double>(part[stage].accesses.size());
@@ -130,7 +131,7 @@ double storePasses(const Part &part, const Schedule &schedule, int stage) {
   double passes = 0;
   if (part.isStored(stage))
     passes += 1.5 * sectorsTouched(laneAddresses(part, schedule, stage, own, globalStrides(tensor)),
-                                   static_cast<int64_t>(width));
+                                   static_cast<int64_t>(width), 3);
   if (schedule.tensors[stage].place == Place::Shared)
     passes += bankConflicts(laneAddresses(part, schedule, stage, own, denseStrides(extents)));
   return passes / width;
@@ -146,7 +147,7 @@ ThreadWork flatWork(const Part &part, const Schedule &schedule, int stage) {
   work.instructions =
       trips * (tensor.bodyCost + 0.3) + rounds * (tensor.finishCost + 5.0 + 3 * tensor.rank);
   work.warps = static_cast<double>(ceilDiv(std::min<int64_t>(outputs, schedule.threads), warpSize));
-  work.cyclesPerInstruction = 3.5;
+  work.cyclesPerInstruction = 4;
   for (size_t a = 0; a < tensor.accesses.size(); ++a)
     addLoads(part, schedule, stage, static_cast<int>(a),
              tensor.accesses[a].inFinish ? rounds : trips, work);

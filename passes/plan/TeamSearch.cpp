@@ -195,6 +195,9 @@ private:
     cycles += static_cast<double>(std::max<int64_t>(spilled, 0) * threads) / 3;
     cycles += 1500 + threads / 8.0; // Blocks start, load and drain.
     auto waves = static_cast<double>(ceilDiv(schedule.partition.blocks(), target.processors));
+    // A long stream of blocks needs many warps to keep the memory busy.
+    if (waves > 4 * schedule.resident)
+      cycles *= std::sqrt(std::max(1.0, 1024.0 / threads));
     schedule.cycles = cycles * std::max(1.0, waves / schedule.resident);
   }
 
