@@ -8,5 +8,5 @@ target_link_libraries(fusec_ir PUBLIC LLVMSupport Threads::Threads)
 
 file(GLOB_RECURSE texts CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/ir/*.cnn
      ${PROJECT_SOURCE_DIR}/passes/*.rules ${PROJECT_SOURCE_DIR}/codegen/*.inc
-     ${PROJECT_SOURCE_DIR}/tools/onnx/*.py)
+     ${PROJECT_SOURCE_DIR}/tools/onnx-scripts/*.py)
 fusec_embed(fusec_ir ${texts} ${PROJECT_SOURCE_DIR}/ir/Feed.h)

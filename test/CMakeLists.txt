@@ -14,6 +14,14 @@ add_subdirectory(random)
 add_test(NAME install COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/install/run.sh ${PROJECT_BINARY_DIR}
                               ${CMAKE_COMMAND} ${CMAKE_CXX_COMPILER} ${LLVM_DIR})
 
+execute_process(COMMAND python3 -c "import pytest, torch" RESULT_VARIABLE lacks_packages ERROR_QUIET)
+if(lacks_packages)
+  fusec_skipped_test(python "python3 lacks pytest or PyTorch; tools/test-python.sh installs them")
+else()
+  add_test(NAME python COMMAND python3 -m pytest -q -rs ${CMAKE_CURRENT_SOURCE_DIR}/python)
+  set_tests_properties(python PROPERTIES ENVIRONMENT "FUSEC=$<TARGET_FILE:fusec>;${test_cache}")
+endif()
+
 find_package(GTest)
 if(NOT GTest_FOUND)
   fusec_skipped_test(unit "GoogleTest was not found")

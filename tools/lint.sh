@@ -13,8 +13,6 @@ status=0
 files '*.cpp' '*.h' | xargs -0 .venv/bin/clang-format --dry-run --Werror || status=1
 .venv/bin/ruff check . || status=1
 .venv/bin/ruff format --check . || status=1
-files '*.py' ':!test/' ':!tools/onnx/' | xargs -0 .venv/bin/mypy || status=1
-# Apart, because a script in tools/ would make this folder pass for the package onnx.
-files 'tools/onnx/*.py' | xargs -0 .venv/bin/mypy || status=1
+files '*.py' ':!test/' | xargs -0 .venv/bin/mypy || status=1
 python3 tools/tidy.py || status=1
 exit $status

@@ -180,7 +180,7 @@ class FunctionPrinter {
 public:
   FunctionPrinter(const StageProgram &program, const Lines &arguments)
       : program(program), plan(program) {
-    PythonNames scope("N N_TILE n g c p h w tl triton torch ctx float empty checked tl_tanh "
+    PythonNames scope("N N_TILE n g c p h w tl triton torch ctx len float empty checked tl_tanh "
                       "tl_softplus tl_pow");
     for (const TileValue &value : plan.values) {
       // Within one function, the operator's name says little.
@@ -309,7 +309,12 @@ StageProgram stagesOf(Graph graph, bool training) {
        .origin = {0}});
   if (!training)
     step::chooseMode(graph, StepKind::Evaluate);
-  return buildStep(std::move(graph), StepKind::Operator);
+  StageProgram program = buildStep(graph, StepKind::Operator);
+  // Both functions take the same tensors, though evaluation may not read them all.
+  for (const Node &node : graph.nodes)
+    if (node.op == Op::Stored && std::ranges::count(program.sources, node.name, &Source::name) == 0)
+      program.sources.push_back({node.name, node.shape, node.role});
+  return program;
 }
 
 class Exporter {
@@ -317,16 +322,9 @@ public:
   Exporter(const Graph &model, FuseLevel fuse) : model(model), fuse(fuse), uses(countUses(model)) {}
 
   TritonKernels run() {
-    for (const std::vector<NodeId> &nodes : findChains()) {
-      try {
-        addCall(nodes);
-      } catch (const Error &error) {
-        llvm::StringRef reason = error.what();
-        reason.consume_front("error: ");
-        result.refusals.push_back(
-            formatted("'{}' is left to PyTorch: {}", model[nodes.back()].name, reason.str()));
-      }
-    }
+    for (const std::vector<NodeId> &chain : findChains())
+      for (llvm::ArrayRef<NodeId> left = chain; !left.empty();)
+        left = left.drop_front(addLongest(left));
     if (!result.calls.empty())
       result.source = fillTemplate("triton.py") + "\n\n" + result.source;
     return std::move(result);
@@ -380,6 +378,21 @@ private:
       result.source += replaceAll(replaceAll(text, placeholder, name), "@CLASS@", found->second);
     }
     return found->second;
+  }
+
+  /// Takes as many operators from the start of a chain as go together, and returns how many.
+  size_t addLongest(llvm::ArrayRef<NodeId> chain) {
+    try {
+      addCall(chain.vec());
+    } catch (const Error &error) {
+      if (chain.size() > 1)
+        return addLongest(chain.drop_back());
+      llvm::StringRef reason = error.what();
+      reason.consume_front("error: ");
+      result.refusals.push_back(
+          formatted("'{}' is left to PyTorch: {}", model[chain[0]].name, reason.str()));
+    }
+    return chain.size();
   }
 
   void addCall(const std::vector<NodeId> &nodes) {

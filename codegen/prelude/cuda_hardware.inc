@@ -63,7 +63,7 @@ template <int K> FUSEC_INLINE void await_copies() {
 #endif
 }
 
-#if __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 800 || !defined(__CUDA_ARCH__)
 // One warp: sums (16x8) += a (16x8) * b (8x8), in the fragment layouts of PTX's mma.m16n8k8.
 // The operands are cut to TF32's 10 bits of mantissa.
 FUSEC_INLINE void mma_tf32(float *sums, const float *a, const float *b) {
@@ -88,7 +88,7 @@ FUSEC_INLINE void mma_bf16(float *sums, const float *a, const float *b) {
 }
 #endif
 
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 || !defined(__CUDA_ARCH__) // nvcc also parses kernels for the host.
 // Waits until the kernel before this one has finished, and lets the next one start its prologue.
 FUSEC_INLINE void await_previous_kernel() {
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");

@@ -1,5 +1,5 @@
-// ONNX export, and fusec import. The work is done by the built-in scripts of tools/onnx, on the
-// official Python package, so the program itself needs neither libonnx nor protobuf.
+// ONNX export, and fusec import. The work is done by the built-in scripts of tools/onnx-scripts, on
+// the official Python package, so the program itself needs neither libonnx nor protobuf.
 #include "codegen/export/Parts.h"
 #include "ir/Embedded.h"
 #include "ir/Ops.h"
@@ -23,6 +23,10 @@ namespace {
 
 std::string findPython() {
   std::string chosen = environment("FUSEC_PYTHON");
+  // Where pip installed the program into a virtual environment, that one's Python comes first.
+  std::string folder = llvm::sys::path::parent_path(fs::getMainExecutable("fusec", nullptr)).str();
+  if (chosen.empty() && fs::exists(folder + "/../pyvenv.cfg") && fs::exists(folder + "/python3"))
+    return folder + "/python3";
   auto path = llvm::sys::findProgramByName(chosen.empty() ? "python3" : chosen);
   if (!path || !fs::can_execute(*path))
     fail("ONNX needs Python 3.10 or newer with the package onnx, but {} was not found; install "
@@ -34,7 +38,7 @@ std::string findPython() {
 /// Runs main.py on the files in `folder`. It prints its own notes, and leaves an error in a file.
 void runScript(const TemporaryFolder &folder, const std::vector<std::string> &arguments) {
   for (const EmbeddedFile &file : embeddedFiles())
-    if (file.path.starts_with("tools/onnx/"))
+    if (file.path.starts_with("tools/onnx-scripts/"))
       writeFile(folder / llvm::sys::path::filename(file.path).str(), file.text);
   std::string python = findPython(), script = folder / "main.py", problem;
   std::vector<llvm::StringRef> words{python, script, folder.path()};

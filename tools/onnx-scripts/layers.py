@@ -269,7 +269,7 @@ def squeeze(call: Call) -> Tensor:
     x, positions = call.tensor(), call.constant(1, "axes")
     if positions is None:
         positions = [at for at, size in enumerate(x.shape) if size == 1 and x.axes[at] != "n"]
-    change = np.squeeze if call.op == "Squeeze" else np.expand_dims
+    change: Any = np.squeeze if call.op == "Squeeze" else np.expand_dims
     return reshaped(x, change(np.broadcast_to(False, x.shape), tuple(positions)).shape)
 
 

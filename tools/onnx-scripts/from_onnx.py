@@ -103,10 +103,9 @@ class Importer:
         require(not unknown, "\n  ".join(unknown))
 
     def fold(self, node: onnx.NodeProto) -> bool:
-        inputs = {name: self.values.get(name) for name in node.input if name}
-        if node.op_type in ("Shape", "CastLike") and hasattr(
-            last := inputs[node.input[-1]], "shape"
-        ):
+        inputs = {name: self.values[name] for name in node.input if name}
+        if node.op_type in ("Shape", "CastLike"):  # They do not read their last input's values.
+            last = inputs[node.input[-1]]
             dtype = getattr(last, "dtype", np.float32)
             inputs[node.input[-1]] = np.broadcast_to(np.zeros((), dtype), np.shape(last))
         if not all(isinstance(value, np.ndarray) for value in inputs.values()):

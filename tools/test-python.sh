@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Installs PyTorch, ONNX, Triton and fusec's own wheel into build-python/, and runs test/python.
+#
+# usage: tools/test-python.sh [-DCMAKE_OPTION...]
+source "$(dirname "$0")/setup.sh"
+
+python=build-python/bin/python
+pip_install() { $python -m pip install --quiet --disable-pip-version-check "$@"; }
+
+if [[ ! -x $python ]] && command -v micromamba >/dev/null; then
+  # PyPI's PyTorch comes with gigabytes of CUDA libraries. conda-forge has a CPU build.
+  micromamba create --quiet --yes --prefix "$PWD/build-python" --channel conda-forge \
+    python=3.12 pytorch-cpu pip
+elif [[ ! -x $python ]]; then
+  install_packages python3-dev python3-venv ca-certificates
+  python3 -m venv build-python
+fi
+pip_install --requirement test/python/requirements.txt
+
+install_packages make
+configure "$@"
+cmake --build build --target fusec
+if [[ -f pyproject.toml ]]; then
+  # With the options of build/, so that ccache has all but the module itself.
+  cuda=$(sed -n 's/^FUSEC_CUDA_PATH:[A-Z]*=//p' build/CMakeCache.txt)
+  CMAKE_ARGS="-DFUSEC_CUDA_PATH=$cuda $*" pip_install --no-build-isolation --no-deps --force-reinstall .
+fi
+
+# Two workers with a thread each: most of the time goes to compilers and to starting Python.
+OMP_NUM_THREADS=1 XDG_CACHE_HOME=$PWD/build/test/cache \
+  $python -m pytest -q -rs --numprocesses 2 --dist loadfile test/python
