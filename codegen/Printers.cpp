@@ -1,12 +1,15 @@
 #include "codegen/Printers.h"
 
 #include "codegen/Names.h"
+#include "codegen/VectorLoop.h"
 #include "ir/Embedded.h"
+#include "ir/Index.h"
 
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/ADT/StringSwitch.h>
 
 #include <cmath>
+#include <set>
 
 namespace fusec {
 namespace {
@@ -55,7 +58,7 @@ bool readsStep(const std::vector<Statement> &statements) {
   return found;
 }
 
-class KernelPrinter {
+class KernelPrinter : ScalarPrinter {
 public:
   KernelPrinter(const Kernel &kernel, bool cuda, std::string &text)
       : kernel(kernel), cuda(cuda), text(text), names(kernel) {}
@@ -121,7 +124,21 @@ private:
     }
   }
 
-  std::string expression(const Expr &root) {
+  std::string callee(const Expr &call) override { return functionName(call->name).str(); }
+  [[nodiscard]] bool isInRegisters(const std::string &array) const override {
+    return registers.contains(array);
+  }
+  void statement(const std::string &code) override { line(code); }
+
+  void scope(const std::string &head, llvm::function_ref<void()> body) override {
+    line(head.empty() ? "{" : head + " {");
+    ++depth;
+    body();
+    --depth;
+    line("}");
+  }
+
+  std::string expression(const Expr &root) override {
     return printExpr(root, [&](const Expr &e) -> std::string {
       if (e->prim == Prim::Float)
         return floatLiteral(e->real);
@@ -159,8 +176,9 @@ private:
   }
 
   void printBlock(const std::string &head, const std::vector<Statement> &body) {
-    bool braces = body.size() > 1 || (body[0].kind != Kind::Store && body[0].kind != Kind::For &&
-                                      body[0].kind != Kind::Intrinsic);
+    bool braces = body.size() > 1 || body[0].loop == Loop::Vector ||
+                  (body[0].kind != Kind::Store && body[0].kind != Kind::For &&
+                   body[0].kind != Kind::Intrinsic);
     line(braces ? head + " {" : head);
     ++depth;
     printAll(body);
@@ -170,9 +188,9 @@ private:
   }
 
   void printLoop(const Statement &s) {
-    if (s.loop == Loop::Vector)
-      line("#pragma omp simd");
-    else if (s.loop == Loop::Unrolled)
+    if (s.loop == Loop::Vector && !cuda && printVectorLoop(s, *this))
+      return;
+    if (s.loop == Loop::Unrolled)
       line(cuda ? "#pragma unroll" : "#pragma GCC unroll 32");
     printBlock(formatted("for (int {0} = {1}; {0} < {2}; {0}{3})", s.name, expression(s.args[0]),
                          expression(s.args[1]),
@@ -194,7 +212,8 @@ private:
         break;
       case Kind::Registers:
         line(formatted("{}float {}[{}];", cuda ? "" : "alignas(64) ", names.ofArray(s.name),
-                       s.extent));
+                       cuda ? s.extent : roundUp(s.extent, 8)));
+        registers.insert(s.name);
         break;
       case Kind::Shared:
         line(formatted("float *const {} = shared + {}; // {} floats", names.ofArray(s.name),
@@ -221,6 +240,7 @@ private:
   bool cuda;
   std::string &text;
   Names names;
+  std::set<std::string> registers;
   size_t depth = 0;
 };
 
@@ -246,10 +266,10 @@ std::vector<std::string> compilerFlags(const Target &target) {
     return {"--std=c++17", "--prec-div=false", "--prec-sqrt=false", "--ftz=true",
             "--diag-suppress=177,549,550"};
   std::vector<std::string> flags{
-      "-std=c++17",         "-O2", "-fopenmp-simd", "-ffp-contract=fast", "-fno-math-errno",
+      "-std=c++17",         "-O2", "-fno-tree-vectorize", "-ffp-contract=fast", "-fno-math-errno",
       "-fno-trapping-math", "-w"};
 #ifdef __x86_64__
-  flags.insert(flags.end(), {"-march=native", "-mprefer-vector-width=512"});
+  flags.emplace_back("-march=native");
 #endif
   return flags;
 }

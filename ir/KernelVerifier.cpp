@@ -112,8 +112,11 @@ private:
   void verifyIntrinsic(const Statement &s) const {
     const Intrinsic *intrinsic = findIntrinsic(s.name);
     require(intrinsic != nullptr, "there is no intrinsic '{}'", s.name);
-    require(target.cuda && target.arch >= oldestArch(s.name), "'{}' needs sm_{}", s.name,
-            oldestArch(s.name));
+    if (s.name == "add_lanes")
+      require(!target.cuda, "'{}' needs the CPU", s.name);
+    else
+      require(target.cuda && target.arch >= oldestArch(s.name), "'{}' needs sm_{}", s.name,
+              oldestArch(s.name));
     require(intrinsic->signature.size() == s.args.size(), "'{}' takes {} arguments", s.name,
             intrinsic->signature.size());
     for (size_t i = 0; i < s.args.size(); ++i) {

@@ -1,14 +1,15 @@
-// A part as loops for one CPU thread, shaped so that the C++ compiler vectorises them.
+// A part as loops for one CPU thread, with vector lanes along one run of axes.
 #include "passes/emit/PartEmitter.h"
 
 #include <llvm/ADT/STLExtras.h>
 
+#include <cmath>
+
 namespace fusec::planning {
 namespace {
 
-constexpr int64_t vectorFloats = 16;
-/// Vectors of sums that stay in registers.
-constexpr int64_t mostSums = 12;
+constexpr int64_t vectorFloats = 8;
+constexpr int64_t vectorRegisters = 16;
 
 /// Neighbouring axes of a stage that one vector loop covers.
 struct Run {
@@ -102,20 +103,11 @@ private:
 
   void emitElementwise() {
     Run run = longestRun(0, tensor().rank);
-    // Where an index divides the last axis, as behind a pooling, each quotient is one iteration.
-    int64_t divisor = 1;
-    for (const Access &access : tensor().accesses)
-      for (const Subscript &subscript : access.subscripts)
-        for (const auto &term : subscript.terms)
-          if (term.axis == run.last && term.divisor <= 4 && run.length % term.divisor == 0)
-            divisor = std::max(divisor, term.divisor);
     loopOver(axesOutside(run, 0, tensor().rank), Loop::Serial, [&] {
-      out.loop("i", run.length / divisor, Loop::Vector, [&](const Expr &i) {
-        out.loop("j", divisor, Loop::Unrolled, [&](const Expr &j) {
-          place(run, i * divisor + j);
-          out.when(outputInRange(stage, point),
-                   [&] { publish(stage, point, finished(stage, point, body(stage, point))); });
-        });
+      out.loop("i", run.length, Loop::Vector, [&](const Expr &i) {
+        place(run, i);
+        out.when(outputInRange(stage, point),
+                 [&] { publish(stage, point, finished(stage, point, body(stage, point))); });
       });
     });
   }
@@ -133,21 +125,66 @@ private:
     return safe && isInteger(bases[stage][run.first], 0);
   }
 
-  /// How much of each output axis a register tile takes, so that a contraction reuses its loads.
-  [[nodiscard]] Sizes tileOf(const Run &run, int64_t room) const {
-    Sizes tile(tensor().rank, 1);
-    for (int axis = tensor().rank - 1; tensor().contraction && axis >= 0; --axis) {
-      bool reusesVectors =
-          llvm::any_of(llvm::ArrayRef<Access>(tensor().accesses).take_front(2),
-                       [&](const Access &a) { return a.uses(run.last) && !a.uses(axis); });
-      if (run.holds(axis) || !reusesVectors)
-        continue;
-      tile[axis] = std::min(room, extents()[axis]);
-      while (extents()[axis] % tile[axis] != 0)
-        --tile[axis];
-      room /= tile[axis];
+  struct Tile {
+    Run run;
+    int64_t lanes = 1;
+    Sizes extents;       ///< Per output axis.
+    bool padded = false; ///< The last piece of the run is rounded up to whole vectors.
+    std::string sums, peaks;
+  };
+
+  /// Cycles per output of a contraction, or infinity if the tile does not fit in registers.
+  [[nodiscard]] double costOf(const Tile &t) const {
+    int64_t rows = volume(t.extents), terms = 1;
+    for (int axis : axesOutside(t.run, tensor().rank, tensor().axisCount()))
+      terms *= extents()[axis];
+    auto cyclesOfPiece = [&](int64_t vectors) -> double {
+      int64_t loads[2];
+      for (int side : {0, 1}) {
+        const Access &access = tensor().accesses[side];
+        loads[side] = access.uses(t.run.last) ? vectors : 1;
+        for (int axis = 0; axis < tensor().rank; ++axis)
+          loads[side] *= access.uses(axis) ? t.extents[axis] : 1;
+      }
+      if (rows * vectors + std::min(loads[0], loads[1]) >= vectorRegisters)
+        return INFINITY;
+      // Two loads and two multiply-adds start each cycle, and a sum waits four for the one before.
+      auto loading = static_cast<double>(loads[0] + loads[1]) / 2;
+      return std::max({static_cast<double>(rows * vectors) / 2, loading, 4.0}) + loading / 4;
+    };
+    int64_t pieces = t.run.length / t.lanes, rest = ceilDiv(t.run.length % t.lanes, vectorFloats);
+    double perTerm =
+        (pieces ? static_cast<double>(pieces) * cyclesOfPiece(t.lanes / vectorFloats) : 0) +
+        (rest ? cyclesOfPiece(rest) : 0);
+    double folding = t.run.first < tensor().rank ? 0 : static_cast<double>(t.lanes) / vectorFloats;
+    return perTerm * static_cast<double>(terms) / static_cast<double>(rows) + folding;
+  }
+
+  /// Tries every way to widen a tile along the output axes up to `axis`.
+  void searchTiles(Tile &t, int axis, Tile &best) const {
+    if (axis < 0) {
+      if (costOf(t) < costOf(best))
+        best = t;
+      return;
     }
-    return tile;
+    int64_t most = t.run.holds(axis) ? 1 : (vectorRegisters - 1) / volume(t.extents);
+    for (int64_t extent = most; extent >= 1; --extent)
+      if (extents()[axis] % extent == 0) {
+        t.extents[axis] = extent;
+        searchTiles(t, axis - 1, best);
+      }
+  }
+
+  /// The sums that are in registers together: enough to hide latency, and to reuse loads.
+  [[nodiscard]] Tile chooseTile(const Run &run) const {
+    int64_t vectors = std::min<int64_t>(ceilDiv(run.length, vectorFloats), 4);
+    Tile best{run, vectors * vectorFloats, Sizes(tensor().rank, 1)};
+    if (run.length == 1)
+      best.lanes = 1;
+    else if (tensor().contraction && tensor().accesses.size() >= 2)
+      for (Tile t = best; t.lanes > 0; t.lanes -= vectorFloats)
+        searchTiles(t, tensor().rank - 1, best);
+    return best;
   }
 
   /// Lanes run along outputs, or along the reduction if that is a sum and reads memory better.
@@ -165,40 +202,28 @@ private:
 
   void emitReduction() {
     Run run = chooseLanes();
-    bool overruns = run.length > 4 && mayOverrun(run);
-    int64_t lanes = run.length > 4 * vectorFloats ? 2 * vectorFloats
-                    : overruns ? roundUp(run.length, run.length <= 8 ? 8 : vectorFloats)
-                               : run.length;
-    if (run.length > 4 * vectorFloats && !tensor().contraction)
-      lanes *= 2;
-    Sizes tile =
-        tileOf(run, (run.first < tensor().rank ? mostSums : 20) / ceilDiv(lanes, vectorFloats));
-    Tile t{run, lanes, overruns && run.length < lanes, tile,
-           out.registers(tensor().name + ".r", volume(tile) * lanes)};
+    Tile t = chooseTile(run);
+    // Spare lanes along a reduction are dropped at the end, so no other piece may add to them.
+    t.padded =
+        run.length > 1 && (run.first < tensor().rank || run.length < t.lanes) && mayOverrun(run);
+    int64_t floats = volume(t.extents) * t.lanes;
+    t.sums = out.registers(tensor().name + ".r", floats);
     t.peaks = tensor().stage->combiner == Combiner::Argmax
-                  ? out.registers(tensor().name + ".peak", volume(tile) * lanes)
+                  ? out.registers(tensor().name + ".peak", floats)
                   : t.sums;
     Point corner(tensor().rank, integer(0));
     std::function<void(int)> descend = [&](int axis) {
       if (axis == tensor().rank)
         return run.first < tensor().rank ? reduceAlongOutputs(t, corner)
                                          : reduceAlongTerms(t, corner);
-      out.loop(tensor().axes[axis].name, run.holds(axis) ? 1 : extents()[axis] / tile[axis],
+      out.loop(tensor().axes[axis].name, run.holds(axis) ? 1 : extents()[axis] / t.extents[axis],
                Loop::Serial, [&](const Expr &index) {
-                 corner[axis] = index * tile[axis];
+                 corner[axis] = index * t.extents[axis];
                  descend(axis + 1);
                });
     };
     descend(0);
   }
-
-  struct Tile {
-    Run run;
-    int64_t lanes;
-    bool padded; ///< One piece covers the run, with lanes to spare.
-    Sizes extents;
-    std::string sums, peaks;
-  };
 
   /// Calls `body(first, count)` for the whole pieces of a run, and for what is left.
   void forEachPiece(const Tile &t, llvm::function_ref<void(const Expr &, int64_t)> body) {
@@ -232,13 +257,16 @@ private:
       Expr rowInside = both(inRange(stage, point, 0, t.run.first),
                             inRange(stage, point, t.run.last + 1, tensor().axisCount()));
       out.when(rowInside, [&] {
-        out.loop("lane", t.padded ? t.lanes : count, Loop::Vector, [&](const Expr &lane) {
-          place(t.run, first + lane);
-          out.when(
-              t.padded ? boolean(true) : inRange(stage, point, t.run.first, t.run.last + 1), [&] {
-                accumulate(stage, point, load(t.sums, {row + lane}), load(t.peaks, {row + lane}));
-              });
-        });
+        out.loop("lane", t.padded ? roundUp(count, vectorFloats) : count, Loop::Vector,
+                 [&](const Expr &lane) {
+                   place(t.run, first + lane);
+                   out.when(t.padded ? boolean(true)
+                                     : inRange(stage, point, t.run.first, t.run.last + 1),
+                            [&] {
+                              accumulate(stage, point, load(t.sums, {row + lane}),
+                                         load(t.peaks, {row + lane}));
+                            });
+                 });
       });
     });
   }
@@ -250,7 +278,7 @@ private:
       clear(t, corner);
       loopOver(terms, few ? Loop::Unrolled : Loop::Serial,
                [&] { accumulatePiece(t, corner, first, count); });
-      forEachRow(t, corner, Loop::Serial, [&](const Expr &row) {
+      forEachRow(t, corner, Loop::Unrolled, [&](const Expr &row) {
         out.loop("lane", count, Loop::Vector, [&](const Expr &lane) {
           place(t.run, first + lane);
           Point output(point.begin(), point.begin() + tensor().rank);
@@ -268,15 +296,14 @@ private:
       forEachPiece(
           t, [&](const Expr &first, int64_t count) { accumulatePiece(t, corner, first, count); });
     });
-    forEachRow(t, corner, Loop::Serial, [&](const Expr &row) {
-      for (int64_t left = std::min(t.lanes, t.run.length); left > 1; left = ceilDiv(left, 2))
-        out.loop("lane", left / 2, Loop::Vector, [&](const Expr &lane) {
-          Expr sum = load(t.sums, {row + lane});
-          out.store(sum, sum + load(t.sums, {row + lane + ceilDiv(left, 2)}));
-        });
+    std::string totals = out.registers(tensor().name + ".total", volume(t.extents));
+    forEachRow(t, corner, Loop::Unrolled, [&](const Expr &row) {
+      Expr total = load(totals, {row / t.lanes});
+      out.intrinsic("add_lanes",
+                    {integer(std::min(t.lanes, t.run.length)), total, load(t.sums, {row})});
       Point output(point.begin(), point.begin() + tensor().rank);
       out.when(outputInRange(stage, output),
-               [&] { publish(stage, output, finished(stage, output, load(t.sums, {row}))); });
+               [&] { publish(stage, output, finished(stage, output, total)); });
     });
   }
 

@@ -59,10 +59,9 @@ SharedLibrary HostCompiler::compile(const std::string &source,
                                     const std::vector<std::string> &flags, bool &cached) const {
   std::vector<std::string> arguments = flags;
   arguments.insert(arguments.end(), {"-shared", "-fPIC", "-pipe"});
-  // Where a test in a vector loop is the same for all lanes, GCC 12's dominator pass makes a mask
-  // that selects none of them. Unswitching also spares such a loop its gathers.
+  // Tuned for AMD, GCC splits a chain of multiply-adds, although a tile has many such chains.
   if (version.find("Free Software Foundation") != std::string::npos)
-    arguments.insert(arguments.end(), {"-fno-tree-dominator-opts", "-funswitch-loops"});
+    arguments.emplace_back("--param=avoid-fma-max-bits=0");
   Cache::Key key{"cpu",   source,           llvm::join(arguments, " "), llvm::join(command, " "),
                  version, hostCpuIdentity()};
   cached = true;

@@ -1,0 +1,228 @@
+#include "codegen/VectorLoop.h"
+
+#include "ir/Index.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringExtras.h>
+
+#include <set>
+
+namespace fusec {
+namespace {
+
+using Kind = Statement::Kind;
+using Offsets = llvm::SmallVector<int64_t, 8>;
+
+constexpr int64_t width = 8; ///< Of simd::Floats in the prelude.
+/// Short loops are unrolled, which makes their masks constant and keeps their sums in registers.
+constexpr int64_t mostUnrolled = 8;
+
+bool contains(const Expr &e, llvm::function_ref<bool(const Expr &)> test) {
+  bool found = false;
+  visit(e, [&](const Expr &part) { found |= test(part); });
+  return found;
+}
+
+bool isLoad(const Expr &e) { return e->prim == Prim::Load; }
+bool readsStep(const Expr &e) { return e->prim == Prim::Call && findFunction(e->name)->readsStep; }
+
+/// What follows for the indices if a condition holds, or if it does not.
+Expr indexCondition(const Expr &condition, bool holds) {
+  if (!contains(condition, [](const Expr &e) { return e->type == Type::Float; }))
+    return holds ? condition : select(condition, boolean(false), boolean(true));
+  if (holds && condition->prim == Prim::And)
+    return both(indexCondition(condition->args[0], true), indexCondition(condition->args[1], true));
+  return boolean(true);
+}
+
+bool isContiguous(const Offsets &offsets) {
+  for (size_t lane = 0; lane < offsets.size(); ++lane)
+    if (offsets[lane] != static_cast<int64_t>(lane))
+      return false;
+  return !offsets.empty();
+}
+
+/// In the printed code the loop's variable is that of lane 0. A `guard` is a condition on indices
+/// that says which lanes may touch memory.
+class VectorPrinter {
+public:
+  VectorPrinter(const Statement &loop, ScalarPrinter &out)
+      : loop(loop), out(out), length(loop.args[1]->integer), varying{loop.name} {}
+
+  bool print() {
+    if (!canPrint(loop.body))
+      return false;
+    int64_t whole = length / width * width;
+    auto body = [&] { printAll(loop.body, boolean(true)); };
+    if (whole > 0) {
+      if (whole <= mostUnrolled * width)
+        out.statement(formatted("#pragma GCC unroll {}", mostUnrolled));
+      out.scope(formatted("for (int {0} = 0; {0} < {1}; {0} += {2})", loop.name, whole, width),
+                body);
+    }
+    if ((lanes = length - whole) > 0)
+      out.scope(formatted("if (const int {} = {}; true)", loop.name, whole), body);
+    return true;
+  }
+
+private:
+  bool canPrint(const std::vector<Statement> &statements) {
+    return llvm::all_of(statements, [&](const Statement &s) {
+      if (s.kind == Kind::Let) {
+        varying.insert(s.name);
+        return s.args[0]->type == Type::Float;
+      }
+      return s.kind == Kind::If ? canPrint(s.body)
+                                : s.kind == Kind::Store && isContiguous(offsetsOf(s.args[0]));
+    });
+  }
+
+  [[nodiscard]] bool varies(const Expr &e) const {
+    return contains(e,
+                    [&](const Expr &v) { return v->prim == Prim::Var && varying.count(v->name); });
+  }
+
+  /// How far each lane's index is from the first lane's. Empty unless these are constants.
+  [[nodiscard]] Offsets offsetsOf(const Expr &index) const {
+    Extents extents{{"#", ceilDiv(length, width)}};
+    auto at = [&](int64_t lane) {
+      return substitute(index, {{loop.name, variable("#") * width + lane}});
+    };
+    Offsets offsets;
+    for (int64_t lane = 0; lane < std::min(lanes, length); ++lane) {
+      LinearForm distance = linearForm(at(lane) - at(0), extents);
+      if (!distance.terms.empty())
+        return {};
+      offsets.push_back(distance.constant);
+    }
+    return offsets;
+  }
+
+  std::string mask(const Expr &guard) {
+    std::string first = formatted("simd::first({})", lanes);
+    if (isInteger(guard, 1))
+      return first;
+    std::string guarded = vector(guard, boolean(true));
+    return lanes == width ? guarded : formatted("({}) & {}", guarded, first);
+  }
+
+  std::string laneByLane(const Expr &e, const Expr &guard) {
+    return formatted("simd::each<simd::{}>({}, {}, [&](int {}) {{ return {}; }})",
+                     e->type == Type::Float ? "Floats" : "Ints", mask(guard), loop.name, loop.name,
+                     out.expression(e));
+  }
+
+  std::string vectorLoad(const Expr &e, const Expr &guard) {
+    Offsets offsets = offsetsOf(e->args[0]);
+    std::string address = "&" + out.expression(e);
+    bool guarded = !isInteger(guard, 1);
+    if (isContiguous(offsets))
+      return out.isInRegisters(e->name) || (lanes == width && !guarded)
+                 ? formatted("simd::load({})", address)
+                 : formatted("simd::load({}, {})", address, mask(guard));
+    if (offsets.empty() || guarded)
+      return laneByLane(e, guard);
+    std::vector<std::string> list;
+    for (int64_t lane = 0; lane < width; ++lane)
+      list.push_back(std::to_string(offsets[std::min<size_t>(lane, offsets.size() - 1)]));
+    return formatted("simd::gather<{}>({})", llvm::join(list, ", "), address);
+  }
+
+  std::string scalar(const Expr &e, const Expr &guard) {
+    std::string text = out.expression(e);
+    if (!isInteger(guard, 1) && (contains(e, isLoad) || contains(e, readsStep)))
+      return formatted("(simd::any({}) ? ({}) : 0)", mask(guard), text);
+    return e->args.empty() || isLoad(e) || e->prim == Prim::Call ? text : "(" + text + ")";
+  }
+
+  std::string vectorSelect(const Expr &e, const Expr &guard) {
+    const Expr &condition = e->args[0];
+    if (!varies(condition))
+      return formatted("({} ? {} : {})", scalar(condition, guard), vector(e->args[1], guard),
+                       vector(e->args[2], guard));
+    return formatted("({} ? {} : {})", vector(condition, guard),
+                     vector(e->args[1], both(guard, indexCondition(condition, true))),
+                     vector(e->args[2], both(guard, indexCondition(condition, false))));
+  }
+
+  std::string vectorCall(const Expr &e, const Expr &guard) {
+    if (readsStep(e))
+      return laneByLane(e, guard);
+    std::vector<std::string> args;
+    for (const Expr &arg : e->args)
+      args.push_back(vector(arg, guard));
+    bool converts = e->name == "float" || e->name == "int";
+    return (converts ? "simd::to_" + e->name : out.callee(e)) + "(" + llvm::join(args, ", ") + ")";
+  }
+
+  /// Always of a vector type. A condition is all ones where it holds.
+  std::string vector(const Expr &root, const Expr &guard) {
+    if (!varies(root))
+      return formatted("simd::{}({})", root->type == Type::Bool ? "every" : "splat",
+                       scalar(root, guard));
+    return printExpr(root, [&](const Expr &e) -> std::string {
+      if (!varies(e))
+        return scalar(e, guard);
+      switch (e->prim) {
+      case Prim::Var:
+        return e->name == loop.name ? formatted("simd::from({})", e->name) : e->name;
+      case Prim::Load:
+        return vectorLoad(e, guard);
+      case Prim::Select:
+        return vectorSelect(e, guard);
+      case Prim::Call:
+        return vectorCall(e, guard);
+      case Prim::And:
+      case Prim::Or:
+        return formatted(
+            "({} {} {})", vector(e->args[0], guard), e->prim == Prim::And ? "&" : "|",
+            vector(e->args[1], both(guard, indexCondition(e->args[0], e->prim == Prim::And))));
+      default:
+        return {};
+      }
+    });
+  }
+
+  void printStore(const Statement &s, const Expr &guard, const Expr &active) {
+    std::string address = "&" + out.expression(load(s.name, {s.args[0]}));
+    std::string value = vector(s.args[1], guard);
+    if (isInteger(active, 1) && lanes == width)
+      out.statement(formatted("simd::store({}, {});", address, value));
+    else if (out.isInRegisters(s.name))
+      out.statement(formatted("simd::store({0}, ({1}) ? {2} : simd::load({0}));", address,
+                              mask(active), value));
+    else if (isInteger(active, 1))
+      out.statement(formatted("simd::store_first<{}>({}, {});", lanes, address, value));
+    else
+      out.statement(formatted("simd::store({}, {}, {});", address, value, mask(active)));
+  }
+
+  void printAll(const std::vector<Statement> &statements, const Expr &active) {
+    Expr guard = indexCondition(active, true);
+    for (const Statement &s : statements)
+      if (s.kind == Kind::Let)
+        out.statement(formatted("const simd::Floats {} = {};", s.name, vector(s.args[0], guard)));
+      else if (s.kind == Kind::Store)
+        printStore(s, guard, active);
+      else if (varies(s.args[0]))
+        out.scope("", [&] { printAll(s.body, both(active, s.args[0])); });
+      else
+        out.scope(formatted("if ({})", scalar(s.args[0], guard)),
+                  [&] { printAll(s.body, active); });
+  }
+
+  const Statement &loop;
+  ScalarPrinter &out;
+  int64_t length;
+  int64_t lanes = width; ///< Fewer in what is left after the whole vectors.
+  std::set<std::string> varying;
+};
+
+} // namespace
+
+bool printVectorLoop(const Statement &loop, ScalarPrinter &printer) {
+  return isInteger(loop.args[0], 0) && loop.args[1]->prim == Prim::Int && loop.extent == 1 &&
+         VectorPrinter(loop, printer).print();
+}
+
+} // namespace fusec
