@@ -14,7 +14,7 @@ namespace {
 
 /// Larger kernels take long to compile and gain little.
 constexpr size_t mostStagesPerGroup = 120;
-constexpr size_t mostGroupsPerKernel = 96;
+constexpr size_t mostGroupsPerKernel = 64; // Their arguments stay within 4 KiB.
 /// A `fuse` rule is followed unless it leaves so few owners that it is this many times slower.
 constexpr double worstSlowdownOfRule = 4;
 
@@ -109,6 +109,9 @@ private:
 
   /// Why `anchor` stays out of `from`, with which it would have made `merged`.
   [[nodiscard]] std::string explainCut(const Draft &from, const Draft &merged, double apart) const {
+    std::string cost = formatted("one kernel would take about {:.1f} us, against {:.1f} us for two",
+                                 merged.group.partition.cycles / cyclesPerMicrosecond,
+                                 apart / cyclesPerMicrosecond);
     Neighbourhood before(digest, from.group.stages), after(digest, merged.group.stages);
     for (const auto &split : from.group.partition.splits)
       for (int i = 0; i < before.stageCount; ++i) {
@@ -120,12 +123,10 @@ private:
             splitAlong(after, merged.group.duties, axisClass, split->count, split->cluster)
                 .conflict;
         if (conflict >= 0)
-          return describeConflict(after, conflict, axisClass, split->axisName);
+          return describeConflict(after, conflict, axisClass, split->axisName) + "; " + cost;
         break;
       }
-    return formatted("one kernel would take about {:.1f} us, against {:.1f} us for two",
-                     merged.group.partition.cycles / cyclesPerMicrosecond,
-                     apart / cyclesPerMicrosecond);
+    return cost;
   }
 
   [[nodiscard]] std::string describeConflict(const Neighbourhood &hood, int stage, int axisClass,

@@ -144,7 +144,8 @@ Split splitAlong(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, int axi
       if (neediest[operand] >= 0 && split.slices[operand].axis < 0)
         continue;
       split.slices[operand] = neediest[operand] < 0 ? demand : unite(split.slices[operand], demand);
-      neediest[operand] = i;
+      bool passesOn = !owned && axis >= 0 && axis < tensor.rank && neediest[i] >= 0;
+      neediest[operand] = passesOn ? neediest[i] : i;
     }
   }
   return split;
