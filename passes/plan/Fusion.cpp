@@ -158,12 +158,12 @@ private:
       }
       Draft merged = joined(to, anchor);
       double apart = to.group.partition.cycles + alone.group.partition.cycles;
-      bool ordered = !ruleOf(anchor).empty() && before.contains(index);
-      double gain = apart * (ordered ? worstSlowdownOfRule : 1) - merged.group.partition.cycles;
       // The layers that follow will want their owners by sample again, so the launch is not saved.
       if (spreadsBatchOverCluster(merged.group) && !spreadsBatchOverCluster(to.group) &&
           !anchor.late)
-        gain -= launchCycles;
+        apart -= launchCycles;
+      bool ordered = !ruleOf(anchor).empty() && before.contains(index);
+      double gain = apart * (ordered ? worstSlowdownOfRule : 1) - merged.group.partition.cycles;
       if (gain > bestGain) {
         bestGain = gain;
         best = std::move(merged);
