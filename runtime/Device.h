@@ -39,6 +39,12 @@ public:
   /// Queues one kernel. `feed` and the arguments are addresses on the device.
   virtual void launch(size_t kernel, const Feed *feed, int slot,
                       std::span<float *const> arguments) = 0;
+  /// Queues a kernel that reads no Feed on the caller's CUstream, which other devices ignore.
+  /// `follows` says that the last thing queued there is the module's kernel before this one.
+  virtual void launchOn(void * /*stream*/, size_t kernel, std::span<float *const> arguments,
+                        bool /*follows*/) {
+    launch(kernel, nullptr, 0, arguments);
+  }
 
   /// Does ahead of time whatever makes runSteps(addresses, any, steps) fast.
   virtual void prepare(const Addresses & /*addresses*/, int /*steps*/) {}
@@ -113,5 +119,7 @@ std::unique_ptr<Device> openCpuDevice(int threads = 0);
 /// The first GPU that the driver shows. With an older `arch` than its own, it takes that one's
 /// plans.
 std::unique_ptr<Device> openCudaDevice(int arch = 0);
+/// The GPU that the driver shows at `index`.
+std::unique_ptr<Device> openNthCudaDevice(int index);
 
 } // namespace fusec

@@ -130,10 +130,10 @@ CudaQueue openQueue(const Driver &driver, CUdevice gpu) {
 
 } // namespace
 
-std::unique_ptr<Device> openCudaDevice(const Driver &driver, int arch) {
+std::unique_ptr<Device> openCudaDevice(const Driver &driver, int arch, int index) {
   driver.check(driver.Init(0), "start");
   CUdevice gpu = 0;
-  driver.check(driver.DeviceGet(&gpu, 0), "find a GPU");
+  driver.check(driver.DeviceGet(&gpu, index), "find a GPU");
   char model[256] = "";
   driver.check(driver.DeviceGetName(model, sizeof model - 1, gpu), "read the GPU's name");
   Target target = readTarget(driver, gpu);
@@ -160,5 +160,9 @@ std::unique_ptr<Device> openCudaDevice(const Driver &driver, int arch) {
 }
 
 std::unique_ptr<Device> openCudaDevice(int arch) { return openCudaDevice(Driver::get(), arch); }
+
+std::unique_ptr<Device> openNthCudaDevice(int index) {
+  return openCudaDevice(Driver::get(), 0, index);
+}
 
 } // namespace fusec

@@ -33,6 +33,12 @@ public:
     queue.enter();
     enqueue(kernel, feed, slot, arguments, false);
   }
+  void launchOn(void *foreign, size_t kernel, std::span<float *const> arguments,
+                bool follows) override {
+    queue.enter();
+    enqueueOn(static_cast<CUstream>(foreign), kernel, nullptr, 0, arguments,
+              follows && entries[kernel].overlaps);
+  }
   void prepare(const Addresses &addresses, int steps) override;
   void runSteps(const Addresses &addresses, int first, int count) override;
   KernelTimes timeKernels(const Addresses &addresses, int repeats, bool profiler) override;
@@ -51,7 +57,11 @@ private:
 
   Entry loadKernel(const Kernel &kernel) const;
   void enqueue(size_t kernel, const Feed *feed, int slot, std::span<float *const> arguments,
-               bool overlap) const;
+               bool overlap) const {
+    enqueueOn(stream, kernel, feed, slot, arguments, overlap);
+  }
+  void enqueueOn(CUstream to, size_t kernel, const Feed *feed, int slot,
+                 std::span<float *const> arguments, bool overlap) const;
   void enqueueSteps(const Addresses &addresses, int count) const;
   void setFirstStep(const Addresses &addresses, int step) const;
   Owned<CUgraphExec> capture(size_t plannedNodes, const std::function<void()> &launches) const;
@@ -111,8 +121,8 @@ CudaExecutable::Entry CudaExecutable::loadKernel(const Kernel &kernel) const {
   return entry;
 }
 
-void CudaExecutable::enqueue(size_t kernel, const Feed *feed, int slot,
-                             std::span<float *const> arguments, bool overlap) const {
+void CudaExecutable::enqueueOn(CUstream to, size_t kernel, const Feed *feed, int slot,
+                               std::span<float *const> arguments, bool overlap) const {
   const Entry &entry = entries[kernel];
   llvm::SmallVector<float *, 32> values(arguments.begin(), arguments.end());
   llvm::SmallVector<void *, 32> parameters{static_cast<void *>(&feed), &slot};
@@ -122,9 +132,9 @@ void CudaExecutable::enqueue(size_t kernel, const Feed *feed, int slot,
   CUlaunchAttribute attribute{};
   attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   attribute.value.programmaticStreamSerializationAllowed = 1;
-  CUlaunchConfig config{entry.blocks,      1,      1,
-                        entry.threads,     1,      1,
-                        entry.sharedBytes, stream, overlap ? &attribute : nullptr,
+  CUlaunchConfig config{entry.blocks,      1,  1,
+                        entry.threads,     1,  1,
+                        entry.sharedBytes, to, overlap ? &attribute : nullptr,
                         overlap ? 1U : 0U};
   if (CUresult result = driver.LaunchKernelEx(&config, entry.function, parameters.data(), nullptr))
     driver.check(result, formatted("launch '{}' as {} blocks of {} threads with {} shared bytes",

@@ -84,6 +84,6 @@ struct CudaQueue {
 std::unique_ptr<Executable> loadCubins(const CudaQueue &queue, const Module &module,
                                        const std::vector<std::string> &images);
 
-std::unique_ptr<Device> openCudaDevice(const Driver &driver, int arch);
+std::unique_ptr<Device> openCudaDevice(const Driver &driver, int arch, int index = 0);
 
 } // namespace fusec

@@ -37,14 +37,15 @@ static Paths filesBelow(const Paths &roots, const std::string &file) {
 
 static Paths usualRoots() {
   Paths roots;
-  // A wheel of fusec lies beside NVIDIA's.
+  // A wheel puts fusec's module beside NVIDIA's, and the command in their environment's bin/.
   if (Dl_info self; dladdr(reinterpret_cast<void *>(&usualRoots), &self) != 0) {
     std::error_code ignored;
     for (const std::filesystem::path &file :
          {std::filesystem::path(self.dli_fname),
           std::filesystem::read_symlink("/proc/self/exe", ignored)})
       if (file.is_absolute())
-        roots.push_back(file.parent_path().string() + "/{..,../..}/nvidia");
+        roots.push_back(file.parent_path().string() +
+                        "/{..,../lib/python3*/{site,dist}-packages}/nvidia");
   }
   for (const char *variable : {"CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"})
     llvm::append_range(roots, splitVariable(variable));
