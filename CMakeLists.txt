@@ -13,6 +13,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 option(FUSEC_TESTS "Build the tests" ON)
+option(FUSEC_PYTHON_MODULE "Build the Python module (needs nanobind)" OFF)
 option(FUSEC_WERROR "Treat warnings as errors" OFF)
 option(FUSEC_FUZZ "Build the fuzzers, and everything under ASan and UBSan (needs Clang)" OFF)
 
@@ -39,6 +40,9 @@ add_subdirectory(runtime)
 add_subdirectory(tools)
 include(cmake/Install.cmake)
 
+if(FUSEC_PYTHON_MODULE)
+  add_subdirectory(python)
+endif()
 if(FUSEC_FUZZ)
   add_subdirectory(test/fuzz)
 endif()

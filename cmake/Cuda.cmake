@@ -5,6 +5,9 @@ set(FUSEC_CUDA_PATH "$ENV{FUSEC_CUDA_PATH}" CACHE PATH
 
 if(FUSEC_CUDA_PATH STREQUAL "")
   set(cuda_roots $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda /opt/cuda /usr)
+  # pip's build of the wheel has NVIDIA's wheels in one of these prefixes.
+  list(TRANSFORM CMAKE_PREFIX_PATH APPEND /nvidia OUTPUT_VARIABLE wheel_roots)
+  list(APPEND cuda_roots ${wheel_roots})
 else()
   set(cuda_roots ${FUSEC_CUDA_PATH})
 endif()

@@ -20,11 +20,10 @@ pip_install --requirement test/python/requirements.txt
 install_packages make
 configure "$@"
 cmake --build build --target fusec
-if [[ -f pyproject.toml ]]; then
-  # With the options of build/, so that ccache has all but the module itself.
-  cuda=$(sed -n 's/^FUSEC_CUDA_PATH:[A-Z]*=//p' build/CMakeCache.txt)
-  CMAKE_ARGS="-DFUSEC_CUDA_PATH=$cuda $*" pip_install --no-build-isolation --no-deps --force-reinstall .
-fi
+# With the compiler and options of build/, so that ccache has all but the module itself.
+cached() { sed -n "s/^$1:[A-Z]*=//p" build/CMakeCache.txt; }
+CXX=$(cached CMAKE_CXX_COMPILER) CMAKE_ARGS="-DFUSEC_CUDA_PATH=$(cached FUSEC_CUDA_PATH) $*" \
+  pip_install --no-build-isolation --no-deps --force-reinstall .
 
 # Two workers with a thread each: most of the time goes to compilers and to starting Python.
 OMP_NUM_THREADS=1 XDG_CACHE_HOME=$PWD/build/test/cache \

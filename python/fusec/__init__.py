@@ -1,0 +1,23 @@
+"""Trains small CNNs with a few fused kernels per step. PyTorch layers are in `fusec.torch`."""
+
+from pathlib import Path
+
+from fusec._arrays import Samples
+from fusec._core import Error
+from fusec._core import version as __version__
+from fusec._training import Epoch, Result, load_data, predict, train
+
+MODELS = Path(__file__).parent / "models"
+"""The folder of the example models."""
+
+__all__ = [
+    "MODELS",
+    "Epoch",
+    "Error",
+    "Result",
+    "Samples",
+    "__version__",
+    "load_data",
+    "predict",
+    "train",
+]

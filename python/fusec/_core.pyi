@@ -1,0 +1,108 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+version: str
+alignment: int
+
+_Weights = Mapping[str, NDArray[np.float32]]
+
+class Error(RuntimeError): ...
+
+class Model:
+    warnings: list[str]
+    data: str
+    classes: int
+    shape: tuple[int, int, int]
+    def __init__(
+        self,
+        path: str,
+        text: str | None,
+        constants: Mapping[str, str],
+        batch: int | None,
+        mode: int | None,
+        rules: Sequence[str],
+    ) -> None: ...
+    def set_recipe(self, settings: Mapping[str, str], lr: float | None) -> None: ...
+
+class Backend:
+    name: str
+    has_precision: bool
+    def __init__(self, gpu: int | None, fuse: int, precision: int) -> None: ...
+
+class Dataset:
+    notes: list[str]
+    class_names: list[str]
+    has_test: bool
+    def get(self, test: bool, /) -> tuple[NDArray[Any], NDArray[np.int64]]: ...
+    def set(self, test: bool, images: NDArray[Any], labels: NDArray[np.int32], /) -> None: ...
+
+class EpochResult:
+    epoch: int
+    steps: int
+    loss: float
+    seconds: float
+
+class Trainer:
+    finished: bool
+    steps_done: int
+    compile_s: float
+    launches: int
+    refused_rules: list[str]
+    def __init__(
+        self,
+        backend: Backend,
+        model: Model,
+        data: Dataset,
+        seed: int,
+        shuffle: bool,
+        steps: int | None,
+    ) -> None: ...
+    def train_epoch(self) -> EpochResult: ...
+    def evaluate(self) -> tuple[float, float]: ...
+    def weights(self) -> dict[str, NDArray[np.float32]]: ...
+    def load(self, weights: _Weights, name: str, /) -> list[str]: ...
+
+def load_dataset(
+    name: str, channels: int, height: int, width: int, classes: int, seed: int, /
+) -> Dataset: ...
+def predict(
+    backend: Backend, model: Model, weights: _Weights, name: str, images: NDArray[Any], /
+) -> tuple[NDArray[np.float32], list[str]]: ...
+def read_weights(path: str, /) -> dict[str, NDArray[np.float32]]: ...
+def write_weights(path: str, weights: _Weights, class_names: Sequence[str], /) -> None: ...
+
+class Storage:
+    shape: list[int]
+    fill: float
+    bound: float
+
+class OperatorGraph:
+    result: list[int]
+    parameters: list[tuple[str, Storage]]
+    statistics: list[tuple[str, Storage]]
+    def __init__(
+        self,
+        expression: str,
+        shape: Sequence[int],
+        path: str,
+        definitions: str,
+        constants: Mapping[str, str],
+        /,
+    ) -> None: ...
+
+class Device:
+    def __init__(self, gpu: int | None, threads: int) -> None: ...
+
+class Half:
+    buffers: set[str]
+    scratch: int
+
+class Kernels:
+    forward: Half
+    backward: Half
+    saved: int
+    def __init__(self, device: Device, graph: OperatorGraph, training: bool, /) -> None: ...
+    def run(self, half: Half, capsules: dict[str, Any], stream: int, /) -> None: ...

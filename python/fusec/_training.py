@@ -1,0 +1,305 @@
+"""Training and classifying, with a model file or a PyTorch module."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusec import _core
+from fusec._arrays import Samples, to_floats, to_images, to_labels, to_numpy
+from fusec._core import Error
+
+if TYPE_CHECKING:
+    import torch
+
+    from fusec.torch._convert import Conversion
+
+Path = str | os.PathLike[str]
+Constants = Mapping[str, float | str | Sequence[int]]
+Fuse = Literal["none", "rules", "all"]
+Precision = Literal["f32", "tf32", "bf16"]
+
+# In the order of the runtime's enumerators.
+FUSE_LEVELS = ("none", "rules", "all")
+PRECISIONS = ("f32", "tf32", "bf16")
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One pass over the training samples. The test figures are None without test samples."""
+
+    epoch: int
+    steps: int
+    loss: float
+    seconds: float
+    test_loss: float | None
+    test_accuracy: float | None
+
+    def __str__(self) -> str:
+        text = f"epoch {self.epoch}  loss {self.loss:.4f}"
+        if self.test_accuracy is not None:
+            text += f"  test loss {self.test_loss:.4f}  test accuracy {self.test_accuracy:.2%}"
+        return f"{text}  {self.seconds:.3g} s"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. Its figures are those of the command's --json."""
+
+    device: str
+    compile_s: float
+    launches_per_step: int
+    step_us: float
+    test_loss: float | None
+    test_accuracy: float | None
+    epochs: list[Epoch] = field(repr=False)
+    weights: dict[str, NDArray[np.float32]] = field(repr=False)
+    class_names: list[str] = field(repr=False)
+
+    def save(self, path: Path) -> None:
+        """Writes the weights as safetensors."""
+        weights = {name: to_floats(array) for name, array in self.weights.items()}
+        _core.write_weights(os.fspath(path), weights, self.class_names)
+
+
+def warn(notes: Iterable[str]) -> None:
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+
+
+def constant_texts(constants: Constants | None) -> dict[str, str]:
+    return {
+        name: value if isinstance(value, str) else json.dumps(np.asarray(value).tolist())
+        for name, value in (constants or {}).items()
+    }
+
+
+def position(name: str, value: object, choices: Sequence[object]) -> int:
+    if value not in choices:
+        raise Error(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return choices.index(value)
+
+
+def open_backend(
+    device: object, mode: int | None, fuse: str | None, precision: str
+) -> _core.Backend:
+    fuse = fuse or ("all" if mode is None else "rules" if mode else "none")
+    levels = position("fuse", fuse, FUSE_LEVELS), position("precision", precision, PRECISIONS)
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(device))
+    if not match:
+        raise Error(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    try:
+        backend = _core.Backend(None if match[0] == "cpu" else int(match[1] or 0), *levels)
+    except Error as error:
+        if device != "auto":
+            raise
+        if "no NVIDIA driver" not in str(error):
+            warn([f"using the CPU, because {error}"])
+        backend = _core.Backend(None, *levels)
+    if not backend.has_precision:
+        raise Error(f"precision {precision!r} needs a GPU of sm_80 or newer, not {backend.name}")
+    return backend
+
+
+def parse_model(
+    path: str,
+    text: str | None,
+    constants: Constants | None,
+    batch: int | None,
+    mode: int | None,
+    rules: Path | Sequence[Path],
+) -> _core.Model:
+    position("mode", mode, (None, 0, 1, 2, 3))
+    files = [rules] if isinstance(rules, str | os.PathLike) else rules
+    paths = [os.fspath(file) for file in files]
+    return _core.Model(path, text, constant_texts(constants), batch, mode, paths)
+
+
+def read_weights(weights: Path | Mapping[str, Any]) -> tuple[dict[str, NDArray[np.float32]], str]:
+    """The arrays, and what messages call them."""
+    if isinstance(weights, str | os.PathLike):
+        return _core.read_weights(os.fspath(weights)), os.fspath(weights)
+    # PyTorch's count of batches is not a weight.
+    names = [name for name in weights if not name.endswith("num_batches_tracked")]
+    return {name: to_floats(weights[name]) for name in names}, "`weights`"
+
+
+def pair(data: Any, name: str) -> tuple[Any, Any]:
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise Error(f"{name} must be a pair of arrays (images, labels), not {type(data).__name__}")
+    return data[0], data[1]
+
+
+def make_dataset(model: _core.Model, data: Any, test: Any, seed: int) -> _core.Dataset:
+    if data is None and not model.data:
+        raise Error("the model names no data set; give a pair (images, labels), a path or a name")
+    splits = [] if test is None else [("test", pair(test, "test"))]
+    if data is None or isinstance(data, str | os.PathLike):
+        name = model.data if data is None else os.fspath(data)
+        dataset = _core.load_dataset(name, *model.shape, model.classes, seed)
+    else:
+        dataset = _core.Dataset()
+        splits.append(("training", pair(data, "data")))
+    for split, (images, labels) in splits:
+        images = to_images(images, model.shape, f"{split} images")
+        labels = to_labels(labels, len(images), model.classes, f"{split} labels")
+        dataset.set(split == "test", images, labels)
+    return dataset
+
+
+def convert_module(module: Any, data: Any, mean: float, std: float) -> Conversion:
+    torch = sys.modules.get("torch")
+    if not torch or not isinstance(module, torch.nn.Module):
+        raise Error(f"model must be a path or a torch.nn.Module, not {type(module).__name__}")
+    from fusec.torch._convert import convert
+
+    if data is None or isinstance(data, str | os.PathLike):
+        raise Error("a module does not say what shape it takes: give it arrays, as from load_data")
+    shape = to_numpy(pair(data, "data")[0][:1]).shape[1:]
+    return convert(module, (1, *shape) if len(shape) == 2 else shape, mean=mean, std=std)
+
+
+def run_epochs(
+    trainer: _core.Trainer, evaluates: bool, on_epoch: Callable[[Epoch], object] | None
+) -> list[Epoch]:
+    epochs = []
+    while not trainer.finished:
+        done = trainer.train_epoch()
+        test = trainer.evaluate() if evaluates else (None, None)
+        epochs.append(Epoch(done.epoch, done.steps, done.loss, done.seconds, *test))
+        if on_epoch and on_epoch(epochs[-1]) is False:
+            break
+    return epochs
+
+
+def train(
+    model: Path | torch.nn.Module,
+    data: Path | tuple[Any, Any] | None = None,
+    test: tuple[Any, Any] | None = None,
+    *,
+    optimizer: str | torch.optim.Optimizer | None = None,
+    lr: float | None = None,
+    schedule: str | None = None,
+    label_smoothing: float | None = None,
+    batch: int | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    mean: float = 0,
+    std: float = 1,
+    weights: Path | Mapping[str, Any] | None = None,
+    constants: Constants | None = None,
+    mode: int | None = None,
+    rules: Path | Sequence[Path] = (),
+    fuse: Fuse | None = None,
+    precision: Precision = "f32",
+    device: str | torch.device = "auto",
+    on_epoch: Callable[[Epoch], object] | None = None,
+) -> Result:
+    """Trains a .cnn file or a PyTorch module with cross-entropy.
+
+    `data` and `test` are pairs (images, labels). For a file, `data` may also be a data set's path
+    or name, and is the model's own by default. uint8 images are scaled to 0..1.
+
+    A module starts from its own weights and receives the trained ones, also after Ctrl-C. Its
+    input is (image - mean) / std. `on_epoch` may return False to end the run.
+    """
+    for name, value in {"lr": lr, "steps": steps, "seed": seed}.items():
+        if value is not None and not 0 <= value < math.inf:
+            raise Error(f"{name} must be 0 or more, not {value}")
+    conversion = None
+    if isinstance(model, str | os.PathLike):
+        if (mean, std) != (0, 1):
+            raise Error("a model file has its own mean and std, in input(...)")
+        if not isinstance(optimizer, str | None):
+            raise Error("for a model file, the optimizer is text, such as 'adam(lr=1e-3)'")
+        parsed = parse_model(os.fspath(model), None, constants, batch, mode, rules)
+    else:
+        if weights is not None or mode is not None:
+            raise Error("a module is trained as it is, so `weights` and `mode` cannot go with it")
+        conversion = convert_module(model, data, mean, std)
+        parsed = parse_model(conversion.name, conversion.text, constants, batch, None, rules)
+        optimizer, weights = conversion.optimizer(optimizer), conversion.weights()
+    settings = {
+        "optimizer": optimizer,
+        "schedule": schedule,
+        "label_smoothing": label_smoothing,
+        "epochs": epochs,
+    }
+    parsed.set_recipe({key: str(value) for key, value in settings.items() if value is not None}, lr)
+    start = None if weights is None else read_weights(weights)
+    dataset = make_dataset(parsed, data, test, seed)
+    backend = open_backend(device, mode, fuse, precision)
+    trainer = _core.Trainer(backend, parsed, dataset, seed, shuffle, steps)
+    unused = trainer.load(*start) if start else []
+    warn(parsed.warnings + dataset.notes + trainer.refused_rules + unused)
+
+    try:
+        history = run_epochs(trainer, dataset.has_test, on_epoch)
+    except KeyboardInterrupt:
+        if conversion:
+            conversion.store(trainer.weights(), trainer.steps_done)
+        raise
+    trained = trainer.weights()
+    test_loss, test_accuracy = trainer.evaluate() if dataset.has_test else (None, None)
+    return Result(
+        device=backend.name,
+        compile_s=trainer.compile_s,
+        launches_per_step=trainer.launches,
+        step_us=1e6 * sum(epoch.seconds for epoch in history) / max(trainer.steps_done, 1),
+        test_loss=test_loss,
+        test_accuracy=test_accuracy,
+        epochs=history,
+        weights=conversion.store(trained, trainer.steps_done) if conversion else trained,
+        class_names=dataset.class_names,
+    )
+
+
+def predict(
+    model: Path,
+    weights: Path | Mapping[str, Any],
+    images: Any,
+    *,
+    batch: int | None = None,
+    constants: Constants | None = None,
+    mode: int | None = None,
+    rules: Path | Sequence[Path] = (),
+    fuse: Fuse | None = None,
+    precision: Precision = "f32",
+    device: str | torch.device = "auto",
+) -> NDArray[np.float32]:
+    """The scores before softmax, [n, classes], of a .cnn file with trained weights."""
+    parsed = parse_model(os.fspath(model), None, constants, batch, mode, rules)
+    arrays, name = read_weights(weights)
+    images = to_images(images, parsed.shape, "images")
+    backend = open_backend(device, mode, fuse, precision)
+    logits, unused = _core.predict(backend, parsed, arrays, name, images)
+    warn(
+        parsed.warnings + [f"{name} holds '{key}', which this model does not use" for key in unused]
+    )
+    return logits
+
+
+def load_data(
+    data: Path, shape: tuple[int, int, int], classes: int, *, seed: int = 0
+) -> tuple[Samples, Samples]:
+    """The training and the test samples of a data set, by path or name, as the command reads it.
+
+    `shape` is one image's [c, h, w]. `seed` picks the hold-out of a set that has no test split.
+    """
+    if len(shape) != 3 or min(*shape, classes) < 1:
+        raise Error(f"expected a shape (c, h, w) and a number of classes, not {shape}, {classes}")
+    dataset = _core.load_dataset(os.fspath(data), *shape, classes, seed)
+    warn(dataset.notes)
+    return Samples(*dataset.get(False)), Samples(*dataset.get(True))

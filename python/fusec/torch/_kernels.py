@@ -1,0 +1,174 @@
+"""The custom operators fusec::forward and fusec::backward, which launch the compiled kernels.
+
+They change none of their inputs, and their `spec` argument holds the operator's whole source, so a
+compiled or exported graph means the same in another process.
+"""
+
+import contextlib
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from fusec import _core
+from fusec._core import Error
+
+
+def make_spec(expression: str, path: str, definitions: str, constants: dict[str, str]) -> str:
+    # With the version in it, PyTorch's caches forget the sizes that another release planned.
+    return json.dumps([expression, path, definitions, constants, _core.version])
+
+
+def parse(spec: str, shape: Sequence[int]) -> _core.OperatorGraph:
+    expression, path, definitions, constants, _ = json.loads(spec)
+    return _core.OperatorGraph(expression, shape, path, definitions, constants)
+
+
+def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """The runtime makes its GPU the thread's current one. This puts PyTorch's choice back."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@functools.cache
+def open_device(device: torch.device) -> _core.Device:
+    if device.type not in ("cpu", "cuda"):
+        raise Error(f"fusec's operators run on cpu and cuda, not on {device}")
+    return _core.Device(device.index if device.type == "cuda" else None, torch.get_num_threads())
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor itself, unless the kernels cannot read it in place."""
+    if tensor.is_contiguous() and tensor.data_ptr() % _core.alignment == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class Plan:
+    """An operator's kernels for one shape, device and mode, and the tensors that they take."""
+
+    def __init__(self, spec: str, training: bool, shape: Sequence[int], device: torch.device):
+        graph = parse(spec, shape)
+        with selected(device):
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise Error(f"run the operator once at {list(shape)} before capturing a CUDA graph")
+            self.kernels = _core.Kernels(open_device(device), graph, training)
+        self.device = device
+        self.forward, self.backward = self.kernels.forward, self.kernels.backward
+
+        parameters = {name: storage.shape for name, storage in graph.parameters}
+        statistics = {name: storage.shape for name, storage in graph.statistics}
+        self.inputs = {"x": list(shape)} | parameters | statistics
+        self.gradients = {f"{name}.grad": self.inputs[name] for name in ("x", *parameters)}
+        self.outputs = {"y": graph.result, "saved": [self.kernels.saved]}
+        # The layer overwrites its statistics after forward, so backward reads copies.
+        self.copied = [name for name in statistics if training and name in self.backward.buffers]
+        if training:
+            self.outputs |= {f"{name}.next": sizes for name, sizes in statistics.items()}
+            self.outputs |= {name: statistics[name] for name in self.copied}
+        self.kept = sorted(self.backward.buffers & {*self.inputs, *self.outputs})
+        self.used = self.forward.buffers | self.backward.buffers
+
+    def check(self, inputs: Sequence[Tensor]) -> None:
+        for (name, shape), tensor in zip(self.inputs.items(), inputs, strict=True):
+            name = name.removeprefix("y.")
+            if tensor.dtype != torch.float32:
+                raise Error(f"'{name}' is {tensor.dtype}, but fusec's operators take float32")
+            if tensor.device != self.device:
+                raise Error(f"'{name}' is on {tensor.device}, but the input is on {self.device}")
+            if list(tensor.shape) != shape:
+                raise Error(
+                    f"'{name}' has the shape {list(tensor.shape)}, but an input of shape "
+                    f"{self.inputs['x']} needs {shape}"
+                )
+
+    def allocate(self, shapes: dict[str, list[int]]) -> dict[str, Tensor]:
+        return {
+            name: torch.empty(shape, dtype=torch.float32, device=self.device)
+            for name, shape in shapes.items()
+        }
+
+    def run(self, half: _core.Half, tensors: dict[str, Tensor]) -> None:
+        tensors = tensors | self.allocate({"scratch": [half.scratch]})
+        capsules = {name: to_dlpack(dense(tensors[name])) for name in half.buffers}
+        cuda = self.device.type == "cuda"
+        stream = torch.cuda.current_stream(self.device).cuda_stream if cuda else 0
+        with selected(self.device):
+            self.kernels.run(half, capsules, stream)
+
+
+# A plan is never dropped, because a captured CUDA graph may still hold its kernels.
+cached_plan = functools.cache(Plan)
+
+
+def plan_for(spec: str, training: bool, shape: Sequence[int], device: torch.device) -> Plan:
+    # int() makes torch.compile specialize a symbolic size, as the kernels do.
+    return cached_plan(spec, training, tuple(int(size) for size in shape), device)
+
+
+@torch.library.custom_op("fusec::forward", mutates_args=())
+def forward(spec: str, training: bool, inputs: list[Tensor]) -> list[Tensor]:
+    """From Plan.inputs to Plan.outputs."""
+    plan = plan_for(spec, training, inputs[0].shape, inputs[0].device)
+    plan.check(inputs)
+    given = dict(zip(plan.inputs, inputs, strict=True))
+    outputs = plan.allocate(plan.outputs)
+    plan.run(plan.forward, outputs | given)
+    for name, tensor in given.items():
+        if name in plan.copied:
+            outputs[name].copy_(tensor)
+        if f"{name}.next" in outputs and f"{name}.next" not in plan.used:
+            outputs[f"{name}.next"].copy_(tensor)
+    return list(outputs.values())
+
+
+@forward.register_fake
+def fake_forward(spec: str, training: bool, inputs: list[Tensor]) -> list[Tensor]:
+    plan = plan_for(spec, training, inputs[0].shape, inputs[0].device)
+    return list(plan.allocate(plan.outputs).values())
+
+
+@torch.library.custom_op("fusec::backward", mutates_args=())
+def backward(
+    spec: str, training: bool, shape: list[int], gradient: Tensor, kept: list[Tensor]
+) -> list[Tensor]:
+    """From the gradient of y and Plan.kept to Plan.gradients."""
+    plan = plan_for(spec, training, shape, gradient.device)
+    gradients = plan.allocate(plan.gradients)
+    for name in gradients.keys() - plan.used:  # Of a parameter that this mode does not read.
+        gradients[name].zero_()
+    given = dict(zip(plan.kept, kept, strict=True))
+    plan.run(plan.backward, given | gradients | {"y.grad": gradient})
+    return list(gradients.values())
+
+
+@backward.register_fake
+def fake_backward(
+    spec: str, training: bool, shape: list[int], gradient: Tensor, kept: list[Tensor]
+) -> list[Tensor]:
+    plan = plan_for(spec, training, shape, gradient.device)
+    return list(plan.allocate(plan.gradients).values())
+
+
+def keep(ctx: Any, inputs: tuple[str, bool, list[Tensor]], output: list[Tensor]) -> None:
+    spec, training, tensors = inputs
+    plan = plan_for(spec, training, tensors[0].shape, tensors[0].device)
+    named = dict(zip([*plan.inputs, *plan.outputs], [*tensors, *output], strict=True))
+    ctx.save_for_backward(*(named[name] for name in plan.kept))
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.arguments, ctx.count = (spec, training, plan.inputs["x"]), len(tensors)
+
+
+def differentiate(
+    ctx: Any, incoming: list[Tensor | None]
+) -> tuple[None, None, list[Tensor | None]]:
+    gradient = incoming[0]
+    found = [] if gradient is None else backward(*ctx.arguments, gradient, list(ctx.saved_tensors))
+    return None, None, found + [None] * (ctx.count - len(found))
+
+
+forward.register_autograd(differentiate, setup_context=keep)

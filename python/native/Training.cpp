@@ -1,0 +1,269 @@
+// Whole models: parsing, data, training and classifying. Arrays are copied in and out.
+#include "ir/Model.h"
+#include "ir/Recipe.h"
+#include "passes/Rules.h"
+#include "python/native/Bindings.h"
+#include "runtime/Trainer.h"
+#include "runtime/Verify.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::python {
+namespace {
+
+using Words = std::map<std::string, std::string>;
+template <typename... Traits>
+using HostArray = nb::ndarray<Traits..., nb::ro, nb::c_contig, nb::device::cpu>;
+using Weights = std::map<std::string, HostArray<float>>;
+
+template <typename T> nb::object toNumpy(std::vector<T> values, const std::vector<int64_t> &shape) {
+  auto *kept = new std::vector<T>(std::move(values));
+  nb::capsule owner(kept, [](void *held) noexcept { delete static_cast<std::vector<T> *>(held); });
+  std::vector<size_t> sizes(shape.begin(), shape.end());
+  return nb::cast(nb::ndarray<nb::numpy, T>(kept->data(), sizes.size(), sizes.data(), owner));
+}
+
+nb::dict toNumpy(SavedTensors saved) {
+  nb::dict arrays;
+  for (auto &[name, tensor] : saved.tensors)
+    if (tensor.isFloatingPoint())
+      arrays[name.c_str()] = toNumpy(std::move(tensor.values), tensor.shape);
+  return arrays;
+}
+
+nb::tuple toNumpy(Samples samples) {
+  auto [channels, height, width] = samples.shape;
+  std::vector<int64_t> shape{samples.count, channels, height, width};
+  return nb::make_tuple(
+      samples.pixels.empty() ? toNumpy(std::move(samples.reals), shape)
+                             : toNumpy(std::move(samples.pixels), shape),
+      toNumpy(std::vector<int64_t>(samples.labels.begin(), samples.labels.end()), {samples.count}));
+}
+
+template <typename T, typename Array> std::vector<T> copyOf(const Array &array) {
+  const auto *first = static_cast<const T *>(array.data());
+  return {first, first + array.size()};
+}
+
+SavedTensors toSaved(const Weights &weights) {
+  SavedTensors saved;
+  for (const auto &[name, array] : weights)
+    saved.tensors[name] = {{array.shape_ptr(), array.shape_ptr() + array.ndim()},
+                           copyOf<float>(array)};
+  return saved;
+}
+
+Samples toSamples(const HostArray<nb::ndim<4>> &images, std::vector<int32_t> labels = {}) {
+  const int64_t *sizes = images.shape_ptr();
+  Samples samples{.shape = {sizes[1], sizes[2], sizes[3]}, .count = sizes[0]};
+  if (images.dtype() == nb::dtype<uint8_t>())
+    samples.pixels = copyOf<uint8_t>(images);
+  else if (images.dtype() == nb::dtype<float>())
+    samples.reals = copyOf<float>(images);
+  else
+    fail("images must be uint8 or float32");
+  samples.labels = std::move(labels);
+  return samples;
+}
+
+/// The recipe, with other values for some settings of its `train` statement.
+Recipe withSettings(const Recipe &recipe, const Words &settings) {
+  ModelStatement train = Parser(makeSource("train", printRecipe(recipe))).statement();
+  for (const auto &[name, text] : settings) {
+    Parser parser(makeSource("<" + name + ">", text));
+    Syntax value = parser.expression();
+    if (parser.skipLineEnds())
+      parser.failExpecting("the end of the setting");
+    value.keyword = name;
+    std::erase_if(train.value.args,
+                  [&](const Syntax &old) { return old.keyword == value.keyword; });
+    train.value.args.push_back(std::move(value));
+  }
+  return readRecipe(train, {});
+}
+
+/// A model with its rules applied.
+struct Model {
+  /// Without `text`, it is read from `path`.
+  Model(const std::string &path, const std::optional<std::string> &text, Words constants,
+        std::optional<int64_t> batch, std::optional<int> mode,
+        const std::vector<std::string> &rulePaths) {
+    graph = parseModel(text ? makeSource(path, *text) : readSource(path),
+                       {std::move(constants), batch, &warnings});
+    std::vector<std::shared_ptr<const SourceFile>> files(rulePaths.size());
+    llvm::transform(rulePaths, files.begin(), readSource);
+    RuleSet rules = parseRules(mode, files, graph.library);
+    requireSoundRewrites(rules);
+    for (const RuleReport::Miss &miss : applyRules(graph, rules).missed)
+      warnings.push_back(miss.warning);
+  }
+
+  [[nodiscard]] std::string dataName() const {
+    for (const Node &node : graph.nodes)
+      if (node.op == Op::Input && node.attributes.contains("data"))
+        return node.text("data");
+    return "";
+  }
+
+  Graph graph;
+  std::vector<std::string> warnings;
+};
+
+/// Where and how a model's steps are compiled.
+struct Backend {
+  /// `gpu` is an index, or nothing for the CPU. The levels are in the order of the enumerators.
+  Backend(std::optional<int> gpu, int fuseLevel, int precisionLevel)
+      : device(gpu ? openNthCudaDevice(*gpu) : openCpuDevice()),
+        fuse(static_cast<FuseLevel>(fuseLevel)), precision(static_cast<Precision>(precisionLevel)) {
+  }
+
+  std::unique_ptr<Device> device;
+  FuseLevel fuse;
+  Precision precision;
+};
+
+EpochResult trainEpoch(Trainer &trainer) {
+  nb::gil_scoped_release released;
+  return trainer.trainEpoch([](const EpochResult &) {
+    nb::gil_scoped_acquire acquired;
+    if (PyErr_CheckSignals() != 0)
+      throw nb::python_error();
+    return true;
+  });
+}
+
+/// The logits, and the names of the weights that the model has no use for.
+nb::tuple predict(Backend &backend, const Model &model, const Weights &weights,
+                  const std::string &weightsName, const HostArray<nb::ndim<4>> &images) {
+  Samples samples = toSamples(images);
+  SavedTensors saved = toSaved(weights);
+  DataRequest request = dataRequest(model.graph);
+  if (samples.shape != request.shape || samples.count < 1)
+    fail("the images do not fit the model");
+  Scores scores;
+  std::vector<std::string> unused;
+  {
+    nb::gil_scoped_release released;
+    Device &device = *backend.device;
+    PlanOptions options{device.target, backend.fuse};
+    options.target.precision = backend.precision;
+    CompiledStep compiled = compileStep(device, model.graph, StepKind::Evaluate, options);
+    auto batch = static_cast<int>(model.graph.recipe.batch);
+    auto steps = static_cast<int>((samples.count + batch - 1) / batch);
+    LoadedStep step(device, compiled.plan.module, {steps, nullptr, std::move(compiled.executable)});
+    unused = writeTensors(step, Contents::Weights, saved, weightsName);
+    Feeder feeder(device, samples, batch, Feeder::defaultBudget(device));
+    scores = classify(step, feeder, batch, request.classes);
+  }
+  return nb::make_tuple(toNumpy(std::move(scores.logits), {samples.count, scores.classes}), unused);
+}
+
+void bindModels(nb::module_ &module) {
+  nb::class_<Model>(module, "Model")
+      .def(nb::init<std::string, std::optional<std::string>, Words, std::optional<int64_t>,
+                    std::optional<int>, std::vector<std::string>>(),
+           nb::arg("path"), nb::arg("text").none(), nb::arg("constants"), nb::arg("batch").none(),
+           nb::arg("mode").none(), nb::arg("rules"), WithoutGil())
+      .def_ro("warnings", &Model::warnings)
+      .def_prop_ro("data", &Model::dataName)
+      .def_prop_ro("classes", [](const Model &model) { return dataRequest(model.graph).classes; })
+      .def_prop_ro("shape",
+                   [](const Model &model) {
+                     auto [channels, height, width] = dataRequest(model.graph).shape;
+                     return nb::make_tuple(channels, height, width);
+                   })
+      .def(
+          "set_recipe",
+          [](Model &model, const Words &settings, std::optional<double> lr) {
+            Recipe &recipe = model.graph.recipe;
+            recipe = withSettings(recipe, settings);
+            recipe.lr = lr.value_or(recipe.lr);
+          },
+          nb::arg("settings"), nb::arg("lr").none());
+  nb::class_<Backend>(module, "Backend")
+      .def(nb::init<std::optional<int>, int, int>(), nb::arg("gpu").none(), nb::arg("fuse"),
+           nb::arg("precision"))
+      .def_prop_ro("name", [](const Backend &backend) { return backend.device->name; })
+      .def_prop_ro("has_precision", [](const Backend &backend) {
+        return supports(backend.device->target, backend.precision);
+      });
+  module.def("predict", predict);
+  module.def("read_weights",
+             [](const std::string &path) { return toNumpy(readSafetensors(path)); });
+  module.def("write_weights", [](const std::string &path, const Weights &weights,
+                                 const std::vector<std::string> &classNames) {
+    SavedTensors saved = toSaved(weights);
+    saveClassNames(saved, classNames);
+    writeSafetensors(path, saved);
+  });
+}
+
+void bindData(nb::module_ &module) {
+  nb::class_<Dataset>(module, "Dataset")
+      .def(nb::init<>())
+      .def_ro("notes", &Dataset::notes)
+      .def_ro("class_names", &Dataset::classNames)
+      .def_prop_ro("has_test", [](const Dataset &data) { return data.test.count > 0; })
+      .def("get",
+           [](const Dataset &data, bool test) { return toNumpy(test ? data.test : data.train); })
+      .def("set", [](Dataset &data, bool test, const HostArray<nb::ndim<4>> &images,
+                     const HostArray<int32_t> &labels) {
+        (test ? data.test : data.train) = toSamples(images, copyOf<int32_t>(labels));
+      });
+  module.def(
+      "load_dataset",
+      [](const std::string &name, int64_t channels, int64_t height, int64_t width, int64_t classes,
+         uint64_t seed) {
+        return loadDataset(name, {{channels, height, width}, classes, seed});
+      },
+      WithoutGil());
+}
+
+} // namespace
+
+void bindTraining(nb::module_ &module) {
+  bindModels(module);
+  bindData(module);
+  nb::class_<EpochResult>(module, "EpochResult")
+      .def_ro("epoch", &EpochResult::epoch)
+      .def_ro("steps", &EpochResult::steps)
+      .def_ro("loss", &EpochResult::loss)
+      .def_ro("seconds", &EpochResult::seconds);
+  nb::class_<Trainer>(module, "Trainer")
+      .def(
+          "__init__",
+          [](Trainer *trainer, Backend &backend, const Model &model, const Dataset &data,
+             uint64_t seed, bool shuffle, std::optional<int64_t> steps) {
+            new (trainer) Trainer(*backend.device, model.graph, data,
+                                  {.fuse = backend.fuse,
+                                   .precision = backend.precision,
+                                   .seed = seed,
+                                   .shuffle = shuffle,
+                                   .steps = steps,
+                                   .evaluates = data.test.count > 0});
+          },
+          nb::arg("backend"), nb::arg("model"), nb::arg("data"), nb::arg("seed"),
+          nb::arg("shuffle"), nb::arg("steps").none(), nb::keep_alive<1, 2>(),
+          nb::keep_alive<1, 4>(), WithoutGil())
+      .def_prop_ro("finished", &Trainer::finished)
+      .def_prop_ro("steps_done", &Trainer::stepsDone)
+      .def_prop_ro("compile_s", &Trainer::compileSeconds)
+      .def_prop_ro("launches",
+                   [](const Trainer &trainer) { return trainer.step().module().kernels.size(); })
+      .def_prop_ro("refused_rules",
+                   [](const Trainer &trainer) { return trainer.planned().plan.refusedRules; })
+      .def("train_epoch", trainEpoch)
+      .def(
+          "evaluate",
+          [](Trainer &trainer) {
+            Evaluation test = trainer.evaluate();
+            return std::pair(test.loss, test.accuracy);
+          },
+          WithoutGil())
+      .def("weights", [](const Trainer &trainer) { return toNumpy(trainer.weights()); })
+      .def("load", [](Trainer &trainer, const Weights &weights, const std::string &name) {
+        return trainer.load(toSaved(weights), name);
+      });
+}
+
+} // namespace fusec::python
