@@ -17,6 +17,7 @@ constexpr llvm::StringLiteral reserved =
     "return short signed sizeof static static_assert static_cast struct switch template this "
     "thread_local throw true try typedef typeid typename typeof union unsigned using virtual void "
     "volatile wchar_t while xor xor_eq errno linux unix stdin stdout stderr math_errhandling "
+    "grid steps arrivals begin_phase end_phase close_mailboxes keep_on_chip "
     "fusec feed slot step block thread shared arguments shared_memory thread_index block_index "
     "fast_exp logf sqrtf rsqrtf fabsf erff tanhf powf max_nan min_nan infinity";
 

@@ -1,10 +1,13 @@
 #include "codegen/Printers.h"
 
 #include "codegen/Names.h"
+#include "codegen/Persistent.h"
 #include "codegen/VectorLoop.h"
 #include "ir/Embedded.h"
+#include "ir/Feed.h"
 #include "ir/Index.h"
 
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/ADT/StringSwitch.h>
 
@@ -58,6 +61,13 @@ bool readsStep(const std::vector<Statement> &statements) {
   return found;
 }
 
+bool opensMailbox(const std::vector<Statement> &statements, const std::string &array) {
+  return llvm::any_of(statements, [&](const Statement &s) {
+    return (s.kind == Kind::Intrinsic && s.name == "open_mailbox" && s.args[1]->name == array) ||
+           opensMailbox(s.body, array);
+  });
+}
+
 class KernelPrinter : ScalarPrinter {
 public:
   KernelPrinter(const Kernel &kernel, bool cuda, std::string &text)
@@ -67,24 +77,95 @@ public:
     text += "\n";
     line("// " + llvm::join(kernel.operators, ", "), "// ");
     cuda ? printCudaHead() : printCpuHead();
-    if (readsStep(kernel.body))
-      line("const fusec::Step step = fusec::beginStep(feed, slot);");
-    printAll(kernel.body);
+    printBody();
+  }
+
+  /// The body as a function, and an ordinary kernel that calls it.
+  void printPhase() {
+    isPhase = true;
+    text += "\n";
+    line("// " + llvm::join(kernel.operators, ", "), "// ");
+    line("template <typename Grid>");
+    line(formatted("FUSEC_INLINE void {}_phase(Grid &grid, const fusec::Feed *feed, int slot{}) {{",
+                   kernel.name, argumentsOf(kernel, "float *")));
+    printIndices("grid.block", "grid.thread");
+    printBody();
+    text += "\n";
+    printSignature();
+    depth = 1;
+    line("OwnGrid grid{block_index(), thread_index()};");
+    line(callOf(kernel));
     text += "}\n";
   }
 
+  /// For the kernel that persistentKernel() describes.
+  void printSteps(const std::vector<Kernel> &phases) {
+    text += "\n#ifndef FUSEC_HOST_RUN\n";
+    line(formatted("// Many steps in one cooperative launch{}",
+                   kernel.cluster > 1 ? formatted(", in clusters of {}", kernel.cluster) : ""));
+    printSize();
+    line(formatted("FUSEC_KERNEL({}, 1)", kernel.threads));
+    line(formatted("void {}(const fusec::Feed *feed, int steps, unsigned *arrivals{}) {{",
+                   kernel.name, argumentsOf(kernel, "float *")));
+    depth = 1;
+    line(formatted("SharedGrid<{}, {}> grid{{arrivals}};", kernel.blocks, kernel.threads));
+    line(formatted("feed = keep_on_chip(feed, {});", (kernel.sharedBytes - sizeof(Feed)) / 4));
+    line("#pragma unroll 1");
+    line("for (int slot = 0; slot < steps; slot++) {");
+    for (const Kernel &phase : phases) {
+      depth = 2;
+      line(formatted("if (begin_phase(grid, {}))", phase.blocks));
+      depth = 3;
+      line(callOf(phase));
+      depth = 2;
+      line("end_phase(grid);");
+    }
+    text += "  }\n}\n#endif\n";
+  }
+
 private:
-  void printCudaHead() {
+  std::string argumentsOf(const Kernel &of, const char *type = "") {
+    std::string list;
+    for (const std::string &argument : of.arguments)
+      list += formatted(", {}{}", type, names.ofArray(argument));
+    return list;
+  }
+
+  std::string callOf(const Kernel &phase) {
+    return formatted("{}_phase(grid, feed, slot{});", phase.name, argumentsOf(phase));
+  }
+
+  void printBody() {
+    if (readsStep(kernel.body))
+      line("const fusec::Step step = fusec::beginStep(feed, slot);");
+    if (isPhase && !kernel.overlapsPrevious)
+      line("await_previous_kernel(grid);");
+    printAll(kernel.body);
+    text += "}\n";
+    depth = 0;
+  }
+
+  void printSize() {
     line(formatted("// {} blocks of {} threads, {} of shared memory", kernel.blocks, kernel.threads,
                    formatBytes(static_cast<double>(kernel.sharedBytes))));
+  }
+
+  void printSignature() {
+    printSize();
     line(formatted("FUSEC_KERNEL({}, {}){}", kernel.threads, kernel.resident,
                    kernel.cluster > 1 ? formatted(" FUSEC_CLUSTER({})", kernel.cluster) : ""));
-    std::string head = formatted("void {}(const fusec::Feed *feed, int slot", kernel.name);
-    for (const std::string &argument : kernel.arguments)
-      head += ", float *" + names.ofArray(argument);
-    line(head + ") {");
+    line(formatted("void {}(const fusec::Feed *feed, int slot{}) {{", kernel.name,
+                   argumentsOf(kernel, "float *")));
+  }
+
+  void printCudaHead() {
+    printSignature();
+    printIndices("block_index()", "thread_index()");
+  }
+
+  void printIndices(const char *block, const char *thread) {
     depth = 1;
-    line("const int block = block_index(), thread = thread_index();");
+    line(formatted("const int block = {}, thread = {};", block, thread));
     if (kernel.sharedBytes > 0)
       line("float *const shared = shared_memory();");
   }
@@ -160,6 +241,8 @@ private:
     std::vector<std::string> constants, args;
     if (s.name == prefetchIntrinsic)
       args.emplace_back("step");
+    if (isPhase && s.name == "await_previous_kernel")
+      args.emplace_back("grid");
     for (size_t i = 0; i < s.args.size(); ++i)
       (signature[i] == 'k' ? constants : args)
           .push_back((signature[i] == 'a' ? "&" : "") + expression(s.args[i]));
@@ -234,10 +317,22 @@ private:
         line(intrinsic(s));
         break;
       }
+    if (isPhase)
+      closeMailboxes(statements);
+  }
+
+  /// At the end of the scope that declares them, which all of a block's threads enter.
+  void closeMailboxes(const std::vector<Statement> &scope) {
+    std::string mailboxes;
+    for (const Statement &s : scope)
+      if (s.kind == Kind::Shared && opensMailbox(scope, s.name))
+        mailboxes += ", " + names.ofArray(s.name);
+    if (!mailboxes.empty())
+      line("close_mailboxes(grid" + mailboxes + ");");
   }
 
   const Kernel &kernel;
-  bool cuda;
+  bool cuda, isPhase = false;
   std::string &text;
   Names names;
   std::set<std::string> registers;
@@ -256,8 +351,14 @@ std::string printSource(const Module &module) {
   text += embeddedFile(target.cuda ? "codegen/prelude/cuda.inc" : "codegen/prelude/cpu.inc");
   std::string_view feed = embeddedFile("ir/Feed.h");
   text += "\n" + std::string(feed.substr(feed.find("namespace fusec")));
-  for (const Kernel &kernel : module.kernels)
-    KernelPrinter(kernel, target.cuda, text).print();
+  if (module.persistent)
+    text += "\n" + std::string(embeddedFile("codegen/prelude/cuda_persistent.inc"));
+  for (const Kernel &kernel : module.kernels) {
+    KernelPrinter printer(kernel, target.cuda, text);
+    module.persistent ? printer.printPhase() : printer.print();
+  }
+  if (module.persistent)
+    KernelPrinter(persistentKernel(module), true, text).printSteps(module.kernels);
   return text;
 }
 

@@ -80,6 +80,7 @@ public:
     Module module{target()};
     if (reader.accept("workspace"))
       module.workspaceElements = reader.integer();
+    module.persistent = reader.accept("persistent");
     while (reader.accept("buffer"))
       module.buffers.push_back(buffer());
     while (reader.accept("kernel"))
@@ -291,6 +292,8 @@ std::string printModule(const Module &module) {
       formatted("target {} arch={} processors={} shared={} cluster={} precision={}\nworkspace {}\n",
                 wordFor(devices, target.cuda), target.arch, target.processors, target.sharedBytes,
                 target.maxCluster, wordFor(precisions, target.precision), module.workspaceElements);
+  if (module.persistent)
+    text += "persistent\n";
   for (const Buffer &buffer : module.buffers)
     text += printBuffer(buffer);
   for (const Kernel &kernel : module.kernels)

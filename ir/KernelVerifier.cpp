@@ -196,6 +196,25 @@ void verifyBuffer(const Buffer &buffer, int64_t workspaceElements) {
     fail("the buffer '{}' lies outside the workspace of {} floats", buffer.name, workspaceElements);
 }
 
+void verifyPhases(const Module &module) {
+  const Target &target = module.target;
+  if (!target.cuda || target.arch < oldestArch("await_previous_kernel") || module.kernels.empty())
+    fail("a persistent module needs a GPU of sm_90 or newer, and a kernel");
+  int threads = module.kernels[0].threads;
+  int cluster = std::ranges::max_element(module.kernels, {}, &Kernel::cluster)->cluster;
+  for (const Kernel &kernel : module.kernels) {
+    if (kernel.threads != threads)
+      fail("the phase '{}' has {} threads, but the first has {}", kernel.name, kernel.threads,
+           threads);
+    if (kernel.cluster > 1 && kernel.cluster != cluster)
+      fail("the phase '{}' has clusters of {}, but another has clusters of {}", kernel.name,
+           kernel.cluster, cluster);
+    if (kernel.blocks > target.processors)
+      fail("the phase '{}' has {} blocks, but there are {} multiprocessors", kernel.name,
+           kernel.blocks, target.processors);
+  }
+}
+
 } // namespace
 
 void verifyModule(const Module &module) {
@@ -213,6 +232,8 @@ void verifyModule(const Module &module) {
       fail("there are two kernels named '{}'", kernel.name);
     KernelVerifier(kernel, module.target).verify(buffers);
   }
+  if (module.persistent)
+    verifyPhases(module);
 }
 
 } // namespace fusec

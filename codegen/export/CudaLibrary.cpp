@@ -39,6 +39,7 @@ std::string withOwnNames(std::string text) {
 std::string printStep(Module module, const std::string &step, const Layout &layout) {
   constexpr int64_t usualSharedBytes = int64_t{48} * 1024;
   constexpr int usualCluster = 8;
+  module.persistent = false; // The library runs one step a call.
   std::string launches;
   for (Kernel &kernel : module.kernels) {
     kernel.name = step + "_" + kernel.name;

@@ -26,4 +26,14 @@ struct Cubins {
 /// Compiles for target.arch through the user's cache. It needs NVRTC, but no driver.
 Cubins compileCuda(const std::string &source, const Target &target);
 
+class Executable;
+
+struct Persistence {
+  bool used = false;  ///< Whether one launch runs many steps.
+  std::string whyNot; ///< If a GPU runs a persistent module's kernels one by one.
+};
+
+/// Of any device's executable, once it is prepared. This one never throws.
+Persistence persistenceOf(const Executable &executable);
+
 } // namespace fusec

@@ -1,6 +1,8 @@
-// Loaded CUBINs: launches, replay from graphs of many steps, and kernel times.
+// Loaded CUBINs: launches, many steps from a graph or a persistent kernel, and kernel times.
+#include "codegen/Persistent.h"
 #include "runtime/Host.h"
 #include "runtime/Timing.h"
+#include "runtime/cuda/Cuda.h"
 #include "runtime/cuda/Cupti.h"
 #include "runtime/cuda/Driver.h"
 
@@ -46,6 +48,8 @@ public:
     return entries[kernel].resources;
   }
 
+  Persistence persistence;
+
 private:
   struct Entry {
     std::string name;
@@ -55,7 +59,33 @@ private:
     KernelResources resources;
   };
 
+  /// The kernel that runs a persistent module's steps.
+  struct Looper {
+    Kernel kernel;
+    int processors;
+    /// For each argument, a phase that takes it too, and as which of its own.
+    std::vector<std::pair<size_t, size_t>> sources;
+    Entry entry;
+    Owned<unsigned *> arrivals;
+  };
+
   Entry loadKernel(const Kernel &kernel) const;
+  void enqueueOn(CUstream to, const Entry &entry, const Feed *feed, int slot,
+                 std::span<float *const> arguments, std::span<CUlaunchAttribute> attributes) const;
+  CUlaunchConfig configOf(const Entry &entry, std::span<CUlaunchAttribute> attributes) const {
+    return {entry.blocks,
+            1,
+            1,
+            entry.threads,
+            1,
+            1,
+            entry.sharedBytes,
+            stream,
+            attributes.data(),
+            static_cast<unsigned>(attributes.size())};
+  }
+  void prepareLooper(const Addresses &addresses);
+  void enqueueLooper(const Addresses &addresses, int count) const;
   void enqueue(size_t kernel, const Feed *feed, int slot, std::span<float *const> arguments,
                bool overlap) const {
     enqueueOn(stream, kernel, feed, slot, arguments, overlap);
@@ -76,6 +106,7 @@ private:
   CUstream stream;
   std::vector<Owned<CUmodule>> shards;
   std::vector<Entry> entries;
+  std::unique_ptr<Looper> looper;
   Addresses captured;
   /// By their number of steps, the longest first.
   std::map<int, Owned<CUgraphExec>, std::greater<>> graphs;
@@ -91,6 +122,15 @@ CudaExecutable::CudaExecutable(const CudaQueue &queue, const Module &module,
   }
   for (const Kernel &kernel : module.kernels)
     entries.push_back(loadKernel(kernel));
+  if (!module.persistent)
+    return;
+  looper = std::make_unique<Looper>(Looper{persistentKernel(module), module.target.processors});
+  std::map<std::string, std::pair<size_t, size_t>> sources;
+  for (size_t phase = 0; phase < module.kernels.size(); ++phase)
+    for (size_t i = 0; const std::string &argument : module.kernels[phase].arguments)
+      sources[argument] = {phase, i++};
+  for (const std::string &argument : looper->kernel.arguments)
+    looper->sources.push_back(sources[argument]);
 }
 
 CudaExecutable::Entry CudaExecutable::loadKernel(const Kernel &kernel) const {
@@ -121,24 +161,74 @@ CudaExecutable::Entry CudaExecutable::loadKernel(const Kernel &kernel) const {
   return entry;
 }
 
-void CudaExecutable::enqueueOn(CUstream to, size_t kernel, const Feed *feed, int slot,
-                               std::span<float *const> arguments, bool overlap) const {
-  const Entry &entry = entries[kernel];
+void CudaExecutable::enqueueOn(CUstream to, const Entry &entry, const Feed *feed, int slot,
+                               std::span<float *const> arguments,
+                               std::span<CUlaunchAttribute> attributes) const {
   llvm::SmallVector<float *, 32> values(arguments.begin(), arguments.end());
   llvm::SmallVector<void *, 32> parameters{static_cast<void *>(&feed), &slot};
   for (float *&value : values)
     parameters.push_back(static_cast<void *>(&value));
-
-  CUlaunchAttribute attribute{};
-  attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  attribute.value.programmaticStreamSerializationAllowed = 1;
-  CUlaunchConfig config{entry.blocks,      1,  1,
-                        entry.threads,     1,  1,
-                        entry.sharedBytes, to, overlap ? &attribute : nullptr,
-                        overlap ? 1U : 0U};
+  CUlaunchConfig config = configOf(entry, attributes);
+  config.hStream = to;
   if (CUresult result = driver.LaunchKernelEx(&config, entry.function, parameters.data(), nullptr))
     driver.check(result, formatted("launch '{}' as {} blocks of {} threads with {} shared bytes",
                                    entry.name, entry.blocks, entry.threads, entry.sharedBytes));
+}
+
+void CudaExecutable::enqueueOn(CUstream to, size_t kernel, const Feed *feed, int slot,
+                               std::span<float *const> arguments, bool overlap) const {
+  CUlaunchAttribute attribute{};
+  attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  attribute.value.programmaticStreamSerializationAllowed = 1;
+  enqueueOn(to, entries[kernel], feed, slot, arguments, {&attribute, overlap ? 1U : 0U});
+}
+
+CUlaunchAttribute clustersOf(int blocks) {
+  CUlaunchAttribute attribute{};
+  attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  attribute.value.clusterDim = {static_cast<unsigned>(blocks), 1, 1};
+  return attribute;
+}
+
+void CudaExecutable::enqueueLooper(const Addresses &addresses, int count) const {
+  unsigned *arrivals = looper->arrivals.get();
+  driver.check(driver.MemsetD32Async(devicePointer(arrivals), 0, 1, stream),
+               "reset the grid's barrier");
+  llvm::SmallVector<float *, 32> arguments{reinterpret_cast<float *>(arrivals)};
+  for (auto [phase, i] : looper->sources)
+    arguments.push_back(addresses.arguments[phase][i]);
+  int cluster = looper->kernel.cluster;
+  CUlaunchAttribute attributes[2] = {{}, clustersOf(cluster)};
+  attributes[0].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+  attributes[0].value.cooperative = 1;
+  enqueueOn(stream, looper->entry, addresses.feed, count, arguments,
+            {attributes, cluster > 1 ? 2U : 1U});
+}
+
+/// Throws an Error if it cannot run. Blocks that wait for one another must all be resident.
+void CudaExecutable::prepareLooper(const Addresses &addresses) {
+  const Kernel &kernel = looper->kernel;
+  const Entry &entry = looper->entry = loadKernel(kernel);
+  int fitting = 0;
+  if (kernel.cluster > 1) {
+    CUlaunchAttribute attribute = clustersOf(kernel.cluster);
+    CUlaunchConfig config = configOf(entry, {&attribute, 1});
+    driver.check(driver.OccupancyMaxActiveClusters(&fitting, entry.function, &config),
+                 "count the clusters that fit");
+  } else {
+    driver.check(driver.OccupancyMaxActiveBlocksPerMultiprocessor(
+                     &fitting, entry.function, kernel.threads, entry.sharedBytes),
+                 "count the blocks that fit");
+  }
+  fitting *= kernel.cluster > 1 ? kernel.cluster : looper->processors;
+  if (fitting < kernel.blocks)
+    fail("only {} of its {} blocks fit on the GPU at once", fitting, kernel.blocks);
+
+  CUdeviceptr arrivals = 0;
+  driver.check(driver.MemAlloc(&arrivals, bufferAlignment), "allocate the grid's barrier");
+  looper->arrivals.reset(reinterpret_cast<unsigned *>(arrivals),
+                         [&driver = driver](unsigned *at) { driver.MemFree(devicePointer(at)); });
+  enqueueLooper(addresses, 0); // A GPU that is shared may refuse a cooperative launch.
 }
 
 void CudaExecutable::enqueueSteps(const Addresses &addresses, int count) const {
@@ -187,8 +277,19 @@ void CudaExecutable::prepare(const Addresses &addresses, int steps) {
   queue.wait();
   graphs.clear();
   captured = addresses;
-  if (entries.empty() || steps < 1 || isSet("FUSEC_NO_GRAPH"))
-    return;
+  persistence = {};
+  bool direct = isSet("FUSEC_NO_GRAPH");
+  if (looper)
+    try {
+      if (direct)
+        fail("$FUSEC_NO_GRAPH is set");
+      prepareLooper(addresses);
+      persistence.used = true;
+    } catch (const Error &error) {
+      persistence.whyNot = causeOf(error);
+    }
+  if (entries.empty() || steps < 1 || direct || persistence.used)
+    return queue.wait();
   int longest = std::clamp(nodesPerGraph / static_cast<int>(entries.size()), 1, steps);
   for (int count : {longest, steps % longest})
     if (count > 0)
@@ -197,6 +298,10 @@ void CudaExecutable::prepare(const Addresses &addresses, int steps) {
 }
 
 void CudaExecutable::runSteps(const Addresses &addresses, int first, int count) {
+  if (persistence.used) {
+    setFirstStep(addresses, first);
+    return enqueueLooper(addresses, count);
+  }
   if (addresses.feed == captured.feed && addresses.arguments == captured.arguments)
     for (const auto &[steps, graph] : graphs)
       for (; count >= steps; first += steps, count -= steps) {
@@ -273,6 +378,11 @@ KernelTimes CudaExecutable::timeKernels(const Addresses &addresses, int repeats,
 }
 
 } // namespace
+
+Persistence persistenceOf(const Executable &executable) {
+  const auto *cuda = dynamic_cast<const CudaExecutable *>(&executable);
+  return cuda ? cuda->persistence : Persistence();
+}
 
 std::unique_ptr<Executable> loadCubins(const CudaQueue &queue, const Module &module,
                                        const std::vector<std::string> &images) {

@@ -43,6 +43,8 @@ namespace fusec {
   X(ModuleGetFunction, 2000, "")                                                                   \
   X(ModuleLoadData, 2000, "")                                                                      \
   X(ModuleUnload, 2000, "")                                                                        \
+  X(OccupancyMaxActiveBlocksPerMultiprocessor, 6050, "")                                           \
+  X(OccupancyMaxActiveClusters, 11070, "")                                                         \
   X(StreamBeginCapture, 10010, "_v2")                                                              \
   X(StreamCreate, 2000, "")                                                                        \
   X(StreamDestroy, 4000, "_v2")                                                                    \

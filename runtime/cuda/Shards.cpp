@@ -1,4 +1,5 @@
 // NVRTC compiles a source on one core, so a large one is cut into several.
+#include "codegen/Persistent.h"
 #include "runtime/cuda/Cuda.h"
 
 #include <llvm/ADT/StringRef.h>
@@ -13,8 +14,7 @@ constexpr size_t shardBytes = 32'000;
 
 /// From the line with FUSEC_KERNEL to the next line that is a lone closing brace.
 struct KernelText {
-  size_t begin, end, shard = 0;
-  [[nodiscard]] size_t size() const { return end - begin; }
+  size_t begin, end, weight, shard = 0;
 };
 
 std::vector<KernelText> findKernels(const std::string &source) {
@@ -23,7 +23,10 @@ std::vector<KernelText> findKernels(const std::string &source) {
     size_t brace = source.find("\n}\n", at);
     if (brace == std::string::npos)
       break;
-    kernels.push_back({at, brace + 2});
+    // The persistent kernel's text is short, but all the others' code is inlined into it.
+    llvm::StringRef text = llvm::StringRef(source).slice(at, brace);
+    kernels.push_back(
+        {at, brace + 2, text.contains(persistentKernelName) ? shardBytes : text.size()});
     at = brace + 2;
   }
   return kernels;
@@ -31,15 +34,15 @@ std::vector<KernelText> findKernels(const std::string &source) {
 
 /// Returns the number of shards. The first ones get the largest kernels, and so start first.
 size_t assignShards(std::vector<KernelText> &kernels) {
-  std::ranges::stable_sort(kernels, std::greater(), &KernelText::size);
+  std::ranges::stable_sort(kernels, std::greater(), &KernelText::weight);
   std::vector<size_t> loads;
   for (KernelText &kernel : kernels) {
     auto room = std::ranges::find_if(
-        loads, [&](size_t load) { return load + kernel.size() <= shardBytes; });
+        loads, [&](size_t load) { return load + kernel.weight <= shardBytes; });
     kernel.shard = room - loads.begin();
     if (room == loads.end())
       loads.push_back(0);
-    loads[kernel.shard] += kernel.size();
+    loads[kernel.shard] += kernel.weight;
   }
   std::ranges::sort(kernels, {}, &KernelText::begin);
   return loads.size();

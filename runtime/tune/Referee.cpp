@@ -15,24 +15,56 @@ Referee::Referee(Device &device, const Graph &model, const StageProgram &program
     : device(device), inputs(model, program, {}), samples(device, inputs.samples),
       tolerance(toleranceOf(untuned.target.precision)), expected(run(untuned, nullptr)) {}
 
-Values Referee::run(const Module &module, std::unique_ptr<Executable> executable) {
-  LoadedStep step(device, module, {.executable = std::move(executable)});
-  step.beginPass(samples, inputs.pass);
-  for (const Buffer &buffer : module.buffers) {
+void Referee::reset(LoadedStep &step, int steps) const {
+  for (const Buffer &buffer : step.module().buffers) {
     // The memory may still hold another plan's right results.
-    std::vector<float> start(buffer.elements, isPersistent(buffer.role) ? 0 : NAN);
+    std::vector<float> start(buffer.elements * (buffer.role == Role::Log ? steps : 1),
+                             isPersistent(buffer.role) ? 0 : NAN);
     if (auto source = inputs.sources.find(buffer.name); source != inputs.sources.end())
       start.assign(source->second.begin(), source->second.end());
     step.write(buffer.name, start);
   }
-  step.run();
+}
+
+Values Referee::resultsOf(const LoadedStep &step) const {
   Values results;
-  for (const Buffer &buffer : module.buffers)
+  for (const Buffer &buffer : step.module().buffers)
     if (buffer.role == Role::Log || inputs.sources.contains(buffer.name)) {
       std::vector<float> values = step.read(buffer.name);
       results[buffer.name].assign(values.begin(), values.end());
     }
   return results;
+}
+
+Values Referee::run(const Module &module, std::unique_ptr<Executable> executable) {
+  LoadedStep step(device, module, {.executable = std::move(executable)});
+  step.beginPass(samples, inputs.pass);
+  reset(step, 1);
+  step.run();
+  return resultsOf(step);
+}
+
+Mismatch Referee::checkLoop(const Module &module) {
+  constexpr int steps = 8;
+  DataPass pass{.batch = inputs.pass.batch, .seed = inputs.pass.seed};
+  for (int i = 0; i < steps; ++i) {
+    for (int n = 0; n < pass.batch; ++n)
+      pass.order.push_back(inputs.pass.order[(n + i) % pass.batch]);
+    pass.settings.insert(pass.settings.end(), {0.001F, 1, 1});
+  }
+  LoadedStep step(device, module, {steps});
+  step.beginPass(samples, pass);
+  reset(step, steps);
+  step.run(0, steps);
+  Values together = resultsOf(step);
+  reset(step, steps);
+  for (int i = 0; i < steps; ++i)
+    step.run(i, 1);
+  for (const auto &[name, values] : resultsOf(step))
+    if (distanceBetween(values, together[name]).largest != 0)
+      return formatted("{} differs between {} steps in one launch and in one launch each", name,
+                       steps);
+  return std::nullopt;
 }
 
 Mismatch Referee::compare(const Module &module, std::unique_ptr<Executable> executable) {
@@ -51,7 +83,7 @@ Mismatch Referee::compare(const Module &module, std::unique_ptr<Executable> exec
                        "{:.2g}",
                        name, error, change);
   }
-  return std::nullopt;
+  return module.persistent ? checkLoop(module) : std::nullopt;
 }
 
 } // namespace fusec

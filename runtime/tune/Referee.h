@@ -15,7 +15,11 @@ public:
   [[nodiscard]] Mismatch compare(const Module &module, std::unique_ptr<Executable> executable = {});
 
 private:
+  void reset(LoadedStep &step, int steps) const;
+  [[nodiscard]] Values resultsOf(const LoadedStep &step) const;
   Values run(const Module &module, std::unique_ptr<Executable> executable);
+  /// One step does not show whether a persistent kernel carries on rightly into the next.
+  Mismatch checkLoop(const Module &module);
 
   Device &device;
   StepInputs inputs;

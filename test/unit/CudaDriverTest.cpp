@@ -1,5 +1,6 @@
 // The CUDA device against a mock driver, which runs what is queued only when the host waits.
 #ifdef FUSEC_HAS_CUDA
+#include "codegen/Persistent.h"
 #include "runtime/LoadedStep.h"
 #include "runtime/cuda/Cuda.h"
 #include "runtime/cuda/Driver.h"
@@ -30,6 +31,7 @@ struct MockGpu {
   int major = 9, minor = 0;
   size_t freeBytes = size_t{1} << 30;
   bool losesAKernel = false;
+  int fittingClusters = 3;
 
   Work queued, *capturing = nullptr;
   bool lastWasKernel = false;
@@ -52,12 +54,29 @@ template <typename Body, typename... Args> void mock(CUresult (*&function)(Args.
   };
 }
 
+CUresult launchPersistent(const CUlaunchConfig *config, void **parameters) {
+  EXPECT_EQ(config->numAttrs, 2U);
+  EXPECT_EQ(config->attrs[0].id, CU_LAUNCH_ATTRIBUTE_COOPERATIVE);
+  EXPECT_EQ(config->gridDimX % config->attrs[1].value.clusterDim.x, 0U);
+  gpu.enqueue([feed = *static_cast<Feed **>(parameters[0]),
+               steps = *static_cast<int *>(parameters[1]),
+               arrivals = *static_cast<unsigned **>(parameters[2]),
+               counter = *static_cast<float **>(parameters[3])] {
+    EXPECT_EQ(std::exchange(*arrivals, 1), 0U);
+    for (int slot = 0; slot < steps; ++slot, ++*counter)
+      gpu.launches.push_back({persistentKernelName, beginStep(feed, slot).index});
+  });
+  return CUDA_SUCCESS;
+}
+
 /// Each kernel adds 1 to the first element of its first argument.
 CUresult launchKernel(const CUlaunchConfig *config, CUfunction handle, void **parameters, void **) {
   auto &[name, optIn] = *reinterpret_cast<Function *>(handle);
   if (config->sharedMemBytes > std::max<unsigned>(optIn, 48 * 1024))
     return CUDA_ERROR_INVALID_VALUE;
   gpu.directLaunches += gpu.capturing == nullptr;
+  if (name == persistentKernelName)
+    return launchPersistent(config, parameters);
   gpu.enqueue(
       [name = name, overlaps = config->numAttrs > 0, feed = *static_cast<Feed **>(parameters[0]),
        slot = *static_cast<int *>(parameters[1]), counter = *static_cast<float **>(parameters[2])] {
@@ -146,6 +165,8 @@ Driver mockDriver() {
     ++gpu.waits;
   });
   mock(driver.EventElapsedTime, [](float *milliseconds, CUevent, CUevent) { *milliseconds = 1; });
+  mock(driver.OccupancyMaxActiveClusters,
+       [](int *count, auto...) { *count = gpu.fittingClusters; });
   driver.LaunchKernelEx = launchKernel;
   mockMemory(driver);
   mockGraphs(driver);
@@ -170,11 +191,14 @@ protected:
   }
 
   /// Two kernels that may overlap, with a pass of `steps` begun.
-  std::unique_ptr<LoadedStep> load(int steps) {
+  std::unique_ptr<LoadedStep> load(int steps, bool persistent = false) {
     Module module{device->target, {{"count", 1, Role::Parameter}}};
     module.kernels = {
         {.name = "a", .arguments = {"count"}, .sharedBytes = 100000, .overlapsPrevious = true},
         {.name = "b", .arguments = {"count"}, .overlapsPrevious = true}};
+    module.persistent = persistent;
+    module.kernels[0].blocks = 5;
+    module.kernels[1].blocks = module.kernels[1].cluster = 2;
     auto step = std::make_unique<LoadedStep>(
         *device, module,
         LoadedStep::Options{steps, nullptr, device->compile(module, "__global__ void a() {}")});
@@ -213,6 +237,39 @@ TEST_F(MockedCuda, APartOfAnEpochEndsWithDirectLaunches) {
   device->wait();
   EXPECT_GT(gpu.directLaunches, 0);
   expectSteps(13, 300);
+}
+
+TEST_F(MockedCuda, APersistentKernelRunsManyStepsInOneLaunch) {
+  auto step = load(938, true);
+  gpu.directLaunches = 0;
+  step->run(0, 13);
+  step->run(13, 925);
+  EXPECT_EQ(gpu.waits, 0);
+  EXPECT_EQ(gpu.directLaunches, 2);
+  EXPECT_EQ(gpu.graphLaunches, 0);
+  EXPECT_THAT(step->read("count"), testing::ElementsAre(938));
+  EXPECT_EQ(gpu.launches.back().step, 937);
+  EXPECT_TRUE(persistenceOf(step->code()).used);
+}
+
+TEST_F(MockedCuda, APersistentKernelThatDoesNotFitGivesWayToGraphs) {
+  gpu.fittingClusters = 2;
+  auto step = load(938, true);
+  EXPECT_THAT(persistenceOf(step->code()).whyNot, HasSubstr("only 4 of its 6 blocks fit"));
+  step->run(0, 938);
+  device->wait();
+  EXPECT_EQ(gpu.directLaunches, 0);
+  expectSteps(0, 938);
+}
+
+TEST_F(MockedCuda, APersistentKernelCanBeTurnedOff) {
+  setenv("FUSEC_NO_GRAPH", "1", 1);
+  auto step = load(5, true);
+  unsetenv("FUSEC_NO_GRAPH");
+  step->run(0, 5);
+  device->wait();
+  EXPECT_FALSE(persistenceOf(step->code()).used);
+  expectSteps(0, 5);
 }
 
 TEST_F(MockedCuda, AKernelThatEscapesTheGraphIsAnError) {
@@ -280,6 +337,22 @@ TEST_F(MockedCuda, TheCacheMissesOnAnotherSourceOrArchitecture) {
   EXPECT_FALSE(compileCuda(source, Target::typicalCuda(75)).cached);
   EXPECT_THAT([&] { compileCuda(source + "\noops", Target::typicalCuda(90)); },
               ThrowsMessage<Error>(HasSubstr("step.cu(2): error")));
+}
+
+TEST(Shards, ShareOutTheKernelsAndKeepTheLines) {
+  auto kernel = [](const char *name, size_t lines) {
+    return formatted("\nFUSEC_KERNEL(1, 1)\nvoid {}() {{{}}}\n", name, std::string(lines, '\n'));
+  };
+  std::string source = "helpers" + kernel("a", 10) + kernel("b", 40000) + kernel("c", 10);
+  std::vector<std::string> shards = shardSource(source);
+  ASSERT_THAT(shards, testing::ElementsAre(HasSubstr("b()"),
+                                           testing::AllOf(HasSubstr("a()"), HasSubstr("c()"))));
+  for (const std::string &shard : shards) {
+    EXPECT_TRUE(shard.starts_with("helpers"));
+    EXPECT_EQ(std::ranges::count(shard, '\n'), std::ranges::count(source, '\n'));
+  }
+  EXPECT_THAT(shards[0], testing::Not(HasSubstr("a()")));
+  EXPECT_THAT(shardSource("__constant__ float common;" + source), testing::SizeIs(1));
 }
 
 } // namespace

@@ -88,6 +88,7 @@ void InspectFlags::run(const Invocation &invocation, const DeviceFlags &device,
   if (!jsonPath.empty())
     writeJson(jsonPath,
               llvm::json::Object{{"launches_per_step", std::ssize(planned.plan.module.kernels)},
+                                 {"persistent", planned.plan.module.persistent},
                                  {"explain", explanationJson(model, planned)}});
 }
 

@@ -1,6 +1,7 @@
 // fusec MODEL: compiles, trains, evaluates and reports.
 #include "runtime/Timing.h"
 #include "runtime/Trainer.h"
+#include "runtime/cuda/Cuda.h"
 #include "tools/fusec/Inspect.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
@@ -224,6 +225,7 @@ void Run::report(double compileSeconds, const ChosenTuning &tuning) {
                       {"compile_s", compileSeconds},
                       {"compile_cached", trainer.step().code().cached},
                       {"launches_per_step", std::ssize(plan.module.kernels)},
+                      {"persistent", persistenceOf(trainer.step().code()).used},
                       {"steps", steps},
                       {"train_s", seconds},
                       {"step_us", stepMicroseconds},
@@ -265,10 +267,16 @@ int train(const TrainFlags &flags, const LoadedModel &model, const OpenedDevice 
   Trainer trainer(*device.device, model.graph, data, std::move(options));
   double compileSeconds = parseSeconds + trainer.compileSeconds();
   warnOfRefusedRules(trainer.planned().plan);
-  printLine("compiled  {} per step (--fuse {}, {}) in {}{}",
-            counted(std::ssize(trainer.step().module().kernels), "kernel"), nameOf(model.fuse),
-            nameOf(device.precision), formatSeconds(compileSeconds),
-            trainer.step().code().cached ? ", from the cache" : "");
+  Persistence persistence = persistenceOf(trainer.step().code());
+  printLine(
+      "compiled  {} per step{} (--fuse {}, {}) in {}{}",
+      counted(std::ssize(trainer.step().module().kernels), persistence.used ? "phase" : "kernel"),
+      persistence.used ? " in one persistent kernel" : "", nameOf(model.fuse),
+      nameOf(device.precision), formatSeconds(compileSeconds),
+      trainer.step().code().cached ? ", from the cache" : "");
+  if (!persistence.whyNot.empty())
+    printNote("the persistent kernel is not used, so its phases are launched one by one: " +
+              persistence.whyNot);
   if (trainer.streams())
     printNote("the samples do not fit in the device's memory, so they are streamed");
   if (start)
