@@ -282,12 +282,18 @@ std::string scalingPlot(const Study &study, bool byBatch) {
     return study.find({mode, byBatch ? size : study.batch, byBatch ? study.channels : size},
                       system);
   };
+  std::erase_if(systems, [&](const std::string &system) {
+    return llvm::none_of(modes, [&](const std::string &mode) {
+      return llvm::count_if(sizes, [&](int64_t size) { return runAt(mode, system, size); }) > 1;
+    });
+  });
   std::vector<double> times;
-  for (const std::vector<Run> *list : {&study.runs, &study.peers})
-    for (const Run &run : *list)
-      if (run.ok() && (byBatch ? run.channels == study.channels : run.batch == study.batch))
-        times.push_back(run.stepMicroseconds());
-  if (sizes.size() < 2 || sizes[0] < 1 || times.empty())
+  for (const std::string &mode : modes)
+    for (const std::string &system : systems)
+      for (int64_t size : sizes)
+        if (const Run *run = runAt(mode, system, size))
+          times.push_back(run->stepMicroseconds());
+  if (times.empty() || sizes[0] < 1)
     return "";
 
   Svg svg(formatted("Step time in µs, by {}", byBatch ? "batch" : study.constant),
