@@ -105,7 +105,7 @@ def measure(job: Job, trainee: Trainee, samples: int) -> dict[str, Any]:
         trainee.run()
         epochs += per_round
     accuracy, chance = trainee.accuracy(), 1 / trainee.classes
-    needed = (chance + (job.accuracy if job.epochs else (1 + chance) / 2)) / 2
+    needed = (chance + (job.accuracy if job.accuracy > chance else (1 + chance) / 2)) / 2
     if accuracy < needed:
         return job.result(error=f"it does not learn: {accuracy:.1%} is right, below {needed:.1%}")
     return job.result(step_rounds_us=rounds, epochs=epochs, test_accuracy=accuracy, **trainee.facts)

@@ -1,0 +1,117 @@
+"""tools/peers.py, on the CPU."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+np = pytest.importorskip("numpy")
+TOOLS = Path(__file__).resolve().parents[2] / "tools"
+sys.path.insert(0, str(TOOLS))
+worker = pytest.importorskip("peerlib.worker")
+
+SMALL = """
+image = input(shape=[1, 8, 8], mean=0.5, std=0.25)
+conv = conv2d(image, channels=4, kernel=3)
+norm = layernorm(relu(conv))
+fc = linear(dropout(flatten(maxpool2d(norm, kernel=2)), p=0.1), features=4)
+output softmax(fc)
+train optimizer=sgd(lr=0.02, momentum=0.9), batch=8, epochs=1
+"""
+
+VARIED = """
+def gate(x) {
+  param alpha = 0.5
+  return x * sigmoid(alpha * mean(x, over=[h, w])) + min(softplus(-x), abs(tanh(x)))
+}
+image = input(shape=[1, 8, 8], mean=0.5, std=0.25)
+conv1 = conv2d(image, channels=4, kernel=3, padding=1, bias=false)
+norm1 = gelu(batchnorm(conv1))
+gated = gate(norm1)
+norm2 = layernorm(swish(gated))
+conv2 = conv2d(norm2, channels=4, kernel=3, stride=2, padding=1, groups=2)
+norm3 = groupnorm(conv2, groups=2)
+norm4 = evonorm_b0(norm3 + maxpool2d(norm2, kernel=3, stride=2, padding=1))
+fc = linear(flatten(avgpool2d(norm4, kernel=2)), features=4)
+output softmax(fc)
+train optimizer={}, batch=7, epochs=1, label_smoothing=0.1
+"""
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        "sgd(lr=0.05, momentum=0.9, nesterov=true, weight_decay=0.01)",
+        "adamw(lr=0.01, eps=1e-3, weight_decay=0.1)",
+    ],
+)
+def test_jax_trains_the_same_network(fusec, noise_data, tmp_path, optimizer):
+    pytest.importorskip("jax")
+    from peerlib.with_jax import Network
+    from safetensors.numpy import load_file
+
+    model = tmp_path / "model.cnn"
+    model.write_text(VARIED.replace("{}", optimizer))
+    common = [model, "--data", noise_data, "--device=cpu"]
+    program = fusec("bench", *common, "--save-data", tmp_path).args[0]
+    fusec(*common, "--steps=0", "--save", tmp_path / "start")
+    fusec(*common, "--no-shuffle", "--save", tmp_path / "end")
+
+    setting = worker.Setting(str(program), str(model), str(tmp_path), False, None, 1)
+    network = Network(worker.Job("jax", "model", 7, 0, [], 0, 0), setting)
+    for name, value in load_file(tmp_path / "start").items():
+        tensors = network.state[0 if name in network.state[0] else 1]
+        tensors[name] = value.reshape(tensors[name].shape)
+    network.run()
+    trained = network.state[0] | network.state[1]
+    for name, value in load_file(tmp_path / "end").items():
+        np.testing.assert_allclose(np.ravel(trained[name]), value.ravel(), atol=2e-4, err_msg=name)
+
+
+class Pretender:
+    steps, classes, facts = 1, 10, {}
+
+    def __init__(self, change, accuracy):
+        self.value, self.change, self.accuracy = 0.0, change, lambda: accuracy
+
+    def run(self):
+        self.value += self.change
+        return 1e-6
+
+    def weights(self):
+        return {"conv.weight": np.array([self.value])}
+
+
+@pytest.mark.parametrize(
+    ("change", "accuracy", "error"),
+    [
+        (1, 0.55, ""),
+        (1, 0.45, "45.0% is right, below 50.0%"),
+        (0, 0.9, "conv.weight did not change"),
+        (float("nan"), 0.9, "not finite"),
+    ],
+)
+def test_a_time_counts_only_if_the_peer_learns(change, accuracy, error):
+    job = worker.Job("jax", "0", 8, 0, [], epochs=1, accuracy=0.9)
+    result = worker.measure(job, Pretender(change, accuracy), samples=8)
+    assert error in result["error"]
+    assert ("step_rounds_us" in result) == (not error)
+
+
+def test_one_command_adds_the_peers_to_the_report(fusec, tmp_path):
+    pytest.importorskip("jax")
+    pytest.importorskip("torch")
+    model, study, page = (tmp_path / name for name in ("model.cnn", "study.json", "study.html"))
+    model.write_text(SMALL)
+    command = [sys.executable, TOOLS / "peers.py", model, "--fusec", fusec("--version").args[0]]
+    command += ["--json", study, "--html", page, "--peers=jax,eager", "--mode=2", "--batch=8"]
+    command += ["--fuse=all", "--device=cpu", "--synthetic", "--no-roofline"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+    peers = json.loads(study.read_text())["peers"]
+    assert [peer["system"] for peer in peers] == ["jax", "eager"]
+    assert all(peer["test_accuracy"] > 0.9 and peer["lines"] > 5 for peer in peers)
+    assert "PyTorch eager" in page.read_text()
