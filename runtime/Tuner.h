@@ -30,7 +30,8 @@ struct TuningResult {
 };
 
 /// Searches from the untuned plan of `options`, on weights and images of its own. It starts
-/// nothing that it expects to end after `seconds`. `progress` is told the fraction spent.
+/// nothing after `seconds`, which count from when that plan is compiled. `progress` is told the
+/// fraction spent.
 TuningResult tune(Device &device, const Graph &model, PlanOptions options, double seconds,
                   const std::function<void(double)> &progress = {});
 

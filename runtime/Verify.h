@@ -16,7 +16,12 @@ using Mismatch = std::optional<std::string>;
 struct CheckOptions {
   uint64_t seed = 0; ///< Of the random images, labels, arguments and persistent tensors.
   int samples = 0;   ///< The real samples of a last, smaller batch; 0 for a full one.
+  /// Finite differences move the parameters in at most this many groups; with 0, one by one.
+  int groups = 0;
 };
+
+/// A measure of the interpreter's time.
+int64_t loopIterations(const StageProgram &program);
 
 class Oracle;
 
@@ -45,7 +50,7 @@ Mismatch compareStep(Device &device, const Graph &model, StepKind kind, const Pl
                      const CheckOptions &options = {});
 
 /// Every derived gradient against finite differences. `kind` is Gradients or Operator. It runs the
-/// forward pass twice for each parameter, so the model should have a small batch.
+/// forward pass twice for each group, so the model should have a small batch.
 Mismatch checkGradients(const Graph &model, StepKind kind, const CheckOptions &options = {});
 
 /// Adds the optional passes one by one, and names the first that changes a result.

@@ -13,7 +13,8 @@
 namespace fusec {
 namespace {
 
-/// How much of the budget may be gone when each part of the search ends.
+/// How much of the budget may be gone when each part of the search ends. Its first wave needs only
+/// some of the whole budget left, or a short search would compile and then time nothing.
 constexpr double choicesShare = 0.35, screeningShare = 0.7, finalsShare = 0.97;
 constexpr double secondsPerMeasurement = 0.004;
 constexpr int rounds = 7;
@@ -77,7 +78,7 @@ private:
   Device &device;
   const Graph &model;
   const PlanOptions &options;
-  double seconds, secondsPerWave = 0;
+  double seconds, secondsPerWave = 0, shareOfLastWave = 0;
   const std::function<void(double)> &progress;
 
   StageProgram program;
@@ -149,7 +150,8 @@ void Search::inWaves(std::vector<Trial> &trials, double share,
   for (size_t first = 0; first < trials.size(); first += width) {
     std::span wave = std::span(trials).subspan(first, std::min(width, trials.size() - first));
     double start = watch.seconds();
-    bool late = start + secondsPerWave > share * seconds;
+    bool opensPart = std::exchange(shareOfLastWave, share) != share;
+    bool late = opensPart ? start > seconds : start + secondsPerWave > share * seconds;
     if (late)
       for (Trial &trial : wave)
         trial.skipped = outOfTime;
@@ -304,10 +306,7 @@ void Search::chooseSchedules(const std::vector<Ranking> &rankings) {
 
 void Search::checkWithInterpreter() {
   constexpr int64_t quickIterations = 100'000'000;
-  int64_t iterations = 0;
-  for (const Stage &stage : program.stages)
-    iterations += elementCount(stage.shape) * elementCount(stage.reduction);
-  if (iterations > quickIterations)
+  if (loopIterations(program) > quickIterations)
     return;
   StepCheck check(model, StepKind::Train, options.target.precision);
   if (Mismatch mismatch = check.compare(device, best.module))
@@ -317,6 +316,7 @@ void Search::checkWithInterpreter() {
 }
 
 TuningResult Search::run() {
+  watch = {}; // Loading the compiler and compiling the untuned plan are due without a search too.
   best = untuned;
   result.checkedAgainst = "the untuned plan";
   std::vector<Trial> trials;

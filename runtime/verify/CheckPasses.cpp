@@ -27,17 +27,19 @@ public:
       weights.assign(inputs.pass.order.size(), 1 / static_cast<double>(inputs.pass.order.size()));
   }
 
-  /// The weighted elements of the result, with a source moved by `step` times `direction`.
-  [[nodiscard]] std::vector<double> terms(const std::string &source,
-                                          const std::vector<double> &direction, double step) const {
+  /// The weighted elements of the result, with sources moved by `step` times their directions.
+  [[nodiscard]] std::vector<double> terms(const Values &directions, double step) const {
     Values values = start;
-    for (size_t i = 0; i < direction.size(); ++i)
-      values[source][i] += step * direction[i];
-    bool affected = false; // What comes before the source's first reader keeps its value.
+    for (const auto &[source, direction] : directions) {
+      std::vector<double> &moved = values[source];
+      for (size_t i = 0; i < direction.size(); ++i)
+        moved[i] += step * direction[i];
+    }
+    bool affected = false; // What comes before the first reader of one keeps its value.
     for (const Stage &stage : forward.stages) {
       for (const Expr &formula : {stage.body, stage.finish})
         if (formula)
-          visit(formula, [&](const Expr &e) { affected |= e->name == source; });
+          visit(formula, [&](const Expr &e) { affected |= directions.contains(e->name); });
       if (affected)
         values[stage.name] = interpretStage(forward, stage, values, inputs.feed());
     }
@@ -57,25 +59,32 @@ private:
 
 /// A difference that spans a kink, such as ReLU's, is wrong through no fault of the gradient. So a
 /// failure is tried again in another direction and with a shorter step.
-Mismatch checkGradient(const Objective &objective, const std::string &source,
-                       const std::vector<double> &gradient, uint64_t seed) {
-  Random random(seed, source + " direction");
+Mismatch checkGradient(const Objective &objective, std::span<const std::string> sources,
+                       const Values &values, uint64_t seed) {
+  Random random(seed, sources[0] + " direction");
   Mismatch first;
   for (double step : {1e-7, 1e-8, 1e-9}) {
-    std::vector<double> direction(gradient.size());
-    std::ranges::generate(direction, [&] { return random.symmetric(); });
-    std::vector<double> ahead = objective.terms(source, direction, step),
-                        behind = objective.terms(source, direction, -step);
-    double measured = 0, derived = dot(gradient, direction);
+    Values directions;
+    double measured = 0, derived = 0, squares = 0;
+    for (const std::string &source : sources) {
+      const std::vector<double> &gradient = values.at(source + ".grad");
+      std::vector<double> &direction = directions[source];
+      direction.resize(gradient.size());
+      std::ranges::generate(direction, [&] { return random.symmetric(); });
+      derived += dot(gradient, direction);
+      squares += dot(gradient, gradient);
+    }
+    std::vector<double> ahead = objective.terms(directions, step),
+                        behind = objective.terms(directions, -step);
     for (size_t i = 0; i < ahead.size(); ++i)
       measured += (ahead[i] - behind[i]) / (2 * step);
     double rounding = 1e-14 * (1 + std::sqrt(dot(ahead, ahead))) / step;
-    if (std::abs(measured - derived) <= 1e-6 * std::sqrt(dot(gradient, gradient)) + rounding)
+    if (std::abs(measured - derived) <= 1e-6 * std::sqrt(squares) + rounding)
       return std::nullopt;
     if (!first)
       first = formatted("along a random direction, the gradient of '{}' is {:.7g}, but finite "
                         "differences give {:.7g}",
-                        source, derived, measured);
+                        sources[0], derived, measured);
   }
   return first;
 }
@@ -91,6 +100,13 @@ StageProgram buildPlainly(Graph graph, StepKind kind, std::span<const Pass<Graph
 
 } // namespace
 
+int64_t loopIterations(const StageProgram &program) {
+  int64_t iterations = 0;
+  for (const Stage &stage : program.stages)
+    iterations += elementCount(stage.shape) * elementCount(stage.reduction);
+  return iterations;
+}
+
 Mismatch checkGradients(const Graph &model, StepKind kind, const CheckOptions &options) {
   StageProgram program = buildStep(model, kind);
   StepInputs inputs(model, program, options);
@@ -103,13 +119,21 @@ Mismatch checkGradients(const Graph &model, StepKind kind, const CheckOptions &o
       return formatted("'{}' is not finite on random inputs", stage.name);
 
   Objective objective(program, inputs, result);
-  for (const Source &source : program.sources) {
-    if (source.role != Role::Parameter &&
-        (source.role != Role::Argument || source.name == result + ".grad"))
+  std::vector<std::string> sources;
+  for (const Source &source : program.sources)
+    if (source.role == Role::Parameter ||
+        (source.role == Role::Argument && source.name != result + ".grad"))
+      sources.push_back(source.name);
+  size_t count = sources.size();
+  size_t groups = options.groups > 0 ? std::min<size_t>(options.groups, count) : count;
+  for (size_t i = 0; i < groups; ++i) {
+    std::span<const std::string> group(sources.data() + count * i / groups,
+                                       sources.data() + count * (i + 1) / groups);
+    if (group.size() > 1 && !checkGradient(objective, group, values, options.seed))
       continue;
-    if (Mismatch mismatch =
-            checkGradient(objective, source.name, values.at(source.name + ".grad"), options.seed))
-      return mismatch;
+    for (const std::string &source : group)
+      if (Mismatch mismatch = checkGradient(objective, {&source, 1}, values, options.seed))
+        return mismatch;
   }
   return std::nullopt;
 }

@@ -10,6 +10,7 @@
 
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <numeric>
 #include <thread>
 
@@ -73,6 +74,8 @@ protected:
   }
 
   std::unique_ptr<Executable> compile(const Module &module, const std::string &) override {
+    if (!hasCompiled.exchange(true))
+      std::this_thread::sleep_for(startUp);
     auto found = behaviours.find(textOf(module));
     Behaviour behaviour = found == behaviours.end() ? Behaviour::Slower : found->second;
     if (behaviour == Behaviour::Uncompilable)
@@ -94,6 +97,8 @@ protected:
   Oracle oracle{program, {model, program, {}}, Rounding::of(Precision::F32)};
   std::string first = planKernels(program, options).reports[0].name;
   std::map<std::string, Behaviour> behaviours;
+  std::chrono::milliseconds startUp{0}; ///< Of the compiler.
+  std::atomic<bool> hasCompiled = false;
 };
 
 TEST_F(Tuner, AdoptsTheFastestScheduleThatIsRight) {
@@ -118,6 +123,13 @@ TEST_F(Tuner, ListsWhatTheBudgetLeftOut) {
   TuningResult result = tune(*this, model, options, 1e-6);
   EXPECT_EQ(describeTuning(result.tuning), "");
   EXPECT_EQ(reasonFor(result, 1), "out of time");
+}
+
+TEST_F(Tuner, ASlowStartLeavesTheBudgetWhole) {
+  startUp = std::chrono::milliseconds(1100);
+  TuningResult result = tune(*this, model, options, 1);
+  ASSERT_FALSE(result.candidates.empty());
+  EXPECT_NE(result.candidates[0].skipped, "out of time");
 }
 
 TEST_F(Tuner, StoresAChoiceForOneStep) {
@@ -171,7 +183,7 @@ TEST(Timing, TheCeilingsCompileForGpus) {
        {std::pair(75, Precision::F32), {80, Precision::Tf32}, {90, Precision::Bf16}}) {
     Target target = Target::typicalCuda(arch);
     target.precision = precision;
-    EXPECT_THAT(compileCuda(ceilingsSource(target, 50 << 20), target).image,
+    EXPECT_THAT(compileCuda(ceilingsSource(target, 50 << 20), target).images.at(0),
                 HasSubstr(precision == Precision::F32 ? "multiply_add" : "multiply_tiles"));
   }
 }
