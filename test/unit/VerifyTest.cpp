@@ -59,6 +59,14 @@ TEST(CompareStep, AllowsRoundingToTipANearTie) {
   EXPECT_EQ(compareStep(*device, model, StepKind::Train, {device->target}), std::nullopt);
 }
 
+TEST(CheckGradients, NamesTheWrongOneOfAGroup) {
+  Graph graph = smallModel("conv * sum(conv, over=[c])");
+  EXPECT_EQ(checkGradients(graph, StepKind::Gradients, {.groups = 1}), std::nullopt);
+  std::ranges::find(graph.nodes, Op::Sum, &Node::op)->op = Op::Shift;
+  EXPECT_THAT(checkGradients(graph, StepKind::Gradients, {.groups = 1}),
+              Optional(HasSubstr("the gradient of 'conv.")));
+}
+
 TEST(CheckGradients, NamesAWrongGradient) {
   // `shift` passes no gradient, which is only right where it cancels.
   Graph graph = parseOperatorModel("x * sum(x, over=[c])", {{"n", 2}, {"c", 3}});

@@ -44,18 +44,48 @@ bool report(const std::string &what, const Mismatch &mismatch) {
   return !mismatch;
 }
 
-/// The checks that need no device cost many runs of the interpreter, so they take a small batch.
-bool verifyDerivation(const std::string &path, const ModelFlags &flags, uint64_t seed) {
+/// The loop iterations that one check is worth: a few seconds of the interpreter.
+constexpr int64_t affordableIterations = 2'000'000'000;
+
+Graph loadWithBatch(const std::string &path, const ModelFlags &flags, int64_t batch) {
   ModelOptions options = flags.modelOptions();
-  options.batch = 4;
-  CheckOptions check{.seed = seed, .samples = 3};
+  options.batch = batch;
   Graph model = parseModel(readSource(path), options);
   applyRules(model, parseRules(flags.chosenMode(), flags.ruleFiles(), model.library));
+  return model;
+}
+
+/// The checks that need no device cost many runs of the interpreter, so they take a small batch.
+bool verifyDerivation(const std::string &path, const ModelFlags &flags, uint64_t seed) {
+  constexpr int64_t fewestGroups = 4;
+  Graph model = loadWithBatch(path, flags, 4);
+  StageProgram program = buildStep(model, StepKind::Gradients);
+  int64_t parameters = std::ranges::count(program.sources, Role::Parameter, &Source::role);
+  int64_t groups =
+      std::min(parameters, std::max(affordableIterations / loopIterations(program), fewestGroups));
+  CheckOptions check{.seed = seed, .samples = 3, .groups = static_cast<int>(groups)};
   bool passed =
       report("the optimizing passes keep the results", checkPasses(model, StepKind::Train, check));
-  return report("the gradients agree with finite differences",
+  return report(formatted("the gradients agree with finite differences ({}, {}, on {} samples)",
+                          counted(parameters, "parameter"),
+                          groups < parameters ? formatted("in {} groups", groups) : "one by one",
+                          check.samples),
                 checkGradients(model, StepKind::Gradients, check)) &&
          passed;
+}
+
+/// Halves a batch that would keep the interpreter busy for minutes.
+void shrinkBatch(Graph &model, const std::string &path, const ModelFlags &flags) {
+  int64_t own = model.recipe.batch, batch = own;
+  int64_t perSample = loopIterations(buildStep(model, StepKind::Train)) / own;
+  while (batch >= 8 && batch * perSample > affordableIterations)
+    batch /= 2;
+  if (batch == own)
+    return;
+  printNote(formatted("to save time, the kernels are those for a batch of {}; --batch {} checks "
+                      "the ones that train",
+                      batch, own));
+  model = loadWithBatch(path, flags, batch);
 }
 
 bool verifyKernels(const LoadedModel &model, const OpenedDevice &opened, uint64_t seed) {
@@ -103,6 +133,8 @@ int verifyCommand(const Invocation &invocation) {
   OpenedDevice device = deviceFlags.open(invocation);
   printDiagnostic("device: " + device.description());
   bool derived = verifyDerivation(path, modelFlags, seed);
+  if (!modelFlags.batch.given())
+    shrinkBatch(model.graph, path, modelFlags);
   return verifyKernels(model, device, seed) && derived ? 0 : 1;
 }
 
