@@ -2,6 +2,8 @@
 
 #include "codegen/Printers.h"
 #include "passes/Rules.h"
+#include "passes/plan/Fusion.h"
+#include "passes/plan/Prepare.h"
 
 #include <llvm/Support/raw_ostream.h>
 
@@ -29,6 +31,11 @@ Graph runRules(Graph graph, const PassOptions &options) {
   return graph;
 }
 
+template <void (*pass)(StageProgram &)> Program inPlace(StageProgram program, const PassOptions &) {
+  pass(program);
+  return program;
+}
+
 } // namespace
 
 PassTable<Graph> passesOnGraphs() {
@@ -46,7 +53,18 @@ PassTable<Graph> passesOnGraphs() {
 
 PassTable<StageProgram> passesOnStages() {
   PassTable<StageProgram> passes = {
-      {"plan", "Fuse and schedule stages into kernels",
+      {"isolate-updates", "Leave updates with no readers but other updates",
+       inPlace<planning::isolateUpdates>},
+      {"inline-within-operators", "Inline the values inside an operator that are read once",
+       inPlace<planning::inlineWithinOperators>},
+      {"snapshot-old-values", "Copy what one update reads and another overwrites",
+       inPlace<planning::snapshotOldValues>},
+      {"split-sums", "Split long sums into partial sums",
+       [](StageProgram program, const PassOptions &options) {
+         planning::splitSums(program, options.plan.target);
+         return program;
+       }},
+      {"plan", "The four passes above, then fuse and schedule stages into kernels",
        [](StageProgram program, const PassOptions &options) {
          return planKernels(std::move(program), options.plan).module;
        }},

@@ -147,7 +147,7 @@ Program runPass(const std::string &name, Program program, const PassOptions &opt
 template <typename Input> void describe(const char *level, const PassTable<Input> &passes) {
   llvm::outs() << level << ":\n";
   for (const NamedPass<Input> &pass : passes)
-    llvm::outs() << formatted("  {:<14}{}\n", pass.name, pass.summary);
+    llvm::outs() << formatted("  {:<25}{}\n", pass.name, pass.summary);
 }
 
 void run() {
