@@ -14,7 +14,7 @@ namespace {
 
 /// Larger kernels take long to compile and gain little.
 constexpr size_t mostStagesPerGroup = 120;
-constexpr size_t mostGroupsPerKernel = 64; // Their arguments stay within 4 KiB.
+constexpr size_t mostGroupsPerKernel = 32;
 /// A `fuse` rule is followed unless it leaves so few owners that it is this many times slower.
 constexpr double worstSlowdownOfRule = 4;
 

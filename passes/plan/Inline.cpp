@@ -52,7 +52,22 @@ std::vector<int> reductionDepths(const Digest &digest) {
   return depths;
 }
 
-/// Whether a stage, such as an activation's slope, is better computed long before it is read,
+/// Whether plain arithmetic makes a stage from inputs and from smaller tensors. Reading those again
+/// then costs less than the registers that would hold it.
+bool followsFromInputs(const Digest &digest, const Stage &stage) {
+  bool plain = arithmeticCost(stage.body) <= 48;
+  visit(stage.body, [&](const Expr &e) {
+    if (e->prim == Prim::Call)
+      plain &= findFunction(e->name)->cost <= 1;
+    if (e->prim == Prim::Load) {
+      const TensorDigest &read = digest[digest.ids.at(e->name)];
+      plain &= !read.stage || read.elements < elementCount(stage.shape);
+    }
+  });
+  return plain;
+}
+
+/// Whether a stage, such as an activation's slope, is better computed long before it is last read,
 /// because one tensor then waits in place of several.
 bool savesWaiting(const Digest &digest, const std::vector<int> &depths, int id,
                   const Stage &stage) {
@@ -63,9 +78,10 @@ bool savesWaiting(const Digest &digest, const std::vector<int> &depths, int id,
     if (digest[digest.ids.at(e->name)].elements == tensor.elements)
       sameSize.insert(e->name);
   });
-  return sameSize.size() > 1 && arithmeticCost(stage.body) > 1 &&
-         llvm::all_of(tensor.readers,
-                      [&](int reader) { return depths[reader] >= depths[id] + longWait; });
+  return sameSize.size() > 1 && !followsFromInputs(digest, stage) &&
+         llvm::any_of(tensor.readers, [&](int reader) {
+           return depths[reader] >= depths[id] + longWait;
+         });
 }
 
 bool paysToInline(const Digest &digest, int id, bool repeatCheap) {
@@ -91,6 +107,8 @@ bool paysToInline(const Digest &digest, int id, bool repeatCheap) {
   if (nodeCount(stage.body) > largestInlinedExpression)
     return false;
   bool cheap = repeatCheap && arithmeticCost(stage.body) <= cheapCost;
+  if (repeatCheap && reuse < 2 && followsFromInputs(digest, stage))
+    return true;
   // Padding and dilation read a tensor up to about twice and four times over.
   return cheap ? reuse <= 6 : uses == 1 && reuse < 2;
 }

@@ -17,7 +17,7 @@ struct ThreadWork {
   double memoryPasses = 0; ///< Of its warp, through the one pipe that serves loads and shuffles.
   double waiting = 0;
   double warps = 1;
-  double cyclesPerInstruction = 2.8; ///< For a warp that has its scheduler to itself.
+  double cyclesPerInstruction = 2; ///< For a warp that has its scheduler to itself.
 };
 
 void spread(int64_t index, llvm::ArrayRef<int> axes, const Sizes &extents, Sizes &coordinates) {
@@ -110,11 +110,11 @@ void addLoads(const Part &part, const Schedule &schedule, int stage, int index, 
                      : 1;
   double conflicts =
       bankConflicts(laneAddresses(part, schedule, stage, access, denseStrides(extents)));
-  work.instructions += count / width;
+  work.instructions += 1.5 * count / width;
   for (const Subscript &subscript : access.subscripts)
     for (const auto &term : subscript.terms) // A quotient that unrolling does not make constant.
       if (mapping.kind == Mapping::Kind::Team && mapping.axes[term.axis].run % term.divisor != 0)
-        work.instructions += 4 * count;
+        work.instructions += 7 * count;
   // Padding takes away some conflicts later.
   work.memoryPasses += count / width * std::max(std::sqrt(width), 0.4 + 0.6 * conflicts);
   work.waiting += part.isInput(operand) ? 0 : barrierCycles / 2;
@@ -129,9 +129,12 @@ double storePasses(const Part &part, const Schedule &schedule, int stage) {
                      ? vectorWidth(own, mapping, extents.back())
                      : 1;
   double passes = 0;
+  // Nothing waits for a store, so it counts for little until it has to go out to memory.
+  bool large = tensor.elements > 1'500'000;
   if (part.isStored(stage))
-    passes += 1.5 * sectorsTouched(laneAddresses(part, schedule, stage, own, globalStrides(tensor)),
-                                   static_cast<int64_t>(width), 3);
+    passes += (large ? 1.5 : 0.5) *
+              sectorsTouched(laneAddresses(part, schedule, stage, own, globalStrides(tensor)),
+                             static_cast<int64_t>(width), large ? 3 : 0.9);
   if (schedule.tensors[stage].place == Place::Shared)
     passes += bankConflicts(laneAddresses(part, schedule, stage, own, denseStrides(extents)));
   return passes / width;
@@ -188,7 +191,7 @@ ThreadWork teamWork(const Part &part, const Schedule &schedule, int stage) {
     const AxisMapping &loops = plan.mapping.axes[axis];
     points *= static_cast<double>(loops.perThread());
     outputs *= axis < tensor.rank ? static_cast<double>(loops.perThread()) : 1;
-    guard += loops.perThread() * loops.threads > plan.extents[axis] ? 1.5 : 0;
+    guard += loops.perThread() * loops.threads > plan.extents[axis] ? 2 : 0;
   }
   double trips = serialTrips(tensor, plan.mapping, tensor.axisCount());
   ThreadWork work;
@@ -392,7 +395,7 @@ double stageCycles(const Part &part, const Schedule &schedule, int stage, Precis
   double issuing =
       work.instructions * (std::max(std::ceil(warps / 4), work.cyclesPerInstruction) + 0.5);
   double moving = work.memoryPasses * warps;
-  return std::max(issuing, moving) + 0.3 * std::min(issuing, moving) + work.waiting;
+  return std::max(issuing, moving) + 0.6 * std::min(issuing, moving) + work.waiting;
 }
 
 } // namespace fusec::planning

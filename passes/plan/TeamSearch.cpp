@@ -13,7 +13,7 @@ namespace {
 
 constexpr int registersPerProcessor = 65536;
 /// For addresses and the values in flight within a stage.
-constexpr int workingRegisters = 40;
+constexpr int workingRegisters = 44;
 
 /// How a proposal divides what is left of each axis once the threads have theirs.
 enum class Tiling { OneRun, RunsOf1, RunsOf2, RunsOf4 };
@@ -162,6 +162,31 @@ private:
       fromRegister[a] = staysInThread(part, schedule, stage, static_cast<int>(a));
   }
 
+  /// The most tiles' worth of registers in use at once. Between two sums across threads the CUDA
+  /// compiler interleaves elementwise stages, so their tiles hardly exist.
+  [[nodiscard]] int64_t liveRegisters(const Schedule &schedule, const std::vector<int> &lastUse) const {
+    std::vector<int> sumsBefore(part.stageCount() + 1);
+    for (int i = 0; i < part.stageCount(); ++i) {
+      const Mapping &mapping = schedule.tensors[i].mapping;
+      bool across = mapping.kind == Mapping::Kind::Team && llvm::any_of(llvm::drop_begin(mapping.axes, part[i].rank), [](const AxisMapping &axis) { return axis.threads > 1; });
+      sumsBefore[i + 1] = sumsBefore[i] + (across ? 1 : 0);
+    }
+    int64_t live = 0, peak = 0;
+    std::vector<int64_t> freed(part.stageCount());
+    for (int i = 0; i < part.stageCount(); ++i) {
+      if (const Mapping &mapping = schedule.tensors[i].mapping; mapping.kind == Mapping::Kind::Team) {
+        bool lasts = sumsBefore[lastUse[i]] > sumsBefore[i + 1];
+        int64_t tile = tileSize(part[i], mapping);
+        peak = std::max(peak, live + (part[i].contraction ? tile : 0));
+        live += lasts ? tile : tile / 8;
+        freed[lastUse[i]] += lasts ? tile : tile / 8;
+      }
+      live -= freed[i];
+      peak = std::max(peak, live);
+    }
+    return peak;
+  }
+
   /// Sets the places that follow from the mappings, and the time of all the part's blocks.
   void evaluate(Schedule &schedule) const {
     std::vector<int> lastUse(part.stageCount());
@@ -176,22 +201,10 @@ private:
           schedule.tensors[operand].place = Place::Shared;
     }
     double cycles = 0;
-    int64_t live = 0, peak = 0;
-    std::vector<int64_t> freed(part.stageCount());
-    for (int i = 0; i < part.stageCount(); ++i) {
+    for (int i = 0; i < part.stageCount(); ++i)
       cycles += stageCycles(part, schedule, i, target.precision);
-      if (const Mapping &mapping = schedule.tensors[i].mapping;
-          mapping.kind == Mapping::Kind::Team) {
-        live += tileSize(part[i], mapping);
-        freed[lastUse[i]] += tileSize(part[i], mapping);
-      }
-      peak = std::max(peak, part[i].reduces() ? live : live - freed[i] / 2);
-      live -= freed[i];
-    }
     int threads = schedule.threads * schedule.resident;
-    // The C++ compiler also keeps the values that two stages both derive.
-    int64_t spilled =
-        peak * 4 / 3 + workingRegisters - std::min(255, registersPerProcessor / threads);
+    int64_t spilled = liveRegisters(schedule, lastUse) + workingRegisters - std::min(255, registersPerProcessor / threads);
     cycles += static_cast<double>(std::max<int64_t>(spilled, 0) * threads) / 3;
     cycles += 1500 + threads / 8.0; // Blocks start, load and drain.
     auto waves = static_cast<double>(ceilDiv(schedule.partition.blocks(), target.processors));
@@ -327,16 +340,32 @@ private:
     }
   }
 
+  /// The largest stage without a mapping that is not a contraction, or -1.
+  [[nodiscard]] int widestStage() const {
+    int widest = -1;
+    for (int i = 0; i < part.stageCount(); ++i)
+      if (!settled[i] && !part[i].contraction &&
+          (widest < 0 || part[i].iterations > part[widest].iterations))
+        widest = i;
+    return widest;
+  }
+
   void form(int lead, const Team *given) {
     ++leads;
     size_t teamsBefore = best.teams.size();
     trial = best;
     trial.teams.emplace_back();
     if (given) {
+      Schedule before = best;
       best.cycles = INFINITY;
-      attempt(lead, *given);
+      if (std::isinf(attempt(lead, *given)))
+        best = before;
     } else {
       searchAround(lead);
+      // A product's own axes may be of no use to the elementwise work around it.
+      if (int widest = widestStage(); leads == 1 && widest >= 0 && part[lead].contraction &&
+                                      part[widest].iterations > 4 * part[lead].elements)
+        searchAround(widest);
     }
     settled[lead] = true;
     if (best.teams.size() == teamsBefore)
