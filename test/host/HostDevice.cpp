@@ -165,6 +165,8 @@ private:
           buffer.role == Role::Log ? allocation.end() : arguments[i] + buffer.elements,
           allocation.historyOf(arguments[i]));
     }
+    if (!feed)
+      return all;
     using Part = std::pair<const char *, const void *>;
     for (auto [name, address] : {Part{"the feed", feed},
                                  {"the pixels", feed->pixels},
