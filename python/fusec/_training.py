@@ -103,7 +103,7 @@ def open_backend(
     except Error as error:
         if device != "auto":
             raise
-        if "no NVIDIA driver" not in str(error):
+        if os.path.exists("/dev/nvidiactl"):  # There is a GPU, so the user expects it.
             warn([f"using the CPU, because {error}"])
         backend = _core.Backend(None, *levels)
     if not backend.has_precision:

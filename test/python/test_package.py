@@ -13,6 +13,7 @@ import pytest
 np = pytest.importorskip("numpy")
 fusec = pytest.importorskip("fusec")
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 REFERENCE = fusec.MODELS / "mnist.cnn"
 SETTINGS = {"constants": {"channels": 4}, "batch": 16}
 
@@ -83,6 +84,7 @@ def test_stopping_early_without_test_samples(data):
 
 
 def test_ctrl_c(data, trained):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         timer.start()
