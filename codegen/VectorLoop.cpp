@@ -26,9 +26,13 @@ bool contains(const Expr &e, llvm::function_ref<bool(const Expr &)> test) {
 bool isLoad(const Expr &e) { return e->prim == Prim::Load; }
 bool readsStep(const Expr &e) { return e->prim == Prim::Call && findFunction(e->name)->readsStep; }
 
+bool isOnIndices(const Expr &condition) {
+  return !contains(condition, [](const Expr &e) { return e->type == Type::Float; });
+}
+
 /// What follows for the indices if a condition holds, or if it does not.
 Expr indexCondition(const Expr &condition, bool holds) {
-  if (!contains(condition, [](const Expr &e) { return e->type == Type::Float; }))
+  if (isOnIndices(condition))
     return holds ? condition : select(condition, boolean(false), boolean(true));
   if (holds && condition->prim == Prim::And)
     return both(indexCondition(condition->args[0], true), indexCondition(condition->args[1], true));
@@ -55,9 +59,12 @@ public:
     int64_t whole = length / width * width;
     auto body = [&] { printAll(loop.body, boolean(true)); };
     if (whole > 0) {
-      if (whole <= mostUnrolled * width)
-        out.statement(formatted("#pragma GCC unroll {}", mostUnrolled));
-      out.scope(formatted("for (int {0} = 0; {0} < {1}; {0} += {2})", loop.name, whole, width),
+      if (whole > width)
+        out.statement(
+            formatted("#pragma GCC unroll {}", whole <= mostUnrolled * width ? mostUnrolled : 2));
+      out.scope(whole == width ? formatted("if (const int {} = 0; true)", loop.name)
+                               : formatted("for (int {0} = 0; {0} < {1}; {0} += {2})", loop.name,
+                                           whole, width),
                 body);
     }
     if ((lanes = length - whole) > 0)
@@ -140,12 +147,19 @@ private:
     if (!varies(condition))
       return formatted("({} ? {} : {})", scalar(condition, guard), vector(e->args[1], guard),
                        vector(e->args[2], guard));
+    if (const Expr &other = e->args[2]; isLoad(e->args[1]) && varies(e->args[1]) &&
+                                        !out.isInRegisters(e->args[1]->name) &&
+                                        sameExpr(other, real(0)) && isOnIndices(condition))
+      return vectorLoad(e->args[1], both(guard, condition)); // The other lanes load as zero.
     return formatted("({} ? {} : {})", vector(condition, guard),
                      vector(e->args[1], both(guard, indexCondition(condition, true))),
                      vector(e->args[2], both(guard, indexCondition(condition, false))));
   }
 
   std::string vectorCall(const Expr &e, const Expr &guard) {
+    if (e->name == "pixel" && !varies(e->args[0]) && isContiguous(offsetsOf(e->args[2])))
+      return formatted("simd::pixels(step, {}, {}, {}, {})", scalar(e->args[0], guard),
+                       out.expression(e->args[1]), out.expression(e->args[2]), mask(guard));
     if (readsStep(e))
       return laneByLane(e, guard);
     std::vector<std::string> args;
@@ -186,6 +200,8 @@ private:
   void printStore(const Statement &s, const Expr &guard, const Expr &active) {
     std::string address = "&" + out.expression(load(s.name, {s.args[0]}));
     std::string value = vector(s.args[1], guard);
+    if (out.isInRegisters(s.name) && isLoad(s.args[1]))
+      value = formatted("simd::pinned({})", value);
     if (isInteger(active, 1) && lanes == width)
       out.statement(formatted("simd::store({}, {});", address, value));
     else if (out.isInRegisters(s.name))

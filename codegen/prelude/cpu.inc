@@ -33,11 +33,14 @@ template <typename Vector, typename Function> FUSEC_INLINE Vector each(Ints mask
 FUSEC_INLINE bool any(Ints mask) { return __builtin_ia32_movmskps256((Floats)mask) != 0; }
 FUSEC_INLINE Floats load(const float *p, Ints mask) { return __builtin_ia32_maskloadps256((const Floats *)p, mask); }
 FUSEC_INLINE void store(float *p, Floats x, Ints mask) { __builtin_ia32_maskstoreps256((Floats *)p, mask, x); }
+// Without this, GCC loads a vector again for each product that it is in.
+FUSEC_INLINE Floats pinned(Floats x) { asm("" : "+x"(x)); return x; }
 FUSEC_INLINE Floats root(Floats x) { return __builtin_ia32_sqrtps256(x); }
 #else
 FUSEC_INLINE bool any(Ints m) { return m[0] | m[1] | m[2] | m[3] | m[4] | m[5] | m[6] | m[7]; }
 FUSEC_INLINE Floats load(const float *p, Ints mask) { return each<Floats>(mask, 0, [=](int i) { return p[i]; }); }
 FUSEC_INLINE void store(float *p, Floats x, Ints mask) { each<Floats>(mask, 0, [=](int i) { return p[i] = x[i]; }); }
+FUSEC_INLINE Floats pinned(Floats x) { return x; }
 FUSEC_INLINE Floats root(Floats x) { return each<Floats>(first(8), 0, [=](int i) { return __builtin_sqrtf(x[i]); }); }
 #endif
 
@@ -58,14 +61,47 @@ template <int... lane> FUSEC_INLINE Floats shuffle(Floats a, Floats b) {
 #endif
 }
 
+FUSEC_INLINE Floats load_halves(const float *low, const float *high) {
+  const Unaligned4 a = *(const Unaligned4 *)low, b = *(const Unaligned4 *)high;
+#if defined(__AVX__) && !defined(__clang__)
+  return __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(a), b, 1);
+#else
+  return Floats{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
+#endif
+}
+
+// The first two patterns are those of pooling and its gradient, without shuffles between halves.
 template <int... at> FUSEC_INLINE Floats gather(const float *p) {
   constexpr int offsets[] = {at...}, last = offsets[7];
+  constexpr auto digits = [](auto... digit) { long long n = 0; return ((n = n * 16 + digit), ...); };
   if constexpr (((at < 0 || at > last) || ...) || last >= 16)
     return Floats{p[at]...};
+  else if constexpr (digits(at...) == 0x02468ace)
+    return shuffle<0, 2, 9, 11, 4, 6, 13, 15>(load_halves(p, p + 8), load_halves(p + 3, p + 11));
+  else if constexpr (digits(at...) == 0x00112233)
+    return shuffle<0, 0, 1, 1, 6, 6, 7, 7>(load_halves(p, p), Floats{});
   else if constexpr (last < 7)
     return shuffle<at...>(load(p, first(last + 1)), Floats{});
   else
     return shuffle<(at < 8 ? at : at + 15 - last)...>(load(p), load(p + last - 7));
+}
+
+// pixel() for neighbouring offsets.
+template <typename Step> FUSEC_INLINE Floats pixels(const Step &step, int n, int size, int offset, Ints mask) {
+  const long long at = (long long)sampleAt(step, n) * size + offset;
+  if (!step.feed.pixels)
+    return load(step.feed.reals + at, mask);
+  const unsigned char *p = step.feed.pixels + at;
+  Ints bytes{};
+  if (offset >= 0 && offset + 8 <= size) {
+    int words[2];
+    __builtin_memcpy(words, p, 8);
+    bytes = Ints{words[0], words[0], words[0], words[0], words[1], words[1], words[1], words[1]};
+    bytes = bytes >> Ints{0, 8, 16, 24, 0, 8, 16, 24} & 255;
+  } else if (any(mask)) {
+    bytes = each<Ints>(mask, 0, [=](int i) { return p[i]; });
+  }
+  return to_float(bytes) * (1.0F / 255);
 }
 
 } // namespace simd

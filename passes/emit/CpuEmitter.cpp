@@ -1,21 +1,18 @@
-// A part as loops for one CPU thread, with vector lanes along one run of axes.
+// A part as loops for one CPU thread, with vector lanes along one run of each stage's axes.
+#include "passes/emit/CpuTile.h"
 #include "passes/emit/PartEmitter.h"
 
 #include <llvm/ADT/STLExtras.h>
 
-#include <cmath>
-
 namespace fusec::planning {
 namespace {
 
-constexpr int64_t vectorFloats = 8;
-constexpr int64_t vectorRegisters = 16;
+using Axes = llvm::SmallVector<int, 8>;
 
-/// Neighbouring axes of a stage that one vector loop covers.
-struct Run {
-  int first = 0, last = -1;
-  int64_t length = 1;
-  [[nodiscard]] bool holds(int axis) const { return first <= axis && axis <= last; }
+/// Some lanes of a run.
+struct Piece {
+  Expr first;
+  int64_t count;
 };
 
 class CpuEmitter : public PartEmitter {
@@ -25,6 +22,8 @@ public:
   void emit() {
     for (stage = 0; stage < part.stageCount(); ++stage) {
       describe(stage);
+      if (stage + 1 < part.stageCount() && isPeakOf(stage, stage + 1))
+        continue;
       point.assign(tensor().axisCount(), integer(0));
       tensor().reduces() ? emitReduction() : emitElementwise();
     }
@@ -35,13 +34,23 @@ private:
   [[nodiscard]] const Sizes &extents() const { return plan(stage).extents; }
   [[nodiscard]] Expr inRegister(int, const Point &) const override { return {}; }
 
+  /// Whether a stage is the maximum that an argmax finds anyway.
+  [[nodiscard]] bool isPeakOf(int peak, int argmax) const {
+    if (peak < 0)
+      return false;
+    const Stage &a = *part[peak].stage, &b = *part[argmax].stage;
+    return a.combiner == Combiner::Max && b.combiner == Combiner::Argmax && !a.finish &&
+           !b.finish && a.shape == b.shape && a.reduction == b.reduction &&
+           sameExpr(a.body, b.body) && plan(peak).extents == plan(argmax).extents &&
+           std::ranges::equal(bases[peak], bases[argmax], sameExpr);
+  }
+
   void place(const Run &run, const Expr &index) {
     Point indices = unflatten(
         index, llvm::ArrayRef<int64_t>(extents()).slice(run.first, run.last + 1 - run.first));
     llvm::copy(indices, point.begin() + run.first);
   }
 
-  /// The largest step in memory along a run, or -1 if an index needs a division.
   int64_t widestStride(const Run &run) {
     Extents ranges = out.ranges();
     for (int axis = 0; axis < tensor().axisCount(); ++axis) {
@@ -65,6 +74,7 @@ private:
           for (const auto &term : linearForm(e->args[0], ranges).terms)
             widest = std::max(widest, term.atom->name == "#" ? std::abs(term.factor) : 0);
       });
+    point.assign(tensor().axisCount(), integer(0));
     return divides ? -1 : widest;
   }
 
@@ -75,13 +85,23 @@ private:
     if (last == first)
       return {first, first - 1};
     Run run{last - 1, last - 1, extents()[last - 1]};
+    run.stride = widestStride(run);
     while (run.first > first) {
       Run longer{run.first - 1, run.last, run.length * extents()[run.first - 1]};
-      if (widestStride(longer) < 0)
+      longer.stride = widestStride(longer);
+      if (longer.stride < 0)
         break;
       run = longer;
     }
     return run;
+  }
+
+  [[nodiscard]] static Axes axesOutside(const Run &run, int first, int last) {
+    Axes axes;
+    for (int axis = first; axis < last; ++axis)
+      if (!run.holds(axis))
+        axes.push_back(axis);
+    return axes;
   }
 
   void loopOver(llvm::ArrayRef<int> axes, Loop kind, Builder::Body body) {
@@ -91,14 +111,6 @@ private:
       point[axes[0]] = index;
       loopOver(axes.drop_front(), kind, body);
     });
-  }
-
-  [[nodiscard]] static llvm::SmallVector<int, 8> axesOutside(const Run &run, int first, int last) {
-    llvm::SmallVector<int, 8> axes;
-    for (int axis = first; axis < last; ++axis)
-      if (!run.holds(axis))
-        axes.push_back(axis);
-    return axes;
   }
 
   void emitElementwise() {
@@ -112,9 +124,22 @@ private:
     });
   }
 
-  /// Whether lanes past the end of a run may compute nonsense that is then ignored.
-  bool mayOverrun(const Run &run) {
-    bool safe = widestStride(run) >= 0 && widestStride(run) <= 2;
+  // A reduction goes tile by tile: clear the sums, add the terms, publish.
+
+  [[nodiscard]] bool alongOutputs() const {
+    return tile.run.first < tensor().rank || tile.run.length == 1;
+  }
+  [[nodiscard]] Axes outputAxes() const { return axesOutside(tile.run, 0, tensor().rank); }
+  [[nodiscard]] Axes termAxes() const {
+    return axesOutside(tile.run, tensor().rank, tensor().axisCount());
+  }
+
+  /// Whether lanes past the end of the run may compute nonsense that is then ignored.
+  [[nodiscard]] bool mayOverrun() const {
+    const Run &run = tile.run;
+    // Along a reduction, spare lanes are dropped at the end, so no other piece may add to them.
+    bool safe = run.length > 1 && run.stride >= 0 && run.stride <= 2 && tile.packed < 0 &&
+                (alongOutputs() || run.length < tile.lanes);
     visit(tensor().stage->body, [&](const Expr &e) {
       safe &= e->prim != Prim::Call || !findFunction(e->name)->readsStep;
     });
@@ -122,193 +147,264 @@ private:
       for (int axis = run.first; axis <= run.last; ++axis)
         safe &= tensor().accesses[a].inFinish || !tensor().accesses[a].uses(axis) ||
                 isOnChip(part.hood.operands[stage][a]);
-    return safe && isInteger(bases[stage][run.first], 0);
+    for (int axis = run.first; axis <= run.last; ++axis)
+      safe &= isInteger(bases[stage][axis], 0) && extents()[axis] <= tensor().axes[axis].size;
+    return safe;
   }
 
-  struct Tile {
-    Run run;
-    int64_t lanes = 1;
-    Sizes extents;       ///< Per output axis.
-    bool padded = false; ///< The last piece of the run is rounded up to whole vectors.
-    std::string sums, peaks;
-  };
-
-  /// Cycles per output of a contraction, or infinity if the tile does not fit in registers.
-  [[nodiscard]] double costOf(const Tile &t) const {
-    int64_t rows = volume(t.extents), terms = 1;
-    for (int axis : axesOutside(t.run, tensor().rank, tensor().axisCount()))
-      terms *= extents()[axis];
-    auto cyclesOfPiece = [&](int64_t vectors) -> double {
-      int64_t loads[2];
-      for (int side : {0, 1}) {
-        const Access &access = tensor().accesses[side];
-        loads[side] = access.uses(t.run.last) ? vectors : 1;
-        for (int axis = 0; axis < tensor().rank; ++axis)
-          loads[side] *= access.uses(axis) ? t.extents[axis] : 1;
-      }
-      if (rows * vectors + std::min(loads[0], loads[1]) >= vectorRegisters)
-        return INFINITY;
-      // Two loads and two multiply-adds start each cycle, and a sum waits four for the one before.
-      auto loading = static_cast<double>(loads[0] + loads[1]) / 2;
-      return std::max({static_cast<double>(rows * vectors) / 2, loading, 4.0}) + loading / 4;
-    };
-    int64_t pieces = t.run.length / t.lanes, rest = ceilDiv(t.run.length % t.lanes, vectorFloats);
-    double perTerm =
-        (pieces ? static_cast<double>(pieces) * cyclesOfPiece(t.lanes / vectorFloats) : 0) +
-        (rest ? cyclesOfPiece(rest) : 0);
-    double folding = t.run.first < tensor().rank ? 0 : static_cast<double>(t.lanes) / vectorFloats;
-    return perTerm * static_cast<double>(terms) / static_cast<double>(rows) + folding;
+  [[nodiscard]] int64_t wholeVectors(const Piece &piece) const {
+    return std::min(roundUp(piece.count, vectorFloats), tile.lanes);
   }
 
-  /// Tries every way to widen a tile along the output axes up to `axis`.
-  void searchTiles(Tile &t, int axis, Tile &best) const {
-    if (axis < 0) {
-      if (costOf(t) < costOf(best))
-        best = t;
-      return;
-    }
-    int64_t most = t.run.holds(axis) ? 1 : (vectorRegisters - 1) / volume(t.extents);
-    for (int64_t extent = most; extent >= 1; --extent)
-      if (extents()[axis] % extent == 0) {
-        t.extents[axis] = extent;
-        searchTiles(t, axis - 1, best);
-      }
+  std::string declareRows(const std::string &suffix, int64_t rows) {
+    return out.registers(tensor().name + "." + suffix, rows * tile.lanes);
   }
 
-  /// The sums that are in registers together: enough to hide latency, and to reuse loads.
-  [[nodiscard]] Tile chooseTile(const Run &run) const {
-    int64_t vectors = std::min<int64_t>(ceilDiv(run.length, vectorFloats), 4);
-    Tile best{run, vectors * vectorFloats, Sizes(tensor().rank, 1)};
-    if (run.length == 1)
-      best.lanes = 1;
-    else if (tensor().contraction && tensor().accesses.size() >= 2)
-      for (Tile t = best; t.lanes > 0; t.lanes -= vectorFloats)
-        searchTiles(t, tensor().rank - 1, best);
-    return best;
+  void forEachPiece(llvm::function_ref<void(const Piece &)> body) {
+    int64_t whole = tile.run.length / tile.lanes, rest = tile.run.length % tile.lanes;
+    if (whole > 0)
+      out.loop("piece", whole,
+               whole * tile.lanes <= 32 && !alongOutputs() ? Loop::Unrolled : Loop::Serial,
+               [&](const Expr &piece) {
+                 body({piece * tile.lanes, tile.lanes});
+               });
+    if (rest > 0)
+      body({integer(whole * tile.lanes), rest});
   }
 
-  /// Lanes run along outputs, or along the reduction if that is a sum and reads memory better.
-  Run chooseLanes() {
-    Run outputs = longestRun(0, tensor().rank);
-    Run terms = longestRun(tensor().rank, tensor().axisCount());
-    auto merit = [&](const Run &run) {
-      int64_t stride = widestStride(run);
-      return static_cast<double>(std::min(run.length, vectorFloats)) /
-             (stride < 0 || stride > 2 ? 16 : 1);
-    };
-    bool alongTerms = tensor().stage->combiner == Combiner::Sum && merit(terms) > merit(outputs);
-    return alongTerms ? terms : outputs;
+  void forEachTile(llvm::ArrayRef<int> axes, Builder::Body body) {
+    if (axes.empty())
+      return body();
+    int axis = axes[0];
+    out.loop(tensor().axes[axis].name, extents()[axis] / tile.extents[axis], Loop::Serial,
+             [&](const Expr &index) {
+               corner[axis] = index * tile.extents[axis];
+               forEachTile(axes.drop_front(), body);
+             });
+  }
+
+  void forEachRow(llvm::ArrayRef<int> axes, Builder::Body body) {
+    if (axes.empty())
+      return body();
+    int axis = axes[0];
+    out.loop("row_" + tensor().axes[axis].name, tile.extents[axis], Loop::Unrolled, [&](const Expr &index) {
+      point[axis] = corner[axis] + index;
+      forEachRow(axes.drop_front(), body);
+    });
+  }
+
+  /// Where the current row starts in an array that has a row for each index of `axes`.
+  [[nodiscard]] Expr rowAmong(llvm::ArrayRef<int> axes) const {
+    Expr row = integer(0);
+    for (int axis : axes)
+      row = row * tile.extents[axis] + point[axis] - corner[axis];
+    return row * tile.lanes;
+  }
+
+  [[nodiscard]] Expr cell(const std::string &array, const Expr &lane) const {
+    return load(array, {rowAmong(outputAxes()) + lane});
+  }
+
+  void forEachLane(const Piece &piece, int64_t count, Builder::LoopBody body) {
+    out.loop("lane", count, Loop::Vector, [&](const Expr &lane) {
+      place(tile.run, piece.first + lane);
+      body(lane);
+    });
+  }
+
+  [[nodiscard]] Expr inRangeAlong(llvm::ArrayRef<int> axes) const {
+    Expr inside = boolean(true);
+    for (int axis : axes)
+      inside = both(inside, inRange(stage, point, axis, axis + 1));
+    return inside;
+  }
+
+  [[nodiscard]] Expr laneInRange() const {
+    return overruns ? boolean(true) : inRange(stage, point, tile.run.first, tile.run.last + 1);
+  }
+
+  /// The innermost few terms, such as a filter's taps, are unrolled.
+  void forEachTerm(Builder::Body body) {
+    Axes axes = termAxes();
+    bool hasSpareRegisters = volume(tile.extents) * tile.lanes <= 8 * vectorFloats;
+    int64_t mostUnrolled = alongOutputs() && hasSpareRegisters ? 5 : 1;
+    size_t serial = axes.size();
+    for (int64_t terms = 1; serial > 0 && terms * extents()[axes[serial - 1]] <= mostUnrolled;)
+      terms *= extents()[axes[--serial]];
+    loopOver(llvm::ArrayRef<int>(axes).take_front(serial), Loop::Serial, [&] {
+      loopOver(llvm::ArrayRef<int>(axes).drop_front(serial), Loop::Unrolled,
+               [&] { out.when(inRangeAlong(axes), body); });
+    });
   }
 
   void emitReduction() {
-    Run run = chooseLanes();
-    Tile t = chooseTile(run);
-    // Spare lanes along a reduction are dropped at the end, so no other piece may add to them.
-    t.padded =
-        run.length > 1 && (run.first < tensor().rank || run.length < t.lanes) && mayOverrun(run);
-    int64_t floats = volume(t.extents) * t.lanes;
-    t.sums = out.registers(tensor().name + ".r", floats);
-    t.peaks = tensor().stage->combiner == Combiner::Argmax
-                  ? out.registers(tensor().name + ".peak", floats)
-                  : t.sums;
-    Point corner(tensor().rank, integer(0));
-    std::function<void(int)> descend = [&](int axis) {
-      if (axis == tensor().rank)
-        return run.first < tensor().rank ? reduceAlongOutputs(t, corner)
-                                         : reduceAlongTerms(t, corner);
-      out.loop(tensor().axes[axis].name, run.holds(axis) ? 1 : extents()[axis] / t.extents[axis],
-               Loop::Serial, [&](const Expr &index) {
-                 corner[axis] = index * t.extents[axis];
-                 descend(axis + 1);
-               });
+    tile = chooseTile(tensor(), extents(), longestRun(0, tensor().rank),
+                      longestRun(tensor().rank, tensor().axisCount()));
+    overruns = mayOverrun();
+    corner.assign(tensor().rank, integer(0));
+    sums = declareRows("r", volume(tile.extents));
+    peaks = tensor().stage->combiner == Combiner::Argmax ? declareRows("peak", 1) : sums;
+    auto reducePiece = [&](const Piece &piece) {
+      clear();
+      forEachTerm([&] { addTerm(piece); });
+      publishLanes(piece);
     };
-    descend(0);
+    if (!alongOutputs()) {
+      forEachTile(outputAxes(), [&] {
+        clear();
+        forEachTerm([&] { forEachPiece([&](const Piece &piece) { addTerm(piece); }); });
+        publishTotals();
+      });
+    } else if (tile.packed >= 0 || (tensor().contraction && tile.run.length > 64)) {
+      forEachPiece([&](const Piece &piece) { // What a piece reads stays in cache for all tiles.
+        pack(piece);
+        forEachTile(outputAxes(), [&] { reducePiece(piece); });
+      });
+    } else {
+      forEachTile(outputAxes(), [&] { forEachPiece(reducePiece); });
+    }
   }
 
-  /// Calls `body(first, count)` for the whole pieces of a run, and for what is left.
-  void forEachPiece(const Tile &t, llvm::function_ref<void(const Expr &, int64_t)> body) {
-    int64_t whole = t.run.length / t.lanes;
-    if (whole > 0)
-      out.loop("piece", whole, Loop::Serial,
-               [&](const Expr &piece) { body(piece * t.lanes, t.lanes); });
-    if (t.run.length % t.lanes != 0)
-      body(integer(whole * t.lanes), t.run.length % t.lanes);
-  }
-
-  void forEachRow(const Tile &t, const Point &corner, Loop kind, Builder::LoopBody body) {
-    out.loop("row", volume(t.extents), kind, [&](const Expr &row) {
-      Point within = unflatten(row, t.extents);
-      for (int axis = 0; axis < tensor().rank; ++axis)
-        point[axis] = corner[axis] + within[axis];
-      body(row * t.lanes);
-    });
-  }
-
-  void clear(const Tile &t, const Point &corner) {
-    forEachRow(t, corner, Loop::Unrolled, [&](const Expr &row) {
-      out.loop("lane", t.lanes, Loop::Vector, [&](const Expr &lane) {
-        startAccumulating(stage, load(t.sums, {row + lane}), load(t.peaks, {row + lane}));
+  void clear() {
+    forEachRow(outputAxes(), [&] {
+      out.loop("lane", tile.lanes, Loop::Vector, [&](const Expr &lane) {
+        startAccumulating(stage, cell(sums, lane), cell(peaks, lane));
       });
     });
   }
 
-  void accumulatePiece(const Tile &t, const Point &corner, const Expr &first, int64_t count) {
-    forEachRow(t, corner, Loop::Unrolled, [&](const Expr &row) {
-      Expr rowInside = both(inRange(stage, point, 0, t.run.first),
-                            inRange(stage, point, t.run.last + 1, tensor().axisCount()));
-      out.when(rowInside, [&] {
-        out.loop("lane", t.padded ? roundUp(count, vectorFloats) : count, Loop::Vector,
-                 [&](const Expr &lane) {
-                   place(t.run, first + lane);
-                   out.when(t.padded ? boolean(true)
-                                     : inRange(stage, point, t.run.first, t.run.last + 1),
-                            [&] {
-                              accumulate(stage, point, load(t.sums, {row + lane}),
-                                         load(t.peaks, {row + lane}));
-                            });
-                 });
+  void addTerm(const Piece &piece) {
+    if (tensor().contraction)
+      return addProducts(piece);
+    out.when(inRangeAlong(outputAxes()), [&] {
+      forEachLane(piece, overruns ? wholeVectors(piece) : piece.count, [&](const Expr &lane) {
+        out.when(laneInRange(),
+                 [&] { accumulate(stage, point, cell(sums, lane), cell(peaks, lane)); });
       });
     });
   }
 
-  void reduceAlongOutputs(const Tile &t, const Point &corner) {
-    auto terms = axesOutside(t.run, tensor().rank, tensor().axisCount());
-    bool few = volume(llvm::ArrayRef<int64_t>(extents()).drop_front(tensor().rank)) <= 4;
-    forEachPiece(t, [&](const Expr &first, int64_t count) {
-      clear(t, corner);
-      loopOver(terms, few ? Loop::Unrolled : Loop::Serial,
-               [&] { accumulatePiece(t, corner, first, count); });
-      forEachRow(t, corner, Loop::Unrolled, [&](const Expr &row) {
-        out.loop("lane", count, Loop::Vector, [&](const Expr &lane) {
-          place(t.run, first + lane);
-          Point output(point.begin(), point.begin() + tensor().rank);
-          out.when(outputInRange(stage, output), [&] {
-            publish(stage, output, finished(stage, output, load(t.sums, {row + lane})));
-          });
+  void publishValue(const Expr &combined, const Expr &peak = {}) {
+    Point output(point.begin(), point.begin() + tensor().rank);
+    out.when(outputInRange(stage, output), [&] {
+      publish(stage, output, finished(stage, output, combined));
+      if (isPeakOf(stage - 1, stage))
+        publish(stage - 1, output, peak);
+    });
+  }
+
+  void publishLanes(const Piece &piece) {
+    if (tile.packed >= 0)
+      return publishTransposed(piece);
+    forEachRow(outputAxes(), [&] {
+      forEachLane(piece, piece.count,
+                  [&](const Expr &lane) { publishValue(cell(sums, lane), cell(peaks, lane)); });
+    });
+  }
+
+  /// From a copy: a loop that is not unrolled would force the sums themselves into memory.
+  void publishTransposed(const Piece &piece) {
+    std::string copy = declareRows("done", volume(tile.extents));
+    forEachRow(outputAxes(), [&] {
+      forEachLane(piece, wholeVectors(piece),
+                  [&](const Expr &lane) { out.store(cell(copy, lane), cell(sums, lane)); });
+    });
+    out.loop("lane", piece.count, Loop::Serial, [&](const Expr &lane) {
+      place(tile.run, piece.first + lane);
+      forEachRow(outputAxes(), [&] { publishValue(cell(copy, lane)); });
+    });
+  }
+
+  void publishTotals() {
+    Expr total = load(out.registers(tensor().name + ".total", 1), {integer(0)});
+    forEachRow(outputAxes(), [&] {
+      out.intrinsic("add_lanes", {integer(std::min(tile.lanes, tile.run.length)), total,
+                                  cell(sums, integer(0))});
+      publishValue(total);
+    });
+  }
+
+  // Contractions: each vector that is loaded takes part in several products.
+
+  [[nodiscard]] Axes axesOf(int side, bool used = true) const {
+    Axes axes = outputAxes();
+    llvm::erase_if(axes, [&](int axis) { return tensor().accesses[side].uses(axis) != used; });
+    return axes;
+  }
+
+  [[nodiscard]] Expr inPanel(const Expr &lane) const {
+    Expr term = integer(0);
+    for (int axis : termAxes())
+      term = term * extents()[axis] + point[axis];
+    return load(panel, {term * tile.lanes + lane});
+  }
+
+  void pack(const Piece &piece) {
+    if (tile.packed < 0)
+      return;
+    panel =
+        declareRows("panel", volume(llvm::ArrayRef<int64_t>(extents()).drop_front(tensor().rank)));
+    for (int axis : outputAxes())
+      point[axis] = integer(0);
+    loopOver(termAxes(), Loop::Serial, [&] {
+      forEachLane(piece, wholeVectors(piece), [&](const Expr &lane) {
+        out.store(inPanel(lane),
+                  select(inRangeAlong(termAxes()), fromMemory(tile.packed, piece, lane), real(0)));
+      });
+    });
+  }
+
+  /// Zero outside the tensor and the piece, so that the sums need no masks.
+  [[nodiscard]] Expr fromMemory(int side, const Piece &piece, const Expr &lane) const {
+    Expr inside = inRangeAlong(axesOf(side));
+    if ((isVector(side) || !alongOutputs()) && !overruns)
+      inside = both(inside, both(less(lane, integer(piece.count)), laneInRange()));
+    return select(out.simplified(inside), operand(stage, side, point), real(0));
+  }
+
+  [[nodiscard]] bool isVector(int side) const { return tile.run.isUsedBy(tensor().accesses[side]); }
+
+  [[nodiscard]] Expr factor(int side, const Piece &piece, const Expr &lane) const {
+    return side == tile.packed ? inPanel(lane) : fromMemory(side, piece, lane);
+  }
+
+  /// Loads the rows along `axes` of an operand into registers, if it is a vector that is reused.
+  std::string preload(int side, const Piece &piece, llvm::ArrayRef<int> axes) {
+    int64_t rows = tile.rowsOf(tensor().accesses[side]);
+    if (!isVector(side) || rows == volume(tile.extents))
+      return {};
+    std::string array = declareRows(side == 0 ? "a" : "b", axes.empty() ? 1 : rows);
+    forEachRow(axes, [&] {
+      forEachLane(piece, wholeVectors(piece), [&](const Expr &lane) {
+        out.store(load(array, {rowAmong(axes) + lane}), factor(side, piece, lane));
+      });
+    });
+    return array;
+  }
+
+  void addProducts(const Piece &piece) {
+    int held = tile.held, streamed = 1 - held;
+    std::string heldRows = preload(held, piece, axesOf(held));
+    forEachRow(axesOf(streamed), [&] {
+      std::string streamedRow = preload(streamed, piece, {});
+      forEachRow(axesOf(streamed, false), [&] {
+        forEachLane(piece, wholeVectors(piece), [&](const Expr &lane) {
+          Expr a = heldRows.empty() ? factor(held, piece, lane)
+                                    : load(heldRows, {rowAmong(axesOf(held)) + lane});
+          Expr b = streamedRow.empty() ? factor(streamed, piece, lane) : load(streamedRow, {lane});
+          out.store(cell(sums, lane), cell(sums, lane) + a * b);
         });
       });
     });
   }
 
-  void reduceAlongTerms(const Tile &t, const Point &corner) {
-    clear(t, corner);
-    loopOver(axesOutside(t.run, tensor().rank, tensor().axisCount()), Loop::Serial, [&] {
-      forEachPiece(
-          t, [&](const Expr &first, int64_t count) { accumulatePiece(t, corner, first, count); });
-    });
-    std::string totals = out.registers(tensor().name + ".total", volume(t.extents));
-    forEachRow(t, corner, Loop::Unrolled, [&](const Expr &row) {
-      Expr total = load(totals, {row / t.lanes});
-      out.intrinsic("add_lanes",
-                    {integer(std::min(t.lanes, t.run.length)), total, load(t.sums, {row})});
-      Point output(point.begin(), point.begin() + tensor().rank);
-      out.when(outputInRange(stage, output),
-               [&] { publish(stage, output, finished(stage, output, total)); });
-    });
-  }
-
   int stage = 0;
   Point point; ///< Where the loops that are open have got to.
+
+  Tile tile;
+  Point corner;          ///< Of the tile.
+  bool overruns = false; ///< The last piece is rounded up to whole vectors, without masks.
+  std::string sums, peaks, panel;
 };
 
 } // namespace

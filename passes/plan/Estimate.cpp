@@ -25,7 +25,7 @@ struct Machine {
 
 constexpr double paddedFloatBytes = 4.3;
 constexpr Machine gpu{90, 40, 21, 12, launchCycles, 1200, 200, 1500, 13000, 8, 4};
-constexpr Machine cpu{8, 16, 12, 6, 8000, 100, 0, 100, 1, 32, 1};
+constexpr Machine cpu{16, 16, 12, 6, 30000, 100, 0, 100, 1, 32, 1};
 
 /// Bytes moved for a box of a row-major tensor: short runs waste the rest of each transfer.
 double trafficOf(const TensorDigest &tensor, const Sizes &extents, int64_t transfer) {
@@ -120,7 +120,7 @@ double Estimator::instructions(int stage, const Sizes &extents) const {
   auto loads = [&](double tile) {
     return 1 / std::min(sides[0], tile) + 1 / std::min(sides[1], tile);
   };
-  double perProduct = 1 + loads(8) * 2;
+  double perProduct = target.cuda ? 1 + loads(8) * 2 : std::max(1.0, loads(4));
   if (target.cuda && target.precision != Precision::F32 && iterations >= 16 * outputs) {
     double tiles = sides[TensorDigest::batchSide] * std::ceil(std::max(sides[0], sides[1]) / 16) *
                    std::ceil(std::min(sides[0], sides[1]) / 8);
@@ -139,8 +139,11 @@ Estimator::BlockLoad Estimator::loadOfBlock(const Partition &partition) const {
     Sizes extents = partition.extents(hood, i);
     double elements = product(llvm::ArrayRef<int64_t>(extents).take_front(hood[i].rank));
     bool input = i >= hood.stageCount;
+    // A CPU keeps a small input that every task reads, such as a layer's weights, in its own cache.
+    bool cached = !target.cuda && input && elements >= static_cast<double>(hood[i].elements) &&
+                  8 * hood[i].elements <= target.sharedBytes;
     if (input || duties[i] == Duty::Stored)
-      load.traffic += trafficOf(hood[i], extents, transfer);
+      load.traffic += trafficOf(hood[i], extents, transfer) * (cached ? 0.2 : 1);
     bool recomputed = !input && duties[i] == Duty::Recomputed;
     if (target.cuda && !multiplies && !input && waits > 1 &&
         (recomputed ? hood[i].readers.size() > 1 && hood[i].bodyCost >= 4 : lastReader[i] >= 0)) {

@@ -13,6 +13,12 @@ Duty dutyOf(const Digest &whole, const Group &group, const std::string &stage) {
   return group.duties[llvm::lower_bound(group.stages, whole.ids.at(stage)) - group.stages.begin()];
 }
 
+bool dividesIndices(const Stage &stage) {
+  bool found = false;
+  visit(stage.body, [&](const Expr &e) { found |= e->prim == Prim::Div && e->type == Type::Int; });
+  return found;
+}
+
 StageProgram extract(const Digest &whole, const Group &group, const Target &target) {
   Neighbourhood hood(whole, group.stages);
   StageProgram program;
@@ -24,11 +30,12 @@ StageProgram extract(const Digest &whole, const Group &group, const Target &targ
       program.sources.push_back(
           {tensor.name, Shape(tensor.axes.begin(), tensor.axes.begin() + tensor.rank)});
   }
-  auto notStored = [&](const Stage &stage) {
-    return dutyOf(whole, group, stage.name) != Duty::Stored;
+  // On a CPU, a stage such as a pooling's gradient would make its readers go row by short row.
+  auto mayVanish = [&](const Stage &stage) {
+    return dutyOf(whole, group, stage.name) != Duty::Stored &&
+           (target.cuda || !dividesIndices(stage));
   };
-  // On a CPU, small loops of their own vectorise better than large ones.
-  inlineStages(program, notStored, target.cuda);
+  inlineStages(program, mayVanish, true);
   if (target.cuda) {
     foldEpilogues(program, [&](const Stage &stage) {
       return dutyOf(whole, group, stage.name) == Duty::Owned &&
