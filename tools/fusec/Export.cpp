@@ -107,6 +107,7 @@ SavedTensors weightsFor(const Graph &model, const SavedTensors &saved, const std
 
 int exportCommand(const Invocation &invocation) {
   ExportFlags flags;
+  flags.device.device.removeArgument(); // Nothing runs.
   invocation.parse();
   std::optional<int> chosen = choice(flags.to, {"torch", "triton", "cuda", "onnx"});
   if (!chosen || flags.output.empty())
@@ -115,8 +116,6 @@ int exportCommand(const Invocation &invocation) {
   flags.device.validate(invocation);
   if (format != Format::Cuda && (flags.device.arch.given() || flags.device.precision.given()))
     throw UsageError("--arch and --precision only go with --to cuda");
-  if (flags.device.device.given())
-    throw UsageError("export runs nothing, so it takes no --device");
   if (fs::equivalent(*flags.output, flags.path) || fs::equivalent(*flags.output, *flags.load))
     throw UsageError(formatted("-o would overwrite the input {}", *flags.output));
   if (format != Format::Cuda)

@@ -22,7 +22,7 @@ OPERATORS = elementwise.OPERATORS | layers.OPERATORS
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
 # What the exporters call a constant that was no parameter.
-GENERATED_NAME = re.compile(r"onnx::|/|val_\d|_v_\d|scalar_|permute|view|unsqueeze|const|\d+$")
+GENERATED_NAME = re.compile(r"onnx::|.*/|val_\d|_v_\d|scalar_|permute|view|unsqueeze|const|\d+$")
 
 
 @dataclass

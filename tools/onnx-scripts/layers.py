@@ -181,13 +181,13 @@ def instance_or_group_norm(call: Call) -> Tensor | Pending:
     value, weight, bias = call.value(0), call.constant(1), call.constant(2)
     eps = call.attribute("epsilon", 1e-5)
     call.attribute("stash_type")
-    is_plain = (weight == 1).all() and (bias == 0).all() and not call.source(1)
+    is_plain = (weight == 1).all() and (bias == 0).all()
     if isinstance(value, Pending) and value.kind == "grouped" and value.eps is None:
         require(is_plain, "on groups of channels, its scale must be 1 and its bias 0")
         return replace(value, eps=eps)
     x = channels_first(call)
     groups = call.attribute("num_groups", x.size("c"))
-    if is_plain and call.op == "InstanceNormalization":
+    if is_plain and call.op == "InstanceNormalization" and not call.source(1):
         return group_norm(call, x, groups, eps, "")
     weight, bias = (part.repeat(x.size("c") // part.size) for part in (weight, bias))
     return group_norm(call, x, groups, eps, call.source(1), weight=weight, bias=bias)
