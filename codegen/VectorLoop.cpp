@@ -13,9 +13,9 @@ namespace {
 using Kind = Statement::Kind;
 using Offsets = llvm::SmallVector<int64_t, 8>;
 
-constexpr int64_t width = 8; ///< Of simd::Floats in the prelude.
+constexpr int64_t width = 8; ///< The prelude's simd::width is this, or half of it.
 /// Short loops are unrolled, which makes their masks constant and keeps their sums in registers.
-constexpr int64_t mostUnrolled = 8;
+constexpr int64_t mostUnrolled = 64;
 
 bool contains(const Expr &e, llvm::function_ref<bool(const Expr &)> test) {
   bool found = false;
@@ -57,22 +57,22 @@ public:
     if (!canPrint(loop.body))
       return false;
     int64_t whole = length / width * width;
-    auto body = [&] { printAll(loop.body, boolean(true)); };
-    if (whole > 0) {
-      if (whole > width)
-        out.statement(
-            formatted("#pragma GCC unroll {}", whole <= mostUnrolled * width ? mostUnrolled : 2));
-      out.scope(whole == width ? formatted("if (const int {} = 0; true)", loop.name)
-                               : formatted("for (int {0} = 0; {0} < {1}; {0} += {2})", loop.name,
-                                           whole, width),
-                body);
-    }
-    if ((lanes = length - whole) > 0)
-      out.scope(formatted("if (const int {} = {}; true)", loop.name, whole), body);
+    printRange(0, whole);
+    lanes = length - whole;
+    printRange(whole, length);
     return true;
   }
 
 private:
+  void printRange(int64_t first, int64_t end) {
+    if (first == end)
+      return;
+    out.statement(formatted("#pragma GCC unroll {}", end - first <= mostUnrolled ? 16 : 2));
+    out.scope(
+        formatted("for (int {0} = {1}; {0} < {2}; {0} += simd::width)", loop.name, first, end),
+        [&] { printAll(loop.body, boolean(true)); });
+  }
+
   bool canPrint(const std::vector<Statement> &statements) {
     return llvm::all_of(statements, [&](const Statement &s) {
       if (s.kind == Kind::Let) {
@@ -106,7 +106,8 @@ private:
   }
 
   std::string mask(const Expr &guard) {
-    std::string first = formatted("simd::first({})", lanes);
+    std::string first =
+        lanes == width ? "simd::every(true)" : formatted("simd::first({} - {})", length, loop.name);
     if (isInteger(guard, 1))
       return first;
     std::string guarded = vector(guard, boolean(true));
@@ -132,7 +133,7 @@ private:
     std::vector<std::string> list;
     for (int64_t lane = 0; lane < width; ++lane)
       list.push_back(std::to_string(offsets[std::min<size_t>(lane, offsets.size() - 1)]));
-    return formatted("simd::gather<{}>({})", llvm::join(list, ", "), address);
+    return formatted("simd::gather<{}>({}, {})", llvm::join(list, ", "), address, loop.name);
   }
 
   std::string scalar(const Expr &e, const Expr &guard) {
@@ -208,7 +209,8 @@ private:
       out.statement(formatted("simd::store({0}, ({1}) ? {2} : simd::load({0}));", address,
                               mask(active), value));
     else if (isInteger(active, 1))
-      out.statement(formatted("simd::store_first<{}>({}, {});", lanes, address, value));
+      out.statement(
+          formatted("simd::store_first({}, {}, {} - {});", address, value, length, loop.name));
     else
       out.statement(formatted("simd::store({}, {}, {});", address, value, mask(active)));
   }

@@ -1,77 +1,70 @@
 #define FUSEC_INLINE static inline __attribute__((always_inline, unused))
 #define infinity __builtin_inff()
 
-// Vectors of eight lanes. No load or store touches memory outside the lanes that it is given.
+// Vectors of eight lanes with AVX, and else of four. No load or store touches memory outside the
+// lanes that it is given.
 namespace simd {
 
-typedef float Floats __attribute__((vector_size(32)));
-typedef int Ints __attribute__((vector_size(32))); // Also masks: all ones in the lanes that count.
-typedef unsigned Bits __attribute__((vector_size(32)));
-typedef float Unaligned8 __attribute__((vector_size(32), aligned(4)));
-typedef float Unaligned4 __attribute__((vector_size(16), aligned(4)));
+#ifdef __AVX__
+#define FUSEC_LANES(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+constexpr int width = 8;
+#else
+#define FUSEC_LANES(f) f(0), f(1), f(2), f(3)
+constexpr int width = 4;
+#endif
 
-FUSEC_INLINE Floats splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
-FUSEC_INLINE Ints splat(int x) { return Ints{x, x, x, x, x, x, x, x}; }
+typedef float Floats __attribute__((vector_size(4 * width)));
+typedef int Ints __attribute__((vector_size(4 * width))); // Also masks: all ones in the lanes that count.
+typedef unsigned Bits __attribute__((vector_size(4 * width)));
+typedef float Unaligned __attribute__((vector_size(4 * width), aligned(4)));
+typedef float Four __attribute__((vector_size(16), aligned(4)));
+
+FUSEC_INLINE Floats splat(float x) { return x - Floats{}; }
+FUSEC_INLINE Ints splat(int x) { return x - Ints{}; }
 FUSEC_INLINE Ints every(bool holds) { return splat(-(int)holds); }
-FUSEC_INLINE Ints from(int start) { return Ints{0, 1, 2, 3, 4, 5, 6, 7} + start; }
+FUSEC_INLINE Ints from(int start) { return Ints{FUSEC_LANES(int)} + start; }
 FUSEC_INLINE Ints first(int lanes) { return from(0) < lanes; }
 FUSEC_INLINE Floats to_float(Ints x) { return __builtin_convertvector(x, Floats); }
 FUSEC_INLINE Ints to_int(Floats x) { return __builtin_convertvector(x, Ints); }
-FUSEC_INLINE Floats load(const float *p) { return *(const Unaligned8 *)p; }
-FUSEC_INLINE void store(float *p, Floats x) { *(Unaligned8 *)p = x; }
+FUSEC_INLINE Floats load(const float *p) { return *(const Unaligned *)p; }
+FUSEC_INLINE void store(float *p, Floats x) { *(Unaligned *)p = x; }
 
 template <typename Vector, typename Function> FUSEC_INLINE Vector each(Ints mask, int start, Function f) {
-  Vector x{};
+  auto lane = [&](int i) __attribute__((always_inline)) { return mask[i] ? f(start + i) : 0; };
+  return Vector{FUSEC_LANES(lane)};
+}
+
+// A masked store is slow on some processors.
+FUSEC_INLINE void store_first(float *p, Floats x, int lanes) {
+  if (lanes >= 4)
+    *(Four *)p = Four{x[0], x[1], x[2], x[3]};
 #pragma GCC unroll 8
-  for (int lane = 0; lane < 8; lane++)
-    if (mask[lane])
-      x[lane] = f(start + lane);
-  return x;
+  for (int lane = 0; lane < width; lane++)
+    if (lane >= (lanes & 4) && lane < lanes)
+      p[lane] = x[lane];
 }
 
 #ifdef __AVX__
 FUSEC_INLINE bool any(Ints mask) { return __builtin_ia32_movmskps256((Floats)mask) != 0; }
 FUSEC_INLINE Floats load(const float *p, Ints mask) { return __builtin_ia32_maskloadps256((const Floats *)p, mask); }
 FUSEC_INLINE void store(float *p, Floats x, Ints mask) { __builtin_ia32_maskstoreps256((Floats *)p, mask, x); }
+FUSEC_INLINE Floats root(Floats x) { return __builtin_ia32_sqrtps256(x); }
+FUSEC_INLINE Floats clamp(Floats x, float low, float high) { return __builtin_ia32_minps256(splat(high), __builtin_ia32_maxps256(splat(low), x)); }
+FUSEC_INLINE Four fold(Floats x) { return Four{x[0], x[1], x[2], x[3]} + Four{x[4], x[5], x[6], x[7]}; }
 // Without this, GCC loads a vector again for each product that it is in.
 FUSEC_INLINE Floats pinned(Floats x) { asm("" : "+x"(x)); return x; }
-FUSEC_INLINE Floats root(Floats x) { return __builtin_ia32_sqrtps256(x); }
-#else
-FUSEC_INLINE bool any(Ints m) { return m[0] | m[1] | m[2] | m[3] | m[4] | m[5] | m[6] | m[7]; }
-FUSEC_INLINE Floats load(const float *p, Ints mask) { return each<Floats>(mask, 0, [=](int i) { return p[i]; }); }
-FUSEC_INLINE void store(float *p, Floats x, Ints mask) { each<Floats>(mask, 0, [=](int i) { return p[i] = x[i]; }); }
-FUSEC_INLINE Floats pinned(Floats x) { return x; }
-FUSEC_INLINE Floats root(Floats x) { return each<Floats>(first(8), 0, [=](int i) { return __builtin_sqrtf(x[i]); }); }
-#endif
 
-// A masked store is slow on some processors.
-template <int lanes> FUSEC_INLINE void store_first(float *p, Floats x) {
-  if (lanes >= 4)
-    *(Unaligned4 *)p = Unaligned4{x[0], x[1], x[2], x[3]};
-#pragma GCC unroll 4
-  for (int lane = lanes & 4; lane < lanes; lane++)
-    p[lane] = x[lane];
-}
-
-template <int... lane> FUSEC_INLINE Floats shuffle(Floats a, Floats b) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, lane...);
+template <int... lane> FUSEC_INLINE Floats shuffle(Floats a, Floats b) { return __builtin_shufflevector(a, b, lane...); }
+FUSEC_INLINE Floats join(Four a, Four b) { return __builtin_shufflevector(a, b, FUSEC_LANES(int)); }
 #else
-  return __builtin_shuffle(a, b, Ints{lane...});
+template <int... lane> FUSEC_INLINE Floats shuffle(Floats a, Floats b) { return __builtin_shuffle(a, b, Ints{lane...}); }
+FUSEC_INLINE Floats join(Four a, Four b) { return __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(a), b, 1); }
 #endif
-}
-
-FUSEC_INLINE Floats load_halves(const float *low, const float *high) {
-  const Unaligned4 a = *(const Unaligned4 *)low, b = *(const Unaligned4 *)high;
-#if defined(__AVX__) && !defined(__clang__)
-  return __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(a), b, 1);
-#else
-  return Floats{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
-#endif
-}
+FUSEC_INLINE Floats load_halves(const float *low, const float *high) { return join(*(const Four *)low, *(const Four *)high); }
 
 // The first two patterns are those of pooling and its gradient, without shuffles between halves.
-template <int... at> FUSEC_INLINE Floats gather(const float *p) {
+template <int... at> FUSEC_INLINE Floats gather(const float *p, int) {
   constexpr int offsets[] = {at...}, last = offsets[7];
   constexpr auto digits = [](auto... digit) { long long n = 0; return ((n = n * 16 + digit), ...); };
   if constexpr (((at < 0 || at > last) || ...) || last >= 16)
@@ -85,6 +78,22 @@ template <int... at> FUSEC_INLINE Floats gather(const float *p) {
   else
     return shuffle<(at < 8 ? at : at + 15 - last)...>(load(p), load(p + last - 7));
 }
+#else
+FUSEC_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+FUSEC_INLINE Floats load(const float *p, Ints mask) { return each<Floats>(mask, 0, [=](int i) { return p[i]; }); }
+FUSEC_INLINE void store(float *p, Floats x, Ints mask) { each<Floats>(mask, 0, [=](int i) { return p[i] = x[i]; }); }
+FUSEC_INLINE Floats root(Floats x) { return each<Floats>(every(true), 0, [=](int i) { return __builtin_sqrtf(x[i]); }); }
+FUSEC_INLINE Floats clamp(Floats x, float low, float high) { return x < low ? splat(low) : x > high ? splat(high) : x; }
+FUSEC_INLINE Four fold(Floats x) { return x; }
+FUSEC_INLINE Floats pinned(Floats x) { return x; }
+
+// The offsets are those of eight lanes, and `start` tells which four of them these are.
+template <int... at> FUSEC_INLINE Floats gather(const float *p, int start) {
+  static constexpr int offsets[] = {at...};
+  const int *half = offsets + (start & 4);
+  return Floats{p[0], p[half[1] - half[0]], p[half[2] - half[0]], p[half[3] - half[0]]};
+}
+#endif
 
 // pixel() for neighbouring offsets.
 template <typename Step> FUSEC_INLINE Floats pixels(const Step &step, int n, int size, int offset, Ints mask) {
@@ -93,13 +102,13 @@ template <typename Step> FUSEC_INLINE Floats pixels(const Step &step, int n, int
     return load(step.feed.reals + at, mask);
   const unsigned char *p = step.feed.pixels + at;
   Ints bytes{};
-  if (offset >= 0 && offset + 8 <= size) {
-    int words[2];
-    __builtin_memcpy(words, p, 8);
-    bytes = Ints{words[0], words[0], words[0], words[0], words[1], words[1], words[1], words[1]};
-    bytes = bytes >> Ints{0, 8, 16, 24, 0, 8, 16, 24} & 255;
+  if (offset >= 0 && offset + width <= size) {
+    int words[width / 4];
+    __builtin_memcpy(words, p, width);
+    auto word = [&](int lane) { return words[lane / 4]; };
+    bytes = Ints{FUSEC_LANES(word)} >> (from(0) % 4 * 8) & 255;
   } else if (any(mask)) {
-    bytes = each<Ints>(mask, 0, [=](int i) { return p[i]; });
+    bytes = each<Ints>(mask, 0, [=](int i) { return (int)p[i]; });
   }
   return to_float(bytes) * (1.0F / 255);
 }
@@ -110,10 +119,10 @@ template <typename Step> FUSEC_INLINE Floats pixels(const Step &step, int n, int
 template <int count> FUSEC_INLINE void add_lanes(float *total, const float *lanes) {
   simd::Floats x = simd::first(count) ? simd::load(lanes) : simd::Floats{};
 #pragma GCC unroll 8
-  for (int i = 8; i < count; i += 8)
+  for (int i = simd::width; i < count; i += simd::width)
     x += simd::first(count - i) ? simd::load(lanes + i) : simd::Floats{};
-  simd::Unaligned4 half = simd::Unaligned4{x[0], x[1], x[2], x[3]} + simd::Unaligned4{x[4], x[5], x[6], x[7]};
-  half += simd::Unaligned4{half[2], half[3], half[2], half[3]};
+  simd::Four half = simd::fold(x);
+  half += simd::Four{half[2], half[3], half[2], half[3]};
   *total = half[0] + half[1];
 }
 
@@ -125,22 +134,20 @@ FUSEC_INLINE simd::Floats sqrtf(simd::Floats x) { return simd::root(x); }
 FUSEC_INLINE simd::Floats rsqrtf(simd::Floats x) { return 1.0f / simd::root(x); }
 
 FUSEC_INLINE simd::Floats erff(simd::Floats x) {
-  return simd::each<simd::Floats>(simd::first(8), 0, [=](int i) { return __builtin_erff(x[i]); });
+  return simd::each<simd::Floats>(simd::every(true), 0, [=](int i) { return __builtin_erff(x[i]); });
 }
 
 FUSEC_INLINE simd::Floats powf(simd::Floats x, simd::Floats y) {
-  return simd::each<simd::Floats>(simd::first(8), 0, [=](int i) { return __builtin_powf(x[i], y[i]); });
+  return simd::each<simd::Floats>(simd::every(true), 0, [=](int i) { return __builtin_powf(x[i], y[i]); });
 }
 
 // x = k ln 2 + r with |r| <= ln 2 / 2, and e^r from its series.
 FUSEC_INLINE simd::Floats fast_exp(simd::Floats x) {
-  const auto low = simd::splat(-88.0f), high = simd::splat(88.8f);
-  const auto raised = low > x ? low : x, clamped = high < raised ? high : raised;
-  const auto shifted = clamped * 1.44269504f + 12582912.0f; // Rounds to an integer, in its low bits.
-  const auto k = shifted - 12582912.0f;
+  constexpr float rounder = 12582912.0f + 127; // Leaves k, biased as an exponent, in the low bits.
+  const auto clamped = simd::clamp(x, -88.0f, 88.8f), shifted = clamped * 1.44269504f + rounder, k = shifted - rounder;
   const auto r = clamped - k * 0.693359375f + k * 2.12194440e-4f, t = r * r;
-  const auto series = 1.0f + (r + t * (1.0f / 2 + r * (1.0f / 6) + t * (1.0f / 24 + r * (1.0f / 120) + t * (1.0f / 720))));
-  return series * (simd::Floats)(((simd::Bits)shifted + 127u) << 23);
+  const auto series = 1.0f + r + t * (1.0f / 2 + r * (1.0f / 6) + t * (1.0f / 24 + r * (1.0f / 120) + t * (1.0f / 720)));
+  return series * (simd::Floats)((simd::Bits)shifted << 23);
 }
 
 // x = 2^k m with m near 1, and ln m = 2 atanh((m - 1) / (m + 1)).
