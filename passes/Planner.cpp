@@ -242,22 +242,35 @@ private:
   int64_t clocks = 0;
 };
 
-/// What the kernels of a plan would have to share as phases of one, if they are few and short.
-std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Module &module) {
-  if (module.target.arch < 90 || module.kernels.size() > mostPhases || module.kernels.size() < 2 ||
+/// What the kernels would have to share as the phases of one, if the device can hold each at once.
+std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Digest &digest,
+                                                 const Target &target) {
+  if (target.arch < 90 || fusion.kernels.size() > mostPhases || fusion.kernels.size() < 2 ||
       !fusion.kernels.back()[0].late)
     return {};
-  Constraints shared{0, 1, module.target.processors};
-  for (size_t i = 0; i < module.kernels.size(); ++i) {
-    const Kernel &kernel = module.kernels[i];
-    if (!fusion.kernels[i][0].late && kernel.blocks > module.target.processors)
-      return {};
-    shared.threads = std::max(shared.threads, kernel.threads);
-    shared.cluster = std::max(shared.cluster, kernel.cluster);
-  }
+  Constraints shared{threadsOfSharedKernel, 1, target.processors};
+  for (const KernelGroups &groups : fusion.kernels)
+    for (const Group &group : groups) {
+      if (group.late)
+        continue;
+      if (group.partition.blocks() > target.processors)
+        return {};
+      shared.cluster = std::max(shared.cluster, group.partition.cluster());
+      for (int stage : group.stages)
+        if (digest[stage].elements > 32 * group.partition.blocks() * threadsOfSharedKernel)
+          shared.threads = 2 * threadsOfSharedKernel;
+    }
   shared.mostBlocks -=
       shared.mostBlocks % (shared.cluster > 2 ? 4 * shared.cluster : shared.cluster);
   return shared;
+}
+
+/// A grid barrier costs less than a launch, but two launches overlap about as well, and leave each
+/// kernel its own registers and size of block. So it takes several short kernels to gain.
+bool persistencePays(const Fusion &fusion) {
+  return fusion.kernels.size() > 3 && llvm::all_of(fusion.kernels, [](const KernelGroups &groups) {
+           return groups[0].partition.cycles < (groups[0].late ? 1.8 : 5) * launchCycles;
+         });
 }
 
 } // namespace
@@ -274,20 +287,18 @@ Plan planKernels(StageProgram program, const PlanOptions &options) {
   splitSums(program, options.target);
   Digest digest(program);
   Fusion fusion = fuseStages(program, digest, options.fuse, options.target);
-  Plan plan = Assembler(program, digest, options).run(fusion);
 
   auto choice = options.tuning.choices.find(persistentChoice);
-  bool wanted = choice != options.tuning.choices.end() && choice->second == 1;
-  auto shared = wanted && options.fuse == FuseLevel::All && !options.stageClocks
-                    ? persistentConstraints(fusion, plan.module)
-                    : std::nullopt;
-  if (!shared)
-    return plan;
-  Plan phased = Assembler(program, digest, options, shared).run(fusion);
-  bool fits = llvm::all_of(phased.module.kernels, [&](const Kernel &kernel) {
-    return kernel.blocks <= shared->mostBlocks;
-  });
-  return fits ? phased : plan;
+  bool contrary = choice != options.tuning.choices.end() && choice->second == 1;
+  auto shared = persistentConstraints(fusion, digest, options.target);
+  if (shared && persistencePays(fusion) != contrary && options.fuse == FuseLevel::All &&
+      !options.stageClocks) {
+    Plan plan = Assembler(program, digest, options, shared).run(fusion);
+    if (llvm::all_of(plan.module.kernels,
+                     [&](const Kernel &kernel) { return kernel.blocks <= shared->mostBlocks; }))
+      return plan;
+  }
+  return Assembler(program, digest, options).run(fusion);
 }
 
 } // namespace fusec

@@ -79,9 +79,8 @@ bool savesWaiting(const Digest &digest, const std::vector<int> &depths, int id,
       sameSize.insert(e->name);
   });
   return sameSize.size() > 1 && !followsFromInputs(digest, stage) &&
-         llvm::any_of(tensor.readers, [&](int reader) {
-           return depths[reader] >= depths[id] + longWait;
-         });
+         llvm::any_of(tensor.readers,
+                      [&](int reader) { return depths[reader] >= depths[id] + longWait; });
 }
 
 bool paysToInline(const Digest &digest, int id, bool repeatCheap) {

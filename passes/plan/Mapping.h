@@ -43,7 +43,7 @@ LaneAddresses laneAddresses(const Part &part, const Schedule &schedule, int stag
                             const Access &access, llvm::ArrayRef<int64_t> strides);
 
 /// Passes through shared memory's banks.
-int bankConflicts(LaneAddresses addresses);
+int bankConflicts(const LaneAddresses &addresses);
 
 /// Cycles of a multiprocessor for one stage of all its resident blocks.
 double stageCycles(const Part &part, const Schedule &schedule, int stage, Precision precision);

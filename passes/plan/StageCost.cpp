@@ -9,6 +9,8 @@
 namespace fusec::planning {
 namespace {
 
+/// What every warp spends on a stage's addresses and conditions, however small its tile.
+constexpr double addressingInstructions = 14;
 constexpr double barrierCycles = 60, shuffleLatency = 25, globalLatency = 450;
 
 /// What one thread does for a stage.
@@ -19,13 +21,6 @@ struct ThreadWork {
   double warps = 1;
   double cyclesPerInstruction = 2; ///< For a warp that has its scheduler to itself.
 };
-
-void spread(int64_t index, llvm::ArrayRef<int> axes, const Sizes &extents, Sizes &coordinates) {
-  for (int axis : llvm::reverse(axes)) {
-    coordinates[axis] = index % extents[axis];
-    index /= extents[axis];
-  }
-}
 
 /// Sectors of 32 bytes that a warp moves to or from L2. Shared memory leaves L1 too small to count
 /// on.
@@ -132,9 +127,9 @@ double storePasses(const Part &part, const Schedule &schedule, int stage) {
   // Nothing waits for a store, so it counts for little until it has to go out to memory.
   bool large = tensor.elements > 1'500'000;
   if (part.isStored(stage))
-    passes += (large ? 1.5 : 0.5) *
+    passes += (large ? 1.5 : 0.8) *
               sectorsTouched(laneAddresses(part, schedule, stage, own, globalStrides(tensor)),
-                             static_cast<int64_t>(width), large ? 3 : 0.9);
+                             static_cast<int64_t>(width), large ? 3 : 1.5);
   if (schedule.tensors[stage].place == Place::Shared)
     passes += bankConflicts(laneAddresses(part, schedule, stage, own, denseStrides(extents)));
   return passes / width;
@@ -178,7 +173,7 @@ void addThreadSums(const Part &part, const Schedule &schedule, int stage, Thread
   double reads = part[stage].readers.empty() ? partials * tile / (1 << bits) / partials + tile
                  : pooled                    ? partials + tile
                                              : partials * tile;
-  work.instructions += 1.5 * reads + 8;
+  work.instructions += 1.5 * reads + 2 * addressingInstructions;
   work.memoryPasses += reads;
   work.waiting += barrierCycles + 4 * partials;
 }
@@ -195,8 +190,8 @@ ThreadWork teamWork(const Part &part, const Schedule &schedule, int stage) {
   }
   double trips = serialTrips(tensor, plan.mapping, tensor.axisCount());
   ThreadWork work;
-  work.instructions =
-      points * (tensor.bodyCost + guard) + outputs * tensor.finishCost + 4 * (trips - 1);
+  work.instructions = points * (tensor.bodyCost + guard) + outputs * tensor.finishCost +
+                      4 * (trips - 1) + addressingInstructions;
   work.warps = schedule.teams[plan.mapping.team].warps();
   for (size_t a = 0; a < tensor.accesses.size(); ++a)
     if (const Access &access = tensor.accesses[a]; !plan.fromRegister[a])
@@ -327,36 +322,50 @@ LaneAddresses laneAddresses(const Part &part, const Schedule &schedule, int stag
     }
   }
   LaneAddresses addresses{};
-  Sizes coordinates(tensor.axisCount());
-  for (int lane = 0; lane < warpSize; ++lane) {
-    bool matrix = mapping.kind == Mapping::Kind::Matrix;
-    spread(matrix ? lane / 4 : lane, spreadOver, plan.extents, coordinates);
-    if (matrix)
-      coordinates[mapping.matrix.quadAxis] = lane % 4;
-    if (matrix && (access.inFinish || !access.load)) { // Where the lane's results lie.
-      spread(lane / 4, sideAxes(tensor, mapping.matrix.rowOperand), plan.extents, coordinates);
-      spread(lane % 4 * 2, sideAxes(tensor, 1 - mapping.matrix.rowOperand), plan.extents,
-             coordinates);
+  std::vector<LaneAddresses> coordinates(tensor.axisCount());
+  auto spread = [&](llvm::ArrayRef<int> axes, auto indexOfLane) {
+    for (int lane = 0; lane < warpSize; ++lane) {
+      int64_t index = indexOfLane(lane);
+      for (int axis : llvm::reverse(axes)) {
+        coordinates[axis][lane] = index < plan.extents[axis] ? index : index % plan.extents[axis];
+        index = index < plan.extents[axis] ? 0 : index / plan.extents[axis];
+      }
     }
-    for (const Field &field : fields)
-      coordinates[field.axis] =
-          std::min(lane >> field.shift & field.mask, field.last) * mapping.axes[field.axis].run;
-    for (size_t d = 0; d < access.subscripts.size(); ++d)
-      for (const auto &term : access.subscripts[d].terms)
-        addresses[lane] +=
-            strides[d] * std::abs(term.factor) *
-            (term.divisor == 1 ? coordinates[term.axis] : coordinates[term.axis] / term.divisor);
+  };
+  if (mapping.kind == Mapping::Kind::Flat) {
+    spread(spreadOver, [](int lane) { return lane; });
+  } else if (mapping.kind == Mapping::Kind::Matrix && (access.inFinish || !access.load)) {
+    spread(sideAxes(tensor, mapping.matrix.rowOperand), [](int lane) { return lane / 4; });
+    spread(sideAxes(tensor, 1 - mapping.matrix.rowOperand), [](int lane) { return lane % 4 * 2; });
+  } else if (mapping.kind == Mapping::Kind::Matrix) {
+    spread(spreadOver, [](int lane) { return lane / 4; });
+    spread({mapping.matrix.quadAxis}, [](int lane) { return lane % 4; });
   }
+  for (const Field &field : fields)
+    for (int lane = 0; lane < warpSize; ++lane)
+      coordinates[field.axis][lane] = std::min(lane >> field.shift & field.mask, field.last) * mapping.axes[field.axis].run;
+  for (size_t d = 0; d < access.subscripts.size(); ++d)
+    for (const auto &term : access.subscripts[d].terms) {
+      const LaneAddresses &along = coordinates[term.axis];
+      int64_t stride = strides[d] * std::abs(term.factor);
+      for (int lane = 0; lane < warpSize && plan.extents[term.axis] > 1; ++lane)
+        addresses[lane] += stride * (term.divisor == 1 ? along[lane] : along[lane] / term.divisor);
+    }
   return addresses;
 }
 
-int bankConflicts(LaneAddresses addresses) {
-  llvm::sort(addresses);
-  std::array<int, warpSize> words{};
+int bankConflicts(const LaneAddresses &addresses) {
+  std::array<LaneAddresses, warpSize> words; // Per bank, the distinct ones.
+  std::array<int, warpSize> counts{};
   int worst = 1;
-  for (int lane = 0; lane < warpSize; ++lane)
-    if (lane == 0 || addresses[lane] != addresses[lane - 1])
-      worst = std::max(worst, ++words[addresses[lane] % warpSize]);
+  for (int64_t address : addresses) {
+    int64_t *bank = words[address % warpSize].data();
+    int &count = counts[address % warpSize];
+    if (std::find(bank, bank + count, address) == bank + count) {
+      bank[count] = address;
+      worst = std::max(worst, ++count);
+    }
+  }
   return worst;
 }
 

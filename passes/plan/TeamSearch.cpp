@@ -164,17 +164,21 @@ private:
 
   /// The most tiles' worth of registers in use at once. Between two sums across threads the CUDA
   /// compiler interleaves elementwise stages, so their tiles hardly exist.
-  [[nodiscard]] int64_t liveRegisters(const Schedule &schedule, const std::vector<int> &lastUse) const {
+  [[nodiscard]] int64_t liveRegisters(const Schedule &schedule,
+                                      const std::vector<int> &lastUse) const {
     std::vector<int> sumsBefore(part.stageCount() + 1);
     for (int i = 0; i < part.stageCount(); ++i) {
       const Mapping &mapping = schedule.tensors[i].mapping;
-      bool across = mapping.kind == Mapping::Kind::Team && llvm::any_of(llvm::drop_begin(mapping.axes, part[i].rank), [](const AxisMapping &axis) { return axis.threads > 1; });
+      bool across = mapping.kind == Mapping::Kind::Team &&
+                    llvm::any_of(llvm::drop_begin(mapping.axes, part[i].rank),
+                                 [](const AxisMapping &axis) { return axis.threads > 1; });
       sumsBefore[i + 1] = sumsBefore[i] + (across ? 1 : 0);
     }
     int64_t live = 0, peak = 0;
     std::vector<int64_t> freed(part.stageCount());
     for (int i = 0; i < part.stageCount(); ++i) {
-      if (const Mapping &mapping = schedule.tensors[i].mapping; mapping.kind == Mapping::Kind::Team) {
+      if (const Mapping &mapping = schedule.tensors[i].mapping;
+          mapping.kind == Mapping::Kind::Team) {
         bool lasts = sumsBefore[lastUse[i]] > sumsBefore[i + 1];
         int64_t tile = tileSize(part[i], mapping);
         peak = std::max(peak, live + (part[i].contraction ? tile : 0));
@@ -204,9 +208,10 @@ private:
     for (int i = 0; i < part.stageCount(); ++i)
       cycles += stageCycles(part, schedule, i, target.precision);
     int threads = schedule.threads * schedule.resident;
-    int64_t spilled = liveRegisters(schedule, lastUse) + workingRegisters - std::min(255, registersPerProcessor / threads);
+    int64_t spilled = liveRegisters(schedule, lastUse) + workingRegisters -
+                      std::min(255, registersPerProcessor / threads);
     cycles += static_cast<double>(std::max<int64_t>(spilled, 0) * threads) / 3;
-    cycles += 1500 + threads / 8.0; // Blocks start, load and drain.
+    cycles += 1500 + threads / 2.0; // Blocks start, load and drain.
     auto waves = static_cast<double>(ceilDiv(schedule.partition.blocks(), target.processors));
     // A long stream of blocks needs many warps to keep the memory busy.
     if (waves > 4 * schedule.resident)
@@ -289,7 +294,7 @@ private:
       extents[axis] = ceilDiv(extents[axis], lanes[axis]);
     Counts warps(extents.size(), 1);
     std::vector<Counts> found;
-    int wanted = best.threads / warpSize;
+    int wanted = wantedThreads / warpSize;
     proposeWarps(extents, 0, freeThreads ? 32 : wanted, 1, warps, found);
     std::ranges::reverse(found); // Outer axes first.
     std::ranges::stable_sort(found, {}, [&](const Counts &counts) {
@@ -319,7 +324,12 @@ private:
     };
     std::vector<Start> starts;
     for (const auto &[waste, layout] : layouts) {
-      Counts warps = warpsFor(extents, layout).front();
+      std::vector<Counts> choices = warpsFor(extents, layout);
+      const Counts &warps = choices.front();
+      // Half the warps, with tiles twice the size, may suit a layout far better.
+      auto fewer = llvm::find_if(choices, [&](const Counts &c) { return 2 * total(c) <= total(warps); });
+      if (freeThreads && fewer != choices.end())
+        starts.push_back({attempt(lead, teamOf(lead, layout, *fewer, Tiling::OneRun)), &layout, Tiling::OneRun});
       int64_t previous = 0;
       for (Tiling tiling : {Tiling::OneRun, Tiling::RunsOf4, Tiling::RunsOf2, Tiling::RunsOf1}) {
         Team team = teamOf(lead, layout, warps, tiling);
@@ -352,6 +362,7 @@ private:
 
   void form(int lead, const Team *given) {
     ++leads;
+ wantedThreads = best.threads;
     size_t teamsBefore = best.teams.size();
     trial = best;
     trial.teams.emplace_back();
@@ -395,6 +406,7 @@ private:
   std::vector<bool> settled;
   Schedule best, trial;
   int leads = 0;
+ int wantedThreads = 0; ///< The size of block that the proposals for a team start from.
   std::vector<std::pair<double, Team>> firstTeams;
 };
 
