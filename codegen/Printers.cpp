@@ -236,6 +236,17 @@ private:
     });
   }
 
+  std::string definition(const Expr &e) {
+    if (!cuda || e->prim != Prim::Select || e->args[1]->prim != Prim::Load ||
+        !sameExpr(e->args[2], real(0)))
+      return expression(e);
+    bool shared = sharedArrays.contains(e->args[1]->name);
+    if (!shared && !llvm::is_contained(kernel.arguments, e->args[1]->name))
+      return expression(e);
+    return formatted("load{}_if({}, &{})", shared ? "_shared" : "", expression(e->args[0]),
+                     expression(e->args[1]));
+  }
+
   std::string intrinsic(const Statement &s) {
     std::string_view signature = findIntrinsic(s.name)->signature;
     std::vector<std::string> constants, args;
@@ -291,7 +302,7 @@ private:
         break;
       case Kind::Let:
         line(formatted("const {} {} = {};", types[static_cast<int>(s.args[0]->type)], s.name,
-                       expression(s.args[0])));
+                       definition(s.args[0])));
         break;
       case Kind::Registers:
         line(formatted("{}float {}[{}];", cuda ? "" : "alignas(64) ", names.ofArray(s.name),
@@ -299,6 +310,7 @@ private:
         registers.insert(s.name);
         break;
       case Kind::Shared:
+        sharedArrays.insert(s.name);
         line(formatted("float *const {} = shared + {}; // {} floats", names.ofArray(s.name),
                        s.offset, s.extent));
         break;
@@ -335,6 +347,7 @@ private:
   bool cuda, isPhase = false;
   std::string &text;
   Names names;
+  std::set<std::string> sharedArrays;
   std::set<std::string> registers;
   size_t depth = 0;
 };

@@ -23,6 +23,19 @@ FUSEC_INLINE unsigned shared_address(const float *pointer) {
   return (unsigned)__cvta_generic_to_shared(pointer);
 }
 
+// Guarded loads that the compiler cannot put into branches, at whose ends it would wait for them.
+FUSEC_INLINE float load_if(bool wanted, const float *address) {
+  float value = 0.0f;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p ld.global.f32 %0, [%1];\n}" : "+f"(value) : "l"(address), "r"((int)wanted));
+  return value;
+}
+
+FUSEC_INLINE float load_shared_if(bool wanted, const float *address) {
+  float value = 0.0f;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p ld.shared.f32 %0, [%1];\n}" : "+f"(value) : "r"(shared_address(address)), "r"((int)wanted));
+  return value;
+}
+
 FUSEC_INLINE float max_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -37,6 +37,10 @@ Expr Builder::let(const std::string &name, const Expr &value, int64_t extent) {
   Expr known = extent == 1 ? integer(0) : simplified(value);
   if (known->args.empty() && known->prim != Prim::Call && (extent == 0 || known->prim != Prim::Var))
     return known;
+  for (auto s = statements->rbegin();
+       extent == 0 && s != statements->rend() && s->kind == Kind::Let; ++s)
+    if (known->prim != Prim::Call && sameExpr(s->args[0], known))
+      return variable(s->name, known->type);
   variables.push_back(freshVariable(name));
   if (extent > 0)
     extents[variables.back()] = extent;

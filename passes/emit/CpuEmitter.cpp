@@ -187,10 +187,11 @@ private:
     if (axes.empty())
       return body();
     int axis = axes[0];
-    out.loop("row_" + tensor().axes[axis].name, tile.extents[axis], Loop::Unrolled, [&](const Expr &index) {
-      point[axis] = corner[axis] + index;
-      forEachRow(axes.drop_front(), body);
-    });
+    out.loop("row_" + tensor().axes[axis].name, tile.extents[axis], Loop::Unrolled,
+             [&](const Expr &index) {
+               point[axis] = corner[axis] + index;
+               forEachRow(axes.drop_front(), body);
+             });
   }
 
   /// Where the current row starts in an array that has a row for each index of `axes`.

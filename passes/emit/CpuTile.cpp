@@ -97,8 +97,8 @@ private:
       return INFINITY;
     double perTerm = 0;
     if (int64_t pieces = tile.run.length / tile.lanes; pieces > 0)
-      perTerm =
-          static_cast<double>(pieces) * cyclesPerTerm(tile, ceilDiv(tile.lanes, vectorFloats), terms);
+      perTerm = static_cast<double>(pieces) *
+                cyclesPerTerm(tile, ceilDiv(tile.lanes, vectorFloats), terms);
     if (int64_t rest = tile.run.length % tile.lanes; rest > 0)
       perTerm += cyclesPerTerm(tile, ceilDiv(rest, vectorFloats), terms);
     int64_t tiles = outputs / volume(tile.extents);

@@ -131,6 +131,19 @@ std::pair<Expr, bool> PartEmitter::address(int stage, const Expr &e,
   return {isOnChip(tensor) ? onChip(tensor, point) : inBuffer(tensor, point), true};
 }
 
+bool PartEmitter::avoidsBranches(int stage) const {
+  return request.target.cuda && !part[stage].contraction &&
+         llvm::any_of(part.hood.operands[stage], [&](int tensor) {
+           return plan(tensor).place == Place::Global || plan(tensor).place == Place::Scratch;
+         });
+}
+
+Expr PartEmitter::eager(int stage, const Expr &arm) const {
+  bool loads = false; // From a register, at an index that may only be valid within the arm.
+  visit(arm, [&](const Expr &e) { loads |= e->prim == Prim::Load; });
+  return avoidsBranches(stage) && !loads ? out.let("arm", arm) : arm;
+}
+
 Expr PartEmitter::instantiate(int stage, const Expr &e, const Bindings &bindings,
                               const Expr &guard) const {
   if (e->prim == Prim::Var)
@@ -147,8 +160,12 @@ Expr PartEmitter::instantiate(int stage, const Expr &e, const Bindings &bindings
   // A GPU waits for a load at the end of its branch, so guarded loads are taken out of theirs.
   if (e->prim == Prim::Load) {
     auto [value, inMemory] = address(stage, e, args);
-    return guard && inMemory ? out.let("loaded", select(guard, value, real(0))) : value;
+    if (!guard || !inMemory || !avoidsBranches(stage))
+      return value;
+    return out.let("loaded", select(out.let("wanted", guard), value, real(0)));
   }
+  if (e->prim == Prim::Select && e->type == Type::Float && avoidsBranches(stage))
+    return select(args[0], eager(stage, args[1]), eager(stage, args[2]));
   if (e->prim == Prim::Call && e->name == "pixel" && guard)
     return out.let("loaded", call("pixel", {args[0], args[1], select(guard, args[2], integer(0))}));
   if (e->prim == Prim::Call && findFunction(e->name)->readsStep)
@@ -165,7 +182,7 @@ Expr PartEmitter::body(int stage, const Point &point, const Expr &inside) const 
     return instantiate(stage, computed.body, bind(stage, point));
   guard = out.let("inside", guard);
   bool maximises = computed.combiner == Combiner::Max || computed.combiner == Combiner::Argmax;
-  return select(guard, instantiate(stage, computed.body, bind(stage, point), guard),
+  return select(guard, eager(stage, instantiate(stage, computed.body, bind(stage, point), guard)),
                 real(maximises ? -INFINITY : 0));
 }
 

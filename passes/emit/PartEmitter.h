@@ -69,6 +69,10 @@ private:
   /// The load that a load of a stage becomes, and whether it reads memory.
   [[nodiscard]] std::pair<Expr, bool> address(int stage, const Expr &e,
                                               llvm::ArrayRef<Expr> indices) const;
+  /// Whether a stage loads from global memory, so that branches would make it wait load by load.
+  [[nodiscard]] bool avoidsBranches(int stage) const;
+  /// For such a stage, computes the arm of a select whether or not it is taken.
+  [[nodiscard]] Expr eager(int stage, const Expr &arm) const;
   [[nodiscard]] Bindings bind(int stage, const Point &point) const;
 
   void readStepEarly();

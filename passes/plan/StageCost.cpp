@@ -109,7 +109,7 @@ void addLoads(const Part &part, const Schedule &schedule, int stage, int index, 
   for (const Subscript &subscript : access.subscripts)
     for (const auto &term : subscript.terms) // A quotient that unrolling does not make constant.
       if (mapping.kind == Mapping::Kind::Team && mapping.axes[term.axis].run % term.divisor != 0)
-        work.instructions += 7 * count;
+        work.instructions += 6 * count * static_cast<double>(term.divisor);
   // Padding takes away some conflicts later.
   work.memoryPasses += count / width * std::max(std::sqrt(width), 0.4 + 0.6 * conflicts);
   work.waiting += part.isInput(operand) ? 0 : barrierCycles / 2;
@@ -343,7 +343,8 @@ LaneAddresses laneAddresses(const Part &part, const Schedule &schedule, int stag
   }
   for (const Field &field : fields)
     for (int lane = 0; lane < warpSize; ++lane)
-      coordinates[field.axis][lane] = std::min(lane >> field.shift & field.mask, field.last) * mapping.axes[field.axis].run;
+      coordinates[field.axis][lane] =
+          std::min(lane >> field.shift & field.mask, field.last) * mapping.axes[field.axis].run;
   for (size_t d = 0; d < access.subscripts.size(); ++d)
     for (const auto &term : access.subscripts[d].terms) {
       const LaneAddresses &along = coordinates[term.axis];

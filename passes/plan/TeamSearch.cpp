@@ -327,9 +327,11 @@ private:
       std::vector<Counts> choices = warpsFor(extents, layout);
       const Counts &warps = choices.front();
       // Half the warps, with tiles twice the size, may suit a layout far better.
-      auto fewer = llvm::find_if(choices, [&](const Counts &c) { return 2 * total(c) <= total(warps); });
+      auto fewer =
+          llvm::find_if(choices, [&](const Counts &c) { return 2 * total(c) <= total(warps); });
       if (freeThreads && fewer != choices.end())
-        starts.push_back({attempt(lead, teamOf(lead, layout, *fewer, Tiling::OneRun)), &layout, Tiling::OneRun});
+        starts.push_back(
+            {attempt(lead, teamOf(lead, layout, *fewer, Tiling::OneRun)), &layout, Tiling::OneRun});
       int64_t previous = 0;
       for (Tiling tiling : {Tiling::OneRun, Tiling::RunsOf4, Tiling::RunsOf2, Tiling::RunsOf1}) {
         Team team = teamOf(lead, layout, warps, tiling);
@@ -362,7 +364,7 @@ private:
 
   void form(int lead, const Team *given) {
     ++leads;
- wantedThreads = best.threads;
+    wantedThreads = best.threads;
     size_t teamsBefore = best.teams.size();
     trial = best;
     trial.teams.emplace_back();
@@ -406,7 +408,7 @@ private:
   std::vector<bool> settled;
   Schedule best, trial;
   int leads = 0;
- int wantedThreads = 0; ///< The size of block that the proposals for a team start from.
+  int wantedThreads = 0; ///< The size of block that the proposals for a team start from.
   std::vector<std::pair<double, Team>> firstTeams;
 };
 
