@@ -72,7 +72,8 @@ private:
           visit(e, [&](const Expr &inner) { divides |= inner->name == "#"; });
         if (e->prim == Prim::Load)
           for (const auto &term : linearForm(e->args[0], ranges).terms)
-            widest = std::max(widest, term.atom->name == "#" ? std::abs(term.factor) : 0);
+            if (term.atom->name == "#")
+              widest = std::max(widest, term.factor < 0 ? INT32_MAX : term.factor);
       });
     point.assign(tensor().axisCount(), integer(0));
     return divides ? -1 : widest;

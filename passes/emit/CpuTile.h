@@ -11,7 +11,8 @@ constexpr int64_t vectorFloats = 8;
 struct Run {
   int first = 0, last = -1;
   int64_t length = 1;
-  int64_t stride = 1; ///< The largest step in memory along it, or -1 if an index needs a division.
+  /// The largest step in memory along it: huge for a step back, -1 if an index needs a division.
+  int64_t stride = 1;
   [[nodiscard]] bool holds(int axis) const { return first <= axis && axis <= last; }
   [[nodiscard]] bool isUsedBy(const Access &access) const {
     for (int axis = first; axis <= last; ++axis)
