@@ -17,6 +17,7 @@ constexpr size_t mostStagesPerGroup = 120;
 constexpr size_t mostGroupsPerKernel = 32;
 /// A `fuse` rule is followed unless it leaves so few owners that it is this many times slower.
 constexpr double worstSlowdownOfRule = 4;
+constexpr double closeCallRatio = 1.35;
 
 /// Sharing a kernel saves a launch, but fixes the size of the blocks and rules out clusters.
 bool needsOwnKernel(const Group &group) {
@@ -28,6 +29,21 @@ bool spreadsBatchOverCluster(const Group &group) {
                       [](const auto &split) { return split->cluster && split->axisName == "n"; });
 }
 
+bool ownsBySample(const Group &group) {
+  return llvm::any_of(group.partition.splits,
+                      [](const auto &split) { return !split->cluster && split->axisName == "n"; });
+}
+
+double totalCycles(const Fusion &fusion) {
+  double cycles = 0;
+  for (const KernelGroups &groups : fusion.kernels) {
+    cycles += launchCycles;
+    for (const Group &group : groups)
+      cycles += group.late ? 0 : group.partition.cycles - launchCycles;
+  }
+  return cycles;
+}
+
 /// A group while it grows.
 struct Draft {
   std::vector<const Anchor *> anchors;
@@ -37,8 +53,9 @@ struct Draft {
 
 class Fuser {
 public:
-  Fuser(const StageProgram &program, const Digest &digest, FuseLevel level, const Target &target)
-      : program(program), digest(digest), level(level), target(target),
+  Fuser(const StageProgram &program, const Digest &digest, FuseLevel level, const Target &target,
+        bool eager)
+      : program(program), digest(digest), level(level), target(target), eager(eager),
         anchors(findAnchors(program, digest, level)), owner(digest.size(), -1),
         users(digest.size()) {
     for (const Anchor &anchor : anchors)
@@ -52,6 +69,8 @@ public:
     pack();
     return std::move(result);
   }
+
+  bool sawCloseCall = false;
 
 private:
   [[nodiscard]] Draft draft(std::vector<const Anchor *> members) const {
@@ -164,6 +183,11 @@ private:
         apart -= launchCycles;
       bool ordered = !ruleOf(anchor).empty() && before.contains(index);
       double gain = apart * (ordered ? worstSlowdownOfRule : 1) - merged.group.partition.cycles;
+      bool closeCall = gain <= 0 && merged.group.partition.cycles < closeCallRatio * apart &&
+                       before.contains(index) && ownsBySample(merged.group) && !anchor.late;
+      sawCloseCall |= closeCall;
+      if (closeCall && eager)
+        gain = 1;
       if (gain > bestGain) {
         bestGain = gain;
         best = std::move(merged);
@@ -239,6 +263,7 @@ private:
   const Digest &digest;
   FuseLevel level;
   const Target &target;
+  bool eager; ///< It takes the merges that lose only a little.
   std::vector<Anchor> anchors;
   std::vector<int> owner;              ///< Per anchor's stage: its draft.
   std::vector<std::vector<int>> users; ///< Per tensor: the anchors that have it as an input.
@@ -256,7 +281,13 @@ void inlineWithinOperators(StageProgram &program) {
 
 Fusion fuseStages(const StageProgram &program, const Digest &digest, FuseLevel level,
                   const Target &target) {
-  return Fuser(program, digest, level, target).run();
+  Fuser greedy(program, digest, level, target, false);
+  Fusion fusion = greedy.run();
+  if (!greedy.sawCloseCall || level != FuseLevel::All)
+    return fusion;
+  // A merge that loses a little may keep on chip what the backward pass would have to read again.
+  Fusion eager = Fuser(program, digest, level, target, true).run();
+  return totalCycles(eager) < totalCycles(fusion) ? eager : fusion;
 }
 
 } // namespace fusec::planning
