@@ -24,7 +24,7 @@ bool contains(const Expr &e, llvm::function_ref<bool(const Expr &)> test) {
 }
 
 bool isLoad(const Expr &e) { return e->prim == Prim::Load; }
-bool readsStep(const Expr &e) { return e->prim == Prim::Call && findFunction(e->name)->readsStep; }
+bool callsFeed(const Expr &e) { return e->prim == Prim::Call && findFunction(e->name)->readsStep; }
 
 bool isOnIndices(const Expr &condition) {
   return !contains(condition, [](const Expr &e) { return e->type == Type::Float; });
@@ -138,7 +138,7 @@ private:
 
   std::string scalar(const Expr &e, const Expr &guard) {
     std::string text = out.expression(e);
-    if (!isInteger(guard, 1) && (contains(e, isLoad) || contains(e, readsStep)))
+    if (!isInteger(guard, 1) && (contains(e, isLoad) || contains(e, callsFeed)))
       return formatted("(simd::any({}) ? ({}) : 0)", mask(guard), text);
     return e->args.empty() || isLoad(e) || e->prim == Prim::Call ? text : "(" + text + ")";
   }
@@ -161,7 +161,7 @@ private:
     if (e->name == "pixel" && !varies(e->args[0]) && isContiguous(offsetsOf(e->args[2])))
       return formatted("simd::pixels(step, {}, {}, {}, {})", scalar(e->args[0], guard),
                        out.expression(e->args[1]), out.expression(e->args[2]), mask(guard));
-    if (readsStep(e))
+    if (callsFeed(e))
       return laneByLane(e, guard);
     std::vector<std::string> args;
     for (const Expr &arg : e->args)

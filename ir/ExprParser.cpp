@@ -8,8 +8,6 @@
 namespace fusec {
 namespace {
 
-using Kind = IrToken::Kind;
-
 struct BinaryOperator {
   std::string_view symbol;
   Prim prim;
@@ -22,7 +20,7 @@ constexpr BinaryOperator binaryOperators[] = {
     {"/", Prim::Div, 6},    {"%", Prim::Mod, 6},
 };
 
-bool isNameCharacter(char c) { return llvm::isAlnum(c) || c == '_' || c == '.'; }
+bool isInDottedName(char c) { return llvm::isAlnum(c) || c == '_' || c == '.'; }
 
 template <typename Number> Number parseNumber(const std::string &text, const Location &location) {
   Number value{};
@@ -112,11 +110,11 @@ private:
       reader.expect(")");
       return inner;
     }
-    if (reader.peek().kind == Kind::Int)
+    if (reader.peek().kind == IrToken::Kind::Int)
       return integer(reader.integer());
-    if (reader.peek().kind == Kind::Float)
+    if (reader.peek().kind == IrToken::Kind::Float)
       return real(reader.real());
-    if (reader.peek().kind != Kind::Name)
+    if (reader.peek().kind != IrToken::Kind::Name)
       reader.failExpecting("an expression");
     return named(reader.name(), at, depth);
   }
@@ -197,7 +195,7 @@ void IrReader::scan() {
     skipWhile([](char c) { return c != '\n'; });
 
   size_t start = position;
-  token = {Kind::End, "", start};
+  token = {IrToken::Kind::End, "", start};
   if (start == text.size())
     return;
   char first = text[position++];
@@ -205,30 +203,32 @@ void IrReader::scan() {
     skipWhile([](char c) { return c != '"' && c != '\n'; });
     if (text[position] != '"')
       failAt(location(), "this string has no closing quote");
-    token = {Kind::String, text.substr(start + 1, position++ - start - 1), start};
+    token = {IrToken::Kind::String, text.substr(start + 1, position++ - start - 1), start};
     return;
   }
   if (llvm::isDigit(first)) {
     skipWhile([&](char c) {
-      return isNameCharacter(c) || ((c == '-' || c == '+') && text[position - 1] == 'e');
+      return isInDottedName(c) || ((c == '-' || c == '+') && text[position - 1] == 'e');
     });
-    token.kind = text.find_first_not_of("0123456789", start) < position ? Kind::Float : Kind::Int;
+    token.kind = text.find_first_not_of("0123456789", start) < position ? IrToken::Kind::Float
+                                                                        : IrToken::Kind::Int;
   } else if (llvm::isAlpha(first) || first == '_') {
-    skipWhile(isNameCharacter);
-    token.kind = Kind::Name;
+    skipWhile(isInDottedName);
+    token.kind = IrToken::Kind::Name;
   } else {
     if (!llvm::isPrint(first))
       failAt(location(), "unexpected byte 0x{:02x}", static_cast<unsigned char>(first));
     for (std::string_view pair : {"<=", "==", "&&", "||", "+=", "->"})
       if (text.compare(start, 2, pair) == 0)
         ++position;
-    token.kind = Kind::Symbol;
+    token.kind = IrToken::Kind::Symbol;
   }
   token.text = text.substr(start, position - start);
 }
 
 bool IrReader::at(std::string_view text) const {
-  return (token.kind == Kind::Name || token.kind == Kind::Symbol) && token.text == text;
+  return (token.kind == IrToken::Kind::Name || token.kind == IrToken::Kind::Symbol) &&
+         token.text == text;
 }
 
 IrToken IrReader::next() {
@@ -255,20 +255,20 @@ void IrReader::failExpecting(std::string_view what) const {
 }
 
 std::string IrReader::name() {
-  if (token.kind != Kind::Name)
+  if (token.kind != IrToken::Kind::Name)
     failExpecting("a name");
   return next().text;
 }
 
 std::string IrReader::string() {
-  if (token.kind != Kind::String)
+  if (token.kind != IrToken::Kind::String)
     failExpecting("a string");
   return next().text;
 }
 
 int64_t IrReader::integer() {
   bool negative = accept("-");
-  if (token.kind != Kind::Int)
+  if (token.kind != IrToken::Kind::Int)
     failExpecting("an integer");
   auto value = parseNumber<int64_t>(token.text, location());
   scan();
@@ -277,7 +277,8 @@ int64_t IrReader::integer() {
 
 double IrReader::real() {
   bool negative = accept("-");
-  if (token.kind != Kind::Int && token.kind != Kind::Float && !at("inf") && !at("nan"))
+  if (token.kind != IrToken::Kind::Int && token.kind != IrToken::Kind::Float && !at("inf") &&
+      !at("nan"))
     failExpecting("a number");
   auto value = parseNumber<double>(token.text, location());
   scan();

@@ -53,6 +53,11 @@ private:
   IrToken token;
 };
 
+/// How the IR's text spells a Role and a Direction.
+inline constexpr std::string_view roleNames[] = {"temporary", "parameter", "statistic", "optimizer",
+                                                 "argument",  "result",    "log"};
+inline constexpr std::string_view directionNames[] = {"forward", "backward", "update"};
+
 /// Why the operands of this node have the wrong types, or "".
 std::string typeProblem(const ExprNode &node);
 

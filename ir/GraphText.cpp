@@ -5,6 +5,7 @@
 //   output name = %value [log]
 // A node without `from` comes from the operator of its own name. Text written by hand may leave out
 // the shapes that can be inferred, and all operators.
+#include "ir/ExprParser.h"
 #include "ir/GraphBuilder.h"
 #include "ir/Library.h"
 #include "ir/Model.h"
@@ -20,9 +21,6 @@ namespace fusec {
 namespace {
 
 constexpr int formatVersion = 1;
-constexpr const char *roleNames[] = {"temporary", "parameter", "statistic", "optimizer",
-                                     "argument",  "result",    "log"};
-constexpr const char *directionNames[] = {"forward", "backward", "update"};
 
 std::string printNode(const Graph &graph, const Node &node, int namesake) {
   std::vector<std::string> args;
@@ -90,7 +88,8 @@ private:
     }
   }
 
-  template <typename Enum> Enum acceptOneOf(llvm::ArrayRef<const char *> names, Enum otherwise) {
+  template <typename Enum>
+  Enum acceptOneOf(llvm::ArrayRef<std::string_view> names, Enum otherwise) {
     for (size_t i = 0; i < names.size(); ++i)
       if (parser->accept(names[i]))
         return static_cast<Enum>(i);

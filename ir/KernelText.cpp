@@ -15,9 +15,6 @@ using Kind = Statement::Kind;
 using Words = std::span<const std::string_view>;
 
 // In the order of the enumerators.
-constexpr std::string_view roles[] = {"temporary", "parameter", "statistic", "optimizer",
-                                      "argument",  "result",    "log"};
-constexpr std::string_view directions[] = {"forward", "backward", "update"};
 constexpr std::string_view precisions[] = {"f32", "tf32", "bf16"};
 constexpr std::string_view loops[] = {"serial", "unrolled", "vector"};
 constexpr std::string_view devices[] = {"cpu", "cuda"};
@@ -47,7 +44,7 @@ void printBody(const std::vector<Statement> &body, const std::string &indent, st
 
 std::string printBuffer(const Buffer &buffer) {
   std::string text =
-      formatted("buffer {}[{}] {}", buffer.name, buffer.elements, wordFor(roles, buffer.role));
+      formatted("buffer {}[{}] {}", buffer.name, buffer.elements, wordFor(roleNames, buffer.role));
   if (buffer.role == Role::Temporary)
     text += formatted(" at {}", buffer.offset);
   const Storage &storage = buffer.storage;
@@ -62,7 +59,7 @@ std::string printKernel(const Kernel &kernel) {
   std::string text = formatted(
       "\nkernel {}({})\n    {} operators=[{}]\n"
       "    blocks={} threads={} cluster={}{} shared={} bytes={} flops={}{} {{\n",
-      kernel.name, llvm::join(kernel.arguments, ", "), wordFor(directions, kernel.direction),
+      kernel.name, llvm::join(kernel.arguments, ", "), wordFor(directionNames, kernel.direction),
       joined(kernel.operators, [](const std::string &name) { return '"' + name + '"'; }),
       kernel.blocks, kernel.threads, kernel.cluster,
       kernel.resident > 1 ? formatted(" resident={}", kernel.resident) : "", kernel.sharedBytes,
@@ -156,7 +153,7 @@ private:
 
   Buffer buffer() {
     Buffer buffer{reader.name(), extent()};
-    expectWord(roles, buffer.role);
+    expectWord(roleNames, buffer.role);
     if (reader.accept("at"))
       buffer.offset = reader.integer();
     if (acceptKey("shape"))
@@ -171,7 +168,7 @@ private:
   Kernel kernel() {
     Kernel kernel{reader.name()};
     list("(", ")", [&] { kernel.arguments.push_back(reader.name()); });
-    acceptWord(directions, kernel.direction);
+    acceptWord(directionNames, kernel.direction);
     if (acceptKey("operators"))
       list("[", "]", [&] { kernel.operators.push_back(reader.string()); });
     setting("blocks", kernel.blocks);

@@ -9,8 +9,6 @@
 
 namespace fusec {
 
-using Kind = Token::Kind;
-
 static bool isNameCharacter(char c) { return llvm::isAlnum(c) || c == '_'; }
 
 Parser::Parser(std::shared_ptr<const SourceFile> source) : source(std::move(source)) { scan(); }
@@ -28,12 +26,12 @@ void Parser::scan() {
     return;
   char first = text[position];
   if (first == '\n') {
-    token.kind = Kind::LineEnd;
+    token.kind = Token::Kind::LineEnd;
     ++position;
   } else if (llvm::isDigit(first) || (first == '.' && llvm::isDigit(text[position + 1]))) {
     scanNumber();
   } else if (isNameCharacter(first)) {
-    token.kind = Kind::Name;
+    token.kind = Token::Kind::Name;
     while (isNameCharacter(text[position]))
       token.text += text[position++];
     if (token.text.size() > limits::nameLength)
@@ -51,7 +49,7 @@ void Parser::scanNumber() {
     return (text[position] == '-' || text[position] == '+') &&
            llvm::toLower(text[position - 1]) == 'e';
   };
-  token.kind = Kind::Number;
+  token.kind = Token::Kind::Number;
   while (isNameCharacter(text[position]) || text[position] == '.' || isExponentSign())
     token.text += text[position++];
   const char *last = token.text.data() + token.text.size();
@@ -67,7 +65,7 @@ void Parser::scanString() {
   size_t end = text.find_first_of(std::string{text[position], '"', '\n'}, position + 1);
   if (end == std::string::npos || text[end] != text[position])
     failAt(location(), "this string has no closing quote");
-  token.kind = Kind::String;
+  token.kind = Token::Kind::String;
   token.text = text.substr(position + 1, end - position - 1);
   position = end + 1;
 }
@@ -85,7 +83,7 @@ void Parser::scanSymbol() {
   }
   if (!llvm::isPrint(rest[0]))
     failAt(location(), "unexpected control character {}", static_cast<int>(rest[0]));
-  token.kind = Kind::Symbol;
+  token.kind = Token::Kind::Symbol;
   token.text = rest.substr(0, 1);
   for (std::string_view pair : {"=>", "==", "!=", "<=", ">=", "**", "//", "->"})
     if (rest.starts_with(pair))
@@ -98,7 +96,7 @@ void Parser::scanSymbol() {
 }
 
 bool Parser::at(std::string_view text) const {
-  return token.kind != Kind::String && token.text == text;
+  return token.kind != Token::Kind::String && token.text == text;
 }
 
 bool Parser::followedBy(char symbol) const {
@@ -134,14 +132,14 @@ void Parser::failExpecting(std::string_view what) const {
     Location open{source, openBrackets.back()};
     size_t lineStart = source->text.rfind('\n', token.offset) + 1;
     bool startsLine = source->text.find_first_not_of(" \t", lineStart) == token.offset;
-    if (token.kind == Kind::End || (startsLine && token.kind == Kind::Name))
+    if (token.kind == Token::Kind::End || (startsLine && token.kind == Token::Kind::Name))
       failAt(open, "this '{}' is not closed: expected {} before line {}", source->text[open.offset],
              what, location().line());
   }
-  std::string found = token.kind == Kind::End       ? "the end of the file"
-                      : token.kind == Kind::LineEnd ? "the end of the line"
-                      : token.kind == Kind::String  ? "a string"
-                                                    : "'" + token.text + "'";
+  std::string found = token.kind == Token::Kind::End       ? "the end of the file"
+                      : token.kind == Token::Kind::LineEnd ? "the end of the line"
+                      : token.kind == Token::Kind::String  ? "a string"
+                                                           : "'" + token.text + "'";
   const char *hint = at("**") || at("^") ? "; a power is written pow(a, b)"
                      : at("//")          ? "; a comment starts with '#'"
                                          : "";
@@ -149,26 +147,27 @@ void Parser::failExpecting(std::string_view what) const {
 }
 
 std::string Parser::name(std::string_view what) {
-  if (token.kind != Kind::Name)
+  if (token.kind != Token::Kind::Name)
     failExpecting(what);
   return next().text;
 }
 
 std::string Parser::dottedName() {
   const std::string &text = source->text;
-  while (token.kind == Kind::Name && (isNameCharacter(text[position]) || text[position] == '.'))
+  while (token.kind == Token::Kind::Name &&
+         (isNameCharacter(text[position]) || text[position] == '.'))
     token.text += text[position++];
   return name();
 }
 
 bool Parser::skipLineEnds() {
-  while (token.kind == Kind::LineEnd)
+  while (token.kind == Token::Kind::LineEnd)
     next();
-  return token.kind != Kind::End;
+  return token.kind != Token::Kind::End;
 }
 
 void Parser::expectLineEnd() {
-  if (token.kind != Kind::LineEnd && token.kind != Kind::End)
+  if (token.kind != Token::Kind::LineEnd && token.kind != Token::Kind::End)
     failExpecting("the end of the line");
 }
 

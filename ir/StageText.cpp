@@ -13,10 +13,9 @@ namespace fusec {
 namespace {
 
 // In the order of their enums.
-constexpr std::string_view roles[] = {"stage",    "parameter", "statistic", "optimizer",
-                                      "argument", "result",    "log"};
+constexpr std::string_view stageRoles[] = {"stage",    "parameter", "statistic", "optimizer",
+                                           "argument", "result",    "log"};
 constexpr std::string_view combiners[] = {"", "sum", "max", "argmax"};
-constexpr std::string_view directions[] = {"forward", "backward", "update"};
 
 std::string joined(const std::vector<std::string> &items, const char *open, const char *close) {
   std::string text;
@@ -35,7 +34,7 @@ std::string printSource(const Source &source) {
     notes.push_back(formatted("fill={}", source.storage.fill));
   if (source.storage.bound != 0)
     notes.push_back(formatted("bound={}", source.storage.bound));
-  return formatted("{} {}{}{}", roles[static_cast<int>(source.role)], source.name,
+  return formatted("{} {}{}{}", stageRoles[static_cast<int>(source.role)], source.name,
                    printShape(source.shape), joined(notes, " {", "}"));
 }
 
@@ -50,7 +49,7 @@ public:
         continue;
       }
       Role role{};
-      if (!acceptOneOf(roles, role))
+      if (!acceptOneOf(stageRoles, role))
         reader.failExpecting("'operator', 'stage' or a role such as 'parameter'");
       if (isPersistent(role) || role == Role::Argument)
         parseSource(role);
@@ -147,7 +146,7 @@ private:
       stage.finish = reader.expression({{combinedName, Type::Float}});
     if (reader.accept("{"))
       parseList("}", [&] {
-        if (acceptOneOf(directions, stage.origin.direction))
+        if (acceptOneOf(directionNames, stage.origin.direction))
           stage.origin.op = smallInteger();
         else if (reader.accept("boundary"))
           stage.boundary = true;
@@ -166,7 +165,7 @@ private:
 } // namespace
 
 std::string printStage(const Stage &stage) {
-  std::string text = formatted("{} {}{}", roles[static_cast<int>(stage.role)], stage.name,
+  std::string text = formatted("{} {}{}", stageRoles[static_cast<int>(stage.role)], stage.name,
                                printShape(stage.shape));
   if (stage.combiner != Combiner::None)
     text += formatted(" {}{}", combiners[static_cast<int>(stage.combiner)],
@@ -176,8 +175,8 @@ std::string printStage(const Stage &stage) {
     text += " then " + printExpr(stage.finish);
   std::vector<std::string> notes;
   if (stage.origin != Origin())
-    notes.push_back(
-        formatted("{} {}", directions[static_cast<int>(stage.origin.direction)], stage.origin.op));
+    notes.push_back(formatted("{} {}", directionNames[static_cast<int>(stage.origin.direction)],
+                              stage.origin.op));
   if (stage.boundary)
     notes.emplace_back("boundary");
   if (!stage.updates.empty())
@@ -197,7 +196,7 @@ std::string printStages(const StageProgram &program) {
     if (stage.origin != current && stage.origin.op >= 0 &&
         stage.origin.op < std::ssize(program.operators))
       text += formatted("\n# {}, {}\n", program.operators[stage.origin.op].name,
-                        directions[static_cast<int>(stage.origin.direction)]);
+                        directionNames[static_cast<int>(stage.origin.direction)]);
     current = stage.origin;
     text += printStage(stage) + "\n";
   }

@@ -47,6 +47,13 @@ CompiledStep compileStep(Device &device, const Graph &model, StepKind kind,
   return step;
 }
 
+std::string dataSetName(const Graph &model) {
+  for (const Node &node : model.nodes)
+    if (node.op == Op::Input && node.attributes.contains("data"))
+      return node.text("data");
+  return "";
+}
+
 DataRequest dataRequest(const Graph &model, uint64_t seed) {
   auto size = [](const Shape &shape, const char *axis) {
     int position = findAxis(shape, axis);

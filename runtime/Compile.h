@@ -32,4 +32,7 @@ std::string editableSource(const Module &module);
 /// The shape of a model's samples and its number of classes.
 DataRequest dataRequest(const Graph &model, uint64_t seed = 0);
 
+/// The data set that a model's `input` names, or "".
+std::string dataSetName(const Graph &model);
+
 } // namespace fusec

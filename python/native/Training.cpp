@@ -98,12 +98,7 @@ struct Model {
       warnings.push_back(miss.warning);
   }
 
-  [[nodiscard]] std::string dataName() const {
-    for (const Node &node : graph.nodes)
-      if (node.op == Op::Input && node.attributes.contains("data"))
-        return node.text("data");
-    return "";
-  }
+  [[nodiscard]] std::string dataName() const { return dataSetName(graph); }
 
   Graph graph;
   std::vector<std::string> warnings;

@@ -30,6 +30,7 @@ struct Cupti {
   Cupti() {
 #define FUSEC_FIND(name) library.find(name, "cupti" #name);
     FUSEC_CUPTI_FUNCTIONS(FUSEC_FIND)
+#undef FUSEC_FIND
   }
 
   void check(CUptiResult result) const {
@@ -50,6 +51,7 @@ struct Cupti {
   KernelDurations durations;
 #define FUSEC_DECLARE(name) decltype(&cupti##name) name = nullptr;
   FUSEC_CUPTI_FUNCTIONS(FUSEC_DECLARE)
+#undef FUSEC_DECLARE
 };
 
 void CUPTIAPI provideBuffer(uint8_t **buffer, size_t *size, size_t *maxRecords) {

@@ -51,12 +51,14 @@ private:
   std::vector<int> archs;
 #define FUSEC_DECLARE(name) decltype(&nvrtc##name) name = nullptr;
   FUSEC_NVRTC_FUNCTIONS(FUSEC_DECLARE)
+#undef FUSEC_DECLARE
 };
 
 Nvrtc::Nvrtc() {
   SharedLibrary library = openCudaLibrary("nvrtc");
 #define FUSEC_FIND(name) library.find(name, "nvrtc" #name);
   FUSEC_NVRTC_FUNCTIONS(FUSEC_FIND)
+#undef FUSEC_FIND
   check(Version(&major, &minor));
   int count = 0;
   check(GetNumSupportedArchs(&count));

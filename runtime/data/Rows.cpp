@@ -13,7 +13,7 @@
 namespace fusec::data {
 namespace {
 
-constexpr size_t chunkBytes = 1 << 16;
+constexpr size_t refillBytes = 1 << 16;
 constexpr size_t maxRowBytes = 1 << 26;
 
 std::string_view trimmed(std::string_view field) {
@@ -39,7 +39,7 @@ RowReader::RowReader(const Source &source) : path(source.path), stream(source.op
 
 bool RowReader::refill() {
   position = 0;
-  buffer = stream->take(chunkBytes);
+  buffer = stream->take(refillBytes);
   if (isUtf16 && !buffer.empty()) {
     constexpr int highSurrogate = 0xd8; // Its other half must be converted with it.
     if (buffer.size() >= 2 &&

@@ -97,7 +97,7 @@ void mockMemory(Driver &driver) {
   driver.MemAlloc = [](CUdeviceptr *address, size_t bytes) {
     if (bytes > gpu.freeBytes)
       return CUDA_ERROR_OUT_OF_MEMORY;
-    *address = devicePointer(std::malloc(bytes));
+    *address = reinterpret_cast<CUdeviceptr>(std::malloc(bytes));
     ++gpu.liveHandles;
     return CUDA_SUCCESS;
   };

@@ -9,7 +9,7 @@
 
 #include <cmath>
 
-namespace fusec {
+namespace fusec::operatortest {
 namespace {
 
 using Values = std::map<std::string, std::vector<float>>;
@@ -77,4 +77,4 @@ TEST(OperatorKernels, ALargeNormalizationSavesOnlyStatistics) {
 }
 
 } // namespace
-} // namespace fusec
+} // namespace fusec::operatortest

@@ -8,7 +8,7 @@
 #include <optional>
 #include <random>
 
-namespace fusec {
+namespace fusec::plantest {
 namespace {
 
 using planning::packTenancies;
@@ -157,4 +157,4 @@ TEST(Packing, LiveValuesNeverOverlap) {
 }
 
 } // namespace
-} // namespace fusec
+} // namespace fusec::plantest

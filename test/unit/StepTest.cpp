@@ -7,7 +7,7 @@
 #include <cmath>
 #include <set>
 
-namespace fusec {
+namespace fusec::steptest {
 namespace {
 
 using Numbers = std::vector<double>;
@@ -339,4 +339,4 @@ TEST(Interpreter, LoadsSeeTheValueBeforeAnUpdate) {
 }
 
 } // namespace
-} // namespace fusec
+} // namespace fusec::steptest

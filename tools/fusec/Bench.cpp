@@ -232,10 +232,7 @@ Dataset loadData(const BenchFlags &flags, const Graph &model) {
     return {syntheticSamples(request, count, 0), syntheticSamples(request, count / 10 + 1, 1),
             formatted("{} synthetic images", count)};
   }
-  std::string name = *flags.data;
-  for (const Node &node : model.nodes)
-    if (!flags.data.given() && node.op == Op::Input && node.attributes.contains("data"))
-      name = node.text("data");
+  std::string name = flags.data.given() ? *flags.data : dataSetName(model);
   if (name.empty())
     throw UsageError("the model names no data set; give --data PATH, --data NAME or --synthetic");
   try {

@@ -89,10 +89,7 @@ LoadedModel loadModel(const TrainFlags &flags) {
 }
 
 Dataset loadData(const TrainFlags &flags, const Graph &model) {
-  std::string name = *flags.data;
-  for (const Node &node : model.nodes)
-    if (!flags.data.given() && node.op == Op::Input && node.attributes.contains("data"))
-      name = node.text("data");
+  std::string name = flags.data.given() ? *flags.data : dataSetName(model);
   if (name.empty())
     throw UsageError("the model names no data set; give --data PATH or --data NAME");
   Dataset data = loadDataset(name, dataRequest(model, *flags.seed));
