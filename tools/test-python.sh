@@ -22,7 +22,8 @@ configure "$@"
 cmake --build build --target fusec
 # With the compiler and options of build/, so that ccache has all but the module itself.
 cached() { sed -n "s/^$1:[A-Z]*=//p" build/CMakeCache.txt; }
-CXX=$(cached CMAKE_CXX_COMPILER) CMAKE_ARGS="-DFUSEC_CUDA_PATH=$(cached FUSEC_CUDA_PATH) $*" \
+options="-DFUSEC_CUDA_PATH=$(cached FUSEC_CUDA_PATH) -DFUSEC_UNITY=$(cached FUSEC_UNITY) $*"
+CXX=$(cached CMAKE_CXX_COMPILER) CMAKE_ARGS=$options \
   pip_install --no-build-isolation --no-deps --force-reinstall .
 
 # Two workers with a thread each: most of the time goes to compilers and to starting Python.
