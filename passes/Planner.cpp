@@ -20,7 +20,7 @@ using namespace planning;
 constexpr int threadsOfSharedKernel = 256;
 constexpr int64_t bufferAlignment = 64;
 constexpr size_t mostPhases = 6;
-/// 1 asks for the opposite of what the planner would do about one kernel for many steps.
+/// One kernel for many steps: 0 where it is expected to pay, 1 wherever it can be, 2 never.
 constexpr const char *persistentChoice = "persistent";
 
 /// Schedules the kernels one by one, and collects the buffers that they need.
@@ -276,7 +276,7 @@ bool persistencePays(const Fusion &fusion) {
 } // namespace
 
 const std::vector<TuningChoice> &tuningChoices() {
-  static const std::vector<TuningChoice> choices{{persistentChoice, 2}};
+  static const std::vector<TuningChoice> choices{{persistentChoice, 3}};
   return choices;
 }
 
@@ -289,10 +289,10 @@ Plan planKernels(StageProgram program, const PlanOptions &options) {
   Fusion fusion = fuseStages(program, digest, options.fuse, options.target);
 
   auto choice = options.tuning.choices.find(persistentChoice);
-  bool contrary = choice != options.tuning.choices.end() && choice->second == 1;
+  int asked = choice == options.tuning.choices.end() ? 0 : choice->second;
   auto shared = persistentConstraints(fusion, digest, options.target);
-  if (shared && persistencePays(fusion) != contrary && options.fuse == FuseLevel::All &&
-      !options.stageClocks) {
+  if (shared && (asked == 0 ? persistencePays(fusion) : asked == 1) &&
+      options.fuse == FuseLevel::All && !options.stageClocks) {
     Plan plan = Assembler(program, digest, options, shared).run(fusion);
     if (llvm::all_of(plan.module.kernels,
                      [&](const Kernel &kernel) { return kernel.blocks <= shared->mostBlocks; }))

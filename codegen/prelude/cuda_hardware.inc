@@ -108,11 +108,13 @@ FUSEC_INLINE void await_previous_kernel() {
 }
 
 // A mailbox is two floats of shared memory: a barrier that opens when N floats have been sent to it.
-// One thread opens it; cluster_arrive() and cluster_wait() then make it safe to send to.
+// All threads open it; cluster_arrive() and cluster_wait() then make it safe to send to.
 template <int N> FUSEC_INLINE void open_mailbox(float *mailbox) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
-               "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
-               "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(mailbox)), "n"(4 * N) : "memory");
+  if (threadIdx.x == 0) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mailbox)) : "memory");
+  __syncwarp(); // The hardware initialises it on behalf of the whole warp.
+  if (threadIdx.x == 0)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+                 "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(mailbox)), "n"(4 * N) : "memory");
 }
 
 FUSEC_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }

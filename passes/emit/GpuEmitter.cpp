@@ -48,9 +48,7 @@ void GpuEmitter::declareExchanges() {
     if (!plan(i).crossesCluster)
       continue;
     mailboxes[i] = out.shared(part[i].name + ".mailbox", 2, plan(i).mailboxOffset);
-    out.when(equal(thread, integer(0)), [&] {
-      out.intrinsic("open_mailbox", {integer(floats), load(mailboxes[i], {integer(0)})});
-    });
+    out.intrinsic("open_mailbox", {integer(floats), load(mailboxes[i], {integer(0)})});
   }
   if (!mailboxes.empty())
     out.intrinsic("cluster_arrive");

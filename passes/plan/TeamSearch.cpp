@@ -121,10 +121,11 @@ public:
 private:
   /// Inputs that are read more than once, or behind a reduction, start moving on chip at once.
   void chooseCopies() {
+    // What is overwritten in place is read from a copy, since idle threads repeat others' loads.
     bool waits = false;
     std::vector<int64_t> reads(part.size());
     for (int i = 0; i < part.stageCount(); ++i) {
-      waits |= part[i].reduces();
+      waits |= part[i].reduces() || !part[i].stage->updates.empty();
       for (int operand : part.hood.operands[i])
         reads[operand] += volume(best.tensors[i].extents);
     }

@@ -104,7 +104,8 @@ private:
   CudaQueue queue;
   const Driver &driver;
   CUstream stream;
-  std::vector<Owned<CUmodule>> shards;
+  std::vector<std::string> images;
+ std::vector<Owned<CUmodule>> shards;
   std::vector<Entry> entries;
   std::unique_ptr<Looper> looper;
   Addresses captured;
@@ -114,7 +115,7 @@ private:
 
 CudaExecutable::CudaExecutable(const CudaQueue &queue, const Module &module,
                                const std::vector<std::string> &images)
-    : queue(queue), driver(queue.enter()), stream(queue.stream.get()) {
+    : queue(queue), driver(queue.enter()), stream(queue.stream.get()), images(images) {
   for (const std::string &image : images) {
     CUmodule loaded = nullptr;
     driver.check(driver.ModuleLoadData(&loaded, image.data()), "load the compiled kernels");
@@ -143,7 +144,9 @@ CudaExecutable::Entry CudaExecutable::loadKernel(const Kernel &kernel) const {
                   !isSet("FUSEC_NO_OVERLAP"),
               {}};
   CUresult found = CUDA_ERROR_NOT_FOUND;
+  // compute-sanitizer reports a failed look-up, so only shards with the name in them are asked.
   for (size_t i = 0; i < shards.size() && found == CUDA_ERROR_NOT_FOUND; ++i)
+    if (shards.size() == 1 || images[i].find(".text." + kernel.name + '\0') != std::string::npos)
     found = driver.ModuleGetFunction(&entry.function, shards[i].get(), kernel.name.c_str());
   driver.check(found, formatted("find the kernel '{}'", kernel.name));
   if (kernel.sharedBytes > int64_t{48} * 1024)

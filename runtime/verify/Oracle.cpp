@@ -87,7 +87,7 @@ Feed StepInputs::feed() const {
 Rounding Rounding::of(Precision precision) {
   constexpr double single = 0x1p-21; // Eight half units in the last place.
   return {single, precision == Precision::F32    ? 0
-                  : precision == Precision::Tf32 ? 0x1p-10
+                  : precision == Precision::Tf32 ? 0x1p-9 // Both operands are cut, not rounded.
                                                  : 0x1p-8};
 }
 

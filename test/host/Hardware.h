@@ -62,5 +62,5 @@ template <int N> FUSEC_HOST_HELPER void copy_async(float *to, const float *from)
 }
 
 template <int K> FUSEC_HOST_HELPER void await_copies() { awaitCopies(K); }
-template <int N> FUSEC_HOST_HELPER void open_mailbox(float *mailbox) { openMailbox(mailbox, N); }
+template <int N> FUSEC_HOST_HELPER void open_mailbox(float *mailbox) { if (thread_index() == 0) openMailbox(mailbox, N); }
 #endif
