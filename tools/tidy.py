@@ -68,9 +68,7 @@ def stamp_of(source: Path, version: bytes) -> Path:
 def accepts(sources: list[Path], flags: Flags) -> bool:
     """Whether clang-tidy accepts all of the files. Prints its findings."""
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".cpp") as whole:
-        for index, source in enumerate(sources):
-            whole.write(f"#define LLVMFuzzerTestOneInput fuzzer{index}\n")  # Each fuzzer has one.
-            whole.write(f'#include "{source}"\n')
+        whole.writelines(f'#include "{source}"\n' for source in sources)
         whole.flush()
         command = [*TIDY, whole.name, "--", *flags]
         run = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -90,7 +88,8 @@ def main() -> int:
     batches = defaultdict(list)
     for source in sources:
         if not stamps[source].exists():
-            batches[source.parent, flags[source]].append(source)
+            is_program = source.parent == ROOT / "test/fuzz"
+            batches[source if is_program else source.parent, flags[source]].append(source)
 
     def check(batch: list[Path]) -> None:
         if accepts(batch, flags[batch[0]]):

@@ -76,6 +76,8 @@ protected:
   std::unique_ptr<Executable> compile(const Module &module, const std::string &) override {
     if (!hasCompiled.exchange(true))
       std::this_thread::sleep_for(startUp);
+    if (module.persistent) // Its first kernel can equal that of any rank.
+      fail("no cooperative launch");
     auto found = behaviours.find(textOf(module));
     Behaviour behaviour = found == behaviours.end() ? Behaviour::Slower : found->second;
     if (behaviour == Behaviour::Uncompilable)
