@@ -17,7 +17,8 @@ class Persistent : public testing::TestWithParam<std::string> {
 protected:
   Module planFor(const Target &target) {
     PlanOptions options{target, FuseLevel::All};
-    options.tuning.choices["persistent"] = 1;
+    if (!planStep(model, StepKind::Train, options).plan.module.persistent)
+      options.tuning.choices["persistent"] = 1; // The opposite of the planner's choice.
     return planStep(model, StepKind::Train, options).plan.module;
   }
 
