@@ -10,9 +10,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_CXX_FLAGS_RELEASE "-O1")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  set(unity ON) # Who names a build type is likely to edit.
 endif()
 
-option(FUSEC_UNITY "Compile each folder as one file: quicker from scratch, slower after an edit" OFF)
+option(FUSEC_UNITY "Compile each folder as one file: quick from scratch, slow after edits" ${unity})
 option(FUSEC_TESTS "Build the tests" ON)
 option(FUSEC_PYTHON_MODULE "Build the Python module (needs nanobind)" OFF)
 option(FUSEC_WERROR "Treat warnings as errors" OFF)

@@ -34,6 +34,7 @@ if(NOT sources)
 endif()
 add_executable(fusec-tests ${sources})
 target_link_libraries(fusec-tests PRIVATE fusec_host fusec_cuda_headers GTest::gmock GTest::gtest_main)
+target_compile_options(fusec-tests PRIVATE -O0) # They take longer to compile than to run.
 foreach(shard 0 1 2 3) # So that ctest can run them side by side.
   add_test(NAME unit-${shard} COMMAND fusec-tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(unit-${shard} PROPERTIES ENVIRONMENT
