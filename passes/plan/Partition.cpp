@@ -138,6 +138,11 @@ Split splitAlong(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, int axi
                (owned || llvm::any_of(hood.operands[i], [&](int o) { return o < i; }))) {
       slice = evenSlice(tensor, axis, count);
     }
+    // Blocks that all repeated an update would read what the first of them overwrites.
+    if (!tensor.stage->updates.empty() && (slice.axis < 0 || slice.axis >= tensor.rank)) {
+      split.conflict = i;
+      return split;
+    }
     for (size_t a = 0; a < tensor.accesses.size(); ++a) {
       int operand = hood.operands[i][a];
       Slice demand = slice.axis < 0 ? Slice{} : demandOf(tensor.accesses[a], tensor.axes, slice);
