@@ -105,7 +105,7 @@ private:
   const Driver &driver;
   CUstream stream;
   std::vector<std::string> images;
- std::vector<Owned<CUmodule>> shards;
+  std::vector<Owned<CUmodule>> shards;
   std::vector<Entry> entries;
   std::unique_ptr<Looper> looper;
   Addresses captured;
@@ -147,7 +147,7 @@ CudaExecutable::Entry CudaExecutable::loadKernel(const Kernel &kernel) const {
   // compute-sanitizer reports a failed look-up, so only shards with the name in them are asked.
   for (size_t i = 0; i < shards.size() && found == CUDA_ERROR_NOT_FOUND; ++i)
     if (shards.size() == 1 || images[i].find(".text." + kernel.name + '\0') != std::string::npos)
-    found = driver.ModuleGetFunction(&entry.function, shards[i].get(), kernel.name.c_str());
+      found = driver.ModuleGetFunction(&entry.function, shards[i].get(), kernel.name.c_str());
   driver.check(found, formatted("find the kernel '{}'", kernel.name));
   if (kernel.sharedBytes > int64_t{48} * 1024)
     driver.check(driver.FuncSetAttribute(entry.function,

@@ -47,7 +47,9 @@ float fmaxf(float, float), fminf(float, float), copysignf(float, float), fmaf(fl
 FUSEC_INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
 FUSEC_INLINE float fast_exp(float x) { return expf(x); }
 FUSEC_INLINE float load_if(bool wanted, const float *address) { return wanted ? *address : 0; }
-FUSEC_INLINE float load_shared_if(bool wanted, const float *address) { return load_if(wanted, address); }
+FUSEC_INLINE float load_shared_if(bool wanted, const float *address) {
+  return load_if(wanted, address);
+}
 FUSEC_INLINE void prefetch(const void * /*address*/) {}
 FUSEC_INLINE float max_nan(float a, float b) { return a > b || a != a ? a : b; }
 
@@ -62,5 +64,8 @@ template <int N> FUSEC_HOST_HELPER void copy_async(float *to, const float *from)
 }
 
 template <int K> FUSEC_HOST_HELPER void await_copies() { awaitCopies(K); }
-template <int N> FUSEC_HOST_HELPER void open_mailbox(float *mailbox) { if (thread_index() == 0) openMailbox(mailbox, N); }
+template <int N> FUSEC_HOST_HELPER void open_mailbox(float *mailbox) {
+  if (thread_index() == 0)
+    openMailbox(mailbox, N);
+}
 #endif
