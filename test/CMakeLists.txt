@@ -13,6 +13,7 @@ add_subdirectory(lit)
 add_subdirectory(random)
 add_test(NAME install COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/install/run.sh ${PROJECT_BINARY_DIR}
                               ${CMAKE_COMMAND} ${CMAKE_CXX_COMPILER} ${LLVM_DIR})
+set_tests_properties(install PROPERTIES ENVIRONMENT CMAKE_GENERATOR=${CMAKE_GENERATOR})
 
 execute_process(COMMAND python3 -c "import pytest, torch" RESULT_VARIABLE lacks_packages ERROR_QUIET)
 if(lacks_packages)
