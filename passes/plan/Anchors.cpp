@@ -11,11 +11,6 @@ namespace {
 constexpr int64_t smallSum = 65536;
 constexpr size_t mostRecomputedStages = 48;
 
-void sortUnique(std::vector<int> &ids) {
-  llvm::sort(ids);
-  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
-}
-
 /// Whether recomputing an operator's result would cost its readers more than reading it.
 bool paysToKeep(const Digest &digest, const Anchor &anchor) {
   const TensorDigest &tensor = digest[anchor.stage];

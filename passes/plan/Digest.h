@@ -5,6 +5,8 @@
 
 #include <llvm/ADT/ArrayRef.h>
 
+#include <algorithm>
+
 namespace fusec::planning {
 
 /// One index of a load: offset + the sum of factor * (axis / divisor).
@@ -61,6 +63,11 @@ struct Digest {
   std::map<std::string, int> ids;
   int stageCount = 0;
 };
+
+template <typename Ids> void sortUnique(Ids &ids) {
+  std::sort(ids.begin(), ids.end());
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+}
 
 /// Instructions for the floating-point work of `e`, without its loads.
 int arithmeticCost(const Expr &e);

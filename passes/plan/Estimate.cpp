@@ -91,9 +91,7 @@ Estimator::Estimator(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, con
       else if (!hood[i].isMatrixProduct() || a >= 2)
         keptBehind[i].append(keptBehind[operand]);
     }
-    llvm::sort(keptBehind[i]);
-    keptBehind[i].erase(std::unique(keptBehind[i].begin(), keptBehind[i].end()),
-                        keptBehind[i].end());
+    sortUnique(keptBehind[i]);
     for (int kept : keptBehind[i])
       lastReader[kept] = i;
     depth[i] += static_cast<int>(hood[i].reduces());

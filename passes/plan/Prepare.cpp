@@ -66,6 +66,15 @@ std::vector<Expr> ownIndices(const Shape &shape) {
   return indices;
 }
 
+Stage copyOf(const std::string &tensor, const Shape &shape, std::string name, Role role,
+             Origin origin) {
+  Stage copy{std::move(name), shape};
+  copy.body = load(tensor, ownIndices(shape));
+  copy.role = role;
+  copy.origin = origin;
+  return copy;
+}
+
 void redirectLoads(Stage &stage, llvm::function_ref<std::string(const std::string &)> rename) {
   for (Expr *root : {&stage.body, &stage.finish})
     if (*root)
@@ -146,15 +155,7 @@ void snapshotOldValues(StageProgram &program) {
       auto [snapshot, added] = snapshots.try_emplace(name, freshName(name + ".old", digest));
       if (added) { // A result is stored by a kernel before the updates.
         const Shape &shape = digest[digest.ids.at(name)].axes;
-        stages.push_back({snapshot->second,
-                          shape,
-                          {},
-                          Combiner::None,
-                          load(name, ownIndices(shape)),
-                          {},
-                          Role::Result,
-                          {},
-                          stage.origin});
+        stages.push_back(copyOf(name, shape, snapshot->second, Role::Result, stage.origin));
       }
       return snapshot->second;
     };
@@ -172,26 +173,20 @@ void isolateUpdates(StageProgram &program) {
   for (int id = 0; id < digest.stageCount; ++id) {
     Stage &stage = program.stages[id];
     if (stage.role == Role::Result && !isPerSample(stage) && !digest[id].readers.empty()) {
-      Stage copy{stage.name, stage.shape,  {}, Combiner::None, {},
-                 {},         Role::Result, {}, stage.origin};
-      stage.name = freshName(stage.name + ".value", digest);
+      std::string result = std::exchange(stage.name, freshName(stage.name + ".value", digest));
       stage.role = Role::Temporary;
-      copy.body = load(stage.name, ownIndices(stage.shape));
       for (int reader : digest[id].readers)
-        redirectLoads(program.stages[reader], [&](const std::string &name) {
-          return name == copy.name ? stage.name : name;
-        });
-      copies.push_back(std::move(copy));
+        redirectLoads(program.stages[reader],
+                      [&](const std::string &name) { return name == result ? stage.name : name; });
+      copies.push_back(copyOf(stage.name, stage.shape, result, Role::Result, stage.origin));
     }
     if (stage.updates.empty() || llvm::all_of(digest[id].readers, [&](int reader) {
           return digest[reader].stage->origin.direction == Direction::Update;
         }))
       continue;
-    Stage copy{freshName(stage.name + ".stored", digest), stage.shape};
-    copy.body = load(stage.name, ownIndices(stage.shape));
-    copy.updates = std::exchange(stage.updates, {});
-    copy.origin = {stage.origin.op, Direction::Update};
-    copies.push_back(std::move(copy));
+    copies.push_back(copyOf(stage.name, stage.shape, freshName(stage.name + ".stored", digest),
+                            Role::Temporary, {stage.origin.op, Direction::Update}));
+    copies.back().updates = std::exchange(stage.updates, {});
   }
   program.stages.insert(program.stages.end(), copies.begin(), copies.end());
 }
