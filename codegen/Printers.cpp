@@ -227,6 +227,8 @@ private:
         return names.ofArray(e->name) + "[" + expression(e->args[0]) + "]";
       if (e->prim != Prim::Call)
         return {};
+      if (e->name == "starts_cold")
+        return isPhase ? formatted("starts_cold(grid, slot, {})", expression(e->args[0])) : "true";
       std::vector<std::string> args;
       if (findFunction(e->name)->readsStep)
         args.emplace_back("step");

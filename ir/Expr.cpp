@@ -33,6 +33,8 @@ constexpr Function functions[] = {
     // Only in kernels.
     {"lane_value", Type::Float, 2, 2, false}, // (value, lane): what that lane of the warp holds.
     {"cycle_count", Type::Int, 0, 1, false},
+    // (k): whether the block lacks what it left in Module::keptFloats, k steps before this one.
+    {"starts_cold", Type::Bool, 1, 0, false},
 };
 
 Expr node(Prim prim, Type type, std::vector<Expr> args, std::string name = {}) {

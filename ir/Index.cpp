@@ -81,7 +81,7 @@ private:
     args.reserve(e->args.size());
     for (const Expr &arg : e->args)
       args.push_back(run(arg));
-    if (e->type == Type::Bool && args[0]->type == Type::Int)
+    if (e->type == Type::Bool && e->prim != Prim::Call && args[0]->type == Type::Int)
       if (Expr decided = decide(e->prim, range(linear(args[0] - args[1]))))
         return decided;
     return withArguments(e, std::move(args));

@@ -12,7 +12,8 @@ constexpr Intrinsic intrinsics[] = {
     {"copy_async", "kaa"},    {"commit_copies", ""},    {"await_copies", "k"},
     {"open_mailbox", "ka"},   {"cluster_arrive", ""},   {"cluster_wait", ""},
     {"cluster_send", "aaif"}, {"await_mailbox", "a"},   {"mma_tf32", "aaa"},
-    {"mma_bf16", "aaa"},      {"add_lanes", "kaa"},
+    {"mma_bf16", "aaa"},      {"add_lanes", "kaa"},     {"begin_bulk_copies", ""},
+    {"copy_bulk", "kaaa"},
 };
 
 } // namespace

@@ -83,6 +83,8 @@ struct Module {
   /// The kernels can also run as the phases of one cooperative kernel that loops over many steps:
   /// they have one size of block, and all the blocks of any of them fit on the device at once.
   bool persistent = false;
+  /// So many floats at the start of each block's shared memory then last from phase to phase.
+  int64_t keptFloats = 0;
 };
 
 /// Its first line.

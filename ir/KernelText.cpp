@@ -78,6 +78,8 @@ public:
     if (reader.accept("workspace"))
       module.workspaceElements = reader.integer();
     module.persistent = reader.accept("persistent");
+    if (module.persistent && reader.accept("keeps"))
+      module.keptFloats = reader.integer();
     while (reader.accept("buffer"))
       module.buffers.push_back(buffer());
     while (reader.accept("kernel"))
@@ -290,7 +292,8 @@ std::string printModule(const Module &module) {
                 wordFor(devices, target.cuda), target.arch, target.processors, target.sharedBytes,
                 target.maxCluster, wordFor(precisions, target.precision), module.workspaceElements);
   if (module.persistent)
-    text += "persistent\n";
+    text += module.keptFloats > 0 ? formatted("persistent keeps {}\n", module.keptFloats)
+                                  : "persistent\n";
   for (const Buffer &buffer : module.buffers)
     text += printBuffer(buffer);
   for (const Kernel &kernel : module.kernels)

@@ -17,7 +17,7 @@ constexpr int maxThreads = 1024;
 /// The oldest GPU that has an intrinsic.
 int oldestArch(llvm::StringRef intrinsic) {
   if (intrinsic.contains("cluster") || intrinsic.contains("mailbox") ||
-      intrinsic == "await_previous_kernel")
+      intrinsic.contains("bulk") || intrinsic == "await_previous_kernel")
     return 90;
   return intrinsic.contains("mma") ? 80 : 75;
 }
@@ -209,6 +209,9 @@ void verifyPhases(const Module &module) {
     if (kernel.cluster > 1 && kernel.cluster != cluster)
       fail("the phase '{}' has clusters of {}, but another has clusters of {}", kernel.name,
            kernel.cluster, cluster);
+    if (module.keptFloats < 0 || module.keptFloats > kernel.sharedBytes / 4)
+      fail("the phase '{}' has {} bytes of shared memory, so it cannot keep {} floats", kernel.name,
+           kernel.sharedBytes, module.keptFloats);
     if (kernel.blocks > target.processors)
       fail("the phase '{}' has {} blocks, but there are {} multiprocessors", kernel.name,
            kernel.blocks, target.processors);

@@ -1,10 +1,12 @@
 #include "passes/Planner.h"
 
 #include "passes/emit/Assemble.h"
+#include "passes/plan/Anchors.h"
 #include "passes/plan/Estimate.h"
 #include "passes/plan/Prepare.h"
 
 #include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/Sequence.h>
 
 #include <optional>
 
@@ -14,8 +16,10 @@ namespace {
 using namespace planning;
 
 constexpr size_t mostPhases = 6;
-/// One kernel for many steps: 0 where it is expected to pay, 1 wherever it can be, 2 never.
+/// One kernel for many steps.
 constexpr const char *persistentChoice = "persistent";
+/// Each kernel that needs a cheap product computes it, and none stores it.
+constexpr const char *recomputeChoice = "recompute";
 
 /// What the kernels would have to share as the phases of one, if the device can hold each at once.
 std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Digest &digest,
@@ -32,26 +36,52 @@ std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Dig
         return {};
       shared.cluster = std::max(shared.cluster, group.partition.cluster());
       for (int stage : group.stages)
-        if (digest[stage].elements > 32 * group.partition.blocks() * threadsOfSharedKernel)
+        if (digest[stage].elements > 64 * group.partition.blocks() * threadsOfSharedKernel)
           shared.threads = 2 * threadsOfSharedKernel;
     }
   shared.mostBlocks -=
       shared.mostBlocks % (shared.cluster > 2 ? 4 * shared.cluster : shared.cluster);
+  if (shared.mostBlocks == 0) // A slice of a GPU may be too small for such clusters.
+    return {};
   return shared;
 }
 
-/// A grid barrier costs less than a launch, but two launches overlap about as well, and leave each
+/// A grid barrier costs less than a launch, but launches overlap about as well, and leave each
 /// kernel its own registers and size of block. So it takes several short kernels to gain.
-bool persistencePays(const Fusion &fusion) {
+bool mayGainFromPersistence(const Fusion &fusion) {
   return fusion.kernels.size() > 3 && llvm::all_of(fusion.kernels, [](const KernelGroups &groups) {
-           return groups[0].partition.cycles < (groups[0].late ? 1.8 : 5) * launchCycles;
+           return groups[0].partition.cycles < (groups[0].late ? 2.5 : 8) * launchCycles;
          });
+}
+
+/// Most of that gain is from activations that stay on chip, in blocks that fill the device.
+bool keepsActivations(const Plan &plan) {
+  const Module &module = plan.module;
+  return llvm::all_of(
+             llvm::ArrayRef<Kernel>(module.kernels).drop_back(),
+             [&](const Kernel &phase) { return 2 * phase.blocks > module.target.processors; }) &&
+         std::ranges::count(plan.reports[0].values, "kept", &KernelReport::Value::place) > 0;
+}
+
+bool hasLargeCheapProduct(const Digest &digest) {
+  constexpr int64_t crowdsTheCache = 6'000'000;
+  return llvm::any_of(llvm::seq(0, digest.stageCount), [&](int stage) {
+    return isCheapProduct(digest, stage) && digest[stage].elements > crowdsTheCache;
+  });
+}
+
+/// A choice is 0 where the planner decides, 1 for yes and 2 for no.
+std::optional<bool> answer(const Tuning &tuning, const char *choice) {
+  auto found = tuning.choices.find(choice);
+  if (found == tuning.choices.end() || found->second == 0)
+    return {};
+  return found->second == 1;
 }
 
 } // namespace
 
 const std::vector<TuningChoice> &tuningChoices() {
-  static const std::vector<TuningChoice> choices{{persistentChoice, 3}};
+  static const std::vector<TuningChoice> choices{{persistentChoice, 3}, {recomputeChoice, 3}};
   return choices;
 }
 
@@ -61,16 +91,20 @@ Plan planKernels(StageProgram program, const PlanOptions &options) {
   snapshotOldValues(program);
   splitSums(program, options.target);
   Digest digest(program);
-  Fusion fusion = fuseStages(program, digest, options.fuse, options.target);
+  bool wholeStepOnGpu = options.fuse == FuseLevel::All && options.target.cuda;
+  bool recompute = wholeStepOnGpu &&
+                   answer(options.tuning, recomputeChoice).value_or(hasLargeCheapProduct(digest));
+  Fusion fusion = fuseStages(program, digest, options.fuse, options.target, recompute);
 
-  auto choice = options.tuning.choices.find(persistentChoice);
-  int asked = choice == options.tuning.choices.end() ? 0 : choice->second;
+  std::optional<bool> asked = answer(options.tuning, persistentChoice);
   auto shared = persistentConstraints(fusion, digest, options.target);
-  if (shared && (asked == 0 ? persistencePays(fusion) : asked == 1) &&
-      options.fuse == FuseLevel::All && !options.stageClocks) {
+  if (shared && wholeStepOnGpu && !options.stageClocks &&
+      asked.value_or(mayGainFromPersistence(fusion))) {
     Plan plan = assemble(program, digest, fusion, options, shared);
-    if (llvm::all_of(plan.module.kernels,
-                     [&](const Kernel &kernel) { return kernel.blocks <= shared->mostBlocks; }))
+    bool fits = llvm::all_of(plan.module.kernels, [&](const Kernel &kernel) {
+      return kernel.blocks <= shared->mostBlocks;
+    });
+    if (fits && asked.value_or(keepsActivations(plan)))
       return plan;
   }
   return assemble(program, digest, fusion, options);

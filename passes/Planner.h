@@ -38,7 +38,7 @@ struct PlanOptions {
 struct KernelReport {
   struct Value {
     std::string name;
-    std::string place; ///< "recomputed", "register", "shared" or "global".
+    std::string place; ///< "recomputed", "register", "shared", "kept" or "global".
     int64_t bytes = 0; ///< Of the whole tensor.
   };
   std::string name;

@@ -128,6 +128,18 @@ FUSEC_INLINE void cluster_send(float *to, float *mailbox, int rank, float value)
                ::"r"(shared_address(to)), "r"(shared_address(mailbox)), "r"(rank), "r"(__float_as_uint(value)) : "memory");
 }
 
+// The copy engine sees neither a new mailbox nor what threads have written, until this is called.
+// One fence for both kinds of memory would wait for the whole GPU.
+FUSEC_INLINE void begin_bulk_copies() {
+  asm volatile("fence.proxy.async.shared::cta;\nfence.proxy.async.global;" ::: "memory");
+}
+
+// Has it send N floats from global memory to this block's mailbox. All is aligned to 4 floats.
+template <int N> FUSEC_INLINE void copy_bulk(float *to, const float *from, float *mailbox) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "n"(4 * N), "r"(shared_address(mailbox)) : "memory");
+}
+
 FUSEC_INLINE void await_mailbox(float *mailbox) {
   unsigned open;
   do

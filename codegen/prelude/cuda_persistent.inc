@@ -16,6 +16,12 @@ template <int BLOCKS, int THREADS> struct SharedGrid {
   int block, thread;
 };
 
+// Whether a block lacks what it left on chip so many steps ago, and has to read global memory.
+FUSEC_INLINE bool starts_cold(OwnGrid &, int, int) { return true; }
+template <int BLOCKS, int THREADS> FUSEC_INLINE bool starts_cold(SharedGrid<BLOCKS, THREADS> &, int slot, int ago) {
+  return ago > 0 && slot < ago;
+}
+
 // Returns this block's copy of the feed. The barrier empties the L1 cache, but not shared memory.
 template <typename Feed> FUSEC_INLINE const Feed *keep_on_chip(const Feed *feed, int offset) {
   Feed *copy = (Feed *)(shared_memory() + offset);

@@ -3,11 +3,12 @@
 #include "passes/emit/Emit.h"
 #include "passes/plan/Estimate.h"
 #include "passes/plan/Packing.h"
+#include "passes/plan/Phases.h"
 #include "passes/plan/Report.h"
 
 #include <llvm/ADT/STLExtras.h>
 
-#include <deque>
+#include <numeric>
 
 namespace fusec::planning {
 namespace {
@@ -28,9 +29,13 @@ public:
   }
 
   Plan run(const Fusion &fusion) {
-    for (size_t i = 0; i < fusion.kernels.size(); ++i) {
-      size_t previous = (i == 0 ? fusion.kernels.size() : i) - 1;
-      addKernel(fusion.kernels[i], buffersWritten(fusion.kernels[previous]));
+    std::vector<ScheduledKernel> kernels = scheduleKernels(fusion);
+    if (persistent)
+      plan.module.keptFloats = keepOnChip(kernels, options.target);
+    for (size_t i = 0; i < kernels.size(); ++i) {
+      size_t previous = (i == 0 ? kernels.size() : i) - 1;
+      buildKernel(kernels[i], buffersWritten(fusion.kernels[previous]), plan.module.kernels[i],
+                  plan.reports[i]);
     }
     if (options.target.cuda && !fusion.kernels.empty() && fusion.kernels.back()[0].late)
       addPrefetch(plan.module.kernels.back());
@@ -89,6 +94,30 @@ private:
     return candidates[tuned ? std::min<size_t>(rank->second, candidates.size() - 1) : 0];
   }
 
+  std::vector<ScheduledKernel> scheduleKernels(const Fusion &fusion) {
+    size_t count = fusion.kernels.size();
+    for (const KernelGroups &groups : fusion.kernels)
+      plan.reports.push_back(reporter.introduce(groups, plan.module.kernels.emplace_back()));
+    // The longest phase goes first, so that the others can share out their work as it does.
+    std::vector<size_t> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(),
+                             [&](size_t k) { return fusion.kernels[k][0].partition.cycles; });
+    std::vector<ScheduledKernel> kernels(count);
+    for (size_t k : order) {
+      const KernelGroups &groups = fusion.kernels[k];
+      for (const Group &group : groups) {
+        auto part = std::make_unique<Part>(digest, group, options.target);
+        Constraints constraints = constraintsOf(groups, group);
+        if (persistent && k != order[0] && groups.size() == 1 && !group.late)
+          constraints.preferred = partitionLike(kernels[order[0]][0], *part, options.target);
+        Schedule schedule = schedulePart(*part, constraints, plan.reports[k]);
+        kernels[k].push_back({&group, std::move(part), std::move(schedule)});
+      }
+    }
+    return kernels;
+  }
+
   void addArguments(const Part &part, Kernel &kernel) {
     for (int i = 0; i < part.size(); ++i) {
       if (!part.isInput(i))
@@ -108,40 +137,44 @@ private:
     }
   }
 
-  void addKernel(const KernelGroups &groups, const std::set<std::string> &pending) {
-    Kernel &kernel = plan.module.kernels.emplace_back();
-    KernelReport &report = plan.reports.emplace_back(reporter.introduce(groups, kernel));
+  void buildKernel(const ScheduledKernel &parts, const std::set<std::string> &pending,
+                   Kernel &kernel, KernelReport &report) {
     const Target &target = options.target;
     kernel.blocks = 0;
     kernel.overlapsPrevious = target.cuda && target.arch >= 90;
+    kernel.threads = parts[0].schedule.threads;
+    kernel.cluster = parts[0].schedule.partition.cluster();
+    kernel.resident = parts[0].schedule.resident;
     bytesCounted.clear();
-
-    std::deque<Part> parts;
-    std::vector<Schedule> schedules;
-    for (const Group &group : groups) {
-      const Part &part = parts.emplace_back(digest, group, target);
-      const Schedule &schedule =
-          schedules.emplace_back(schedulePart(part, constraintsOf(groups, group), report));
-      reporter.describePart(group, part, schedule, target.cuda, report);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const auto &[group, part, schedule] = parts[i];
+      reporter.describePart(*group, *part, schedule, target.cuda, report);
       report.estimatedMicroseconds =
           std::max(report.estimatedMicroseconds, schedule.cycles / cyclesPerMicrosecond);
-      addArguments(part, kernel);
+      addArguments(*part, kernel);
       kernel.blocks += schedule.partition.blocks();
       kernel.sharedBytes = std::max(kernel.sharedBytes, 4 * schedule.sharedFloats);
       if (schedule.scratchFloats > 0) {
-        kernel.arguments.push_back(scratchName(kernel, parts.size() - 1));
+        kernel.arguments.push_back(scratchName(kernel, i));
         addBuffer({kernel.arguments.back(), schedule.scratchFloats * schedule.partition.blocks()});
       }
     }
-    kernel.threads = schedules[0].threads;
-    kernel.cluster = schedules[0].partition.cluster();
-    kernel.resident = std::ranges::min(schedules, {}, &Schedule::resident).resident;
-    if (groups.size() > 1 && !persistent) // The parts together have more blocks than each expects.
+    if (parts.size() > 1) // The parts together have more blocks than each expects.
       kernel.resident = static_cast<int>(
           std::clamp<int64_t>(std::min(ceilDiv(kernel.blocks, target.processors),
                                        target.sharedBytes / (kernel.sharedBytes + 1024)),
                               1, std::max(768 / kernel.threads, 1)));
-    emitParts(parts, schedules, pending, kernel, report);
+    if (parts.size() == 1 && !persistent && kernel.overlapsPrevious)
+      keepBlocksApart(kernel, parts[0].schedule);
+    emitParts(parts, pending, kernel, report);
+  }
+
+  /// Blocks that start while the kernel before still runs crowd onto the multiprocessors that are
+  /// free, and stay there. A long kernel prevents that by asking for over half the shared memory.
+  void keepBlocksApart(Kernel &kernel, const Schedule &schedule) const {
+    if (kernel.blocks <= options.target.processors && schedule.cycles > 4 * cyclesPerMicrosecond)
+      kernel.sharedBytes =
+          std::max(kernel.sharedBytes, roundUp(options.target.sharedBytes / 2 + 1024, 1024));
   }
 
   /// Adds blocks that bring the next step's images into the cache while this step ends.
@@ -176,8 +209,8 @@ private:
     return formatted("{}.scratch{}", kernel.name, part);
   }
 
-  void emitParts(const std::deque<Part> &parts, const std::vector<Schedule> &schedules,
-                 const std::set<std::string> &pending, Kernel &kernel, KernelReport &report) {
+  void emitParts(const ScheduledKernel &parts, const std::set<std::string> &pending, Kernel &kernel,
+                 KernelReport &report) {
     bool clocked = options.stageClocks && options.target.cuda;
     if (clocked)
       kernel.arguments.push_back(clocksBuffer);
@@ -188,10 +221,10 @@ private:
     Expr block = variable("block");
     int64_t first = 0;
     for (size_t i = 0; i < parts.size(); ++i) {
-      int64_t count = schedules[i].partition.blocks();
+      int64_t count = parts[i].schedule.partition.blocks();
       out.when(both(lessEqual(integer(first), block), less(block, integer(first + count))), [&] {
-        EmitRequest request{parts[i],
-                            schedules[i],
+        EmitRequest request{*parts[i].part,
+                            parts[i].schedule,
                             options.target,
                             program.operators,
                             parts.size() == 1 ? block : out.let("index", block - first, count),

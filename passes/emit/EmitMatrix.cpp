@@ -112,10 +112,7 @@ void GpuEmitter::storeSums(const MatrixTask &task) {
       out.store(sum, finished(stage, point, sum));
     });
   forEachPlace(width, [&](const Point &point, const Expr &sum) {
-    if (isOnChip(stage))
-      storeVector(onChip(stage, point), sum, width);
-    if (part.isStored(stage))
-      out.when(isFirstOwner(stage), [&] { storeVector(inBuffer(stage, point), sum, width); });
+    forEachHome(stage, [&](Home home, bool /*global*/) { storeVector(home(point), sum, width); });
   });
 }
 

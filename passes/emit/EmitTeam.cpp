@@ -221,29 +221,25 @@ void GpuEmitter::sumAcrossLanes(const TeamStage &s) {
 void GpuEmitter::finishTile(const TeamStage &s) {
   forEachOutput(s, 1, [&](const Point &point, const Expr &slot) {
     Expr value = load(tiles[s.id], {slot});
-    out.when(outputInRange(s.id, point), [&] { out.store(value, finished(s.id, point, value)); });
+    out.when(mayReadOutside(s.id, point, true) ? outputInRange(s.id, point) : boolean(true),
+             [&] { out.store(value, finished(s.id, point, value)); });
   });
   out.when(both(s.leads, s.leadsSum), [&] { storeTile(s); });
 }
 
 void GpuEmitter::storeTile(const TeamStage &s) {
-  auto storeAll = [&](int64_t width, auto place) {
+  int64_t widest = s.tensor.rank == 0 ? 1 : 4;
+  for (int last = s.tensor.rank - 1; widest > 1 && (s.mapping.axes[last].run % widest != 0 ||
+                                                    s.tensor.axes[last].size % widest != 0 ||
+                                                    plan(s.id).extents[last] % widest != 0);)
+    widest /= 2;
+  forEachHome(s.id, [&](Home home, bool global) {
+    int64_t width = global ? widest : 1;
     forEachOutput(s, width, [&](const Point &point, const Expr &slot) {
       Expr value = load(tiles[s.id], {slot});
-      out.when(outputInRange(s.id, point), [&] { storeVector(place(point), value, width); });
+      out.when(outputInRange(s.id, point), [&] { storeVector(home(point), value, width); });
     });
-  };
-  if (isOnChip(s.id))
-    storeAll(1, [&](const Point &point) { return onChip(s.id, point); });
-  if (!part.isStored(s.id))
-    return;
-  int64_t width = s.tensor.rank == 0 ? 1 : 4;
-  for (int last = s.tensor.rank - 1; width > 1 && (s.mapping.axes[last].run % width != 0 ||
-                                                   s.tensor.axes[last].size % width != 0 ||
-                                                   plan(s.id).extents[last] % width != 0);)
-    width /= 2;
-  out.when(isFirstOwner(s.id),
-           [&] { storeAll(width, [&](const Point &point) { return inBuffer(s.id, point); }); });
+  });
 }
 
 void GpuEmitter::emitTeam(int stage) {

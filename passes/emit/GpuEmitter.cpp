@@ -3,15 +3,6 @@
 #include <llvm/ADT/STLExtras.h>
 
 namespace fusec::planning {
-namespace {
-
-bool isMultiple(const Expr &index, int64_t width, const Extents &extents) {
-  LinearForm form = linearForm(index, extents);
-  return form.constant % width == 0 &&
-         llvm::all_of(form.terms, [&](const auto &term) { return term.factor % width == 0; });
-}
-
-} // namespace
 
 void GpuEmitter::emit() {
   lane = out.let("lane", thread % warpSize, warpSize);
@@ -24,7 +15,10 @@ void GpuEmitter::emit() {
   for (int i = 0; i < part.stageCount(); ++i)
     epochs = std::max(epochs, plan(i).doneEpoch());
   for (int epoch = 1; epoch <= epochs; ++epoch) {
-    endEpoch(epoch - 1);
+    awaitInputs(epoch);
+    recordClock("(barrier)");
+    if (epoch == 1)
+      emitBulkCopies();
     for (int i = 0; i < part.stageCount(); ++i) {
       if (plan(i).epoch != epoch - 1 || plan(i).partialSums == 1)
         continue;
@@ -41,16 +35,18 @@ void GpuEmitter::emit() {
 }
 
 void GpuEmitter::declareExchanges() {
-  for (int i = 0; i < part.stageCount(); ++i) {
+  bool crossesCluster = false;
+  for (int i = 0; i < part.size(); ++i) {
     int64_t floats = plan(i).partialSums * volume(outputExtents(i));
     if (plan(i).partialSums > 1)
       partials[i] = out.shared(part[i].name + ".partials", floats, plan(i).partialOffset);
-    if (!plan(i).crossesCluster)
+    if (part.isInput(i) ? !copiesInBulk(i) : !plan(i).crossesCluster)
       continue;
+    crossesCluster |= !part.isInput(i);
     mailboxes[i] = out.shared(part[i].name + ".mailbox", 2, plan(i).mailboxOffset);
     out.intrinsic("open_mailbox", {integer(floats), load(mailboxes[i], {integer(0)})});
   }
-  if (!mailboxes.empty())
+  if (crossesCluster)
     out.intrinsic("cluster_arrive");
 }
 
@@ -76,61 +72,8 @@ void GpuEmitter::emitFirstEpoch() {
       emitStage(i);
 }
 
-void GpuEmitter::emitCopies(bool early) {
-  std::map<int, std::vector<int>> byEpoch;
-  for (int i = part.stageCount(); i < part.size(); ++i)
-    if (plan(i).place == Place::Shared && request.pending.contains(part.buffer(i)) != early)
-      byEpoch[plan(i).epoch].push_back(i);
-  for (const auto &[epoch, tensors] : byEpoch) {
-    for (int tensor : tensors)
-      emitCopy(tensor);
-    out.intrinsic("commit_copies");
-    copyGroups.push_back(epoch);
-  }
-}
-
-void GpuEmitter::emitCopy(int tensor) {
-  out.comment(formatted("Start copying {} on chip.", part[tensor].name));
-  // The run is the innermost axes that are contiguous on both sides.
-  auto extents = outputExtents(tensor);
-  int rank = part[tensor].rank, first = std::max(rank - 1, 0);
-  while (first > 0 && extents[first] == part[tensor].axes[first].size &&
-         isInteger(bases[tensor][first], 0) &&
-         plan(tensor).strides[first - 1] == plan(tensor).strides[first] * extents[first])
-    --first;
-  int64_t run = volume(extents.drop_front(first));
-  auto aligned = [&](int64_t width) {
-    if (run % width != 0)
-      return false;
-    int64_t inner = run / extents[first];
-    return part[tensor].axes[first].size * inner % width == 0 &&
-           isMultiple(bases[tensor][first] * inner, width, out.ranges()) &&
-           (first == 0 || plan(tensor).strides[first - 1] % width == 0);
-  };
-  int64_t width = aligned(4) ? 4 : aligned(2) ? 2 : 1;
-  Sizes pieces(extents.begin(), extents.begin() + first);
-  pieces.push_back(run / width);
-  out.stridedLoop("i", thread, volume(pieces), schedule.threads, [&](const Expr &i) {
-    Point point = unflatten(i, pieces);
-    Expr within = out.let("at", point.pop_back_val(), run / width);
-    point.append(unflatten(within * width, extents.drop_front(first)));
-    out.when(outputInRange(tensor, point), [&] {
-      out.intrinsic("copy_async", {integer(width), onChip(tensor, point), inBuffer(tensor, point)});
-    });
-  });
-}
-
-void GpuEmitter::endEpoch(int epoch) {
-  size_t needed = arrivedGroups;
-  for (size_t group = arrivedGroups; group < copyGroups.size(); ++group)
-    needed = copyGroups[group] <= epoch + 1 ? group + 1 : needed;
-  if (needed > std::exchange(arrivedGroups, needed))
-    out.intrinsic("await_copies", {integer(static_cast<int64_t>(copyGroups.size() - needed))});
-  out.intrinsic("block_barrier");
-  recordClock("(barrier)");
-}
-
 void GpuEmitter::emitStage(int stage) {
+  awaitBulkCopies(stage);
   if (plan(stage).crossesCluster && !std::exchange(clusterReady, true))
     out.intrinsic("cluster_wait");
   describe(stage);

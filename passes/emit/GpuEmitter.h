@@ -11,18 +11,28 @@ public:
   void emit();
 
 private:
-  // GpuEmitter.cpp: the order of events, copies, and stages with a flat mapping.
+  // GpuEmitter.cpp: the order of events, and stages with a flat mapping.
   void declareExchanges();
   void emitFirstEpoch();
-  void emitCopies(bool early);
-  void emitCopy(int tensor);
-  void endEpoch(int epoch);
   void emitStage(int stage);
   void emitFlat(int stage);
   void collectFlat(int stage);
   void storeVector(const Expr &place, const Expr &first, int64_t width);
   void sendPartial(int stage, const Point &point, const Expr &warpRow, const Expr &value);
   [[nodiscard]] Expr sumOfPartials(int stage, const Point &point);
+
+  // EmitCopies.cpp
+  struct Run {
+    int firstAxis;
+    int64_t floats, width; ///< It is aligned to `width` floats.
+  };
+  [[nodiscard]] Run runOf(int tensor) const;
+  [[nodiscard]] bool copiesInBulk(int tensor) const;
+  void emitCopies(bool early);
+  void emitCopy(int tensor);
+  void emitBulkCopies();
+  void awaitInputs(int epoch);
+  void awaitBulkCopies(int stage);
 
   // EmitTeam.cpp
   struct Seat {
@@ -53,9 +63,10 @@ private:
 
   Expr thread = variable("thread"), lane, warp;
   std::vector<llvm::SmallVector<Seat, 6>> seats;         ///< Per team and dimension.
-  std::map<int, std::string> tiles, partials, mailboxes; ///< Per stage.
+  std::map<int, std::string> tiles, partials, mailboxes; ///< Per tensor.
   std::vector<int> copyGroups; ///< For each group committed, the epoch that first reads it.
   size_t arrivedGroups = 0;
+  std::set<int> arrivedInBulk;
   bool clusterReady = false;
 };
 

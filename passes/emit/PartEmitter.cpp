@@ -51,27 +51,26 @@ Point unflatten(const Expr &index, llvm::ArrayRef<int64_t> extents) {
 
 PartEmitter::PartEmitter(const EmitRequest &request, Builder &out)
     : request(request), part(request.part), schedule(request.schedule), out(out),
-      bases(part.size()), sharedNames(part.size()) {
+      bases(part.size()), sharedNames(part.size()), keptNames(part.size()) {
   if (request.clockLabels)
     startClock = out.let("start", call("cycle_count", {}));
   for (int i = 0; i < part.size(); ++i)
     bases[i].assign(plan(i).extents.size(), integer(0));
 
-  // The blocks of a cluster are neighbours.
-  int64_t stride = schedule.partition.blocks();
   for (const auto &split : schedule.partition.splits) {
-    stride /= split->cluster ? 1 : split->count;
-    Expr share =
-        split->cluster ? request.block % split->count : request.block / stride % split->count;
+    Expr share = request.block / schedule.partition.blockStride(shares.size()) % split->count;
     shares.push_back(
         out.let((split->cluster ? "rank_" : "block_") + split->axisName, share, split->count));
     for (int i = 0; i < part.size(); ++i)
       if (const Slice &slice = split->slices[i]; slice.axis >= 0)
         bases[i][slice.axis] = shares.back() * slice.step + slice.offset;
   }
-  for (int i = 0; i < part.size(); ++i)
-    if (plan(i).place == Place::Shared)
+  for (int i = 0; i < part.size(); ++i) {
+    if (const auto &kept = plan(i).kept)
+      keptNames[i] = out.shared(part[i].name + ".kept", kept->floats, kept->offset);
+    if (plan(i).place == Place::Shared && !(plan(i).kept && part.isInput(i)))
       sharedNames[i] = out.shared(part[i].name + ".s", plan(i).floats, plan(i).offset);
+  }
   readStepEarly();
 }
 
@@ -175,11 +174,58 @@ Expr PartEmitter::instantiate(int stage, const Expr &e, const Bindings &bindings
   return args.empty() ? e : withArguments(e, std::move(args));
 }
 
+bool PartEmitter::mayReadOutside(int stage, const Point &point, bool inFinish) const {
+  const TensorDigest &tensor = part[stage];
+  bool outside = false;
+  if (const Expr &e = inFinish ? tensor.stage->finish : tensor.stage->body)
+    visit(e, [&](const Expr &part) {
+      outside |= part->prim == Prim::Call && findFunction(part->name)->readsStep;
+    });
+  for (int axis = 0; axis < static_cast<int>(point.size()); ++axis)
+    for (size_t a = 0; a < tensor.accesses.size() && !outside; ++a)
+      outside = tensor.accesses[a].inFinish == inFinish && tensor.accesses[a].uses(axis) &&
+                !plan(stage).fromRegister[a] &&
+                !isInteger(out.simplified(inRange(stage, point, axis, axis + 1)), 1);
+  return outside;
+}
+
+/// A guard around a whole product would cost its multiply-add, and the loads that overlapping
+/// windows share. So each factor only guards its own load, and one of them is 0 past a sum's end.
+Expr PartEmitter::guardedFactor(int stage, int access, const Point &point) const {
+  const TensorDigest &tensor = part[stage];
+  const auto &fromRegister = plan(stage).fromRegister;
+  int operand = part.hood.operands[stage][access];
+  Expr valid = boolean(true);
+  for (int axis = tensor.rank; axis < tensor.axisCount(); ++axis) {
+    auto suits = [&](int a) {
+      const Access &read = tensor.accesses[a];
+      return !read.uses(axis) ? 0 : fromRegister[a] ? 3 : read.followsOnly(axis) ? 2 : 1;
+    };
+    // Past its end, a register holds anything.
+    if (suits(access) == 3 || access == (suits(1) > suits(0) ? 1 : 0))
+      valid = both(valid, inRange(stage, point, axis, axis + 1));
+  }
+  if (!fromRegister[access]) {
+    Bindings bindings = bind(stage, point);
+    Point at;
+    for (const Expr &index : tensor.accesses[access].load->args) {
+      at.push_back(instantiate(stage, index, bindings) - bases[operand][at.size()]);
+      valid = both(valid, lessEqual(integer(0), at.back()));
+    }
+    valid = both(valid, outputInRange(operand, at));
+  }
+  return select(valid, this->operand(stage, access, point), real(0));
+}
+
 Expr PartEmitter::body(int stage, const Point &point, const Expr &inside) const {
   const Stage &computed = *part[stage].stage;
   Expr guard = inside ? out.simplified(inside) : boolean(true);
+  if (request.target.cuda && !isInteger(guard, 1) && !mayReadOutside(stage, point, false))
+    guard = out.simplified(inRange(stage, point, part[stage].rank, static_cast<int>(point.size())));
   if (isInteger(guard, 1))
     return instantiate(stage, computed.body, bind(stage, point));
+  if (request.target.cuda && part[stage].contraction)
+    return guardedFactor(stage, 0, point) * guardedFactor(stage, 1, point);
   guard = out.let("inside", guard);
   bool maximises = computed.combiner == Combiner::Max || computed.combiner == Combiner::Argmax;
   return select(guard, eager(stage, instantiate(stage, computed.body, bind(stage, point), guard)),
@@ -221,7 +267,21 @@ void PartEmitter::accumulate(int stage, const Point &point, const Expr &sum, con
   out.store(peak, call("max", {peak, value}));
 }
 
+Expr PartEmitter::whereKept(int tensor, const Kept &kept, const Point &point) const {
+  Expr index = flatten(point, kept.strides);
+  if (kept.acrossSteps)
+    index =
+        index + (call("step_index", {}) + (part.isInput(tensor) ? 0 : 1)) % 2 * (kept.floats / 2);
+  return load(keptNames[tensor], {index});
+}
+
+Expr PartEmitter::startsCold(const Kept &kept) {
+  return call("starts_cold", {integer(kept.acrossSteps ? 1 : 0)});
+}
+
 Expr PartEmitter::onChip(int tensor, const Point &point) const {
+  if (const auto &kept = plan(tensor).kept; kept && part.isInput(tensor))
+    return whereKept(tensor, *kept, point);
   Expr index = flatten(point, plan(tensor).strides);
   if (plan(tensor).place == Place::Shared)
     return load(sharedNames[tensor], {index});
@@ -247,12 +307,22 @@ Expr PartEmitter::isFirstOwner(int stage) const {
   return first;
 }
 
-void PartEmitter::publish(int stage, const Point &point, const Expr &value) {
-  Expr result = isOnChip(stage) && part.isStored(stage) ? out.let("result", value) : value;
+void PartEmitter::forEachHome(int stage, llvm::function_ref<void(Home, bool global)> write) {
+  const auto &kept = plan(stage).kept;
   if (isOnChip(stage))
-    out.store(onChip(stage, point), result);
+    write([&](const Point &point) { return onChip(stage, point); }, false);
+  if (kept)
+    write([&](const Point &point) { return whereKept(stage, *kept, point); }, false);
   if (part.isStored(stage))
-    out.when(isFirstOwner(stage), [&] { out.store(inBuffer(stage, point), result); });
+    out.when(
+        both(isFirstOwner(stage), kept && !kept->alsoStored ? startsCold(*kept) : boolean(true)),
+        [&] { write([&](const Point &point) { return inBuffer(stage, point); }, true); });
+}
+
+void PartEmitter::publish(int stage, const Point &point, const Expr &value) {
+  bool twice = (isOnChip(stage) || plan(stage).kept) && part.isStored(stage);
+  Expr result = twice ? out.let("result", value) : value;
+  forEachHome(stage, [&](Home home, bool /*global*/) { out.store(home(point), result); });
 }
 
 void PartEmitter::describe(int stage) {

@@ -30,6 +30,9 @@ protected:
     return inRange(tensor, point, 0, part[tensor].rank);
   }
 
+  /// Whether the body or the finish needs a guard at this point. A result that is out of range is
+  /// never used, and computing it from registers costs less than a branch around it.
+  [[nodiscard]] bool mayReadOutside(int stage, const Point &point, bool inFinish) const;
   /// If the point may be out of range, `inside` says whether it is not, and guards the loads.
   [[nodiscard]] Expr body(int stage, const Point &point, const Expr &inside = {}) const;
   [[nodiscard]] Expr finished(int stage, const Point &point, const Expr &combined) const;
@@ -47,7 +50,12 @@ protected:
   }
   /// Of the blocks that all compute the same values of a stage, whether this is the first.
   [[nodiscard]] Expr isFirstOwner(int stage) const;
-  /// Writes a value wherever its readers will look for it, other than in a register.
+  /// Whether a kept tensor is missing on chip: in the first step, or if its phase is launched
+  /// alone.
+  static Expr startsCold(const Kept &kept);
+  using Home = llvm::function_ref<Expr(const Point &)>;
+  /// Calls `write` for each array where a stage's readers will look for it, other than registers.
+  void forEachHome(int stage, llvm::function_ref<void(Home, bool global)> write);
   void publish(int stage, const Point &point, const Expr &value);
 
   void describe(int stage);
@@ -73,11 +81,14 @@ private:
   [[nodiscard]] bool avoidsBranches(int stage) const;
   /// For such a stage, computes the arm of a select whether or not it is taken.
   [[nodiscard]] Expr eager(int stage, const Expr &arm) const;
+  [[nodiscard]] Expr guardedFactor(int stage, int access, const Point &point) const;
   [[nodiscard]] Bindings bind(int stage, const Point &point) const;
+
+  [[nodiscard]] Expr whereKept(int tensor, const Kept &kept, const Point &point) const;
 
   void readStepEarly();
 
-  std::vector<std::string> sharedNames;
+  std::vector<std::string> sharedNames, keptNames;
   std::map<std::string, Expr> stepValues; ///< By the text of the call.
   Expr startClock;
 };

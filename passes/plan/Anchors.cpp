@@ -38,8 +38,19 @@ int fusionLabel(const StageProgram &program, const Origin &origin, FuseLevel lev
   return 3 * unit + static_cast<int>(origin.direction);
 }
 
-std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &digest,
-                                FuseLevel level) {
+bool isCheapProduct(const Digest &digest, int stage) {
+  constexpr int64_t mostTerms = 12, leastGrowth = 4;
+  const TensorDigest &tensor = digest[stage];
+  return tensor.isMatrixProduct() && isPerSample(*tensor.stage) &&
+         tensor.stage->origin.direction == Direction::Forward &&
+         tensor.iterations <= mostTerms * tensor.elements &&
+         llvm::all_of(tensor.accesses, [&](const Access &access) {
+           return leastGrowth * digest[access.tensor].elements <= tensor.elements;
+         });
+}
+
+std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &digest, FuseLevel level,
+                                bool recomputeProducts) {
   std::vector<Anchor> all(digest.stageCount);
   std::vector<bool> late = findLateStages(digest);
   for (int id = 0; id < digest.stageCount; ++id) {
@@ -68,7 +79,8 @@ std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &diges
     sortUnique(anchor.inputs);
 
     const Stage &stage = *tensor.stage;
-    bool repeatable = !isPerSample(stage) && tensor.iterations <= smallSum;
+    bool repeatable = (!isPerSample(stage) && tensor.iterations <= smallSum) ||
+                      (recomputeProducts && isCheapProduct(digest, anchor.stage));
     bool crosses = llvm::any_of(tensor.readers, [&](int reader) {
       // The backward pass of a fused group recomputes the values inside it.
       Origin asIfHere{digest[reader].stage->origin.op, stage.origin.direction};

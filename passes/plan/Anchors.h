@@ -17,8 +17,13 @@ struct Anchor {
   int label = 0;
 };
 
+/// Whether a product, such as a first convolution, makes so much out of so little that computing it
+/// again may cost less than reading it.
+bool isCheapProduct(const Digest &digest, int stage);
+
 /// In an order in which they can run, the late ones last.
-std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &digest, FuseLevel level);
+std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &digest, FuseLevel level,
+                                bool recomputeProducts);
 
 /// The label of a stage that is not late.
 int fusionLabel(const StageProgram &program, const Origin &origin, FuseLevel level);

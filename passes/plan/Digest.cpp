@@ -71,6 +71,12 @@ bool Access::uses(int axis) const {
   return false;
 }
 
+bool Access::followsOnly(int axis) const {
+  return llvm::any_of(subscripts, [&](const Subscript &subscript) {
+    return subscript.terms.size() == 1 && subscript.terms[0].axis == axis;
+  });
+}
+
 bool TensorDigest::isMatrixProduct() const {
   if (!contraction)
     return false;

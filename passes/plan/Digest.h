@@ -26,6 +26,8 @@ struct Access {
   bool inFinish = false;
   Expr load;
   [[nodiscard]] bool uses(int axis) const;
+  /// Whether one of its indices depends on this axis and no other.
+  [[nodiscard]] bool followsOnly(int axis) const;
 };
 
 /// A stage or a source.

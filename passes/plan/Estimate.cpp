@@ -18,13 +18,13 @@ struct Machine {
   double blockLatency; ///< Before a block's first results, and after its last.
   double waitLatency;  ///< Per dependent reduction.
   double perStage;     ///< Instructions, however small the stage.
-  double heldElements; ///< Of a tensor, with the few others made from it, that registers hold.
+  double heldElements; ///< See elementsInRegisters.
   int64_t transfer;    ///< Floats that move together.
   int mostResident;
 };
 
 constexpr double paddedFloatBytes = 4.3;
-constexpr Machine gpu{90, 40, 21, 12, launchCycles, 1200, 200, 1500, 13000, 8, 4};
+constexpr Machine gpu{90, 40, 21, 12, launchCycles, 1200, 200, 1500, elementsInRegisters, 8, 4};
 constexpr Machine cpu{16, 16, 12, 6, 30000, 100, 0, 100, 1, 32, 1};
 
 /// Bytes moved for a box of a row-major tensor: short runs waste the rest of each transfer.
@@ -83,7 +83,7 @@ Estimator::Estimator(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, con
       int operand = hood.operands[i][a];
       depth[i] = std::max(depth[i], depth[operand]);
       // Around a large product, inputs that it does not multiply pass straight through.
-      bool kept = operand >= hood.stageCount ? !multiplies : duties[operand] != Duty::Recomputed;
+      bool kept = operand >= hood.stageCount ? !multiplies : !passesThrough(operand);
       if (kept || (a < 2 && hood[i].isMatrixProduct()))
         lastReader[operand] = i;
       if (kept)
@@ -101,6 +101,10 @@ Estimator::Estimator(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, con
   for (int i = 0; i < hood.size(); ++i)
     if (i >= hood.stageCount || duties[i] == Duty::Stored)
       uniqueBytes += 4.0 * static_cast<double>(hood[i].elements);
+}
+
+bool Estimator::passesThrough(int stage) const {
+  return duties[stage] == Duty::Recomputed && !hood[stage].isMatrixProduct();
 }
 
 double Estimator::instructions(int stage, const Sizes &extents) const {
@@ -142,7 +146,7 @@ Estimator::BlockLoad Estimator::loadOfBlock(const Partition &partition) const {
                   8 * hood[i].elements <= target.sharedBytes;
     if (input || duties[i] == Duty::Stored)
       load.traffic += trafficOf(hood[i], extents, transfer) * (cached ? 0.2 : 1);
-    bool recomputed = !input && duties[i] == Duty::Recomputed;
+    bool recomputed = !input && passesThrough(i);
     if (target.cuda && !multiplies && !input && waits > 1 &&
         (recomputed ? hood[i].readers.size() > 1 && hood[i].bodyCost >= 4 : lastReader[i] >= 0)) {
       load.held = std::max(load.held, elements);
@@ -192,6 +196,8 @@ void Estimator::estimate(Partition &partition) const {
   auto blocks = static_cast<double>(partition.blocks());
   // Large clusters cannot use every multiprocessor.
   double processors = target.processors * (partition.cluster() > 2 ? 0.9 : 1.0);
+  if (partition.cluster() > 4 && waits > 4) // Every sum waits for the slowest of their blocks.
+    processors *= 0.9;
   // A CPU's threads take tasks as they come free, so there only the last task is waited for.
   double waves = target.cuda ? std::ceil(blocks / processors) : blocks / processors + 0.5;
   double resident = std::clamp(

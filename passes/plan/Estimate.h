@@ -7,6 +7,8 @@ namespace fusec::planning {
 
 constexpr double cyclesPerMicrosecond = 1750;
 constexpr double launchCycles = 4000; ///< On a GPU, with the ramp up and down.
+/// Of a tensor, with the few others made from it, that a multiprocessor's registers hold.
+constexpr int64_t elementsInRegisters = 13000;
 
 class Estimator {
 public:
@@ -17,6 +19,8 @@ public:
 
 private:
   struct BlockLoad;
+  /// Whether a stage is computed where it is read, and so takes no room.
+  [[nodiscard]] bool passesThrough(int stage) const;
   [[nodiscard]] BlockLoad loadOfBlock(const Partition &partition) const;
   [[nodiscard]] double instructions(int stage, const Sizes &extents) const;
 

@@ -54,9 +54,9 @@ struct Draft {
 class Fuser {
 public:
   Fuser(const StageProgram &program, const Digest &digest, FuseLevel level, const Target &target,
-        bool eager)
+        bool recomputeProducts, bool eager)
       : program(program), digest(digest), level(level), target(target), eager(eager),
-        anchors(findAnchors(program, digest, level)), owner(digest.size(), -1),
+        anchors(findAnchors(program, digest, level, recomputeProducts)), owner(digest.size(), -1),
         users(digest.size()) {
     for (const Anchor &anchor : anchors)
       for (int input : anchor.inputs)
@@ -276,17 +276,18 @@ private:
 void inlineWithinOperators(StageProgram &program) {
   // Operators' results stay for now: they may become anchors, and reports name them.
   inlineStages(
-      program, [](const Stage &stage) { return !stage.boundary && !outlivesStep(stage); }, false);
+      program, [](const Stage &stage) { return !stage.boundary && !outlivesStep(stage); },
+      Repeat::Nothing);
 }
 
 Fusion fuseStages(const StageProgram &program, const Digest &digest, FuseLevel level,
-                  const Target &target) {
-  Fuser greedy(program, digest, level, target, false);
+                  const Target &target, bool recomputeProducts) {
+  Fuser greedy(program, digest, level, target, recomputeProducts, false);
   Fusion fusion = greedy.run();
   if (!greedy.sawCloseCall || level != FuseLevel::All)
     return fusion;
   // A merge that loses a little may keep on chip what the backward pass would have to read again.
-  Fusion eager = Fuser(program, digest, level, target, true).run();
+  Fusion eager = Fuser(program, digest, level, target, recomputeProducts, true).run();
   return totalCycles(eager) < totalCycles(fusion) ? eager : fusion;
 }
 

@@ -26,7 +26,8 @@ struct Fusion {
 /// Inlines the values inside an operator that are read in one place.
 void inlineWithinOperators(StageProgram &program);
 
+/// With `recomputeProducts`, no kernel stores what isCheapProduct().
 Fusion fuseStages(const StageProgram &program, const Digest &digest, FuseLevel level,
-                  const Target &target);
+                  const Target &target, bool recomputeProducts);
 
 } // namespace fusec::planning

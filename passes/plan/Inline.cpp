@@ -54,11 +54,13 @@ std::vector<int> reductionDepths(const Digest &digest) {
 
 /// Whether plain arithmetic makes a stage from inputs and from smaller tensors. Reading those again
 /// then costs less than the registers that would hold it.
-bool followsFromInputs(const Digest &digest, const Stage &stage) {
+bool followsFromInputs(const Digest &digest, const Stage &stage, Repeat repeat) {
   bool plain = arithmeticCost(stage.body) <= 48;
   visit(stage.body, [&](const Expr &e) {
     if (e->prim == Prim::Call)
       plain &= findFunction(e->name)->cost <= 1;
+    if (e->prim == Prim::Div && e->type == Type::Float)
+      plain &= repeat != Repeat::Arithmetic;
     if (e->prim == Prim::Load) {
       const TensorDigest &read = digest[digest.ids.at(e->name)];
       plain &= !read.stage || read.elements < elementCount(stage.shape);
@@ -69,8 +71,8 @@ bool followsFromInputs(const Digest &digest, const Stage &stage) {
 
 /// Whether a stage, such as an activation's slope, is better computed long before it is last read,
 /// because one tensor then waits in place of several.
-bool savesWaiting(const Digest &digest, const std::vector<int> &depths, int id,
-                  const Stage &stage) {
+bool savesWaiting(const Digest &digest, const std::vector<int> &depths, int id, const Stage &stage,
+                  Repeat repeat) {
   constexpr int longWait = 4;
   const TensorDigest &tensor = digest[id];
   std::set<std::string> sameSize;
@@ -78,12 +80,13 @@ bool savesWaiting(const Digest &digest, const std::vector<int> &depths, int id,
     if (digest[digest.ids.at(e->name)].elements == tensor.elements)
       sameSize.insert(e->name);
   });
-  return sameSize.size() > 1 && !followsFromInputs(digest, stage) &&
+  return sameSize.size() > 1 && !followsFromInputs(digest, stage, repeat) &&
          llvm::any_of(tensor.readers,
                       [&](int reader) { return depths[reader] >= depths[id] + longWait; });
 }
 
-bool paysToInline(const Digest &digest, int id, bool repeatCheap) {
+bool paysToInline(const Digest &digest, int id, Repeat repeat) {
+  bool repeatCheap = repeat != Repeat::Nothing;
   const TensorDigest &tensor = digest[id];
   const Stage &stage = *tensor.stage;
   int uses = 0;
@@ -106,7 +109,7 @@ bool paysToInline(const Digest &digest, int id, bool repeatCheap) {
   if (nodeCount(stage.body) > largestInlinedExpression)
     return false;
   bool cheap = repeatCheap && arithmeticCost(stage.body) <= cheapCost;
-  if (repeatCheap && reuse < 2 && followsFromInputs(digest, stage))
+  if (repeatCheap && reuse < 2 && followsFromInputs(digest, stage, repeat))
     return true;
   // Padding and dilation read a tensor up to about twice and four times over.
   return cheap ? reuse <= 6 : uses == 1 && reuse < 2;
@@ -128,7 +131,7 @@ bool readsInPlace(const TensorDigest &reader, const TensorDigest &producer, int 
 
 } // namespace
 
-void inlineStages(StageProgram &program, StagePredicate mayVanish, bool repeatCheap) {
+void inlineStages(StageProgram &program, StagePredicate mayVanish, Repeat repeat) {
   Digest digest(program);
   std::vector<int> depths = reductionDepths(digest);
   std::map<std::string, const Stage *> inlined;
@@ -141,7 +144,7 @@ void inlineStages(StageProgram &program, StagePredicate mayVanish, bool repeatCh
       return substitute(found->second->body, bindAxes(found->second->shape, e->args));
     });
     if (stage.combiner == Combiner::None && !stage.finish && mayVanish(stage) &&
-        paysToInline(digest, id, repeatCheap) && !savesWaiting(digest, depths, id, stage))
+        paysToInline(digest, id, repeat) && !savesWaiting(digest, depths, id, stage, repeat))
       inlined[stage.name] = &stage;
   }
   std::erase_if(program.stages, [&](const Stage &stage) { return inlined.contains(stage.name); });

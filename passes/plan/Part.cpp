@@ -1,6 +1,8 @@
 #include "passes/plan/Part.h"
 
+#include "passes/plan/Estimate.h"
 #include "passes/plan/Inline.h"
+#include "passes/plan/Schedule.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -19,6 +21,14 @@ bool dividesIndices(const Stage &stage) {
   return found;
 }
 
+bool hasRegistersToSpare(const Neighbourhood &hood, const Partition &partition) {
+  int64_t largest = 0;
+  for (int i = 0; i < hood.stageCount; ++i)
+    if (!hood[i].reduces())
+      largest = std::max(largest, volume(partition.extents(hood, i)));
+  return largest * partition.resident <= elementsInRegisters;
+}
+
 StageProgram extract(const Digest &whole, const Group &group, const Target &target) {
   Neighbourhood hood(whole, group.stages);
   StageProgram program;
@@ -35,7 +45,8 @@ StageProgram extract(const Digest &whole, const Group &group, const Target &targ
     return dutyOf(whole, group, stage.name) != Duty::Stored &&
            (target.cuda || !dividesIndices(stage));
   };
-  inlineStages(program, mayVanish, true);
+  bool roomy = target.cuda && hasRegistersToSpare(hood, group.partition);
+  inlineStages(program, mayVanish, roomy ? Repeat::Arithmetic : Repeat::AlsoQuotients);
   if (target.cuda) {
     foldEpilogues(program, [&](const Stage &stage) {
       return dutyOf(whole, group, stage.name) == Duty::Owned &&

@@ -60,14 +60,6 @@ std::set<int64_t> shareCounts(int64_t size) {
   return counts;
 }
 
-bool slicesAnAxisTwice(const Neighbourhood &hood, const Partition &partition, const Split &split) {
-  for (const auto &other : partition.splits)
-    for (int i = 0; i < hood.stageCount; ++i)
-      if (split.slices[i].axis >= 0 && split.slices[i].axis == other->slices[i].axis)
-        return true;
-  return false;
-}
-
 /// Keeps the best two partitions of each rough number of blocks: a later split may favour any.
 void prune(std::vector<Partition> &partitions) {
   std::ranges::stable_sort(partitions, {}, &Partition::cycles);
@@ -103,6 +95,15 @@ int Partition::cluster() const {
   return 1;
 }
 
+int64_t Partition::blockStride(size_t split) const {
+  if (splits[split]->cluster)
+    return 1;
+  int64_t stride = cluster();
+  for (size_t i = split + 1; i < splits.size(); ++i)
+    stride *= splits[i]->cluster ? 1 : splits[i]->count;
+  return stride;
+}
+
 Sizes Partition::extents(const Neighbourhood &hood, int tensor) const {
   Sizes sizes;
   for (const Axis &axis : hood[tensor].axes)
@@ -113,6 +114,14 @@ Sizes Partition::extents(const Neighbourhood &hood, int tensor) const {
     if (const Slice &slice = split->slices[tensor]; slice.axis >= 0)
       sizes[slice.axis] = slice.extent;
   return sizes;
+}
+
+bool slicesAnAxisTwice(const Neighbourhood &hood, const Partition &partition, const Split &split) {
+  for (const auto &other : partition.splits)
+    for (int i = 0; i < hood.stageCount; ++i)
+      if (split.slices[i].axis >= 0 && split.slices[i].axis == other->slices[i].axis)
+        return true;
+  return false;
 }
 
 Split splitAlong(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, int axisClass,

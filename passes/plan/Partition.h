@@ -34,6 +34,8 @@ struct Partition {
 
   [[nodiscard]] int64_t blocks() const;
   [[nodiscard]] int cluster() const;
+  /// How many blocks apart a split's shares are. The blocks of a cluster are neighbours.
+  [[nodiscard]] int64_t blockStride(size_t split) const;
   /// The extents of what one block computes or reads of a tensor, reduction axes included.
   [[nodiscard]] Sizes extents(const Neighbourhood &hood, int tensor) const;
 };
@@ -47,6 +49,9 @@ enum class Duty {
 
 Split splitAlong(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, int axisClass,
                  int64_t count, bool cluster);
+
+/// Whether `split` cuts an axis of a stage that `partition` has cut already.
+bool slicesAnAxisTwice(const Neighbourhood &hood, const Partition &partition, const Split &split);
 
 /// The legal partitions that look best, fastest first. There is always one: a single block.
 std::vector<Partition> findPartitions(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties,

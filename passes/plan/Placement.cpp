@@ -92,30 +92,6 @@ void chooseStrides(const Part &part, Schedule &schedule, int tensor, int64_t roo
   schedule.tensors[tensor].floats = extents.empty() ? 1 : strides[0] * extents[0];
 }
 
-void layOutSharedMemory(const Part &part, Schedule &schedule) {
-  std::vector<Tenancy> tenancies;
-  for (int i = 0; i < part.size(); ++i) {
-    TensorSchedule &plan = schedule.tensors[i];
-    if (plan.place == Place::Shared) {
-      int last = 0;
-      visitReads(part, schedule, i, [&](int reader, const Access &access) {
-        const TensorSchedule &reading = schedule.tensors[reader];
-        last = std::max(last, access.inFinish ? reading.doneEpoch() : reading.epoch);
-      });
-      tenancies.push_back(
-          {plan.floats, part.isInput(i) ? 0 : plan.doneEpoch(), last, &plan.offset});
-    }
-    // Another block of the cluster may be ahead of this one.
-    if (plan.partialSums > 1)
-      tenancies.push_back({plan.partialSums * volume(outputExtents(part, schedule, i)),
-                           plan.crossesCluster ? 0 : plan.epoch, plan.doneEpoch(),
-                           &plan.partialOffset});
-    if (plan.crossesCluster)
-      tenancies.push_back({2, 0, INT32_MAX, &plan.mailboxOffset});
-  }
-  schedule.sharedFloats = packTenancies(tenancies, 4);
-}
-
 /// The tensor in shared memory whose leaving frees much and costs little, or -1.
 int chooseEviction(const Part &part, const Schedule &schedule, bool onlyIfUnused) {
   int choice = -1;
@@ -165,18 +141,54 @@ bool flattenLargestExchange(const Part &part, Schedule &schedule) {
 
 } // namespace
 
+bool mayCopyInBulk(const TensorSchedule &input, const Target &target) {
+  constexpr int64_t leastFloats = 4096;
+  return target.maxCluster > 1 && input.place == Place::Shared && !input.kept &&
+         input.floats >= leastFloats && input.epoch > 1;
+}
+
+void layOutSharedMemory(const Part &part, const Target &target, Schedule &schedule) {
+  std::vector<Tenancy> tenancies;
+  for (int i = 0; i < part.size(); ++i) {
+    TensorSchedule &plan = schedule.tensors[i];
+    if (part.isInput(i) && plan.kept) {
+      plan.offset = plan.kept->offset;
+    } else if (plan.place == Place::Shared) {
+      int last = 0;
+      visitReads(part, schedule, i, [&](int reader, const Access &access) {
+        const TensorSchedule &reading = schedule.tensors[reader];
+        last = std::max(last, access.inFinish ? reading.doneEpoch() : reading.epoch);
+      });
+      tenancies.push_back(
+          {plan.floats, part.isInput(i) ? 0 : plan.doneEpoch(), last, &plan.offset});
+    }
+    // Another block of the cluster may be ahead of this one.
+    if (plan.partialSums > 1)
+      tenancies.push_back({plan.partialSums * volume(outputExtents(part, schedule, i)),
+                           plan.crossesCluster ? 0 : plan.epoch, plan.doneEpoch(),
+                           &plan.partialOffset});
+    if (plan.crossesCluster || (part.isInput(i) && mayCopyInBulk(plan, target)))
+      tenancies.push_back({2, 0, INT32_MAX, &plan.mailboxOffset});
+  }
+  for (Tenancy &tenancy : tenancies) // The largest come first, so they all start at the first bank.
+    tenancy.size = roundUp(tenancy.size, tenancy.size < 1024 ? 1 : warpSize);
+  schedule.sharedFloats = schedule.keptFloats + packTenancies(tenancies, 4);
+  for (const Tenancy &tenancy : tenancies)
+    *tenancy.offset += schedule.keptFloats;
+}
+
 void placeValues(const Part &part, const Target &target, Schedule &schedule) {
   for (int64_t room : {4, 24}) {
     for (int i = 0; i < part.size(); ++i)
       chooseStrides(part, schedule, i, room);
     assignEpochs(part, schedule);
-    layOutSharedMemory(part, schedule);
+    layOutSharedMemory(part, target, schedule);
     if (4 * schedule.sharedFloats <= target.sharedBytes)
       break;
   }
   while (true) {
     assignEpochs(part, schedule);
-    layOutSharedMemory(part, schedule);
+    layOutSharedMemory(part, target, schedule);
     int64_t bytes = 4 * schedule.sharedFloats;
     // A copy that is read about once is not worth a resident block.
     bool crowds = bytes + 1024 > (target.sharedBytes + 1024) / schedule.resident;

@@ -32,6 +32,8 @@ std::string describeTeam(const Team &team) {
 
 const char *placeName(const Part &part, const Schedule &schedule, int stage) {
   Place place = schedule.tensors[stage].place;
+  if (schedule.tensors[stage].kept)
+    return "kept";
   if (part.isStored(stage) || place == Place::Scratch)
     return "global";
   return place == Place::Shared ? "shared" : "register";
@@ -98,8 +100,7 @@ void Reporter::describePart(const Group &group, const Part &part, const Schedule
   report.schedule += (report.schedule.empty() ? "" : "; beside ") + describeBlocks(schedule, onGpu);
   if (!schedule.teams.empty())
     report.schedule += ": " + describeTeam(schedule.teams.front());
-  if (llvm::any_of(schedule.tensors,
-                   [](auto &t) { return t.mapping.kind == Mapping::Kind::Matrix; }))
+  if (schedule.usesTensorCores())
     report.schedule += ", on tensor cores";
 
   for (int id : group.stages) {
@@ -109,7 +110,8 @@ void Reporter::describePart(const Group &group, const Part &part, const Schedule
         kept == part.hood.digest.ids.end() ? "recomputed" : placeName(part, schedule, kept->second);
     if (tensor.stage->boundary || kept != part.hood.digest.ids.end())
       report.values.push_back({tensor.name, place, 4 * tensor.elements});
-    if (tensor.stage->boundary && std::string_view(place) != "global")
+    if (tensor.stage->boundary && std::string_view(place) != "global" &&
+        std::string_view(place) != "kept")
       report.bytesSaved += 2 * (4 * tensor.elements); // A write and a read.
   }
 }

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <bit>
+#include <optional>
 
 namespace fusec::planning {
 
@@ -65,6 +66,15 @@ struct Mapping {
 
 enum class Place { Register, Shared, Scratch, Global };
 
+/// In a persistent kernel: a block's share of a tensor, which outlives its phase in shared memory.
+struct Kept {
+  int64_t offset = 0, floats = 0;
+  Sizes strides;
+  /// It is updated in place, so it has two halves: a step reads one and writes the other.
+  bool acrossSteps = false;
+  bool alsoStored = false; ///< Someone else reads it, in global memory.
+};
+
 struct TensorSchedule {
   Sizes extents;
   Mapping mapping;
@@ -74,6 +84,8 @@ struct TensorSchedule {
   Place place = Place::Register;
   Sizes strides;
   int64_t floats = 0, offset = 0; ///< In shared memory or scratch.
+  /// A stage is written there too. For an input, this is its place in shared memory.
+  std::optional<Kept> kept;
 
   /// Barriers divide a part into epochs. A stage runs in `epoch`. If warps or blocks have to
   /// exchange partial sums, it adds them in the next. An input is first read in `epoch`.
@@ -91,7 +103,14 @@ struct Schedule {
   std::vector<Team> teams;
   std::vector<TensorSchedule> tensors;
   int64_t sharedFloats = 0, scratchFloats = 0; ///< Per block.
+  int64_t keptFloats = 0; ///< The start of shared memory, which all phases have in common.
   double cycles = 0;
+
+  [[nodiscard]] bool usesTensorCores() const {
+    return std::ranges::any_of(tensors, [](const TensorSchedule &tensor) {
+      return tensor.mapping.kind == Mapping::Kind::Matrix;
+    });
+  }
 };
 
 /// What a part has to agree on with the others of its kernel, or of a persistent kernel.
@@ -99,6 +118,7 @@ struct Constraints {
   int threads = 0; ///< 0 lets it choose.
   int cluster = 0; ///< The one size of cluster that it may use; 0 for any.
   int64_t mostBlocks = INT64_MAX;
+  std::optional<Partition> preferred;
 };
 
 /// The schedule that the cost model chooses and, with `explore`, others for a tuner to try.
@@ -109,6 +129,13 @@ Schedule scheduleForCpu(const Part &part, const Target &target);
 
 /// Places values, derives the epochs and lays out shared memory, once the stages are mapped.
 void placeValues(const Part &part, const Target &target, Schedule &schedule);
+
+/// The part of placeValues() that has to be repeated when what is kept changes.
+void layOutSharedMemory(const Part &part, const Target &target, Schedule &schedule);
+
+/// Whether an input is large enough for the copy engine and not needed at once. It then has a
+/// mailbox.
+bool mayCopyInBulk(const TensorSchedule &input, const Target &target);
 
 Sizes denseStrides(llvm::ArrayRef<int64_t> extents);
 

@@ -26,7 +26,7 @@ struct ThreadWork {
 /// on.
 /// The ends of each piece waste part of a sector, which a store has to merge with the rest.
 double sectorsTouched(LaneAddresses addresses, int64_t width, double perPiece) {
-  llvm::sort(addresses);
+  std::ranges::sort(addresses);
   double floats = static_cast<double>(width), pieces = 1;
   for (int lane = 1; lane < warpSize; ++lane) {
     int64_t gap = addresses[lane] - addresses[lane - 1];
@@ -150,6 +150,10 @@ ThreadWork flatWork(const Part &part, const Schedule &schedule, int stage) {
     addLoads(part, schedule, stage, static_cast<int>(a),
              tensor.accesses[a].inFinish ? rounds : trips, work);
   work.memoryPasses += rounds * storePasses(part, schedule, stage);
+  if (schedule.tensors[stage].crossesCluster) { // One pass sends, and one after a barrier collects.
+    work.instructions += 2 * addressingInstructions + 3 * rounds * schedule.partition.cluster();
+    work.waiting += 2 * barrierCycles;
+  }
   return work;
 }
 
@@ -182,11 +186,12 @@ ThreadWork teamWork(const Part &part, const Schedule &schedule, int stage) {
   const TensorDigest &tensor = part[stage];
   const TensorSchedule &plan = schedule.tensors[stage];
   double points = 1, outputs = 1, guard = 0;
+  double perGuard = tensor.contraction ? 0.7 : 2; // A product only guards its loads.
   for (int axis = 0; axis < tensor.axisCount(); ++axis) {
     const AxisMapping &loops = plan.mapping.axes[axis];
     points *= static_cast<double>(loops.perThread());
     outputs *= axis < tensor.rank ? static_cast<double>(loops.perThread()) : 1;
-    guard += loops.perThread() * loops.threads > plan.extents[axis] ? 2 : 0;
+    guard += loops.perThread() * loops.threads > plan.extents[axis] ? perGuard : 0;
   }
   double trips = serialTrips(tensor, plan.mapping, tensor.axisCount());
   ThreadWork work;
@@ -322,15 +327,23 @@ LaneAddresses laneAddresses(const Part &part, const Schedule &schedule, int stag
     }
   }
   LaneAddresses addresses{};
-  std::vector<LaneAddresses> coordinates(tensor.axisCount());
+  // The search spends most of its time here, so only the axes that lanes differ in are visited.
+  auto moveAlong = [&](int axis, auto coordinateOfLane) {
+    for (size_t d = 0; d < access.subscripts.size() && plan.extents[axis] > 1; ++d)
+      for (const auto &term : access.subscripts[d].terms)
+        for (int lane = 0; term.axis == axis && lane < warpSize; ++lane) {
+          int at = coordinateOfLane(lane);
+          addresses[lane] += strides[d] * std::abs(term.factor) *
+                             (term.divisor == 1 ? at : at / static_cast<int>(term.divisor));
+        }
+  };
   auto spread = [&](llvm::ArrayRef<int> axes, auto indexOfLane) {
-    for (int lane = 0; lane < warpSize; ++lane) {
-      int64_t index = indexOfLane(lane);
-      for (int axis : llvm::reverse(axes)) {
-        coordinates[axis][lane] = index < plan.extents[axis] ? index : index % plan.extents[axis];
-        index = index < plan.extents[axis] ? 0 : index / plan.extents[axis];
-      }
-    }
+    int64_t inner = 1;
+    for (size_t i = axes.size(); i-- > 0 && inner < warpSize; inner *= plan.extents[axes[i]])
+      moveAlong(axes[i], [&](int lane) {
+        return indexOfLane(lane) / static_cast<int>(inner) %
+               static_cast<int>(plan.extents[axes[i]]);
+      });
   };
   if (mapping.kind == Mapping::Kind::Flat) {
     spread(spreadOver, [](int lane) { return lane; });
@@ -342,16 +355,11 @@ LaneAddresses laneAddresses(const Part &part, const Schedule &schedule, int stag
     spread({mapping.matrix.quadAxis}, [](int lane) { return lane % 4; });
   }
   for (const Field &field : fields)
-    for (int lane = 0; lane < warpSize; ++lane)
-      coordinates[field.axis][lane] =
-          std::min(lane >> field.shift & field.mask, field.last) * mapping.axes[field.axis].run;
-  for (size_t d = 0; d < access.subscripts.size(); ++d)
-    for (const auto &term : access.subscripts[d].terms) {
-      const LaneAddresses &along = coordinates[term.axis];
-      int64_t stride = strides[d] * std::abs(term.factor);
-      for (int lane = 0; lane < warpSize && plan.extents[term.axis] > 1; ++lane)
-        addresses[lane] += stride * (term.divisor == 1 ? along[lane] : along[lane] / term.divisor);
-    }
+    if (field.mask != 0)
+      moveAlong(field.axis, [&](int lane) {
+        return std::min(lane >> field.shift & field.mask, field.last) *
+               static_cast<int>(mapping.axes[field.axis].run);
+      });
   return addresses;
 }
 
@@ -359,7 +367,9 @@ int bankConflicts(const LaneAddresses &addresses) {
   std::array<LaneAddresses, warpSize> words; // Per bank, the distinct ones.
   std::array<int, warpSize> counts{};
   int worst = 1;
-  for (int64_t address : addresses) {
+  for (int64_t previous = -1; int64_t address : addresses) {
+    if (std::exchange(previous, address) == address)
+      continue;
     int64_t *bank = words[address % warpSize].data();
     int &count = counts[address % warpSize];
     if (std::find(bank, bank + count, address) == bank + count) {

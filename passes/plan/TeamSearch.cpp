@@ -7,6 +7,7 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <cmath>
+#include <future>
 
 namespace fusec::planning {
 namespace {
@@ -14,6 +15,9 @@ namespace {
 constexpr int registersPerProcessor = 65536;
 /// For addresses and the values in flight within a stage.
 constexpr int workingRegisters = 44;
+
+/// A phase that shares its blocks' values with another saves about this much.
+constexpr double worstLossToAlign = 1.1;
 
 /// How a proposal divides what is left of each axis once the threads have theirs.
 enum class Tiling { OneRun, RunsOf1, RunsOf2, RunsOf4 };
@@ -326,22 +330,23 @@ private:
     std::vector<Start> starts;
     for (const auto &[waste, layout] : layouts) {
       std::vector<Counts> choices = warpsFor(extents, layout);
-      const Counts &warps = choices.front();
+      auto tryTilings = [&, &layout = layout](const Counts &warps) {
+        int64_t previous = 0;
+        for (Tiling tiling : {Tiling::OneRun, Tiling::RunsOf4, Tiling::RunsOf2, Tiling::RunsOf1}) {
+          Team team = teamOf(lead, layout, warps, tiling);
+          int64_t rounds = 1;
+          for (const auto &dimension : team.dimensions)
+            rounds *= dimension.rounds;
+          if (std::exchange(previous, rounds) != rounds)
+            starts.push_back({attempt(lead, team), &layout, tiling});
+        }
+      };
+      tryTilings(choices.front());
       // Half the warps, with tiles twice the size, may suit a layout far better.
-      auto fewer =
-          llvm::find_if(choices, [&](const Counts &c) { return 2 * total(c) <= total(warps); });
+      auto fewer = llvm::find_if(
+          choices, [&](const Counts &c) { return 2 * total(c) <= total(choices.front()); });
       if (freeThreads && fewer != choices.end())
-        starts.push_back(
-            {attempt(lead, teamOf(lead, layout, *fewer, Tiling::OneRun)), &layout, Tiling::OneRun});
-      int64_t previous = 0;
-      for (Tiling tiling : {Tiling::OneRun, Tiling::RunsOf4, Tiling::RunsOf2, Tiling::RunsOf1}) {
-        Team team = teamOf(lead, layout, warps, tiling);
-        int64_t rounds = 1;
-        for (const auto &dimension : team.dimensions)
-          rounds *= dimension.rounds;
-        if (std::exchange(previous, rounds) != rounds)
-          starts.push_back({attempt(lead, team), &layout, tiling});
-      }
+        tryTilings(*fewer);
     }
     std::ranges::stable_sort(starts, {}, &Start::cycles);
     starts.resize(std::min<size_t>(starts.size(), small ? 1 : 4));
@@ -424,6 +429,13 @@ std::vector<int> copiesThatDoNotFit(const Part &part, const Target &target,
   return inputs;
 }
 
+/// The first team is chosen while the other stages have none, so it may not lead to the best whole.
+/// A long stream of blocks waits for memory, and there the estimates are too coarse to do better.
+bool deservesSecondOpinions(const Schedule &schedule, const Target &target) {
+  return schedule.cycles > launchCycles && schedule.partition.blocks() <= 4 * target.processors &&
+         schedule.teams.size() > (schedule.usesTensorCores() ? 4 : 1);
+}
+
 } // namespace
 
 std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
@@ -435,10 +447,12 @@ std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
            (constraints.cluster != 0 && partition.cluster() > 1 &&
             partition.cluster() != constraints.cluster);
   });
+  if (constraints.preferred &&
+      constraints.preferred->cycles < worstLossToAlign * partitions[0].cycles)
+    partitions.insert(partitions.begin(), *constraints.preferred);
   partitions.resize(std::min<size_t>(partitions.size(), explore ? 5 : 1));
   std::vector<Schedule> schedules;
   auto keep = [&](Schedule schedule) {
-    placeValues(part, target, schedule);
     if (llvm::none_of(schedules, [&](const Schedule &s) { return s.cycles == schedule.cycles; }))
       schedules.push_back(std::move(schedule));
   };
@@ -449,15 +463,30 @@ std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
     std::vector<int> uncopied = copiesThatDoNotFit(part, target, schedule);
     if (!uncopied.empty()) // Other lanes may suit global memory better.
       schedule = search.emplace(part, target, partition, threads, uncopied).run();
+    bool first = &partition == partitions.data();
+    bool doubtful = first && deservesSecondOpinions(schedule, target);
     keep(std::move(schedule));
-    if (!explore)
-      break;
-    for (const Team &team : search->runnersUp(&partition == partitions.data() ? 5 : 1))
-      keep(TeamSearch(part, target, partition, threads, uncopied).run(&team));
-    for (int size : {256, 512})
-      if (threads == 0)
-        keep(TeamSearch(part, target, partition, size, uncopied).run());
+    if (explore || doubtful) {
+      std::vector<std::future<Schedule>> others;
+      auto start = [&](int size, std::optional<Team> team) {
+        others.push_back(std::async([&, size, team] {
+          return TeamSearch(part, target, partition, size, uncopied).run(team ? &*team : nullptr);
+        }));
+      };
+      for (const Team &team : search->runnersUp(first ? 5 : 1))
+        start(threads, team);
+      for (int size : {256, 512})
+        if (threads == 0)
+          start(size, {});
+      for (std::future<Schedule> &other : others)
+        keep(other.get());
+    }
+    if (doubtful)
+      std::ranges::stable_sort(schedules, {}, &Schedule::cycles);
   }
+  schedules.resize(explore ? schedules.size() : 1);
+  for (Schedule &schedule : schedules)
+    placeValues(part, target, schedule);
   return schedules;
 }
 

@@ -1,4 +1,4 @@
-// The barrier of a cluster, and messages between its blocks.
+// The barrier of a cluster, and messages from its blocks or from the copy engine.
 #include "test/host/Machine.h"
 
 #include <algorithm>
@@ -65,10 +65,29 @@ void Machine::send(float *to, float *mailbox, int rank, float value) {
     fault(formatted("sends to rank {} in a cluster of {}", rank, blocks.size()));
   if (thread->clusterWaits == 0)
     fault("sends before cluster_wait()");
-  Block &receiver = blocks[rank];
-  Mailbox &box = mailboxAt(receiver, mailbox);
+  Mailbox &box = mailboxAt(blocks[rank], mailbox);
   if (thread->clusterWaits <= box.openerArrivals)
     fault("sends to a mailbox with no cluster_wait() since it was opened");
+  post(box, rank, to, value);
+  merge(box.senders, thread->block->knows);
+  box.senders[thread->block->rank] = ++time;
+}
+
+void Machine::copyBulk(float *to, const float *from, int count, float *mailbox) {
+  checkAligned(to, 4);
+  checkAligned(from, 4);
+  Mailbox &box = mailboxAt(*thread->block, mailbox);
+  if (!isOver(box.opened))
+    fault("copies to a mailbox with no barrier since it was opened");
+  if (!thread->beganBulkCopies)
+    fault("copies before begin_bulk_copies()");
+  access(from, count * sizeof(float), false);
+  for (int i = 0; i < count; ++i)
+    post(box, thread->block->rank, to + i, from[i]);
+}
+
+void Machine::post(Mailbox &box, int rank, float *to, float value) {
+  Block &receiver = blocks[rank];
   if (box.messages.size() == box.expected)
     fault(formatted("sends more than the {} floats that a mailbox expects", box.expected));
 
@@ -84,8 +103,6 @@ void Machine::send(float *to, float *mailbox, int rank, float value) {
   float *place = receiver.sharedFloats.data() + (to - thread->block->sharedFloats.data());
   *place = NAN;
   box.messages.push_back({place, value});
-  merge(box.senders, thread->block->knows);
-  box.senders[thread->block->rank] = ++time;
   if (box.messages.size() == box.expected)
     ready.insert(ready.end(), box.waiting.rbegin(), box.waiting.rend());
 }

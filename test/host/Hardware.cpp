@@ -90,6 +90,13 @@ void cluster_arrive() { MACHINE.clusterArrive(); }
 void cluster_wait() { MACHINE.clusterWait(); }
 void await_mailbox(float *mailbox) { MACHINE.awaitMailbox(mailbox); }
 
+void begin_bulk_copies() { MACHINE.thread->beganBulkCopies = true; }
+bool keepsSharedMemory() { return Machine::running->keepsSharedMemory(); }
+
+void copyBulk(float *to, const float *from, int count, float *mailbox) {
+  MACHINE.copyBulk(to, from, count, mailbox);
+}
+
 void cluster_send(float *to, float *mailbox, int rank, float value) {
   MACHINE.send(to, mailbox, rank, value);
 }

@@ -26,6 +26,10 @@ void cluster_arrive();
 void cluster_wait();
 void cluster_send(float *to, float *mailbox, int rank, float value);
 void await_mailbox(float *mailbox);
+void begin_bulk_copies();
+void copyBulk(float *to, const float *from, int count, float *mailbox);
+
+bool keepsSharedMemory();
 
 } // namespace fusec::host
 
@@ -61,6 +65,15 @@ template <int N> FUSEC_HOST_HELPER void store_vector(float *to, const float *fro
 template <int N> FUSEC_HOST_HELPER void copy_async(float *to, const float *from) {
   static_assert(N == 1 || N == 2 || N == 4);
   copyAsync(to, from, N);
+}
+
+template <int N> FUSEC_HOST_HELPER void copy_bulk(float *to, const float *from, float *mailbox) {
+  static_assert(N % 4 == 0);
+  copyBulk(to, from, N, mailbox);
+}
+
+template <typename Grid> FUSEC_HOST_HELPER bool starts_cold(Grid &, int slot, int ago) {
+  return !keepsSharedMemory() || slot < ago;
 }
 
 template <int K> FUSEC_HOST_HELPER void await_copies() { awaitCopies(K); }

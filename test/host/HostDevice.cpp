@@ -4,6 +4,7 @@
 #include "runtime/cpu/HostCompiler.h"
 #include "test/host/Machine.h"
 
+#include <llvm/ADT/ScopeExit.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/Program.h>
 
@@ -136,6 +137,7 @@ public:
     launch.arch = device.target.arch;
     launch.reverse = device.options.reverse;
     launch.followsSameModule = std::exchange(device.lastLaunched, this) == this;
+    launch.kept = kept;
     poisonNewTemporaries(index, arguments);
     try {
       device.machine.run(launch);
@@ -147,6 +149,14 @@ public:
     for (size_t i = 0; i < arguments.size(); ++i)
       if (!device.allocationOf(arguments[i]).guardsAreIntact())
         fail("kernel '{}' wrote outside '{}'", kernel.name, kernel.arguments[i]);
+  }
+
+  /// A persistent module's phases hand on what they keep in shared memory, as they do on a GPU.
+  void runSteps(const Addresses &addresses, int first, int count) override {
+    if (module.keptFloats > 0)
+      kept.assign(module.target.processors, std::vector<float>(module.keptFloats, NAN));
+    auto forget = llvm::make_scope_exit([&] { kept.clear(); });
+    Executable::runSteps(addresses, first, count);
   }
 
 private:
@@ -195,6 +205,7 @@ private:
   SharedLibrary library;
   std::map<std::string, const Buffer *> buffers;
   std::map<std::string, size_t> firstUser;
+  std::vector<std::vector<float>> kept;
 };
 
 /// Calls a kernel with its arguments from an array.

@@ -55,6 +55,8 @@ void Machine::startCluster(int firstBlock) {
         std::span(threads).subspan(static_cast<size_t>(rank) * kernel.threads, kernel.threads)};
     block.warps.resize((kernel.threads + warpSize - 1) / warpSize);
     block.sharedFloats.assign(floats + 2 * guardFloats, NAN);
+    if (keepsSharedMemory())
+      std::ranges::copy(launch->kept[block.index], &block.sharedFloats[guardFloats]);
     block.sharedHistory.resize(floats);
     block.shared = {"shared memory", reinterpret_cast<char *>(&block.sharedFloats[guardFloats]),
                     floats * sizeof(float), block.sharedHistory.data()};
@@ -91,6 +93,10 @@ void Machine::finishCluster() {
     for (std::span guard : {floats.first(guardFloats), floats.last(guardFloats)})
       if (!std::ranges::all_of(guard, [](float x) { return std::isnan(x); }))
         throw Fault{formatted("block {} wrote outside its shared memory", block.index)};
+    if (keepsSharedMemory()) {
+      std::vector<float> &kept = launch->kept[block.index];
+      std::ranges::copy(floats.subspan(guardFloats, kept.size()), kept.begin());
+    }
     if (launch->kernel->overlapsPrevious &&
         std::ranges::none_of(block.threads, &Thread::awaitedPrevious))
       throw Fault{formatted("block {} never waits for the kernel that it overlaps", block.index)};

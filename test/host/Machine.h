@@ -55,6 +55,8 @@ struct Launch {
   int arch = 0;
   bool reverse = false;
   bool followsSameModule = false; ///< Only then can it overlap the kernel before it.
+  /// For a phase of a persistent kernel: per block, the start of its shared memory.
+  std::span<std::vector<float>> kept;
 };
 
 /// What went wrong in a kernel. `otherSite` is that of the access that this one races with.
@@ -102,7 +104,7 @@ struct Thread {
   Region stack;
   const char *waitsFor = nullptr;
   Site site = nullptr; ///< Of its latest helper call or checked access.
-  bool finished = false, awaitedPrevious = false;
+  bool finished = false, awaitedPrevious = false, beganBulkCopies = false;
   int committedGroups = 0, clusterArrivals = 0, clusterWaits = 0;
   uint64_t awaitedMailboxes = 0; ///< A bit for each id, modulo 64.
   std::vector<Transfer> copies;
@@ -135,6 +137,7 @@ public:
   static constinit thread_local Machine *running;
 
   // Machine.cpp
+  [[nodiscard]] bool keepsSharedMemory() const { return !launch->kept.empty(); }
   void blockBarrier();
   /// Gives this lane's operands to its warp, and returns those of all lanes.
   const Warp::Operands &exchange(const char *operation, std::span<const float> operands);
@@ -151,6 +154,7 @@ public:
   void clusterArrive();
   void clusterWait();
   void send(float *to, float *mailbox, int rank, float value);
+  void copyBulk(float *to, const float *from, int count, float *mailbox);
   void awaitMailbox(float *address);
 
   Thread *thread = nullptr;
@@ -175,6 +179,7 @@ private:
                          const char *otherVerb);
 
   Mailbox &mailboxAt(Block &block, const float *address);
+  void post(Mailbox &box, int rank, float *to, float value);
   void checkMailboxes() const;
 
   const Launch *launch = nullptr;

@@ -41,6 +41,9 @@ const std::map<std::string, std::string> bodies = {
     {"few_messages", "OPEN(65) SEND await_mailbox(s + 64);"},
     {"many_messages", "OPEN(63) SEND await_mailbox(s + 64);"},
     {"unread_mail", "OPEN(64) SEND"},
+    {"bulk", "BULK(begin_bulk_copies();) await_mailbox(s + 64); y[i] = s[t];"},
+    {"early_bulk", "BULK(begin_bulk_copies();) y[i] = s[t]; await_mailbox(s + 64);"},
+    {"unfenced_bulk", "BULK() await_mailbox(s + 64);"},
     {"tf32", "OPERANDS mma_tf32(d, a, b); RESULT"},
     {"bf16", "OPERANDS mma_bf16(d, a, b); RESULT"},
     {"overlap", "float v = x[i]; await_previous_kernel(); y[i] += v;"},
@@ -52,6 +55,8 @@ const std::map<std::string, std::string> bodies = {
 constexpr const char *macros = R"(
 #define OPEN(n) if (t == 0) open_mailbox<n>(s + 64); cluster_arrive(); cluster_wait();
 #define SEND cluster_send(s + t, s + 64, 1 - block_index(), x[i]);
+#define BULK(fence) open_mailbox<64>(s + 64); block_barrier(); \
+  if (t % 32 == 0) { fence copy_bulk<32>(s + t, x + i, s + 64); }
 #define OPERANDS int g = t % 32 / 4, q = t % 4; float a[8], b[4], d[4] = {1, 1, 1, 1}; \
   for (int r = 0; r < 8; r++) a[r] = 1.0625f + 0x1p-12f + (g + r % 2 * 8) + (q + r / 2 * 4); \
   for (int r = 0; r < 4; r++) b[r] = (q + r * 4) - g;
@@ -145,6 +150,12 @@ TEST_P(HostRun, MessagesArriveWhenAwaited) {
   EXPECT_THAT(faultOf("few_messages"), HasSubstr("too few floats"));
   EXPECT_THAT(faultOf("many_messages"), HasSubstr("more than the 63 floats"));
   EXPECT_THAT(faultOf("unread_mail"), HasSubstr("without awaiting its mailbox"));
+}
+
+TEST_P(HostRun, BulkCopiesArriveInAMailbox) {
+  EXPECT_EQ(run("bulk"), table([](int i) { return i; }));
+  EXPECT_THAT(faultOf("early_bulk"), HasSubstr("no barrier between them"));
+  EXPECT_THAT(faultOf("unfenced_bulk"), HasSubstr("before begin_bulk_copies()"));
 }
 
 TEST_P(HostRun, MatrixProductsCutTheirOperands) {

@@ -49,7 +49,7 @@ static void printKernel(const Kernel &kernel, const KernelReport &report,
   }
   printField("from", lines);
   printField("schedule", {report.schedule});
-  for (const char *place : {"recomputed", "register", "shared", "global"}) {
+  for (const char *place : {"recomputed", "register", "shared", "kept", "global"}) {
     std::vector<std::string> values;
     for (const KernelReport::Value &value : report.values)
       if (value.place == place)
