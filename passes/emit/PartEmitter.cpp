@@ -181,11 +181,13 @@ bool PartEmitter::mayReadOutside(int stage, const Point &point, bool inFinish) c
     visit(e, [&](const Expr &part) {
       outside |= part->prim == Prim::Call && findFunction(part->name)->readsStep;
     });
-  for (int axis = 0; axis < static_cast<int>(point.size()); ++axis)
-    for (size_t a = 0; a < tensor.accesses.size() && !outside; ++a)
-      outside = tensor.accesses[a].inFinish == inFinish && tensor.accesses[a].uses(axis) &&
-                !plan(stage).fromRegister[a] &&
-                !isInteger(out.simplified(inRange(stage, point, axis, axis + 1)), 1);
+  // The digest's subscripts will not do: they leave out what is constant while in range.
+  for (size_t a = 0; a < tensor.accesses.size(); ++a)
+    if (tensor.accesses[a].inFinish == inFinish && !plan(stage).fromRegister[a])
+      visit(tensor.accesses[a].load, [&](const Expr &index) {
+        if (int axis = index->prim == Prim::Var ? findAxis(tensor.axes, index->name) : -1; axis >= 0)
+          outside = outside || !isInteger(out.simplified(inRange(stage, point, axis, axis + 1)), 1);
+      });
   return outside;
 }
 
