@@ -110,9 +110,10 @@ Expr PartEmitter::inRange(int tensor, const Point &point, int first, int last) c
 
 Bindings PartEmitter::bind(int stage, const Point &point) const {
   Bindings bindings;
+  // An axis of one element is 0 wherever it is in range, and the schedule has relied on that.
   for (size_t axis = 0; axis < point.size(); ++axis)
-    if (point[axis])
-      bindings[part[stage].axes[axis].name] = bases[stage][axis] + point[axis];
+    if (const Axis &along = part[stage].axes[axis]; point[axis])
+      bindings[along.name] = along.size == 1 ? integer(0) : bases[stage][axis] + point[axis];
   return bindings;
 }
 
@@ -185,7 +186,8 @@ bool PartEmitter::mayReadOutside(int stage, const Point &point, bool inFinish) c
   for (size_t a = 0; a < tensor.accesses.size(); ++a)
     if (tensor.accesses[a].inFinish == inFinish && !plan(stage).fromRegister[a])
       visit(tensor.accesses[a].load, [&](const Expr &index) {
-        if (int axis = index->prim == Prim::Var ? findAxis(tensor.axes, index->name) : -1; axis >= 0)
+        if (int axis = index->prim == Prim::Var ? findAxis(tensor.axes, index->name) : -1;
+            axis >= 0)
           outside = outside || !isInteger(out.simplified(inRange(stage, point, axis, axis + 1)), 1);
       });
   return outside;
