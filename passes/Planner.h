@@ -48,7 +48,8 @@ struct KernelReport {
   int64_t bytesSaved = 0; ///< Global traffic avoided by keeping operators' results on chip.
   std::string cut;        ///< Why it is not a part of the kernel before it; "" for the first.
   double estimatedMicroseconds = 0;
-  int candidates = 1; ///< How many ranks Tuning may choose from.
+  /// How many ranks Tuning may choose from. They are only counted if it names rank 0.
+  int candidates = 1;
   /// With stageClocks: what each of this kernel's clocks ends. Block 0 writes the cycles since
   /// its start to clocks[firstClock + i].
   std::vector<std::string> clockLabels;

@@ -88,10 +88,14 @@ private:
     if (!options.target.cuda)
       return scheduleForCpu(part, options.target);
     auto rank = options.tuning.ranks.find(report.name);
-    bool tuned = rank != options.tuning.ranks.end();
-    std::vector<Schedule> candidates = scheduleForGpu(part, options.target, constraints, tuned);
+    size_t chosen = rank == options.tuning.ranks.end() ? 0 : rank->second;
+    bool counts = rank != options.tuning.ranks.end() && chosen == 0;
+    std::vector<Schedule> candidates =
+        scheduleForGpu(part, options.target, constraints, counts ? SIZE_MAX : chosen + 1);
     report.candidates = std::max(report.candidates, static_cast<int>(candidates.size()));
-    return candidates[tuned ? std::min<size_t>(rank->second, candidates.size() - 1) : 0];
+    Schedule &schedule = candidates[std::min(chosen, candidates.size() - 1)];
+    placeValues(part, options.target, schedule);
+    return std::move(schedule);
   }
 
   std::vector<ScheduledKernel> scheduleKernels(const Fusion &fusion) {

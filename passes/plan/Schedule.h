@@ -121,9 +121,10 @@ struct Constraints {
   std::optional<Partition> preferred;
 };
 
-/// The schedule that the cost model chooses and, with `explore`, others for a tuner to try.
+/// The schedule that the cost model chooses and, if more are `wanted`, others for a tuner to try.
+/// Their order does not depend on that number. Their values are not placed yet.
 std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
-                                     const Constraints &constraints, bool explore);
+                                     const Constraints &constraints, size_t wanted);
 
 Schedule scheduleForCpu(const Part &part, const Target &target);
 

@@ -439,7 +439,7 @@ bool deservesSecondOpinions(const Schedule &schedule, const Target &target) {
 } // namespace
 
 std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
-                                     const Constraints &constraints, bool explore) {
+                                     const Constraints &constraints, size_t wanted) {
   int threads = constraints.threads;
   std::vector<Partition> partitions = findPartitions(part.hood, part.duties, target);
   std::erase_if(partitions, [&](const Partition &partition) {
@@ -450,7 +450,7 @@ std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
   if (constraints.preferred &&
       constraints.preferred->cycles < worstLossToAlign * partitions[0].cycles)
     partitions.insert(partitions.begin(), *constraints.preferred);
-  partitions.resize(std::min<size_t>(partitions.size(), explore ? 5 : 1));
+  partitions.resize(std::min<size_t>(partitions.size(), 5));
   std::vector<Schedule> schedules;
   auto keep = [&](Schedule schedule) {
     if (llvm::none_of(schedules, [&](const Schedule &s) { return s.cycles == schedule.cycles; }))
@@ -466,7 +466,7 @@ std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
     bool first = &partition == partitions.data();
     bool doubtful = first && deservesSecondOpinions(schedule, target);
     keep(std::move(schedule));
-    if (explore || doubtful) {
+    if (schedules.size() < wanted || doubtful) {
       std::vector<std::future<Schedule>> others;
       auto start = [&](int size, std::optional<Team> team) {
         others.push_back(std::async([&, size, team] {
@@ -483,10 +483,10 @@ std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
     }
     if (doubtful)
       std::ranges::stable_sort(schedules, {}, &Schedule::cycles);
+    if (schedules.size() >= wanted)
+      break;
   }
-  schedules.resize(explore ? schedules.size() : 1);
-  for (Schedule &schedule : schedules)
-    placeValues(part, target, schedule);
+  schedules.resize(std::min(schedules.size(), wanted));
   return schedules;
 }
 

@@ -62,8 +62,9 @@ Mismatch runTrial(StepCheck &check, const Trial &trial, uint64_t seed) {
     Dice dice(seed, "ranks");
     for (const TuningChoice &choice : tuningChoices())
       options.tuning.choices[choice.name] = dice.between(0, 1);
-    plan = planKernels(check.program(), options);
-    for (const KernelReport &report : plan.reports)
+    for (const KernelReport &report : planKernels(check.program(), options).reports)
+      options.tuning.ranks[report.name] = 0;
+    for (const KernelReport &report : planKernels(check.program(), options).reports)
       options.tuning.ranks[report.name] = dice.between(0, report.candidates - 1);
     plan = planKernels(check.program(), options);
   }
