@@ -72,7 +72,8 @@ private:
   void improve(std::vector<Trial> trials, double share);
   std::vector<Ranking> screenKernels();
   void chooseSchedules(const std::vector<Ranking> &rankings);
-  void checkWithInterpreter();
+  [[nodiscard]] std::future<std::unique_ptr<StepCheck>> startInterpreter() const;
+  void checkWithInterpreter(StepCheck &check);
 
   Stopwatch watch;
   Device &device;
@@ -304,11 +305,18 @@ void Search::chooseSchedules(const std::vector<Ranking> &rankings) {
   improve(std::move(trials), finalsShare);
 }
 
-void Search::checkWithInterpreter() {
+/// The interpreter takes seconds on one core, so it works while a GPU's schedules are searched.
+std::future<std::unique_ptr<StepCheck>> Search::startInterpreter() const {
   constexpr int64_t quickIterations = 100'000'000;
   if (loopIterations(program) > quickIterations)
-    return;
-  StepCheck check(model, StepKind::Train, options.target.precision);
+    return {};
+  bool spareCore = options.target.cuda && usableHostThreads() > 2;
+  return std::async(spareCore ? std::launch::async : std::launch::deferred, [this] {
+    return std::make_unique<StepCheck>(model, StepKind::Train, options.target.precision);
+  });
+}
+
+void Search::checkWithInterpreter(StepCheck &check) {
   if (Mismatch mismatch = check.compare(device, best.module))
     fail("the fastest schedule, {}, differs from the interpreter: {}",
          describeTuning(result.tuning), *mismatch);
@@ -318,6 +326,7 @@ void Search::checkWithInterpreter() {
 TuningResult Search::run() {
   watch = {}; // Loading the compiler and compiling the untuned plan are due without a search too.
   best = untuned;
+  std::future<std::unique_ptr<StepCheck>> interpreter = startInterpreter();
   result.checkedAgainst = "the untuned plan";
   std::vector<Trial> trials;
   for (const TuningChoice &choice : tuningChoices())
@@ -332,8 +341,8 @@ TuningResult Search::run() {
   bool changed = result.tuning != Tuning();
   result.untunedMicroseconds = median(times[0]);
   result.tunedMicroseconds = median(times[changed ? 1 : 0]);
-  if (changed)
-    checkWithInterpreter();
+  if (changed && interpreter.valid())
+    checkWithInterpreter(*interpreter.get());
   return std::move(result);
 }
 
