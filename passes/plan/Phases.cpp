@@ -108,7 +108,8 @@ int64_t layOutAll(std::vector<ScheduledKernel> &phases, const Target &target, in
 std::optional<Partition> partitionLike(const ScheduledPart &leader, const Part &part,
                                        const Target &target) {
   auto splits = leader.schedule.partition.splits;
-  std::ranges::stable_partition(splits, [](const auto &split) { return !split->cluster; });
+  std::stable_partition(splits.begin(), splits.end(),
+                        [](const auto &split) { return !split->cluster; });
   Partition partition;
   for (const auto &model : splits) {
     std::shared_ptr<Split> split;
