@@ -123,16 +123,36 @@ Oracle::Oracle(StageProgram stages, StepInputs stepInputs, Rounding rounding)
     : program(std::move(stages)), inputs(std::move(stepInputs)), exact(run(program, inputs)),
       rounding(rounding) {}
 
+Values Oracle::roundedWeights(double sign) const {
+  Values weights;
+  for (const Source &source : program.sources) {
+    if (source.role != Role::Parameter || rounding.contraction == 0)
+      continue;
+    uint64_t salt = Random(draws, source.name).next();
+    for (double &value : weights[source.name] = inputs.sources.at(source.name))
+      value *= 1 + sign * rounding.contraction / 2 * noiseFor(value, salt);
+  }
+  return weights;
+}
+
 void Oracle::runWithNoise(double sign) {
-  Values values = inputs.sources;
+  Values values = inputs.sources, weights = roundedWeights(sign);
   for (const Stage &stage : program.stages) {
     const std::vector<double> &truth = exact.at(stage.name);
+    bool multiplies = stage.combiner == Combiner::Sum && stage.body->prim == Prim::Mul;
+    auto swapWeights = [&] {
+      for (auto &[name, rounded] : weights)
+        if (multiplies)
+          rounded.swap(values.at(name));
+    };
+    swapWeights();
     std::vector<double> noisy = interpretStage(program, stage, values, inputs.feed());
+    swapWeights();
     // The error of a sum grows with its length, and is there even where its terms cancel.
     double ofSum = 0;
     if (stage.combiner == Combiner::Sum)
       ofSum = rounding.arithmetic * std::sqrt(elementCount(stage.reduction)) / 8 +
-              (stage.body->prim == Prim::Mul ? rounding.contraction : 0);
+              (multiplies ? rounding.contraction : 0);
     double floor = ofSum * rootMeanSquare(truth);
     uint64_t salt = Random(draws, stage.name).next();
     for (size_t i = 0; i < noisy.size(); ++i) {

@@ -63,6 +63,8 @@ public:
   const Values exact;
 
 private:
+  /// A weight is rounded alike in all of its products, so no mean of them averages that away.
+  [[nodiscard]] Values roundedWeights(double sign) const;
   void runWithNoise(double sign);
 
   Rounding rounding;
