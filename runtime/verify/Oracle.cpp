@@ -125,8 +125,10 @@ Oracle::Oracle(StageProgram stages, StepInputs stepInputs, Rounding rounding)
 
 Values Oracle::roundedWeights(double sign) const {
   Values weights;
+  if (rounding.contraction == 0)
+    return weights;
   for (const Source &source : program.sources) {
-    if (source.role != Role::Parameter || rounding.contraction == 0)
+    if (source.role != Role::Parameter)
       continue;
     uint64_t salt = Random(draws, source.name).next();
     for (double &value : weights[source.name] = inputs.sources.at(source.name))
@@ -141,8 +143,8 @@ void Oracle::runWithNoise(double sign) {
     const std::vector<double> &truth = exact.at(stage.name);
     bool multiplies = stage.combiner == Combiner::Sum && stage.body->prim == Prim::Mul;
     auto swapWeights = [&] {
-      for (auto &[name, rounded] : weights)
-        if (multiplies)
+      if (multiplies)
+        for (auto &[name, rounded] : weights)
           rounded.swap(values.at(name));
     };
     swapWeights();
