@@ -5,7 +5,7 @@ foreach(path ${FILES})
   file(RELATIVE_PATH name ${ROOT} ${path})
   string(APPEND entries "{\"${name}\", R\"embedded(${content})embedded\"},\n")
 endforeach()
-file(WRITE ${OUTPUT} "#include \"ir/Embedded.h\"
+file(WRITE ${OUTPUT} "#include \"ir/support/Embedded.h\"
 std::span<const fusec::EmbeddedFile> fusec::embeddedFiles() {
 static constexpr EmbeddedFile files[] = {\n${entries}};
 return files;

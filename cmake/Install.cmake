@@ -11,7 +11,7 @@ file(GLOB_RECURSE rules CONFIGURE_DEPENDS passes/*.rules)
 install(TARGETS fusec fusec-opt COMPONENT tools)
 install(DIRECTORY models DESTINATION ${shared} COMPONENT tools)
 install(FILES ${rules} DESTINATION ${shared}/rules COMPONENT tools)
-install(FILES ir/builtins.cnn DESTINATION ${shared} COMPONENT tools)
+install(FILES ir/library/builtins.cnn DESTINATION ${shared} COMPONENT tools)
 install(DIRECTORY docs TYPE DOC COMPONENT tools)
 install(FILES README.md TYPE DOC COMPONENT tools OPTIONAL)
 
@@ -23,11 +23,14 @@ foreach(layer ${layers})
 endforeach()
 install(DIRECTORY ${layers} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/fusec COMPONENT library
         FILES_MATCHING PATTERN *.h PATTERN prelude EXCLUDE PATTERN rules EXCLUDE)
+include(cmake/MovedHeaders.cmake)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/moved/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/fusec
+        COMPONENT library)
 install(EXPORT fusec NAMESPACE fusec:: FILE fusecTargets.cmake DESTINATION ${package}
         COMPONENT library)
 configure_file(cmake/fusecConfig.cmake.in package/fusecConfig.cmake @ONLY)
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/package/fusecConfigVersion.cmake
-                                 COMPATIBILITY SameMinorVersion)
+                                 COMPATIBILITY SameMajorVersion)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${package} COMPONENT library)
 
 set(CPACK_GENERATOR TGZ)

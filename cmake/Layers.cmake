@@ -27,7 +27,7 @@ function(fusec_unite_sources)
   endforeach()
 endfunction()
 
-# Compiles text files into a target, for embeddedFile() in ir/Embedded.h.
+# Compiles text files into a target, for embeddedFile() in ir/support/Embedded.h.
 function(fusec_embed target)
   set(output ${CMAKE_CURRENT_BINARY_DIR}/EmbeddedFiles.cpp)
   add_custom_command(

@@ -1,7 +1,7 @@
 // C++ identifiers for the names in a kernel.
 #pragma once
 
-#include "ir/Kernel.h"
+#include "ir/kernel/Kernel.h"
 
 #include <set>
 

@@ -1,6 +1,6 @@
 #include "codegen/Persistent.h"
 
-#include "ir/Feed.h"
+#include "ir/support/Feed.h"
 
 #include <llvm/ADT/STLExtras.h>
 

@@ -2,7 +2,7 @@
 // it.
 #pragma once
 
-#include "ir/Kernel.h"
+#include "ir/kernel/Kernel.h"
 
 namespace fusec {
 

@@ -3,9 +3,9 @@
 #include "codegen/Names.h"
 #include "codegen/Persistent.h"
 #include "codegen/VectorLoop.h"
-#include "ir/Embedded.h"
-#include "ir/Feed.h"
-#include "ir/Index.h"
+#include "ir/support/Embedded.h"
+#include "ir/support/Feed.h"
+#include "ir/support/Index.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
@@ -364,7 +364,7 @@ std::string printSource(const Module &module) {
   if (target.cuda)
     text += std::string(embeddedFile("codegen/prelude/cuda_hardware.inc")) + "\n";
   text += embeddedFile(target.cuda ? "codegen/prelude/cuda.inc" : "codegen/prelude/cpu.inc");
-  std::string_view feed = embeddedFile("ir/Feed.h");
+  std::string_view feed = embeddedFile("ir/support/Feed.h");
   text += "\n" + std::string(feed.substr(feed.find("namespace fusec")));
   if (module.persistent)
     text += "\n" + std::string(embeddedFile("codegen/prelude/cuda_persistent.inc"));

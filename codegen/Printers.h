@@ -1,7 +1,7 @@
 // Source text for a module. The printers decide nothing.
 #pragma once
 
-#include "ir/Kernel.h"
+#include "ir/kernel/Kernel.h"
 
 namespace fusec {
 

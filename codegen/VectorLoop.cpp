@@ -1,6 +1,6 @@
 #include "codegen/VectorLoop.h"
 
-#include "ir/Index.h"
+#include "ir/support/Index.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>

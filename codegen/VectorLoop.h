@@ -2,7 +2,7 @@
 // short rows, and keep tiles of sums in memory, so this is not left to them.
 #pragma once
 
-#include "ir/Kernel.h"
+#include "ir/kernel/Kernel.h"
 
 #include <llvm/ADT/StringRef.h>
 

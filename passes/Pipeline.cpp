@@ -1,6 +1,6 @@
 #include "passes/Pipeline.h"
 
-#include "ir/Model.h"
+#include "ir/language/Model.h"
 #include "passes/step/Lowering.h"
 #include "passes/step/Passes.h"
 

@@ -1,8 +1,8 @@
 // From a model's graph to the stages of one step.
 #pragma once
 
-#include "ir/Graph.h"
-#include "ir/Stage.h"
+#include "ir/graph/Graph.h"
+#include "ir/stage/Stage.h"
 
 #include <functional>
 #include <span>

@@ -1,9 +1,9 @@
 #include "passes/Planner.h"
 
-#include "passes/emit/Assemble.h"
-#include "passes/plan/Anchors.h"
-#include "passes/plan/Estimate.h"
-#include "passes/plan/Prepare.h"
+#include "passes/cost/Estimate.h"
+#include "passes/fuse/Anchors.h"
+#include "passes/fuse/Prepare.h"
+#include "passes/lower/Assemble.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/Sequence.h>

@@ -1,8 +1,8 @@
 // From stages to kernels: fusion, scheduling and memory planning.
 #pragma once
 
-#include "ir/Kernel.h"
-#include "ir/Stage.h"
+#include "ir/kernel/Kernel.h"
+#include "ir/stage/Stage.h"
 
 namespace fusec {
 

@@ -1,7 +1,7 @@
 // Rule files, and the engine that applies them to a graph whose definitions are not expanded yet.
 #pragma once
 
-#include "ir/Graph.h"
+#include "ir/graph/Graph.h"
 
 #include <optional>
 

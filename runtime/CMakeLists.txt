@@ -19,4 +19,5 @@ target_compile_definitions(
                                $<$<BOOL:${FUSEC_HAS_CUPTI}>:FUSEC_HAS_CUPTI>)
 target_link_libraries(fusec_runtime PRIVATE $<BUILD_INTERFACE:fusec_cuda_headers>)
 set_source_files_properties(
-  cuda/Libraries.cpp PROPERTIES COMPILE_DEFINITIONS FUSEC_CUDA_BUILD_ROOT="${FUSEC_CUDA_ROOT}")
+  device/cuda/Libraries.cpp PROPERTIES COMPILE_DEFINITIONS
+                                       FUSEC_CUDA_BUILD_ROOT="${FUSEC_CUDA_ROOT}")

@@ -48,7 +48,7 @@ def flags_by_source() -> dict[Path, Flags]:
             for source in includes(file) if file.parent.name == "Unity" else [file]:
                 flags[source.resolve()] = tuple(words[1 : words.index("-o")])
     for name in ("test/fuzz", "test/install"):
-        flags |= dict.fromkeys((ROOT / name).glob("*.cpp"), flags[ROOT / "ir/Expr.cpp"])
+        flags |= dict.fromkeys((ROOT / name).glob("*.cpp"), flags[ROOT / "ir/support/Expr.cpp"])
     command = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "*.cpp"]
     own = [ROOT / name for name in subprocess.check_output(command, cwd=ROOT, text=True).split()]
     if unbuilt := [str(file.relative_to(ROOT)) for file in own if file not in flags]:

@@ -2,7 +2,7 @@
 #include "codegen/Printers.h"
 #include "codegen/export/Export.h"
 #include "codegen/export/Parts.h"
-#include "ir/Embedded.h"
+#include "ir/support/Embedded.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
@@ -112,7 +112,7 @@ std::map<std::string, std::string> printCudaLibrary(const Graph &model, Module t
   files["predict.cu"] = printStep(std::move(predict), "predict", layout);
   values["MEMORY"] = std::to_string(layout.size);
 
-  llvm::StringRef feed = embeddedFile("ir/Feed.h");
+  llvm::StringRef feed = embeddedFile("ir/support/Feed.h");
   size_t start = feed.find("struct Feed {");
   values["FEED"] = feed.slice(start, feed.find("};", start) + 2).str();
   for (const char *name : {"model.h", "model.cu", "example.c", "Makefile"})

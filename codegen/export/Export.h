@@ -1,7 +1,7 @@
 // A model as source code for other tools. Each function takes a parsed model, after its rules.
 #pragma once
 
-#include "ir/Graph.h"
+#include "ir/graph/Graph.h"
 #include "passes/Planner.h"
 
 namespace fusec::exports {

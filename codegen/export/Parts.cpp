@@ -1,9 +1,9 @@
 #include "codegen/export/Parts.h"
 
-#include "ir/Embedded.h"
-#include "ir/GraphBuilder.h"
-#include "ir/Model.h"
-#include "ir/Ops.h"
+#include "ir/graph/GraphBuilder.h"
+#include "ir/graph/Ops.h"
+#include "ir/language/Model.h"
+#include "ir/support/Embedded.h"
 
 #include <llvm/ADT/StringExtras.h>
 

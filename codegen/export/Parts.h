@@ -1,7 +1,7 @@
 // What the exporters share: operators cut out of a model, Python's names, and templates.
 #pragma once
 
-#include "ir/Graph.h"
+#include "ir/graph/Graph.h"
 
 #include <llvm/ADT/ArrayRef.h>
 

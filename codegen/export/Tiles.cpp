@@ -1,6 +1,6 @@
 #include "codegen/export/Tiles.h"
 
-#include "ir/Ops.h"
+#include "ir/graph/Ops.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringRef.h>

@@ -2,7 +2,7 @@
 // some axes and holds the rest as a tile. Elementwise stages are recomputed wherever they are read.
 #pragma once
 
-#include "ir/Stage.h"
+#include "ir/stage/Stage.h"
 
 namespace fusec::exports {
 

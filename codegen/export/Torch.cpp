@@ -2,8 +2,8 @@
 #include "codegen/export/Export.h"
 #include "codegen/export/Parts.h"
 #include "codegen/export/TorchExpr.h"
-#include "ir/Library.h"
-#include "ir/Ops.h"
+#include "ir/graph/Ops.h"
+#include "ir/language/Library.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>

@@ -1,7 +1,7 @@
 #include "codegen/export/TorchExpr.h"
 
 #include "codegen/export/Parts.h"
-#include "ir/Ops.h"
+#include "ir/graph/Ops.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>

@@ -1,7 +1,7 @@
 // The primitives of a graph as PyTorch expressions.
 #pragma once
 
-#include "ir/Graph.h"
+#include "ir/graph/Graph.h"
 
 namespace fusec::exports {
 

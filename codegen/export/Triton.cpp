@@ -2,9 +2,9 @@
 #include "codegen/export/Export.h"
 #include "codegen/export/Parts.h"
 #include "codegen/export/Tiles.h"
-#include "ir/GraphBuilder.h"
-#include "ir/Library.h"
-#include "ir/Ops.h"
+#include "ir/graph/GraphBuilder.h"
+#include "ir/graph/Ops.h"
+#include "ir/language/Library.h"
 #include "passes/step/Passes.h"
 
 #include <llvm/ADT/STLExtras.h>

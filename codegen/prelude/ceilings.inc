@@ -1,4 +1,4 @@
-// The kernels of runtime/Ceilings.cpp, which defines their constants. Each result is stored, so
+// The kernels of runtime/train/Ceilings.cpp, which defines their constants. Each result is stored, so
 // that no work can be left out.
 #if CUDA
 

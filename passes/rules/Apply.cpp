@@ -1,6 +1,6 @@
 // The order in which rules are applied, and the report of what they did.
-#include "ir/Limits.h"
-#include "ir/Model.h"
+#include "ir/language/Model.h"
+#include "ir/support/Limits.h"
 #include "passes/rules/Match.h"
 
 #include <llvm/ADT/IntEqClasses.h>

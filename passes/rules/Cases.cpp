@@ -1,6 +1,6 @@
 // Small graphs that a rule's pattern matches, drawn at random, for checking the rule on its own.
-#include "ir/Model.h"
-#include "ir/Ops.h"
+#include "ir/graph/Ops.h"
+#include "ir/language/Model.h"
 #include "passes/rules/Match.h"
 
 #include <llvm/ADT/STLExtras.h>

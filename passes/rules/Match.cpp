@@ -1,6 +1,6 @@
 #include "passes/rules/Match.h"
 
-#include "ir/Ops.h"
+#include "ir/graph/Ops.h"
 
 #include <llvm/ADT/STLExtras.h>
 

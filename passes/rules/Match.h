@@ -1,7 +1,7 @@
 // Finding the places where a rule applies, and putting its replacement there.
 #pragma once
 
-#include "ir/Evaluator.h"
+#include "ir/language/Evaluator.h"
 #include "passes/Rules.h"
 
 namespace fusec {

@@ -1,7 +1,7 @@
 // Reads rule files, and checks what can be checked without a model.
-#include "ir/Embedded.h"
-#include "ir/Limits.h"
-#include "ir/Model.h"
+#include "ir/language/Model.h"
+#include "ir/support/Embedded.h"
+#include "ir/support/Limits.h"
 #include "passes/rules/Match.h"
 
 #include <llvm/ADT/STLExtras.h>

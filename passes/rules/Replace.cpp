@@ -1,5 +1,5 @@
 // Decides which matched operator each call of a replacement stands for, and builds the new graph.
-#include "ir/Ops.h"
+#include "ir/graph/Ops.h"
 #include "passes/rules/Match.h"
 
 #include <llvm/ADT/STLExtras.h>

@@ -1,6 +1,6 @@
 #include "passes/step/Builder.h"
 
-#include "ir/Ops.h"
+#include "ir/graph/Ops.h"
 
 #include <llvm/ADT/StringSet.h>
 

@@ -1,7 +1,7 @@
 // Writing graph passes as arithmetic: `x * rsqrt(v + eps)` adds the nodes that are not there yet.
 #pragma once
 
-#include "ir/GraphBuilder.h"
+#include "ir/graph/GraphBuilder.h"
 
 #include <llvm/ADT/STLFunctionalExtras.h>
 

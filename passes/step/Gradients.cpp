@@ -1,6 +1,6 @@
 // Reverse-mode differentiation. A gradient may lack axes of its value: it is then the same all
 // along them. The gradients of the padding samples of a last, smaller batch are always zero.
-#include "ir/Ops.h"
+#include "ir/graph/Ops.h"
 #include "passes/step/Builder.h"
 #include "passes/step/Passes.h"
 

@@ -1,7 +1,7 @@
 #include "passes/step/Lowering.h"
 
-#include "ir/Feed.h"
-#include "ir/Ops.h"
+#include "ir/graph/Ops.h"
+#include "ir/support/Feed.h"
 #include "passes/step/Builder.h"
 #include "passes/step/Passes.h"
 

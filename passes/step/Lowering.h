@@ -2,8 +2,8 @@
 // LowerLayers.cpp those that move data: the input, contractions and pooling.
 #pragma once
 
-#include "ir/Graph.h"
-#include "ir/Stage.h"
+#include "ir/graph/Graph.h"
+#include "ir/stage/Stage.h"
 
 #include <llvm/ADT/StringMap.h>
 

@@ -1,5 +1,5 @@
 // The optimizers, as ordinary elementwise operators in each parameter's own shape.
-#include "ir/Feed.h"
+#include "ir/support/Feed.h"
 #include "passes/step/Builder.h"
 #include "passes/step/Passes.h"
 

@@ -18,7 +18,7 @@ void addOptimizer(Graph &graph, StepKind kind);
 void removeDeadStages(StageProgram &program, StepKind kind);
 void markBoundaries(StageProgram &program, StepKind kind);
 
-/// The streams of uniform() in ir/Feed.h. Each dropout has its own, from the last one up.
+/// The streams of uniform() in ir/support/Feed.h. Each dropout has its own, from the last one up.
 enum RandomStream { shiftDownStream, shiftRightStream, flipStream, firstDropoutStream };
 
 } // namespace fusec::step

@@ -1,5 +1,5 @@
 // The passes that take means and variances apart, before and after the gradients are derived.
-#include "ir/Ops.h"
+#include "ir/graph/Ops.h"
 #include "passes/step/Builder.h"
 #include "passes/step/Passes.h"
 

@@ -1,5 +1,5 @@
 #include "python/native/Bindings.h"
-#include "runtime/Device.h"
+#include "runtime/device/Device.h"
 
 #include <cstdio>
 

@@ -1,7 +1,7 @@
 // Single operators on another framework's tensors, which arrive through DLPack.
-#include "ir/Model.h"
+#include "ir/language/Model.h"
 #include "python/native/Bindings.h"
-#include "runtime/OperatorKernels.h"
+#include "runtime/train/OperatorKernels.h"
 
 #include <nanobind/stl/set.h>
 

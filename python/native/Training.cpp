@@ -1,10 +1,10 @@
 // Whole models: parsing, data, training and classifying. Arrays are copied in and out.
-#include "ir/Model.h"
-#include "ir/Recipe.h"
+#include "ir/language/Model.h"
+#include "ir/language/Recipe.h"
 #include "passes/Rules.h"
 #include "python/native/Bindings.h"
-#include "runtime/Trainer.h"
-#include "runtime/Verify.h"
+#include "runtime/train/Trainer.h"
+#include "runtime/verify/Verify.h"
 
 #include <llvm/ADT/STLExtras.h>
 

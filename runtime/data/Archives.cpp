@@ -1,5 +1,5 @@
 // Zip (and so .npz) and tar archives, as lists of files.
-#include "ir/Error.h"
+#include "ir/support/Error.h"
 #include "runtime/data/Source.h"
 
 #include <llvm/ADT/StringRef.h>

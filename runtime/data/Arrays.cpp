@@ -1,8 +1,8 @@
 // The binary formats: IDX, NumPy's .npy and CIFAR's batches.
-#include "ir/Error.h"
-#include "runtime/Elements.h"
+#include "ir/support/Error.h"
 #include "runtime/data/Pixels.h"
 #include "runtime/data/Readers.h"
+#include "runtime/files/Elements.h"
 
 #include <llvm/ADT/StringExtras.h>
 

@@ -1,8 +1,8 @@
 // libpng and libjpeg report errors by longjmp, so the functions that call setjmp own no objects.
 #include "runtime/data/Bitmap.h"
 
-#include "ir/Error.h"
-#include "runtime/Elements.h"
+#include "ir/support/Error.h"
+#include "runtime/files/Elements.h"
 
 #include <png.h>
 // jpeglib.h needs the declarations that png.h has included, and jerror.h needs jpeglib.h.

@@ -1,9 +1,9 @@
 #include "runtime/data/Collection.h"
 
-#include "ir/Error.h"
-#include "runtime/Files.h"
+#include "ir/support/Error.h"
 #include "runtime/data/Pixels.h"
 #include "runtime/data/Rows.h"
+#include "runtime/files/Files.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>

@@ -1,5 +1,5 @@
 // Chooses the splits, and checks their labels against the model.
-#include "ir/Error.h"
+#include "ir/support/Error.h"
 #include "runtime/data/Collection.h"
 
 #include <llvm/ADT/STLExtras.h>

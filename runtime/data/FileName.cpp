@@ -1,7 +1,7 @@
 #include "runtime/data/FileName.h"
 
-#include "ir/Error.h"
-#include "runtime/Fetch.h"
+#include "ir/support/Error.h"
+#include "runtime/data/Fetch.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>

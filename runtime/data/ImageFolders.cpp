@@ -1,5 +1,5 @@
 // Finds splits and classes in the folders that image files lie in.
-#include "ir/Error.h"
+#include "ir/support/Error.h"
 #include "runtime/data/Collection.h"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 // Fits decoded images to the model's input, and keeps account of what that took.
-#include "ir/Error.h"
+#include "ir/support/Error.h"
 #include "runtime/data/Bitmap.h"
 #include "runtime/data/Readers.h"
 

@@ -1,6 +1,6 @@
 #include "runtime/data/Pixels.h"
 
-#include "ir/Error.h"
+#include "ir/support/Error.h"
 #include "runtime/data/Readers.h"
 
 #include <algorithm>

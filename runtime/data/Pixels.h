@@ -1,7 +1,7 @@
 // From numbers on any usual scale to the pixels of Samples.
 #pragma once
 
-#include "runtime/Dataset.h"
+#include "runtime/data/Dataset.h"
 
 #include <functional>
 #include <limits>

@@ -1,7 +1,7 @@
 // The readers of single files. Labels that are text come back as indices into Samples::classNames.
 #pragma once
 
-#include "runtime/Dataset.h"
+#include "runtime/data/Dataset.h"
 #include "runtime/data/FileName.h"
 #include "runtime/data/Source.h"
 

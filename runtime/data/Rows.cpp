@@ -1,6 +1,6 @@
 #include "runtime/data/Rows.h"
 
-#include "ir/Error.h"
+#include "ir/support/Error.h"
 
 #include <llvm/ADT/ArrayRef.h>
 #include <llvm/Support/ConvertUTF.h>

@@ -1,10 +1,10 @@
 #include "runtime/data/Source.h"
 
-#include "ir/Error.h"
-#include "runtime/Elements.h"
-#include "runtime/Files.h"
+#include "ir/support/Error.h"
 #include "runtime/data/FileName.h"
 #include "runtime/data/Readers.h"
+#include "runtime/files/Elements.h"
+#include "runtime/files/Files.h"
 
 #include <llvm/ADT/StringRef.h>
 #include <zlib.h>

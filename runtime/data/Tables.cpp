@@ -1,5 +1,5 @@
 // CSV: one image per row, as Kaggle, pandas, NumPy and spreadsheets write it.
-#include "ir/Error.h"
+#include "ir/support/Error.h"
 #include "runtime/data/Pixels.h"
 #include "runtime/data/Readers.h"
 #include "runtime/data/Rows.h"

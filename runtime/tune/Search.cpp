@@ -1,9 +1,9 @@
 // The search: first the choices for the whole plan, then the schedule of each kernel.
 #include "codegen/Printers.h"
-#include "runtime/Parallel.h"
-#include "runtime/Timing.h"
-#include "runtime/Tuner.h"
+#include "runtime/device/Parallel.h"
+#include "runtime/device/Timing.h"
 #include "runtime/tune/Referee.h"
+#include "runtime/tune/Tuner.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>

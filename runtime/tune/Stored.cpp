@@ -1,7 +1,7 @@
 // A tuning as words and as a file.
 #include "codegen/Printers.h"
-#include "runtime/Files.h"
-#include "runtime/Tuner.h"
+#include "runtime/files/Files.h"
+#include "runtime/tune/Tuner.h"
 
 #include <llvm/ADT/StringExtras.h>
 

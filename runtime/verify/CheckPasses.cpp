@@ -1,5 +1,5 @@
 // The checks of a model that need no device: its gradients and its optional passes.
-#include "runtime/Random.h"
+#include "runtime/train/Random.h"
 #include "runtime/verify/Oracle.h"
 
 #include <algorithm>

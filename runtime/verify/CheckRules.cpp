@@ -1,6 +1,6 @@
 // Whether a `rewrite` keeps its claim to compute the same function.
-#include "ir/GraphBuilder.h"
-#include "runtime/Random.h"
+#include "ir/graph/GraphBuilder.h"
+#include "runtime/train/Random.h"
 #include "runtime/verify/Oracle.h"
 
 #include <algorithm>

@@ -1,8 +1,8 @@
 #include "runtime/verify/Oracle.h"
 
-#include "ir/GraphBuilder.h"
-#include "runtime/Compile.h"
-#include "runtime/Random.h"
+#include "ir/graph/GraphBuilder.h"
+#include "runtime/train/Compile.h"
+#include "runtime/train/Random.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,9 +1,9 @@
 // What a step should give, and how far from that a correct computation may be.
 #pragma once
 
-#include "ir/Interpreter.h"
-#include "runtime/LoadedStep.h"
-#include "runtime/Verify.h"
+#include "ir/stage/Interpreter.h"
+#include "runtime/train/LoadedStep.h"
+#include "runtime/verify/Verify.h"
 
 namespace fusec {
 

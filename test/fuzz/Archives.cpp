@@ -1,5 +1,5 @@
 // Zip and tar archives, and the search for a data set in them.
-#include "runtime/Files.h"
+#include "runtime/files/Files.h"
 #include "test/fuzz/DataFuzzing.h"
 
 #include <fstream>

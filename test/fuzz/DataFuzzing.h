@@ -1,7 +1,7 @@
 // What the fuzzers of data files share.
 #pragma once
 
-#include "ir/Error.h"
+#include "ir/support/Error.h"
 #include "runtime/data/Readers.h"
 
 #include <cstdlib>

@@ -1,5 +1,5 @@
 // The text of kernels.
-#include "ir/Kernel.h"
+#include "ir/kernel/Kernel.h"
 #include "test/fuzz/TextFuzzing.h"
 
 using namespace fusec;

@@ -1,6 +1,6 @@
 // Saved weights. Whatever is read must survive being written and read again.
-#include "runtime/Safetensors.h"
-#include "ir/Error.h"
+#include "runtime/files/Safetensors.h"
+#include "ir/support/Error.h"
 
 #include <cstdlib>
 

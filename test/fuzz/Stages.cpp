@@ -1,5 +1,5 @@
 // The text of stages.
-#include "ir/Stage.h"
+#include "ir/stage/Stage.h"
 #include "test/fuzz/TextFuzzing.h"
 
 using namespace fusec;

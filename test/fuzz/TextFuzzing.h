@@ -1,7 +1,7 @@
 // What the fuzzers of models, rules and the IR share.
 #pragma once
 
-#include "ir/Model.h"
+#include "ir/language/Model.h"
 
 #include <cstdio>
 #include <cstdlib>

@@ -1,7 +1,7 @@
 #include "test/host/HostDevice.h"
 
-#include "runtime/Files.h"
-#include "runtime/cpu/HostCompiler.h"
+#include "runtime/device/cpu/HostCompiler.h"
+#include "runtime/files/Files.h"
 #include "test/host/Machine.h"
 
 #include <llvm/ADT/ScopeExit.h>

@@ -1,7 +1,7 @@
 // Runs emitted CUDA on the host, so that a wrong kernel is caught where there is no GPU.
 #pragma once
 
-#include "runtime/Device.h"
+#include "runtime/device/Device.h"
 
 namespace fusec {
 

@@ -1,8 +1,8 @@
 // A GPU played on the host, one cluster at a time, with a fiber for each thread.
 #pragma once
 
-#include "ir/Feed.h"
-#include "ir/Kernel.h"
+#include "ir/kernel/Kernel.h"
+#include "ir/support/Feed.h"
 #include "test/host/Fiber.h"
 
 #include <array>

@@ -1,6 +1,6 @@
 // usage: consumer MODEL DATA
-#include "ir/Model.h"
-#include "runtime/Compile.h"
+#include "ir/language/Model.h"
+#include "runtime/train/Compile.h"
 
 #include <cstdio>
 

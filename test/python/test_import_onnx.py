@@ -126,7 +126,7 @@ def as_classifier(case, is_elementwise):
 
 
 def test_node_tests(exported, root, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(root / "tools/onnx-scripts")
+    monkeypatch.syspath_prepend(root / "python/onnx-scripts")
     import from_onnx
     import weight_files
 

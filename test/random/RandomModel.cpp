@@ -1,6 +1,6 @@
 #include "test/random/RandomModel.h"
 
-#include "ir/Format.h"
+#include "ir/support/Format.h"
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // Seeded random models, to compare the back ends with the interpreter.
 #pragma once
 
-#include "runtime/Random.h"
+#include "runtime/train/Random.h"
 
 #include <string>
 #include <vector>

@@ -1,6 +1,6 @@
 #include "test/random/Trials.h"
 
-#include "ir/Model.h"
+#include "ir/language/Model.h"
 #include "test/host/HostDevice.h"
 
 namespace fusec {

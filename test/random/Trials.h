@@ -1,7 +1,7 @@
 // The ways in which a random model is compiled and compared with the interpreter.
 #pragma once
 
-#include "runtime/Verify.h"
+#include "runtime/verify/Verify.h"
 #include "test/random/RandomModel.h"
 
 namespace fusec {

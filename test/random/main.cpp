@@ -1,5 +1,5 @@
 // fusec-random: compares random models on the back ends with the interpreter.
-#include "runtime/Host.h"
+#include "runtime/device/Host.h"
 #include "test/random/Trials.h"
 
 #include <llvm/Support/CommandLine.h>

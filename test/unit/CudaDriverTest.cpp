@@ -1,9 +1,9 @@
 // The CUDA device against a mock driver, which runs what is queued only when the host waits.
 #ifdef FUSEC_HAS_CUDA
 #include "codegen/Persistent.h"
-#include "runtime/LoadedStep.h"
-#include "runtime/cuda/Cuda.h"
-#include "runtime/cuda/Driver.h"
+#include "runtime/device/cuda/Cuda.h"
+#include "runtime/device/cuda/Driver.h"
+#include "runtime/train/LoadedStep.h"
 
 #include <gmock/gmock.h>
 

@@ -1,9 +1,9 @@
 // A tiny synthetic data set, and writers for the formats that it can be saved in.
 #pragma once
 
-#include "ir/Error.h"
-#include "runtime/Dataset.h"
-#include "runtime/Files.h"
+#include "ir/support/Error.h"
+#include "runtime/data/Dataset.h"
+#include "runtime/files/Files.h"
 
 #include <gmock/gmock.h>
 #include <png.h>

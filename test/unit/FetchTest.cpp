@@ -1,4 +1,4 @@
-#include "runtime/Fetch.h"
+#include "runtime/data/Fetch.h"
 
 #include "test/unit/DataFiles.h"
 

@@ -1,6 +1,6 @@
 // Atomic files, safetensors and the cache.
-#include "runtime/Cache.h"
-#include "runtime/Safetensors.h"
+#include "runtime/device/Cache.h"
+#include "runtime/files/Safetensors.h"
 #include "test/unit/DataFiles.h"
 
 #include <csignal>

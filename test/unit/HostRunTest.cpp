@@ -1,6 +1,6 @@
 // The host run of CUDA must give what the hardware gives, and must catch each kind of fault.
-#include "ir/Embedded.h"
-#include "runtime/LoadedStep.h"
+#include "ir/support/Embedded.h"
+#include "runtime/train/LoadedStep.h"
 #include "test/host/HostDevice.h"
 
 #include <gmock/gmock.h>
@@ -70,7 +70,7 @@ protected:
     Module module{Target::typicalCuda(90),
                   {{"x", floats, Role::Argument}, {"y", floats, Role::Result}}};
     std::string source = std::string(embeddedFile("codegen/prelude/cuda_hardware.inc")) +
-                         std::string(embeddedFile("ir/Feed.h")) + macros;
+                         std::string(embeddedFile("ir/support/Feed.h")) + macros;
     for (const auto &[kernel, body] : bodies) {
       module.kernels.push_back({.name = kernel,
                                 .arguments = {"x", "y"},

@@ -1,7 +1,7 @@
 // What lit cannot write down: encodings, generated inputs at the limits, and the C++ interfaces.
-#include "ir/Model.h"
+#include "ir/language/Model.h"
 
-#include "ir/Limits.h"
+#include "ir/support/Limits.h"
 #include "passes/Rules.h"
 
 #include <gmock/gmock.h>

@@ -1,8 +1,8 @@
 // What must hold for whole models: their CUDA compiles, and the compiler's time is linear in them.
 #include "codegen/Printers.h"
-#include "ir/Model.h"
-#include "runtime/Compile.h"
-#include "runtime/cuda/Cuda.h"
+#include "ir/language/Model.h"
+#include "runtime/device/cuda/Cuda.h"
+#include "runtime/train/Compile.h"
 
 #include <gtest/gtest.h>
 

@@ -1,9 +1,9 @@
 // Inputs on which fused kernels are known to go wrong, on every back end and at each fusion level.
-#include "ir/Interpreter.h"
-#include "ir/Model.h"
-#include "runtime/Compile.h"
-#include "runtime/Random.h"
-#include "runtime/Weights.h"
+#include "ir/language/Model.h"
+#include "ir/stage/Interpreter.h"
+#include "runtime/train/Compile.h"
+#include "runtime/train/Random.h"
+#include "runtime/train/Weights.h"
 #include "test/host/HostDevice.h"
 
 #include <gmock/gmock.h>

@@ -1,8 +1,8 @@
 // An operator's two halves on a caller's buffers. test/python checks their values against PyTorch.
-#include "runtime/OperatorKernels.h"
+#include "runtime/train/OperatorKernels.h"
 
-#include "ir/Model.h"
-#include "runtime/Random.h"
+#include "ir/language/Model.h"
+#include "runtime/train/Random.h"
 #include "test/host/HostDevice.h"
 
 #include <gmock/gmock.h>

@@ -1,12 +1,12 @@
 // One kernel for many steps: it compiles, and it equals its phases launched one by one.
 #include "codegen/Persistent.h"
 #include "codegen/Printers.h"
-#include "ir/Model.h"
-#include "runtime/Compile.h"
-#include "runtime/Schedule.h"
-#include "runtime/StepTimer.h"
-#include "runtime/Weights.h"
-#include "runtime/cuda/Cuda.h"
+#include "ir/language/Model.h"
+#include "runtime/device/cuda/Cuda.h"
+#include "runtime/train/Compile.h"
+#include "runtime/train/Schedule.h"
+#include "runtime/train/StepTimer.h"
+#include "runtime/train/Weights.h"
 #include "test/host/HostDevice.h"
 
 #include <gtest/gtest.h>

@@ -1,6 +1,6 @@
 // The planner's arithmetic, against brute force on random inputs.
-#include "ir/Index.h"
-#include "passes/plan/Packing.h"
+#include "ir/support/Index.h"
+#include "passes/schedule/Packing.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // The passes from a graph to stages, judged by what the interpreter makes of their output.
-#include "ir/Model.h"
+#include "ir/language/Model.h"
 #include "runtime/verify/Oracle.h"
 
 #include <gmock/gmock.h>

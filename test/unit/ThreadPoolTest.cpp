@@ -1,6 +1,6 @@
-#include "runtime/cpu/ThreadPool.h"
+#include "runtime/device/cpu/ThreadPool.h"
 
-#include "runtime/Host.h"
+#include "runtime/device/Host.h"
 
 #include <gtest/gtest.h>
 

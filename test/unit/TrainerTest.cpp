@@ -1,8 +1,8 @@
 // Whole runs, on the CPU and, where there is one, on the GPU.
-#include "runtime/Trainer.h"
+#include "runtime/train/Trainer.h"
 
-#include "ir/Model.h"
-#include "runtime/Random.h"
+#include "ir/language/Model.h"
+#include "runtime/train/Random.h"
 
 #include <gmock/gmock.h>
 

@@ -1,11 +1,11 @@
 // The tuner, on a pretended GPU whose schedules are fast, slow, wrong or broken as a test says.
-#include "runtime/Tuner.h"
+#include "runtime/tune/Tuner.h"
 
-#include "ir/Model.h"
-#include "runtime/Ceilings.h"
-#include "runtime/Files.h"
-#include "runtime/Host.h"
-#include "runtime/cuda/Cuda.h"
+#include "ir/language/Model.h"
+#include "runtime/device/Host.h"
+#include "runtime/device/cuda/Cuda.h"
+#include "runtime/files/Files.h"
+#include "runtime/train/Ceilings.h"
 #include "runtime/verify/Oracle.h"
 
 #include <gmock/gmock.h>

@@ -1,7 +1,7 @@
 // The checks of `fusec verify` have to fail for what is wrong, and to say where.
-#include "runtime/Verify.h"
+#include "runtime/verify/Verify.h"
 
-#include "ir/Model.h"
+#include "ir/language/Model.h"
 
 #include <gmock/gmock.h>
 

@@ -2,8 +2,8 @@
 
 #include "codegen/Printers.h"
 #include "passes/Rules.h"
-#include "passes/plan/Fusion.h"
-#include "passes/plan/Prepare.h"
+#include "passes/fuse/Fusion.h"
+#include "passes/fuse/Prepare.h"
 
 #include <llvm/Support/raw_ostream.h>
 

@@ -1,7 +1,7 @@
 // Reads the IR as text, runs named passes, verifies after each and prints the result.
 #include "tools/fusec-opt/Passes.h"
 
-#include "ir/Model.h"
+#include "ir/language/Model.h"
 
 #include <llvm/Support/CommandLine.h>
 #include <llvm/Support/Path.h>

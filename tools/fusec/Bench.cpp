@@ -1,8 +1,8 @@
 // fusec bench: the fusion study. It is measured and rendered in bench/.
-#include "ir/Library.h"
-#include "runtime/Files.h"
-#include "runtime/Timing.h"
-#include "runtime/Verify.h"
+#include "ir/language/Library.h"
+#include "runtime/device/Timing.h"
+#include "runtime/files/Files.h"
+#include "runtime/verify/Verify.h"
 #include "tools/fusec/Terminal.h"
 #include "tools/fusec/bench/Measure.h"
 #include "tools/fusec/bench/Render.h"

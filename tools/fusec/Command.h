@@ -1,7 +1,7 @@
 // The commands of `fusec`. Each lives in a file of its own and has a line in Command.cpp's table.
 #pragma once
 
-#include "runtime/Device.h"
+#include "runtime/device/Device.h"
 
 namespace fusec {
 

@@ -1,9 +1,9 @@
 // fusec doctor: what was found on this machine, and what to do about the rest.
-#include "runtime/Cache.h"
-#include "runtime/Fetch.h"
-#include "runtime/Host.h"
-#include "runtime/cpu/HostCompiler.h"
-#include "runtime/cuda/Cuda.h"
+#include "runtime/data/Fetch.h"
+#include "runtime/device/Cache.h"
+#include "runtime/device/Host.h"
+#include "runtime/device/cpu/HostCompiler.h"
+#include "runtime/device/cuda/Cuda.h"
 #include "tools/fusec/Command.h"
 #include "tools/fusec/Terminal.h"
 

@@ -2,9 +2,9 @@
 #include "tools/fusec/Export.h"
 
 #include "codegen/export/Export.h"
-#include "runtime/Compile.h"
-#include "runtime/Files.h"
-#include "runtime/Weights.h"
+#include "runtime/files/Files.h"
+#include "runtime/train/Compile.h"
+#include "runtime/train/Weights.h"
 #include "tools/fusec/Options.h"
 #include "tools/fusec/Terminal.h"
 

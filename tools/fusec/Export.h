@@ -1,8 +1,8 @@
 // The two commands that exchange models with other tools share these.
 #pragma once
 
-#include "ir/Graph.h"
-#include "runtime/Safetensors.h"
+#include "ir/graph/Graph.h"
+#include "runtime/files/Safetensors.h"
 
 namespace fusec {
 

@@ -1,6 +1,6 @@
 // fusec fetch: downloads a data set to where its name is looked up.
-#include "runtime/Fetch.h"
-#include "runtime/Files.h"
+#include "runtime/data/Fetch.h"
+#include "runtime/files/Files.h"
 #include "tools/fusec/Options.h"
 #include "tools/fusec/Terminal.h"
 

@@ -1,6 +1,6 @@
 #include "tools/fusec/Inspect.h"
 
-#include "runtime/Tuner.h"
+#include "runtime/tune/Tuner.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
 

@@ -1,10 +1,10 @@
-// ONNX export, and fusec import. The work is done by the built-in scripts of tools/onnx-scripts, on
-// the official Python package, so the program itself needs neither libonnx nor protobuf.
+// ONNX export, and fusec import. The work is done by the built-in scripts of python/onnx-scripts,
+// on the official Python package, so the program itself needs neither libonnx nor protobuf.
 #include "codegen/export/Parts.h"
-#include "ir/Embedded.h"
-#include "ir/Ops.h"
-#include "runtime/Files.h"
-#include "runtime/Host.h"
+#include "ir/graph/Ops.h"
+#include "ir/support/Embedded.h"
+#include "runtime/device/Host.h"
+#include "runtime/files/Files.h"
 #include "tools/fusec/Export.h"
 #include "tools/fusec/Options.h"
 #include "tools/fusec/Report.h"
@@ -38,7 +38,7 @@ std::string findPython() {
 /// Runs main.py on the files in `folder`. It prints its own notes, and leaves an error in a file.
 void runScript(const TemporaryFolder &folder, const std::vector<std::string> &arguments) {
   for (const EmbeddedFile &file : embeddedFiles())
-    if (file.path.starts_with("tools/onnx-scripts/"))
+    if (file.path.starts_with("python/onnx-scripts/"))
       writeFile(folder / llvm::sys::path::filename(file.path).str(), file.text);
   std::string python = findPython(), script = folder / "main.py", problem;
   std::vector<llvm::StringRef> words{python, script, folder.path()};

@@ -1,8 +1,8 @@
 #include "tools/fusec/Options.h"
 
-#include "runtime/Files.h"
-#include "runtime/Trainer.h"
-#include "runtime/Verify.h"
+#include "runtime/files/Files.h"
+#include "runtime/train/Trainer.h"
+#include "runtime/verify/Verify.h"
 #include "tools/fusec/Terminal.h"
 
 #include <llvm/ADT/StringExtras.h>

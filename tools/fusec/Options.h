@@ -1,7 +1,7 @@
 // Groups of options that several commands share. A command declares them, then calls parse().
 #pragma once
 
-#include "ir/Model.h"
+#include "ir/language/Model.h"
 #include "passes/Planner.h"
 #include "passes/Rules.h"
 #include "tools/fusec/Command.h"

@@ -1,8 +1,8 @@
 // fusec predict: classifies images with a forward-only plan.
-#include "runtime/Compile.h"
-#include "runtime/Evaluation.h"
-#include "runtime/Files.h"
-#include "runtime/Weights.h"
+#include "runtime/files/Files.h"
+#include "runtime/train/Compile.h"
+#include "runtime/train/Evaluation.h"
+#include "runtime/train/Weights.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
 

@@ -1,6 +1,6 @@
 #include "tools/fusec/Report.h"
 
-#include "runtime/Files.h"
+#include "runtime/files/Files.h"
 #include "tools/fusec/Terminal.h"
 
 #include <llvm/ADT/StringExtras.h>

@@ -1,7 +1,7 @@
 // What the commands say about plans and kernel times, as text and as JSON.
 #pragma once
 
-#include "runtime/Compile.h"
+#include "runtime/train/Compile.h"
 #include "tools/fusec/Options.h"
 
 #include <llvm/Support/JSON.h>

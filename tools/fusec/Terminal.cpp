@@ -1,6 +1,6 @@
 #include "tools/fusec/Terminal.h"
 
-#include "runtime/Host.h"
+#include "runtime/device/Host.h"
 
 #include <algorithm>
 #include <cstdio>

@@ -1,7 +1,7 @@
 // Results go to standard output; notes, progress and errors to standard error.
 #pragma once
 
-#include "ir/Format.h"
+#include "ir/support/Format.h"
 
 #include <vector>
 

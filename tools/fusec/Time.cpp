@@ -1,7 +1,7 @@
 // fusec time: one operator or definition, forward and backward, at a shape of the user's choice.
-#include "runtime/Random.h"
-#include "runtime/Timing.h"
-#include "runtime/Weights.h"
+#include "runtime/device/Timing.h"
+#include "runtime/train/Random.h"
+#include "runtime/train/Weights.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
 

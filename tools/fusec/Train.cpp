@@ -1,7 +1,7 @@
 // fusec MODEL: compiles, trains, evaluates and reports.
-#include "runtime/Timing.h"
-#include "runtime/Trainer.h"
-#include "runtime/cuda/Cuda.h"
+#include "runtime/device/Timing.h"
+#include "runtime/device/cuda/Cuda.h"
+#include "runtime/train/Trainer.h"
 #include "tools/fusec/Inspect.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"

@@ -1,7 +1,7 @@
 // The options that choose a training step's schedules, and what is said about the choice.
 #pragma once
 
-#include "runtime/Tuner.h"
+#include "runtime/tune/Tuner.h"
 #include "tools/fusec/Options.h"
 
 #include <llvm/Support/JSON.h>

@@ -1,5 +1,5 @@
 // fusec verify: checks rules, gradients, passes and compiled kernels numerically.
-#include "runtime/Verify.h"
+#include "runtime/verify/Verify.h"
 
 #include "tools/fusec/Options.h"
 #include "tools/fusec/Terminal.h"

@@ -1,9 +1,9 @@
 #include "tools/fusec/bench/Measure.h"
 
-#include "ir/Library.h"
-#include "runtime/Parallel.h"
-#include "runtime/Timing.h"
-#include "runtime/Trainer.h"
+#include "ir/language/Library.h"
+#include "runtime/device/Parallel.h"
+#include "runtime/device/Timing.h"
+#include "runtime/train/Trainer.h"
 #include "tools/fusec/Terminal.h"
 
 #include <llvm/ADT/STLExtras.h>

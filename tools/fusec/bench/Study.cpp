@@ -1,8 +1,8 @@
 // What follows from a study's measurements, and its JSON form.
 #include "tools/fusec/bench/Study.h"
 
-#include "runtime/Files.h"
-#include "runtime/Timing.h"
+#include "runtime/device/Timing.h"
+#include "runtime/files/Files.h"
 #include "tools/fusec/Report.h"
 
 #include <cmath>

@@ -1,8 +1,8 @@
 // The results of `fusec bench`: all that its tables and plots are made of.
 #pragma once
 
-#include "runtime/Ceilings.h"
-#include "runtime/StepTimer.h"
+#include "runtime/train/Ceilings.h"
+#include "runtime/train/StepTimer.h"
 
 #include <optional>
 

@@ -1,4 +1,4 @@
-#include "runtime/Timing.h"
+#include "runtime/device/Timing.h"
 #include "tools/fusec/Terminal.h"
 #include "tools/fusec/bench/Render.h"
 

@@ -1,0 +1,145 @@
+// Level 1: named operators on static shapes.
+#pragma once
+
+#include "ir/support/Error.h"
+#include "ir/support/Tensor.h"
+
+#include <map>
+#include <memory>
+#include <variant>
+
+namespace fusec {
+
+/// Attributes are in braces. Elementwise operators broadcast their inputs by axis name.
+enum class Op {
+  // Sources.
+  Input,    ///< {data, mean, std, shift, flip}
+  Constant, ///< {value}; has no axes.
+  Stored,   ///< A parameter, statistic, optimizer state or argument: see Node::role.
+
+  /// A definition that is not expanded yet: Node::callee, with its numbers as attributes.
+  Call,
+
+  // Elementwise. Comparisons give 0 or 1.
+  Add,
+  Sub,
+  Mul,
+  Div,
+  Neg,
+  Pow,
+  Max,
+  Min,
+  Less,
+  LessEqual,
+  Where,
+  Exp,
+  Log,
+  Sqrt,
+  Rsqrt,
+  Abs,
+  Erf,
+  Tanh,
+  Sigmoid,
+  Softplus,
+  IfTraining, ///< The first input in training, the second in evaluation.
+
+  /// {over: "nhw", groups}. With groups > 0, `over` holds c and each group of channels is reduced
+  /// on its own: the result keeps c, at full size, and a group's channels share their value.
+  Sum,
+  Mean,
+  Var,
+  Count, ///< {over, groups}: how many elements such a reduction of the input takes. Has no axes.
+
+  // Layers. Expansion appends the weight, and the bias if there is one, to the inputs.
+  Conv2d,    ///< {channels, kernel, stride, padding, groups, bias}; the weight is [o, i, y, x].
+  Linear,    ///< {features, bias}; the weight is [o, i].
+  MaxPool2d, ///< {kernel, stride, padding}
+  AvgPool2d, ///< {kernel, stride, padding}
+  Flatten,
+  Dropout, ///< {p}
+  Softmax, ///< Only as the model's output.
+
+  // Made by passes, never written in a model.
+  Setting,    ///< {which}: a Setting of ir/support/Feed.h.
+  BatchSize,  ///< The real samples of this step.
+  RealSample, ///< [n]: 0 for the samples that fill up a last, smaller batch, else 1.
+  OneHot,     ///< [n, c]: 1 where c is the sample's label.
+  Uniform,    ///< {stream}: random numbers in [0, 1).
+  Broadcast,
+  Unflatten,
+  Shift,               ///< The maximum over c, for softmax to subtract. It has no gradient.
+  Dense,               ///< Linear, with a weight that has the input's axes and o in place of n.
+  DenseInputGradient,  ///< (gradient, weight)
+  DenseWeightGradient, ///< (gradient, input)
+  ConvInputGradient,   ///< (gradient, weight), with the attributes of the Conv2d.
+  ConvWeightGradient,  ///< (gradient, input)
+  MaxPosition,         ///< Where in its window MaxPool2d finds each maximum.
+  MaxPoolGradient,     ///< (gradient, position)
+  AvgPoolGradient,
+};
+
+using Attribute = std::variant<double, std::string, std::vector<int64_t>>;
+using NodeId = int;
+
+struct Node {
+  Op op = Op::Constant;
+  llvm::SmallVector<NodeId, 3> inputs;
+  std::map<std::string, Attribute> attributes;
+  Shape shape;
+  std::string name; ///< Unique. For a Stored node, the name in saved files: "conv.weight".
+  std::string callee;
+  Role role = Role::Temporary;
+  Storage storage;
+  Origin origin;
+  Location location;
+
+  /// An attribute that must be there.
+  [[nodiscard]] double number(const std::string &key) const;
+  [[nodiscard]] int64_t integer(const std::string &key) const;
+  [[nodiscard]] const std::string &text(const std::string &key) const;
+};
+
+/// What the `train` statement says.
+struct Recipe {
+  enum class Optimizer { Sgd, Adam, AdamW };
+  enum class Schedule { Constant, Cosine, OneCycle };
+  Optimizer optimizer = Optimizer::Sgd;
+  Schedule schedule = Schedule::Constant;
+  double lr = 1e-3, momentum = 0, weightDecay = 0, beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
+  bool nesterov = false;
+  double labelSmoothing = 0;
+  int64_t batch = 64, epochs = 1;
+};
+
+/// The definitions in scope: the built-in ones and the model's own.
+class Library;
+
+struct Graph {
+  /// After the step, the Stored node `target` holds `value`.
+  struct Update {
+    NodeId target, value;
+  };
+  /// A value that the caller reads, as a Result or a Log.
+  struct Output {
+    std::string name;
+    NodeId value;
+    Role role = Role::Result;
+  };
+
+  std::vector<Node> nodes; ///< Inputs come before their users.
+  std::vector<Operator> operators;
+  std::vector<Update> updates;
+  std::vector<Output> outputs; ///< A parsed model has one: its Softmax.
+  Recipe recipe;
+  std::shared_ptr<const Library> library;
+
+  const Node &operator[](NodeId id) const { return nodes[id]; }
+  Node &operator[](NodeId id) { return nodes[id]; }
+};
+
+std::string printGraph(const Graph &graph);
+Graph parseGraph(const std::shared_ptr<const SourceFile> &source);
+/// Throws an Error that names the first malformed node.
+void verifyGraph(const Graph &graph);
+
+} // namespace fusec

@@ -1,0 +1,26 @@
+// The names and arities of the graph's operators.
+#pragma once
+
+#include "ir/graph/Graph.h"
+
+#include <span>
+#include <string_view>
+
+namespace fusec {
+
+struct OpInfo {
+  Op op;
+  std::string_view name;
+  int minInputs, maxInputs;
+  bool elementwise = false;
+};
+
+std::span<const OpInfo> allOps();
+const OpInfo &opInfo(Op op);
+/// Null for an unknown name.
+const OpInfo *findOp(std::string_view name);
+
+/// The definition that a Call names, or the operator's own name.
+std::string calleeOf(const Node &node);
+
+} // namespace fusec

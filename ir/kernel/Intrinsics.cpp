@@ -1,0 +1,26 @@
+#include "ir/kernel/Kernel.h"
+
+#include <algorithm>
+
+namespace fusec {
+namespace {
+
+// codegen/prelude/ defines them.
+constexpr Intrinsic intrinsics[] = {
+    {"block_barrier", ""},    {"prefetch_batch", "ki"}, {"await_previous_kernel", ""},
+    {"lane_sums", "kka"},     {"lane_spread", "kka"},   {"store_vector", "kaa"},
+    {"copy_async", "kaa"},    {"commit_copies", ""},    {"await_copies", "k"},
+    {"open_mailbox", "ka"},   {"cluster_arrive", ""},   {"cluster_wait", ""},
+    {"cluster_send", "aaif"}, {"await_mailbox", "a"},   {"mma_tf32", "aaa"},
+    {"mma_bf16", "aaa"},      {"add_lanes", "kaa"},     {"begin_bulk_copies", ""},
+    {"copy_bulk", "kaaa"},
+};
+
+} // namespace
+
+const Intrinsic *findIntrinsic(std::string_view name) {
+  const auto *found = std::ranges::find(intrinsics, name, &Intrinsic::name);
+  return found == std::end(intrinsics) ? nullptr : found;
+}
+
+} // namespace fusec

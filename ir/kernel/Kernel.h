@@ -1,0 +1,97 @@
+// Level 3: loops bound to hardware, buffers with a memory space, and explicit barriers.
+#pragma once
+
+#include "ir/support/Error.h"
+#include "ir/support/Expr.h"
+#include "ir/support/Target.h"
+#include "ir/support/Tensor.h"
+
+namespace fusec {
+
+/// Floats in the device's memory.
+struct Buffer {
+  std::string name; ///< A persistent buffer has the same name and size in every module of a model.
+  int64_t elements = 0; ///< For a Log, per step.
+  Role role = Role::Temporary;
+  Storage storage;
+  int64_t offset = 0; ///< Of a Temporary within the module's workspace, in floats.
+};
+
+struct Statement {
+  enum class Kind {
+    Comment,   ///< name
+    Let,       ///< const name = args[0]
+    Registers, ///< float name[extent], private to the thread, with no value yet
+    Shared,    ///< float name[extent], at `offset` floats into the block's shared memory
+    Store,     ///< name[args[0]] = args[1]
+    For,       ///< for (name = args[0]; name < args[1]; name += extent) body
+    If,        ///< if (args[0]) body; on `true`, just a scope
+    Intrinsic, ///< name(args...): one of findIntrinsic()
+  };
+  enum class Loop { Serial, Unrolled, Vector };
+
+  Kind kind = Kind::Comment;
+  std::string name;
+  std::vector<Expr> args;
+  int64_t extent = 0;
+  int64_t offset = 0;
+  Loop loop = Loop::Serial;
+  std::vector<Statement> body;
+};
+
+/// A helper of the prelude that is called for its effect.
+struct Intrinsic {
+  std::string_view name;
+  /// A letter per argument: `a`, the address of a Load; `k`, a constant, passed as a template
+  /// argument; `i`, an integer; `f`, a float.
+  std::string_view signature;
+};
+
+/// Null for an unknown name.
+const Intrinsic *findIntrinsic(std::string_view name);
+
+/// Every load in a kernel has one index. The Int variables `block` and `thread` are predefined.
+///
+/// CUDA:  extern "C" __global__ void name(const Feed *feed, int slot, float *argument...)
+/// CPU:   extern "C" void name(const Feed *feed, int slot, float *const *arguments, int block,
+///                             float *shared)     // 64-byte aligned, private to the thread
+struct Kernel {
+  std::string name; ///< A C identifier, unique in the module.
+  /// What it holds, for reports: "conv", "norm backward", "fc update".
+  std::vector<std::string> operators;
+  Direction direction = Direction::Forward; ///< The earliest that it holds.
+  std::vector<std::string> arguments;       ///< Names of buffers.
+  int64_t blocks = 1;                       ///< A multiple of `cluster`.
+  int threads = 1;
+  int cluster = 1;
+  int resident = 1; ///< Blocks that must fit on a multiprocessor, which bounds their registers.
+  int64_t sharedBytes = 0; ///< All of it dynamic.
+  /// It waits for the kernel before it by itself, so it may be launched with a programmatic
+  /// dependency. An ordinary launch is right too.
+  bool overlapsPrevious = false;
+  int64_t bytes = 0; ///< Of the buffers that it reads, plus those that it writes.
+  int64_t flops = 0;
+  std::vector<Statement> body;
+};
+
+/// One step: its kernels run in order.
+struct Module {
+  Target target;
+  std::vector<Buffer> buffers;
+  int64_t workspaceElements = 0;
+  std::vector<Kernel> kernels;
+  /// The kernels can also run as the phases of one cooperative kernel that loops over many steps:
+  /// they have one size of block, and all the blocks of any of them fit on the device at once.
+  bool persistent = false;
+  /// So many floats at the start of each block's shared memory then last from phase to phase.
+  int64_t keptFloats = 0;
+};
+
+/// Its first line.
+std::string printStatement(const Statement &statement);
+std::string printModule(const Module &module);
+Module parseModule(const std::shared_ptr<const SourceFile> &source);
+/// Throws an Error that names the first malformed statement.
+void verifyModule(const Module &module);
+
+} // namespace fusec

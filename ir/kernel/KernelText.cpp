@@ -1,0 +1,308 @@
+// The text of a module: its printer and its parser.
+#include "ir/kernel/Kernel.h"
+#include "ir/support/ExprParser.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+#include <algorithm>
+#include <limits>
+#include <span>
+
+namespace fusec {
+namespace {
+
+using Kind = Statement::Kind;
+using Words = std::span<const std::string_view>;
+
+// In the order of the enumerators.
+constexpr std::string_view precisions[] = {"f32", "tf32", "bf16"};
+constexpr std::string_view loops[] = {"serial", "unrolled", "vector"};
+constexpr std::string_view devices[] = {"cpu", "cuda"};
+
+constexpr int maxNesting = 200;
+
+template <typename Enum> std::string_view wordFor(Words words, Enum value) {
+  return words[static_cast<size_t>(value)];
+}
+
+template <typename Items, typename Print> std::string joined(const Items &items, Print print) {
+  std::string text;
+  for (const auto &item : items)
+    text += (text.empty() ? "" : ", ") + print(item);
+  return text;
+}
+
+void printBody(const std::vector<Statement> &body, const std::string &indent, std::string &text) {
+  for (const Statement &s : body) {
+    text += indent + printStatement(s) + "\n";
+    if (s.kind == Kind::For || s.kind == Kind::If) {
+      printBody(s.body, indent + "  ", text);
+      text += indent + "}\n";
+    }
+  }
+}
+
+std::string printBuffer(const Buffer &buffer) {
+  std::string text =
+      formatted("buffer {}[{}] {}", buffer.name, buffer.elements, wordFor(roleNames, buffer.role));
+  if (buffer.role == Role::Temporary)
+    text += formatted(" at {}", buffer.offset);
+  const Storage &storage = buffer.storage;
+  if (storage != Storage{})
+    text += formatted(" shape=[{}] fill={} bound={}",
+                      joined(storage.savedShape, [](int64_t n) { return std::to_string(n); }),
+                      storage.fill, storage.bound);
+  return text + "\n";
+}
+
+std::string printKernel(const Kernel &kernel) {
+  std::string text = formatted(
+      "\nkernel {}({})\n    {} operators=[{}]\n"
+      "    blocks={} threads={} cluster={}{} shared={} bytes={} flops={}{} {{\n",
+      kernel.name, llvm::join(kernel.arguments, ", "), wordFor(directionNames, kernel.direction),
+      joined(kernel.operators, [](const std::string &name) { return '"' + name + '"'; }),
+      kernel.blocks, kernel.threads, kernel.cluster,
+      kernel.resident > 1 ? formatted(" resident={}", kernel.resident) : "", kernel.sharedBytes,
+      kernel.bytes, kernel.flops, kernel.overlapsPrevious ? " overlaps" : "");
+  printBody(kernel.body, "  ", text);
+  return text + "}\n";
+}
+
+/// Settings come in the printer's order, and any may be left out.
+class ModuleParser {
+public:
+  explicit ModuleParser(const std::shared_ptr<const SourceFile> &source) : reader(source) {}
+
+  Module module() {
+    Module module{target()};
+    if (reader.accept("workspace"))
+      module.workspaceElements = reader.integer();
+    module.persistent = reader.accept("persistent");
+    if (module.persistent && reader.accept("keeps"))
+      module.keptFloats = reader.integer();
+    while (reader.accept("buffer"))
+      module.buffers.push_back(buffer());
+    while (reader.accept("kernel"))
+      module.kernels.push_back(kernel());
+    if (!reader.atEnd())
+      reader.failExpecting(module.kernels.empty() ? "'buffer' or 'kernel'" : "'kernel'");
+    return module;
+  }
+
+private:
+  using Variables = std::map<std::string, Type>;
+
+  template <typename Enum> bool acceptWord(Words words, Enum &value) {
+    auto word = std::ranges::find_if(words, [&](auto known) { return reader.accept(known); });
+    if (word != words.end())
+      value = static_cast<Enum>(word - words.begin());
+    return word != words.end();
+  }
+
+  template <typename Enum> void expectWord(Words words, Enum &value) {
+    if (!acceptWord(words, value))
+      reader.failExpecting("one of " +
+                           joined(words, [](std::string_view word) { return std::string(word); }));
+  }
+
+  bool acceptKey(std::string_view key) {
+    bool found = reader.accept(key);
+    if (found)
+      reader.expect("=");
+    return found;
+  }
+
+  template <typename Integer> void setting(std::string_view key, Integer &value) {
+    if (!acceptKey(key))
+      return;
+    Location at = reader.location();
+    int64_t number = reader.integer();
+    if (number < 0 || number > std::numeric_limits<Integer>::max())
+      failAt(at, "'{}' is out of range", key);
+    value = static_cast<Integer>(number);
+  }
+
+  void list(std::string_view open, std::string_view close, llvm::function_ref<void()> item) {
+    reader.expect(open);
+    for (bool first = true; !reader.accept(close); first = false) {
+      if (!first)
+        reader.expect(",");
+      item();
+    }
+  }
+
+  int64_t extent() {
+    reader.expect("[");
+    int64_t value = reader.integer();
+    reader.expect("]");
+    return value;
+  }
+
+  Target target() {
+    reader.expect("target");
+    bool cuda = false;
+    expectWord(devices, cuda);
+    int arch = cuda ? 90 : 0;
+    setting("arch", arch);
+    Target target = cuda ? Target::typicalCuda(arch) : Target::cpu();
+    setting("processors", target.processors);
+    setting("shared", target.sharedBytes);
+    setting("cluster", target.maxCluster);
+    if (acceptKey("precision"))
+      expectWord(precisions, target.precision);
+    return target;
+  }
+
+  Buffer buffer() {
+    Buffer buffer{reader.name(), extent()};
+    expectWord(roleNames, buffer.role);
+    if (reader.accept("at"))
+      buffer.offset = reader.integer();
+    if (acceptKey("shape"))
+      list("[", "]", [&] { buffer.storage.savedShape.push_back(reader.integer()); });
+    if (acceptKey("fill"))
+      buffer.storage.fill = reader.real();
+    if (acceptKey("bound"))
+      buffer.storage.bound = reader.real();
+    return buffer;
+  }
+
+  Kernel kernel() {
+    Kernel kernel{reader.name()};
+    list("(", ")", [&] { kernel.arguments.push_back(reader.name()); });
+    acceptWord(directionNames, kernel.direction);
+    if (acceptKey("operators"))
+      list("[", "]", [&] { kernel.operators.push_back(reader.string()); });
+    setting("blocks", kernel.blocks);
+    setting("threads", kernel.threads);
+    setting("cluster", kernel.cluster);
+    setting("resident", kernel.resident);
+    setting("shared", kernel.sharedBytes);
+    setting("bytes", kernel.bytes);
+    setting("flops", kernel.flops);
+    kernel.overlapsPrevious = reader.accept("overlaps");
+    kernel.body = body({}, 0);
+    return kernel;
+  }
+
+  std::vector<Statement> body(Variables variables, int depth) {
+    if (depth > maxNesting)
+      failAt(reader.location(), "statements may be nested at most {} deep", maxNesting);
+    std::vector<Statement> statements;
+    reader.expect("{");
+    while (!reader.accept("}"))
+      statements.push_back(statement(variables, depth));
+    return statements;
+  }
+
+  Statement statement(Variables &variables, int depth) {
+    if (reader.at("/")) {
+      std::string line = reader.restOfLine();
+      return {Kind::Comment, llvm::StringRef(line).ltrim('/').trim().str()};
+    }
+    if (reader.peek().kind != IrToken::Kind::Name)
+      reader.failExpecting("a statement or '}'");
+    std::string word = reader.name();
+    if (word == "for" && !reader.at("["))
+      return loop(variables, depth);
+    if (word == "if" && !reader.at("[")) {
+      Statement s{Kind::If, "", {reader.expression(variables)}};
+      s.body = body(variables, depth + 1);
+      return s;
+    }
+    Statement s = simpleStatement(word, variables);
+    reader.expect(";");
+    return s;
+  }
+
+  Statement loop(Variables variables, int depth) {
+    Statement s{Kind::For, reader.name()};
+    for (const char *bound : {"from", "to"}) {
+      reader.expect(bound);
+      s.args.push_back(reader.expression(variables));
+    }
+    s.extent = reader.accept("by") ? reader.integer() : 1;
+    acceptWord(loops, s.loop);
+    variables.erase(s.name);
+    s.body = body(std::move(variables), depth + 1);
+    return s;
+  }
+
+  Statement simpleStatement(const std::string &word, Variables &variables) {
+    if (reader.accept("[")) {
+      Expr index = reader.expression(variables);
+      reader.expect("]");
+      reader.expect("=");
+      return {Kind::Store, word, {index, reader.expression(variables)}};
+    }
+    if (word == "let") {
+      Statement s{Kind::Let, reader.name()};
+      reader.expect("=");
+      s.args = {reader.expression(variables)};
+      variables[s.name] = s.args[0]->type;
+      return s;
+    }
+    if (word == "registers")
+      return {Kind::Registers, reader.name(), {}, extent()};
+    if (word == "shared") {
+      Statement s{Kind::Shared, reader.name(), {}, extent()};
+      reader.expect("at");
+      s.offset = reader.integer();
+      return s;
+    }
+    Statement s{Kind::Intrinsic, word};
+    list("(", ")", [&] { s.args.push_back(reader.expression(variables)); });
+    return s;
+  }
+
+  IrReader reader;
+};
+
+} // namespace
+
+std::string printStatement(const Statement &s) {
+  auto arg = [&](size_t i) { return printExpr(s.args.at(i)); };
+  switch (s.kind) {
+  case Kind::Comment:
+    return "// " + llvm::join(llvm::split(s.name, '\n'), " ");
+  case Kind::Let:
+    return formatted("let {} = {};", s.name, arg(0));
+  case Kind::Registers:
+    return formatted("registers {}[{}];", s.name, s.extent);
+  case Kind::Shared:
+    return formatted("shared {}[{}] at {};", s.name, s.extent, s.offset);
+  case Kind::Store:
+    return formatted("{}[{}] = {};", s.name, arg(0), arg(1));
+  case Kind::For:
+    return formatted("for {} from {} to {}{}{} {{", s.name, arg(0), arg(1),
+                     s.extent == 1 ? "" : formatted(" by {}", s.extent),
+                     s.loop == Statement::Loop::Serial ? ""
+                                                       : formatted(" {}", wordFor(loops, s.loop)));
+  case Kind::If:
+    return formatted("if ({}) {{", arg(0));
+  default:
+    return formatted("{}({});", s.name, joined(s.args, [](const Expr &e) { return printExpr(e); }));
+  }
+}
+
+std::string printModule(const Module &module) {
+  const Target &target = module.target;
+  std::string text =
+      formatted("target {} arch={} processors={} shared={} cluster={} precision={}\nworkspace {}\n",
+                wordFor(devices, target.cuda), target.arch, target.processors, target.sharedBytes,
+                target.maxCluster, wordFor(precisions, target.precision), module.workspaceElements);
+  if (module.persistent)
+    text += module.keptFloats > 0 ? formatted("persistent keeps {}\n", module.keptFloats)
+                                  : "persistent\n";
+  for (const Buffer &buffer : module.buffers)
+    text += printBuffer(buffer);
+  for (const Kernel &kernel : module.kernels)
+    text += printKernel(kernel);
+  return text;
+}
+
+Module parseModule(const std::shared_ptr<const SourceFile> &source) {
+  return ModuleParser(source).module();
+}
+
+} // namespace fusec

@@ -1,0 +1,38 @@
+#include "ir/language/Evaluator.h"
+#include "ir/language/Model.h"
+
+namespace fusec {
+
+Graph expandDefinitions(const Graph &graph) {
+  Graph result{.operators = graph.operators, .recipe = graph.recipe, .library = graph.library};
+  const Library &library = graph.library ? *graph.library : *Library::builtIn();
+  GraphBuilder builder(result);
+  Evaluator evaluator(builder, library, /*expands=*/true);
+  std::vector<NodeId> moved;
+  for (Node node : graph.nodes) {
+    for (NodeId &input : node.inputs)
+      input = moved[input];
+    builder.origin = node.origin;
+    builder.location = node.location;
+    std::string name = node.name;
+    if (node.op == Op::Call) {
+      const Definition &callee = library.resolve({.location = node.location, .name = node.callee});
+      // An input that folded to a Constant stays a tensor, as it was when the call was checked.
+      Arguments arguments = argumentsOf(result, node, callee, /*foldsConstants=*/false);
+      moved.push_back(evaluator.tensor(evaluator.apply(callee, arguments, name), name));
+    } else if (node.op == Op::Stored) {
+      moved.push_back(builder.addAs(name, std::move(node)));
+    } else {
+      addLayerParameters(builder, node, name);
+      moved.push_back(builder.add(std::move(node)));
+    }
+  }
+  for (const Graph::Update &update : graph.updates)
+    result.updates.push_back({moved[update.target], moved[update.value]});
+  for (const Graph::Output &output : graph.outputs)
+    result.outputs.push_back({output.name, moved[output.value], output.role});
+  removeDeadNodes(result);
+  return result;
+}
+
+} // namespace fusec

@@ -1,0 +1,177 @@
+// Calls of primitives: their nodes, and what folds away.
+#include "ir/graph/Ops.h"
+#include "ir/language/Evaluator.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <cmath>
+
+namespace fusec {
+
+double foldElementwise(Op op, llvm::ArrayRef<double> x) {
+  switch (op) {
+    // clang-format off
+  case Op::Add: return x[0] + x[1];
+  case Op::Sub: return x[0] - x[1];
+  case Op::Mul: return x[0] * x[1];
+  case Op::Div: return x[0] / x[1];
+  case Op::Neg: return -x[0];
+  case Op::Pow: return std::pow(x[0], x[1]);
+  case Op::Max: return std::max(x[0], x[1]);
+  case Op::Min: return std::min(x[0], x[1]);
+  case Op::Less: return x[0] < x[1] ? 1 : 0;
+  case Op::LessEqual: return x[0] <= x[1] ? 1 : 0;
+  case Op::Where: return x[0] != 0 ? x[1] : x[2];
+  case Op::Exp: return std::exp(x[0]);
+  case Op::Log: return std::log(x[0]);
+  case Op::Sqrt: return std::sqrt(x[0]);
+  case Op::Rsqrt: return 1 / std::sqrt(x[0]);
+  case Op::Abs: return std::abs(x[0]);
+  case Op::Erf: return std::erf(x[0]);
+  case Op::Tanh: return std::tanh(x[0]);
+  case Op::Sigmoid: return 1 / (1 + std::exp(-x[0]));
+  case Op::Softplus: return std::max(x[0], 0.0) + std::log1p(std::exp(-std::abs(x[0])));
+  // clang-format on
+  default:
+    fail("{} cannot be computed while compiling", opInfo(op).name);
+  }
+}
+
+void addLayerParameters(GraphBuilder &builder, Node &layer, const std::string &name) {
+  if ((layer.op != Op::Conv2d && layer.op != Op::Linear) || layer.inputs.size() > 1)
+    return;
+  int64_t outputs = inferShape(builder.graph, layer)[1].size;
+  Shape weight = {{"o", outputs}, {"i", builder.graph[layer.inputs[0]].shape[1].size}};
+  if (layer.op == Op::Conv2d) {
+    weight[1].size /= layer.integer("groups");
+    weight.append({{"y", layer.integer("kernel")}, {"x", layer.integer("kernel")}});
+  }
+  double fanIn = 1;
+  for (const Axis &axis : llvm::drop_begin(weight))
+    fanIn *= static_cast<double>(axis.size);
+  auto add = [&](const char *suffix, const Shape &shape) {
+    Node node{.op = Op::Stored,
+              .shape = shape,
+              .role = Role::Parameter,
+              .storage = {.bound = 1 / std::sqrt(fanIn)},
+              .origin = layer.origin,
+              .location = layer.location};
+    for (const Axis &axis : shape)
+      node.storage.savedShape.push_back(axis.size);
+    layer.inputs.push_back(builder.addAs(name + suffix, std::move(node)));
+  };
+  add(".weight", weight);
+  if (layer.number("bias") != 0)
+    add(".bias", {{"c", outputs}});
+}
+
+Node Evaluator::makeNode(Op op) const {
+  return {.op = op, .origin = builder.origin, .location = builder.location};
+}
+
+Operand Evaluator::combine(Op op, const Operand &a, const Operand &b, const std::string &name) {
+  Node node = makeNode(op);
+  node.inputs = {tensor(a, name), tensor(b, name)};
+  return Operand::tensor(builder.addAs(name, std::move(node)));
+}
+
+std::optional<Operand> Evaluator::simplify(Op op, const Arguments &arguments,
+                                           const std::string &name) {
+  llvm::SmallVector<double, 3> numbers;
+  for (const auto &argument : arguments)
+    if (argument->isNumber())
+      numbers.push_back(argument->number());
+  if (numbers.size() == arguments.size() && op != Op::IfTraining) {
+    double folded = foldElementwise(op, numbers);
+    if (!std::isfinite(folded))
+      failAt(builder.location, "this gives {}, which is not a finite number",
+             std::isnan(folded) ? "NaN" : printAttribute(folded));
+    return Attribute(folded);
+  }
+  // Rules see a model as it is written.
+  if (!expands || arguments.size() != 2)
+    return {};
+  const Operand &a = *arguments[0], &b = *arguments[1];
+  auto is = [](const Operand &value, double number) { return value == Operand(number); };
+  if (b.isTensor() && ((op == Op::Add && is(a, 0)) || (op == Op::Mul && is(a, 1))))
+    return b;
+  if (a.isTensor() && (op == Op::Add || op == Op::Sub) && is(b, 0))
+    return a;
+  if (a.isTensor() && (op == Op::Mul || op == Op::Div || op == Op::Pow) && is(b, 1))
+    return a;
+  if (op == Op::Pow && is(b, 2))
+    return combine(Op::Mul, a, a, name);
+  return {};
+}
+
+Operand Evaluator::reduction(Node node, const Operand &input, const std::string &name) {
+  const auto *written = std::get_if<std::string>(&node.attributes["over"]);
+  if (!written || written->find_first_not_of("nchw") != std::string::npos)
+    failAt(node.location, "'over' of {} must be a list of axes, such as [h, w]", calleeOf(node));
+  node.inputs = {input.node};
+  const Shape &shape = builder.graph[input.node].shape;
+  std::string over;
+  double count = 1;
+  for (const Axis &axis : shape)
+    if (written->find(axis.name) != std::string::npos) {
+      over += axis.name;
+      count *= static_cast<double>(axis.size);
+    }
+  // A definition serves tensors of any axes; on a line of the model, this is a mistake.
+  if (over.empty() && !inDefinition)
+    failAt(node.location, "{} has nothing to reduce: {} has none of the axes in 'over'",
+           calleeOf(node), printShape(shape));
+  node.attributes["over"] = over;
+  inferShape(builder.graph, node);
+  // The size of n is known only when the step runs: the last batch may be smaller.
+  if (node.op == Op::Count && !over.starts_with('n'))
+    return Attribute(count / std::max(1.0, node.number("groups")));
+  if (over.empty())
+    return node.op == Op::Var ? combine(Op::Mul, input, Attribute(0.0), name) : input;
+  return Operand::tensor(builder.addAs(name, std::move(node)));
+}
+
+Operand Evaluator::input(Node node, const std::string &name) {
+  const auto *sizes = std::get_if<std::vector<int64_t>>(&node.attributes["shape"]);
+  if (!sizes || (sizes->size() != 3 && sizes->size() != 1))
+    failAt(node.location, "'shape' of input is that of one sample: [channels, height, width], or "
+                          "[features]");
+  node.shape = {{"n", batch}};
+  for (size_t i = 0; i < sizes->size(); ++i)
+    node.shape.push_back({{"chw"[i]}, (*sizes)[i]});
+  node.attributes.erase("shape");
+  return Operand::tensor(builder.addAs(name, std::move(node)));
+}
+
+Operand Evaluator::primitive(const Definition &definition, const Arguments &arguments,
+                             const std::string &name) {
+  const OpInfo &info = opInfo(*definition.primitive);
+  Node node = makeNode(info.op);
+  if (info.elementwise) {
+    if (std::optional<Operand> simpler = simplify(info.op, arguments, name))
+      return *simpler;
+    for (const auto &argument : arguments)
+      node.inputs.push_back(tensor(*argument, name));
+    return Operand::tensor(builder.addAs(name, std::move(node)));
+  }
+
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    bool wantsTensor = static_cast<int>(i) < info.minInputs;
+    if (arguments[i]->isTensor() != wantsTensor)
+      failAt(node.location, "'{}' of {} {} be a tensor", definition.arguments[i].name, info.name,
+             wantsTensor ? "must" : "cannot");
+    if (wantsTensor)
+      node.inputs.push_back(arguments[i]->node);
+    else
+      node.attributes[definition.arguments[i].name] = arguments[i]->attribute;
+  }
+  if (info.op == Op::Input)
+    return input(std::move(node), name);
+  if (node.attributes.contains("over"))
+    return reduction(std::move(node), *arguments[0], name);
+  if (expands)
+    addLayerParameters(builder, node, name);
+  return Operand::tensor(builder.addAs(name, std::move(node)));
+}
+
+} // namespace fusec

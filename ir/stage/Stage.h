@@ -1,0 +1,58 @@
+// Level 2: a step as a list of stages, each of which defines one tensor by a scalar formula.
+#pragma once
+
+#include "ir/support/Error.h"
+#include "ir/support/Expr.h"
+#include "ir/support/Tensor.h"
+
+namespace fusec {
+
+/// A tensor that no stage computes: persistent, or an Argument.
+struct Source {
+  std::string name;
+  Shape shape;
+  Role role = Role::Parameter;
+  Storage storage;
+};
+
+enum class Combiner {
+  None, ///< Elementwise: no reduction axes.
+  Sum,
+  Max,    ///< NaN wins.
+  Argmax, ///< The row-major position of the first maximum; 0 if all are -inf, any after a NaN.
+};
+
+/// In Stage::finish, the Float variable that holds the combined value.
+inline const std::string combinedName = "acc";
+
+/// name[shape] = finish(combine over reduction of body). Axis names are the index variables.
+struct Stage {
+  std::string name;
+  Shape shape;
+  Shape reduction;
+  Combiner combiner = Combiner::None;
+  Expr body;
+  Expr finish; ///< Optional. It may use the output axes and load tensors.
+
+  Role role = Role::Temporary; ///< Temporary, Result or Log.
+  /// The Source that holds this stage's value after the step. Loads of it see the old value.
+  std::string updates;
+  Origin origin;
+  /// Whether this value passes between operators: the result of one, the gradient of such a result
+  /// or the gradient of a parameter.
+  bool boundary = false;
+};
+
+struct StageProgram {
+  std::vector<Source> sources;
+  std::vector<Stage> stages; ///< Producers come first.
+  std::vector<Operator> operators;
+};
+
+std::string printStage(const Stage &stage);
+std::string printStages(const StageProgram &program);
+StageProgram parseStages(const std::shared_ptr<const SourceFile> &source);
+/// Throws an Error that names the first malformed stage.
+void verifyStages(const StageProgram &program);
+
+} // namespace fusec

@@ -1,0 +1,210 @@
+// The text form of stages:
+//
+//   operator "fc" callee="linear" line=3 group=0
+//   parameter fc.bias[c=10] {saved=[10], bound=0.25}
+//   stage fc[n=4, o=10] sum[c=16] = x[n, c] * w[o, c] then acc + fc.bias[o] {forward 0, boundary}
+#include "ir/graph/GraphBuilder.h"
+#include "ir/stage/Stage.h"
+#include "ir/support/ExprParser.h"
+
+#include <algorithm>
+
+namespace fusec {
+namespace {
+
+// In the order of their enums.
+constexpr std::string_view stageRoles[] = {"stage",    "parameter", "statistic", "optimizer",
+                                           "argument", "result",    "log"};
+constexpr std::string_view combiners[] = {"", "sum", "max", "argmax"};
+
+std::string joined(const std::vector<std::string> &items, const char *open, const char *close) {
+  std::string text;
+  for (const std::string &item : items)
+    text += (text.empty() ? open : ", ") + item;
+  return text.empty() ? text : text + close;
+}
+
+std::string printSource(const Source &source) {
+  std::vector<std::string> sizes, notes;
+  for (int64_t size : source.storage.savedShape)
+    sizes.push_back(std::to_string(size));
+  if (!sizes.empty())
+    notes.push_back(joined(sizes, "saved=[", "]"));
+  if (source.storage.fill != 0)
+    notes.push_back(formatted("fill={}", source.storage.fill));
+  if (source.storage.bound != 0)
+    notes.push_back(formatted("bound={}", source.storage.bound));
+  return formatted("{} {}{}{}", stageRoles[static_cast<int>(source.role)], source.name,
+                   printShape(source.shape), joined(notes, " {", "}"));
+}
+
+class StageParser {
+public:
+  explicit StageParser(const std::shared_ptr<const SourceFile> &source) : reader(source) {}
+
+  StageProgram run() {
+    while (!reader.atEnd()) {
+      if (reader.accept("operator")) {
+        parseOperator();
+        continue;
+      }
+      Role role{};
+      if (!acceptOneOf(stageRoles, role))
+        reader.failExpecting("'operator', 'stage' or a role such as 'parameter'");
+      if (isPersistent(role) || role == Role::Argument)
+        parseSource(role);
+      else
+        parseStage(role);
+    }
+    return std::move(program);
+  }
+
+private:
+  template <size_t Count, typename Enum>
+  bool acceptOneOf(const std::string_view (&words)[Count], Enum &found) {
+    for (size_t i = 0; i < Count; ++i)
+      if (reader.accept(words[i])) {
+        found = static_cast<Enum>(i);
+        return true;
+      }
+    return false;
+  }
+
+  bool acceptKey(std::string_view key) {
+    if (!reader.accept(key))
+      return false;
+    reader.expect("=");
+    return true;
+  }
+
+  /// Items with commas between them, up to `close`.
+  void parseList(std::string_view close, llvm::function_ref<void()> item) {
+    for (bool first = true; !reader.accept(close); first = false) {
+      if (!first)
+        reader.expect(",");
+      item();
+    }
+  }
+
+  int smallInteger() {
+    Location location = reader.location();
+    int64_t value = reader.integer();
+    if (value < -1 || value > maxTensorElements)
+      failAt(location, "the number {} is out of range", value);
+    return static_cast<int>(value);
+  }
+
+  Shape parseShape() {
+    Shape shape;
+    reader.expect("[");
+    parseList("]", [&] {
+      std::string name = reader.name();
+      reader.expect("=");
+      shape.push_back({name, smallInteger()});
+    });
+    return shape;
+  }
+
+  void parseOperator() {
+    Operator op{.name = reader.string(), .group = static_cast<int>(program.operators.size())};
+    if (acceptKey("callee"))
+      op.callee = reader.string();
+    if (acceptKey("line"))
+      op.line = smallInteger();
+    if (acceptKey("group"))
+      op.group = smallInteger();
+    if (acceptKey("rule"))
+      op.rule = reader.string();
+    program.operators.push_back(std::move(op));
+  }
+
+  void parseSource(Role role) {
+    Source source{reader.name(), parseShape(), role};
+    if (reader.accept("{"))
+      parseList("}", [&] {
+        if (acceptKey("fill")) {
+          source.storage.fill = reader.real();
+        } else if (acceptKey("bound")) {
+          source.storage.bound = reader.real();
+        } else if (acceptKey("saved")) {
+          reader.expect("[");
+          parseList("]", [&] { source.storage.savedShape.push_back(smallInteger()); });
+        } else {
+          reader.failExpecting("'saved', 'fill' or 'bound'");
+        }
+      });
+    program.sources.push_back(std::move(source));
+  }
+
+  void parseStage(Role role) {
+    Stage stage{.name = reader.name(), .shape = parseShape(), .role = role};
+    if (acceptOneOf(combiners, stage.combiner))
+      stage.reduction = parseShape();
+    reader.expect("=");
+    stage.body = reader.expression();
+    if (reader.accept("then"))
+      stage.finish = reader.expression({{combinedName, Type::Float}});
+    if (reader.accept("{"))
+      parseList("}", [&] {
+        if (acceptOneOf(directionNames, stage.origin.direction))
+          stage.origin.op = smallInteger();
+        else if (reader.accept("boundary"))
+          stage.boundary = true;
+        else if (acceptKey("updates"))
+          stage.updates = reader.name();
+        else
+          reader.failExpecting("'forward', 'backward', 'update', 'boundary' or 'updates'");
+      });
+    program.stages.push_back(std::move(stage));
+  }
+
+  IrReader reader;
+  StageProgram program;
+};
+
+} // namespace
+
+std::string printStage(const Stage &stage) {
+  std::string text = formatted("{} {}{}", stageRoles[static_cast<int>(stage.role)], stage.name,
+                               printShape(stage.shape));
+  if (stage.combiner != Combiner::None)
+    text += formatted(" {}{}", combiners[static_cast<int>(stage.combiner)],
+                      printShape(stage.reduction));
+  text += " = " + printExpr(stage.body);
+  if (stage.finish)
+    text += " then " + printExpr(stage.finish);
+  std::vector<std::string> notes;
+  if (stage.origin != Origin())
+    notes.push_back(formatted("{} {}", directionNames[static_cast<int>(stage.origin.direction)],
+                              stage.origin.op));
+  if (stage.boundary)
+    notes.emplace_back("boundary");
+  if (!stage.updates.empty())
+    notes.push_back("updates=" + stage.updates);
+  return text + joined(notes, " {", "}");
+}
+
+std::string printStages(const StageProgram &program) {
+  std::string text;
+  for (const Operator &op : program.operators)
+    text += formatted("operator \"{}\" callee=\"{}\" line={} group={}{}\n", op.name, op.callee,
+                      op.line, op.group, op.rule.empty() ? "" : " rule=\"" + op.rule + "\"");
+  for (const Source &source : program.sources)
+    text += printSource(source) + "\n";
+  Origin current;
+  for (const Stage &stage : program.stages) {
+    if (stage.origin != current && stage.origin.op >= 0 &&
+        stage.origin.op < std::ssize(program.operators))
+      text += formatted("\n# {}, {}\n", program.operators[stage.origin.op].name,
+                        directionNames[static_cast<int>(stage.origin.direction)]);
+    current = stage.origin;
+    text += printStage(stage) + "\n";
+  }
+  return text;
+}
+
+StageProgram parseStages(const std::shared_ptr<const SourceFile> &source) {
+  return StageParser(source).run();
+}
+
+} // namespace fusec

@@ -1,0 +1,117 @@
+// What makes a program of stages well formed.
+#include "ir/graph/GraphBuilder.h"
+#include "ir/stage/Stage.h"
+#include "ir/support/ExprParser.h"
+
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/ADT/StringSet.h>
+
+#include <algorithm>
+
+namespace fusec {
+namespace {
+
+class StageVerifier {
+public:
+  void run(const StageProgram &program) {
+    for (const Source &source : program.sources) {
+      declare(source.name, source.shape);
+      require(isPersistent(source.role) || source.role == Role::Argument,
+              "a source is persistent or an argument");
+      if (isPersistent(source.role))
+        updatable.insert(source.name);
+    }
+    for (const Stage &stage : program.stages) {
+      subject = stage.name;
+      require(stage.origin.op >= -1 && stage.origin.op < std::ssize(program.operators),
+              "there is no operator {}", stage.origin.op);
+      checkStage(stage);
+      declare(stage.name, stage.shape);
+    }
+  }
+
+private:
+  template <typename... Args>
+  void require(bool holds, fmt::format_string<Args...> pattern, Args &&...arguments) const {
+    if (!holds)
+      fail("in '{}': {}", subject, formatArguments(pattern, fmt::make_format_args(arguments...)));
+  }
+
+  void checkAxes(const Shape &axes, bool isTensor) const {
+    double elements = 1;
+    for (const Axis &axis : axes) {
+      require(axis.size >= 1, "the axis {} is empty", axis.name);
+      require(std::ranges::count(axes, axis.name, &Axis::name) == 1, "two axes are called {}",
+              axis.name);
+      require(axis.name != combinedName && axis.name != "block" && axis.name != "thread",
+              "no axis may be called {}", axis.name);
+      elements *= static_cast<double>(axis.size);
+    }
+    require(!isTensor || elements <= maxTensorElements,
+            "{:.0f} elements are more than the limit, {}", elements, maxTensorElements);
+  }
+
+  void declare(const std::string &name, const Shape &shape) {
+    subject = name;
+    auto isAllowed = [](char c) { return llvm::isAlnum(c) || c == '_' || c == '.'; };
+    require(!name.empty() && std::ranges::all_of(name, isAllowed),
+            "a name has only letters, digits, '_' and '.'");
+    checkAxes(shape, true);
+    require(shapes.try_emplace(name, &shape).second, "the name is taken");
+  }
+
+  void checkStage(const Stage &stage) {
+    require(!isPersistent(stage.role) && stage.role != Role::Argument,
+            "a stage is a temporary, a result or a log");
+    require(stage.reduction.empty() == (stage.combiner == Combiner::None),
+            "a stage has reduction axes if and only if it has a combiner");
+    require(!stage.finish || stage.combiner != Combiner::None, "only a reduction has a finish");
+    Shape all = stage.shape;
+    all.append(stage.reduction);
+    checkAxes(stage.reduction, true);
+    checkAxes(all, false);
+    checkFormula(stage.body, all, false);
+    if (stage.finish)
+      checkFormula(stage.finish, stage.shape, true);
+    if (stage.updates.empty())
+      return;
+    require(updatable.erase(stage.updates),
+            "'{}' is not a persistent source, or another stage updates it", stage.updates);
+    require(*shapes[stage.updates] == stage.shape, "it updates '{}', which has the shape {}",
+            stage.updates, printShape(*shapes[stage.updates]));
+  }
+
+  void checkFormula(const Expr &formula, const Shape &axes, bool isFinish) const {
+    require(formula && formula->type == Type::Float, "its value must be a float");
+    visit(formula, [&](const Expr &e) {
+      std::string problem = typeProblem(*e);
+      require(problem.empty(), "{}", problem);
+      if (e->prim == Prim::Var)
+        require(e->type == Type::Int ? findAxis(axes, e->name) >= 0
+                                     : isFinish && e->name == combinedName,
+                "there is no variable '{}' here", e->name);
+      if (e->prim == Prim::Call)
+        require(e->name != "lane_value" && e->name != "cycle_count" && e->name != "starts_cold",
+                "only a kernel may call {}", e->name);
+      if (e->type == Type::Int && (e->prim == Prim::Div || e->prim == Prim::Mod))
+        require(e->args[1]->prim == Prim::Int && e->args[1]->integer > 0,
+                "an index may only be divided by a positive constant");
+      if (e->prim != Prim::Load)
+        return;
+      const Shape *shape = shapes.lookup(e->name);
+      require(shape != nullptr, "it loads '{}', which is not defined before it", e->name);
+      require(shape->size() == e->args.size(), "'{}' takes {} indices, not {}", e->name,
+              shape->size(), e->args.size());
+    });
+  }
+
+  std::string subject;
+  llvm::StringMap<const Shape *> shapes;
+  llvm::StringSet<> updatable;
+};
+
+} // namespace
+
+void verifyStages(const StageProgram &program) { StageVerifier().run(program); }
+
+} // namespace fusec

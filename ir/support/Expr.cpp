@@ -1,0 +1,214 @@
+#include "ir/support/Expr.h"
+
+#include "ir/support/Error.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace fusec {
+namespace {
+
+constexpr Function functions[] = {
+    {"exp", Type::Float, 1, 4, false},
+    {"log", Type::Float, 1, 16, false},
+    {"sqrt", Type::Float, 1, 4, false},
+    {"rsqrt", Type::Float, 1, 4, false},
+    {"abs", Type::Float, 1, 0, false},
+    {"erf", Type::Float, 1, 20, false},
+    {"tanh", Type::Float, 1, 14, false},
+    {"sigmoid", Type::Float, 1, 8, false},
+    {"softplus", Type::Float, 1, 24, false},
+    {"pow", Type::Float, 2, 40, false},
+    {"max", Type::Float, 2, 1, false}, // Both return NaN if either operand is NaN.
+    {"min", Type::Float, 2, 1, false},
+    {"float", Type::Float, 1, 1, false},
+    {"int", Type::Int, 1, 1, false}, // Rounds toward zero.
+    {"imin", Type::Int, 2, 1, false},
+    {"pixel", Type::Float, 3, 6, true},
+    {"label", Type::Int, 1, 1, true},
+    {"batch_size", Type::Int, 0, 0, true},
+    {"step_index", Type::Int, 0, 0, true},
+    {"setting", Type::Float, 1, 0, true},
+    {"uniform", Type::Float, 2, 18, true},
+    // Only in kernels.
+    {"lane_value", Type::Float, 2, 2, false}, // (value, lane): what that lane of the warp holds.
+    {"cycle_count", Type::Int, 0, 1, false},
+    // (k): whether the block lacks what it left in Module::keptFloats, k steps before this one.
+    {"starts_cold", Type::Bool, 1, 0, false},
+};
+
+Expr node(Prim prim, Type type, std::vector<Expr> args, std::string name = {}) {
+  return Expr(ExprNode{prim, type, 0, 0, std::move(name), std::move(args)});
+}
+
+bool isNumber(const Expr &e, int value) {
+  return isInteger(e, value) || (e->prim == Prim::Float && e->real == value);
+}
+
+Expr foldIntegers(Prim prim, int64_t a, int64_t b) {
+  int64_t result = 0;
+  switch (prim) {
+  case Prim::Add:
+    return __builtin_add_overflow(a, b, &result) ? Expr() : integer(result);
+  case Prim::Sub:
+    return __builtin_sub_overflow(a, b, &result) ? Expr() : integer(result);
+  case Prim::Mul:
+    return __builtin_mul_overflow(a, b, &result) ? Expr() : integer(result);
+  case Prim::Div:
+    return b > 0 ? integer(a / b) : Expr();
+  case Prim::Mod:
+    return b > 0 ? integer(a % b) : Expr();
+  case Prim::Less:
+    return boolean(a < b);
+  case Prim::LessEqual:
+    return boolean(a <= b);
+  case Prim::Equal:
+    return boolean(a == b);
+  default:
+    return {};
+  }
+}
+
+Expr foldReals(Prim prim, double a, double b) {
+  switch (prim) {
+  case Prim::Add:
+    return real(a + b);
+  case Prim::Sub:
+    return real(a - b);
+  case Prim::Mul:
+    return real(a * b);
+  case Prim::Div:
+    return real(a / b);
+  default:
+    return {};
+  }
+}
+
+Expr foldIdentity(Prim prim, const Expr &a, const Expr &b) {
+  switch (prim) {
+  case Prim::Add:
+    return isNumber(a, 0) ? b : isNumber(b, 0) ? a : Expr();
+  case Prim::Sub:
+    return isNumber(b, 0) ? a : Expr();
+  case Prim::Mul: // A float times zero may be NaN, so only integers vanish.
+    if (isNumber(a, 1) || isInteger(b, 0))
+      return b;
+    return isNumber(b, 1) || isInteger(a, 0) ? a : Expr();
+  case Prim::Div:
+    return isNumber(b, 1) ? a : Expr();
+  case Prim::Mod:
+    return isInteger(b, 1) ? integer(0) : Expr();
+  case Prim::And:
+  case Prim::Or: {
+    int neutral = prim == Prim::And ? 1 : 0;
+    if (isInteger(a, neutral) || isInteger(b, 1 - neutral))
+      return b;
+    return isInteger(b, neutral) || isInteger(a, 1 - neutral) ? a : Expr();
+  }
+  default:
+    return {};
+  }
+}
+
+} // namespace
+
+Expr::Expr(ExprNode node) : node(std::make_shared<const ExprNode>(std::move(node))) {}
+
+const Function *findFunction(std::string_view name) {
+  const auto *found = std::ranges::find(functions, name, &Function::name);
+  return found == std::end(functions) ? nullptr : found;
+}
+
+Expr integer(int64_t value) { return Expr(ExprNode{Prim::Int, Type::Int, value}); }
+Expr real(double value) { return Expr(ExprNode{Prim::Float, Type::Float, 0, value}); }
+Expr boolean(bool value) { return Expr(ExprNode{Prim::Int, Type::Bool, value ? 1 : 0}); }
+Expr variable(std::string name, Type type) { return node(Prim::Var, type, {}, std::move(name)); }
+
+Expr load(std::string tensor, std::vector<Expr> indices) {
+  return node(Prim::Load, Type::Float, std::move(indices), std::move(tensor));
+}
+
+Expr call(std::string function, std::vector<Expr> args) {
+  const Function *known = findFunction(function);
+  if (!known || static_cast<size_t>(known->arity) != args.size())
+    fail("there is no function '{}' of {} arguments", function, args.size());
+  if (function == "float" && args[0]->prim == Prim::Int)
+    return real(static_cast<double>(args[0]->integer));
+  return node(Prim::Call, known->result, std::move(args), std::move(function));
+}
+
+Expr binary(Prim prim, const Expr &a, const Expr &b) {
+  Expr folded;
+  if (a->prim == Prim::Int && b->prim == Prim::Int)
+    folded = foldIntegers(prim, a->integer, b->integer);
+  else if (a->prim == Prim::Float && b->prim == Prim::Float)
+    folded = foldReals(prim, a->real, b->real);
+  if (!folded)
+    folded = foldIdentity(prim, a, b);
+  if (folded)
+    return folded;
+  return node(prim, prim >= Prim::Less ? Type::Bool : a->type, {a, b});
+}
+
+Expr select(const Expr &condition, const Expr &ifTrue, const Expr &ifFalse) {
+  if (condition->prim == Prim::Int)
+    return condition->integer != 0 ? ifTrue : ifFalse;
+  return node(Prim::Select, ifTrue->type, {condition, ifTrue, ifFalse});
+}
+
+Expr operator-(const Expr &a) {
+  if (a->prim == Prim::Float)
+    return real(-a->real);
+  if (a->prim == Prim::Int)
+    return integer(0) - a;
+  return a->prim == Prim::Neg ? a->args[0] : node(Prim::Neg, a->type, {a});
+}
+
+Expr withArguments(const Expr &e, std::vector<Expr> args) {
+  switch (e->prim) {
+  case Prim::Load:
+    return load(e->name, std::move(args));
+  case Prim::Call:
+    return call(e->name, std::move(args));
+  case Prim::Neg:
+    return -args[0];
+  case Prim::Select:
+    return select(args[0], args[1], args[2]);
+  default:
+    return binary(e->prim, args[0], args[1]);
+  }
+}
+
+bool sameExpr(const Expr &a, const Expr &b) {
+  if (&*a == &*b)
+    return true;
+  return a->prim == b->prim && a->type == b->type && a->integer == b->integer &&
+         (a->real == b->real || (std::isnan(a->real) && std::isnan(b->real))) &&
+         a->name == b->name && std::ranges::equal(a->args, b->args, sameExpr);
+}
+
+void visit(const Expr &e, llvm::function_ref<void(const Expr &)> visitor) {
+  visitor(e);
+  for (const Expr &arg : e->args)
+    visit(arg, visitor);
+}
+
+Expr rewrite(const Expr &e, llvm::function_ref<Expr(const Expr &)> rewriter) {
+  std::vector<Expr> args;
+  args.reserve(e->args.size());
+  bool changed = false;
+  for (const Expr &arg : e->args) {
+    args.push_back(rewrite(arg, rewriter));
+    changed |= &*args.back() != &*arg;
+  }
+  return rewriter(changed ? withArguments(e, std::move(args)) : e);
+}
+
+Expr substitute(const Expr &e, const Bindings &bindings) {
+  return rewrite(e, [&](const Expr &part) {
+    auto bound = part->prim == Prim::Var ? bindings.find(part->name) : bindings.end();
+    return bound == bindings.end() ? part : bound->second;
+  });
+}
+
+} // namespace fusec

@@ -1,0 +1,97 @@
+// What the planner needs to know about stages, as numbers: who reads what, where and at what cost.
+#pragma once
+
+#include "ir/stage/Stage.h"
+
+#include <llvm/ADT/ArrayRef.h>
+
+#include <algorithm>
+
+namespace fusec::planning {
+
+/// One index of a load: offset + the sum of factor * (axis / divisor).
+struct Subscript {
+  struct Term {
+    int axis; ///< Of the reader: its output axes, then its reduction axes.
+    int64_t factor = 1, divisor = 1;
+  };
+  llvm::SmallVector<Term, 2> terms;
+  int64_t offset = 0;
+  bool irregular = false; ///< Not of this form: the terms only say which axes it uses.
+};
+
+struct Access {
+  int tensor;
+  llvm::SmallVector<Subscript, 4> subscripts;
+  bool inFinish = false;
+  Expr load;
+  [[nodiscard]] bool uses(int axis) const;
+  /// Whether one of its indices depends on this axis and no other.
+  [[nodiscard]] bool followsOnly(int axis) const;
+};
+
+/// A stage or a source.
+struct TensorDigest {
+  std::string name;
+  const Stage *stage = nullptr;
+  Shape axes;   ///< The output axes, then the reduction axes.
+  int rank = 0; ///< How many output axes.
+  int64_t elements = 1, iterations = 1;
+  std::vector<Access> accesses; ///< Distinct ones.
+  std::vector<int> readers;     ///< Distinct, ascending.
+  int bodyCost = 0, finishCost = 0;
+  bool contraction = false; ///< A sum of accesses[0] * accesses[1].
+
+  [[nodiscard]] int axisCount() const { return static_cast<int>(axes.size()); }
+  [[nodiscard]] bool reduces() const { return stage && stage->combiner != Combiner::None; }
+  /// A contraction in which each operand has output axes of its own, so that both are reused.
+  [[nodiscard]] bool isMatrixProduct() const;
+  /// Of a contraction's output axis: the operand that alone runs along it, or else `batchSide`.
+  [[nodiscard]] int sideOf(int axis) const {
+    return accesses[0].uses(axis) == accesses[1].uses(axis) ? batchSide
+           : accesses[1].uses(axis)                         ? 1
+                                                            : 0;
+  }
+  static constexpr int batchSide = 2;
+};
+
+/// The stages in their order, then the sources. It points into the program.
+struct Digest {
+  explicit Digest(const StageProgram &program);
+  const TensorDigest &operator[](int id) const { return tensors[id]; }
+  [[nodiscard]] int size() const { return static_cast<int>(tensors.size()); }
+
+  std::vector<TensorDigest> tensors;
+  std::map<std::string, int> ids;
+  int stageCount = 0;
+};
+
+template <typename Ids> void sortUnique(Ids &ids) {
+  std::sort(ids.begin(), ids.end());
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+}
+
+/// Instructions for the floating-point work of `e`, without its loads.
+int arithmeticCost(const Expr &e);
+
+/// Calls `visitor` on every load of a stage.
+void visitLoads(const Stage &stage, llvm::function_ref<void(const Expr &)> visitor);
+
+/// Some stages and the tensors that they read, numbered from 0, with their axes sorted into
+/// classes: two axes are in one class when a load runs along both, as the channels do through a
+/// pooling.
+struct Neighbourhood {
+  Neighbourhood(const Digest &digest, llvm::ArrayRef<int> stages);
+  const TensorDigest &operator[](int local) const { return digest[tensors[local]]; }
+  [[nodiscard]] int size() const { return static_cast<int>(tensors.size()); }
+  /// The first axis of a tensor that is in a class, or -1.
+  [[nodiscard]] int axisIn(int local, int axisClass) const;
+
+  const Digest &digest;
+  int stageCount;
+  std::vector<int> tensors;                        ///< The stages first.
+  std::vector<llvm::SmallVector<int, 4>> operands; ///< Per stage and access: the tensor read.
+  std::vector<llvm::SmallVector<int, 8>> classes;  ///< Per tensor and axis.
+};
+
+} // namespace fusec::planning

@@ -1,0 +1,33 @@
+// Decides which stages share a kernel.
+#pragma once
+
+#include "passes/Planner.h"
+#include "passes/fuse/Partition.h"
+
+namespace fusec::planning {
+
+/// Stages that one partition covers.
+struct Group {
+  std::vector<int> stages; ///< Ascending. A recomputed stage may be in several groups.
+  std::vector<Duty> duties;
+  Partition partition;
+  bool late = false; ///< It updates parameters or statistics.
+  std::string cut;   ///< Why it did not join the group before it.
+};
+
+/// The groups of one kernel do not depend on each other, and run side by side.
+using KernelGroups = std::vector<Group>;
+
+struct Fusion {
+  std::vector<KernelGroups> kernels;
+  std::vector<std::string> refusedRules;
+};
+
+/// Inlines the values inside an operator that are read in one place.
+void inlineWithinOperators(StageProgram &program);
+
+/// With `recomputeProducts`, no kernel stores what isCheapProduct().
+Fusion fuseStages(const StageProgram &program, const Digest &digest, FuseLevel level,
+                  const Target &target, bool recomputeProducts);
+
+} // namespace fusec::planning

@@ -1,0 +1,211 @@
+#include "passes/fuse/Partition.h"
+
+#include "ir/support/Index.h"
+#include "passes/cost/Estimate.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <bit>
+#include <cmath>
+#include <set>
+
+namespace fusec::planning {
+namespace {
+
+/// What a share of the reader needs of the tensor that it loads.
+Slice demandOf(const Access &access, const Shape &axes, const Slice &share) {
+  for (size_t dimension = 0; dimension < access.subscripts.size(); ++dimension) {
+    const Subscript &subscript = access.subscripts[dimension];
+    int64_t step = 0, low = subscript.offset, high = subscript.offset;
+    bool regular = !subscript.irregular;
+    for (const auto &term : subscript.terms) {
+      int64_t first = 0, last = axes[term.axis].size - 1;
+      if (term.axis == share.axis) {
+        regular &= term.factor > 0 && share.step % term.divisor == 0;
+        step += term.factor * share.step / term.divisor;
+        first = share.offset;
+        last = share.offset + share.extent - 1;
+      }
+      first = term.factor * floorDiv(first, term.divisor);
+      last = term.factor * floorDiv(last, term.divisor);
+      low += std::min(first, last);
+      high += std::max(first, last);
+    }
+    if (regular && step > 0)
+      return {static_cast<int>(dimension), step, low, high - low + 1};
+  }
+  return {};
+}
+
+Slice unite(const Slice &a, const Slice &b) {
+  if (a.axis < 0 || a.axis != b.axis || a.step != b.step)
+    return {};
+  int64_t offset = std::min(a.offset, b.offset);
+  return {a.axis, a.step, offset, std::max(a.offset + a.extent, b.offset + b.extent) - offset};
+}
+
+Slice evenSlice(const TensorDigest &tensor, int axis, int64_t count) {
+  int64_t step = ceilDiv(tensor.axes[axis].size, count);
+  return {axis, step, 0, step};
+}
+
+/// Numbers of shares worth trying for an axis: divisors, and shares of a power of two.
+std::set<int64_t> shareCounts(int64_t size) {
+  std::set<int64_t> counts{size};
+  for (int64_t step = 2; step < size; step *= 2)
+    counts.insert(ceilDiv(size, step));
+  for (int64_t divisor = 2; divisor <= 16 && divisor < size; ++divisor)
+    if (size % divisor == 0)
+      counts.insert({divisor, size / divisor});
+  return counts;
+}
+
+/// Keeps the best two partitions of each rough number of blocks: a later split may favour any.
+void prune(std::vector<Partition> &partitions) {
+  std::ranges::stable_sort(partitions, {}, &Partition::cycles);
+  std::map<std::pair<int, int>, int> kept;
+  std::erase_if(partitions, [&](const Partition &partition) {
+    int magnitude = static_cast<int>(std::bit_width(static_cast<uint64_t>(partition.blocks())));
+    return std::isinf(partition.cycles) || ++kept[{magnitude, partition.cluster()}] > 2;
+  });
+}
+
+/// The owned stage with the most work.
+int leadingStage(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties) {
+  int lead = hood.stageCount - 1;
+  for (int i = hood.stageCount - 1; i >= 0; --i)
+    if (duties[i] != Duty::Recomputed && hood[i].iterations >= hood[lead].iterations)
+      lead = i;
+  return lead;
+}
+
+} // namespace
+
+int64_t Partition::blocks() const {
+  int64_t count = 1;
+  for (const auto &split : splits)
+    count *= split->count;
+  return count;
+}
+
+int Partition::cluster() const {
+  for (const auto &split : splits)
+    if (split->cluster)
+      return static_cast<int>(split->count);
+  return 1;
+}
+
+int64_t Partition::blockStride(size_t split) const {
+  if (splits[split]->cluster)
+    return 1;
+  int64_t stride = cluster();
+  for (size_t i = split + 1; i < splits.size(); ++i)
+    stride *= splits[i]->cluster ? 1 : splits[i]->count;
+  return stride;
+}
+
+Sizes Partition::extents(const Neighbourhood &hood, int tensor) const {
+  Sizes sizes;
+  for (const Axis &axis : hood[tensor].axes)
+    sizes.push_back(axis.size);
+  if (tensor >= hood.stageCount)
+    sizes.resize(hood[tensor].rank);
+  for (const auto &split : splits) // An input that two splits slice alike follows the last.
+    if (const Slice &slice = split->slices[tensor]; slice.axis >= 0)
+      sizes[slice.axis] = slice.extent;
+  return sizes;
+}
+
+bool slicesAnAxisTwice(const Neighbourhood &hood, const Partition &partition, const Split &split) {
+  for (const auto &other : partition.splits)
+    for (int i = 0; i < hood.stageCount; ++i)
+      if (split.slices[i].axis >= 0 && split.slices[i].axis == other->slices[i].axis)
+        return true;
+  return false;
+}
+
+Split splitAlong(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, int axisClass,
+                 int64_t count, bool cluster) {
+  Split split{axisClass, {}, count, cluster, true, std::vector<Slice>(hood.size())};
+  std::vector<int> neediest(hood.size(), -1); // The reader that settled each tensor's slice.
+  for (int i = hood.stageCount - 1; i >= 0; --i) {
+    const TensorDigest &tensor = hood[i];
+    Slice &slice = split.slices[i];
+    int axis = hood.axisIn(i, axisClass);
+    bool owned = duties[i] != Duty::Recomputed;
+    if (owned && (slice.axis >= 0 || (axis >= 0 && axis < tensor.rank))) {
+      if (neediest[i] < 0)
+        slice = evenSlice(tensor, axis, count);
+      if (slice.axis < 0 || slice.offset < 0 || slice.offset + slice.extent > slice.step ||
+          slice.step * count < tensor.axes[slice.axis].size) {
+        split.conflict = neediest[i];
+        return split;
+      }
+      slice = {slice.axis, slice.step, 0, slice.step};
+    } else if (cluster && slice.axis < 0 && axis >= tensor.rank &&
+               tensor.stage->combiner == Combiner::Sum &&
+               (owned || llvm::any_of(hood.operands[i], [&](int o) { return o < i; }))) {
+      slice = evenSlice(tensor, axis, count);
+    }
+    // Blocks that all repeated an update would read what the first of them overwrites.
+    if (!tensor.stage->updates.empty() && (slice.axis < 0 || slice.axis >= tensor.rank)) {
+      split.conflict = i;
+      return split;
+    }
+    for (size_t a = 0; a < tensor.accesses.size(); ++a) {
+      int operand = hood.operands[i][a];
+      Slice demand = slice.axis < 0 ? Slice{} : demandOf(tensor.accesses[a], tensor.axes, slice);
+      if (neediest[operand] >= 0 && split.slices[operand].axis < 0)
+        continue;
+      split.slices[operand] = neediest[operand] < 0 ? demand : unite(split.slices[operand], demand);
+      bool passesOn = !owned && axis >= 0 && axis < tensor.rank && neediest[i] >= 0;
+      neediest[operand] = passesOn ? neediest[i] : i;
+    }
+  }
+  return split;
+}
+
+std::vector<Partition> findPartitions(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties,
+                                      const Target &target) {
+  Estimator estimator(hood, duties, target);
+  std::vector<Partition> partitions(1);
+  estimator.estimate(partitions[0]);
+
+  int lead = leadingStage(hood, duties);
+  for (int axis = 0; axis < hood[lead].axisCount(); ++axis) {
+    int axisClass = hood.classes[lead][axis];
+    if (hood.axisIn(lead, axisClass) != axis)
+      continue;
+    size_t before = partitions.size();
+    auto extend = [&](int64_t count, bool cluster) {
+      auto split = std::make_shared<Split>(splitAlong(hood, duties, axisClass, count, cluster));
+      bool sums = false;
+      for (int i = 0; i < hood.stageCount; ++i)
+        sums |= split->slices[i].axis >= hood[i].rank;
+      if (split->conflict >= 0 || (cluster && !sums))
+        return;
+      split->even = hood[lead].axes[axis].size % count == 0;
+      split->axisName = hood[lead].axes[axis].name;
+      for (size_t i = 0; i < before; ++i) {
+        if ((cluster && partitions[i].cluster() > 1) ||
+            slicesAnAxisTwice(hood, partitions[i], *split))
+          continue;
+        Partition extended = partitions[i];
+        extended.splits.push_back(split);
+        estimator.estimate(extended);
+        partitions.push_back(std::move(extended));
+      }
+    };
+    int64_t size = hood[lead].axes[axis].size;
+
+    if (axis < hood[lead].rank)
+      for (int64_t count : shareCounts(size))
+        extend(count, false);
+    for (int count = 2; count <= target.maxCluster && count <= size; count *= 2)
+      extend(count, true);
+    prune(partitions);
+  }
+  return partitions;
+}
+
+} // namespace fusec::planning

@@ -1,0 +1,194 @@
+#include "passes/fuse/Prepare.h"
+
+#include "ir/support/Index.h"
+#include "passes/fuse/Digest.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <optional>
+#include <set>
+
+namespace fusec::planning {
+namespace {
+
+const std::string chunkAxis = "chunk";
+
+/// Partial sums of a parameter's gradient may take this many floats, which stay in cache.
+constexpr int64_t partialSumBudget = 1'300'000;
+
+struct SumSplit {
+  int axis;      ///< Among the reduction axes.
+  int64_t chunk; ///< How many of its indices one partial sum takes.
+};
+
+int64_t divisorAtLeast(int64_t size, int64_t least) {
+  for (int64_t divisor = std::max<int64_t>(least, 1); divisor < size; ++divisor)
+    if (size % divisor == 0)
+      return divisor;
+  return size;
+}
+
+std::optional<SumSplit> chooseSplit(const TensorDigest &tensor, const Target &target) {
+  const Stage &stage = *tensor.stage;
+  if (stage.combiner != Combiner::Sum || stage.reduction.empty())
+    return {};
+  int64_t length = tensor.iterations / tensor.elements;
+  if (int axis = findAxis(stage.reduction, "n"); axis >= 0) {
+    int64_t samples = stage.reduction[axis].size;
+    if (length > samples) // Such as a filter's gradient.
+      return {
+          {axis, divisorAtLeast(samples, ceilDiv(samples * tensor.elements, partialSumBudget))}};
+    if (!tensor.isMatrixProduct() && tensor.iterations > 2 * partialSumBudget)
+      return {{axis, divisorAtLeast(samples, 16)}};
+    return {};
+  }
+  // A wide linear layer on a small batch has too few output tiles for a GPU.
+  if (target.cuda && tensor.isMatrixProduct() && tensor.rank == 2 && stage.shape[1].size >= 32 &&
+      length >= 512 && tensor.iterations > 12'000'000) {
+    int64_t parts = std::min(target.processors * int64_t{2048} / tensor.elements, length / 128);
+    int64_t size = stage.reduction[0].size;
+    if (parts > 1)
+      return {{0, divisorAtLeast(size, ceilDiv(size, parts))}};
+  }
+  return {};
+}
+
+std::string freshName(std::string name, const Digest &digest) {
+  while (digest.ids.contains(name))
+    name += "_";
+  return name;
+}
+
+std::vector<Expr> ownIndices(const Shape &shape) {
+  std::vector<Expr> indices;
+  for (const Axis &axis : shape)
+    indices.push_back(variable(axis.name));
+  return indices;
+}
+
+Stage copyOf(const std::string &tensor, const Shape &shape, std::string name, Role role,
+             Origin origin) {
+  Stage copy{std::move(name), shape};
+  copy.body = load(tensor, ownIndices(shape));
+  copy.role = role;
+  copy.origin = origin;
+  return copy;
+}
+
+void redirectLoads(Stage &stage, llvm::function_ref<std::string(const std::string &)> rename) {
+  for (Expr *root : {&stage.body, &stage.finish})
+    if (*root)
+      *root = rewrite(*root, [&](const Expr &e) {
+        return e->prim == Prim::Load ? load(rename(e->name), e->args) : e;
+      });
+}
+
+/// Turns `stage` into the sum of the partial sums that it returns.
+Stage takePartialSums(Stage &stage, SumSplit split, std::string name) {
+  Stage partial{std::move(name), stage.shape, stage.reduction, Combiner::Sum, stage.body};
+  partial.origin = stage.origin;
+  Axis &axis = partial.reduction[split.axis];
+  Axis chunks{axis.name != "n"   ? "piece"
+              : split.chunk == 1 ? "n"
+                                 : chunkAxis,
+              axis.size / split.chunk};
+  Expr within = split.chunk == 1 ? integer(0) : variable(axis.name);
+  partial.body =
+      substitute(stage.body, {{axis.name, variable(chunks.name) * split.chunk + within}});
+  axis.size = split.chunk;
+  if (split.chunk == 1 && partial.reduction.size() > 1)
+    partial.reduction.erase(&axis);
+  partial.shape.insert(partial.shape.begin(), chunks);
+  stage.reduction = {chunks};
+  stage.body = load(partial.name, ownIndices(partial.shape));
+  return partial;
+}
+
+} // namespace
+
+bool isPerSample(const Stage &stage) {
+  return findAxis(stage.shape, "n") >= 0 || findAxis(stage.shape, chunkAxis) >= 0;
+}
+
+void splitSums(StageProgram &program, const Target &target) {
+  Digest digest(program);
+  std::vector<Stage> stages;
+  for (int id = 0; id < digest.stageCount; ++id) {
+    Stage stage = program.stages[id];
+    auto split = chooseSplit(digest[id], target);
+    if (split && split->chunk < stage.reduction[split->axis].size)
+      stages.push_back(takePartialSums(stage, *split, freshName(stage.name + ".part", digest)));
+    stages.push_back(std::move(stage));
+  }
+  program.stages = std::move(stages);
+}
+
+std::vector<bool> findLateStages(const Digest &digest) {
+  std::vector<bool> late(digest.stageCount);
+  for (int id = digest.stageCount - 1; id >= 0; --id) {
+    const Stage &stage = *digest[id].stage;
+    late[id] = !stage.updates.empty() ||
+               (!isPerSample(stage) && stage.role == Role::Temporary &&
+                llvm::all_of(digest[id].readers, [&](int reader) { return late[reader]; }));
+  }
+  return late;
+}
+
+std::set<std::string> updatedSources(const StageProgram &program) {
+  std::set<std::string> updated;
+  for (const Stage &stage : program.stages)
+    updated.insert(stage.updates);
+  return updated;
+}
+
+void snapshotOldValues(StageProgram &program) {
+  Digest digest(program);
+  std::vector<bool> late = findLateStages(digest);
+  std::set<std::string> updated = updatedSources(program);
+  std::vector<Stage> stages;
+  std::map<std::string, std::string> snapshots;
+  for (int id = 0; id < digest.stageCount; ++id) {
+    Stage stage = program.stages[id];
+    auto snapshotOf = [&](const std::string &name) {
+      if (!updated.contains(name) || name == stage.updates)
+        return name;
+      auto [snapshot, added] = snapshots.try_emplace(name, freshName(name + ".old", digest));
+      if (added) { // A result is stored by a kernel before the updates.
+        const Shape &shape = digest[digest.ids.at(name)].axes;
+        stages.push_back(copyOf(name, shape, snapshot->second, Role::Result, stage.origin));
+      }
+      return snapshot->second;
+    };
+    // An optimizer reads only its own tensors, before it writes them.
+    if (late[id] && stage.origin.direction != Direction::Update)
+      redirectLoads(stage, snapshotOf);
+    stages.push_back(std::move(stage));
+  }
+  program.stages = std::move(stages);
+}
+
+void isolateUpdates(StageProgram &program) {
+  Digest digest(program);
+  std::vector<Stage> copies;
+  for (int id = 0; id < digest.stageCount; ++id) {
+    Stage &stage = program.stages[id];
+    if (stage.role == Role::Result && !isPerSample(stage) && !digest[id].readers.empty()) {
+      std::string result = std::exchange(stage.name, freshName(stage.name + ".value", digest));
+      stage.role = Role::Temporary;
+      for (int reader : digest[id].readers)
+        redirectLoads(program.stages[reader],
+                      [&](const std::string &name) { return name == result ? stage.name : name; });
+      copies.push_back(copyOf(stage.name, stage.shape, result, Role::Result, stage.origin));
+    }
+    if (stage.updates.empty() || llvm::all_of(digest[id].readers, [&](int reader) {
+          return digest[reader].stage->origin.direction == Direction::Update;
+        }))
+      continue;
+    copies.push_back(copyOf(stage.name, stage.shape, freshName(stage.name + ".stored", digest),
+                            Role::Temporary, {stage.origin.op, Direction::Update}));
+    copies.back().updates = std::exchange(stage.updates, {});
+  }
+  program.stages.insert(program.stages.end(), copies.begin(), copies.end());
+}
+
+} // namespace fusec::planning

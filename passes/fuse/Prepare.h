@@ -1,0 +1,30 @@
+// Rewrites of the stage level that fusion relies on.
+#pragma once
+
+#include "ir/support/Target.h"
+#include "passes/fuse/Digest.h"
+
+#include <set>
+
+namespace fusec::planning {
+
+/// Splits each sum that would leave the device idle, or that no owner of samples could take part
+/// in, into partial sums and a second stage that adds them in a fixed order.
+void splitSums(StageProgram &program, const Target &target);
+
+/// Leaves in-place updates with no readers but other updates, and results that are sums over the
+/// batch with none, so that they can all come last.
+void isolateUpdates(StageProgram &program);
+
+/// Per stage: whether it only serves the update of parameters and statistics.
+std::vector<bool> findLateStages(const Digest &digest);
+
+std::set<std::string> updatedSources(const StageProgram &program);
+
+/// Updates run side by side, so one that reads what another overwrites is given a copy of it.
+void snapshotOldValues(StageProgram &program);
+
+/// Whether a stage has a value per sample, or per chunk of samples.
+bool isPerSample(const Stage &stage);
+
+} // namespace fusec::planning

@@ -1,0 +1,28 @@
+// Turns a scheduled part into the statements of a kernel.
+#pragma once
+
+#include "passes/lower/Builder.h"
+#include "passes/schedule/Schedule.h"
+
+namespace fusec::planning {
+
+struct EmitRequest {
+  const Part &part;
+  const Schedule &schedule;
+  const Target &target;
+  const std::vector<Operator> &operators;
+  Expr block;          ///< Counted from the part's first.
+  std::string scratch; ///< The buffer for values that fit nowhere on chip.
+  /// The buffers that the kernel before writes. Only the others may be read before it is done.
+  const std::set<std::string> &pending;
+  /// If set, block 0 records a clock after each stage, and their labels are appended here.
+  std::vector<std::string> *clockLabels = nullptr;
+  int firstClock = 0;
+};
+
+inline const std::string clocksBuffer = "clocks";
+
+void emitForGpu(const EmitRequest &request, Builder &out);
+void emitForCpu(const EmitRequest &request, Builder &out);
+
+} // namespace fusec::planning

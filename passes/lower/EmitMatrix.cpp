@@ -1,0 +1,168 @@
+// Products on tensor cores. Warps take tiles of the result in turn, and read their fragments
+// straight from the operands, so a convolution needs no matrix of patches.
+#include "passes/lower/GpuEmitter.h"
+#include "passes/schedule/Mapping.h"
+
+namespace fusec::planning {
+namespace {
+
+constexpr int tileRows = 16, tileColumns = 8;
+
+/// Some axes of a stage, taken as one.
+struct Side {
+  llvm::SmallVector<int, 4> axes;
+  Sizes extents;
+
+  Side(llvm::ArrayRef<int> axes, const Sizes &all) : axes(axes.begin(), axes.end()) {
+    for (int axis : axes)
+      extents.push_back(all[axis]);
+  }
+  [[nodiscard]] int64_t size() const { return volume(extents); }
+  void place(const Expr &index, Point &point) const {
+    Point indices = unflatten(index, extents);
+    for (size_t i = 0; i < axes.size(); ++i)
+      point[axes[i]] = indices[i];
+  }
+};
+
+} // namespace
+
+struct GpuEmitter::MatrixTask {
+  int stage;
+  const MatrixTiling &tiling;
+  Side rows, columns;
+  Side quads; ///< The inner reduction axes, the last of them in fours.
+  int quadsPerStep;
+  Expr group, member; ///< The lane's four within the warp, and its place in the four.
+  Expr firstRow, firstColumn;
+  Point origin; ///< Holds the axes that both operands run along.
+  std::string sums;
+};
+
+void GpuEmitter::multiplyStep(const MatrixTask &task, const Point &outer, const Expr &step) {
+  const TensorDigest &tensor = part[task.stage];
+  const MatrixTiling &tiling = task.tiling;
+  auto element = [&](int access, const Side &side, const Expr &index, const Expr &quad) {
+    Point point = outer;
+    // Rows and columns past the end repeat the last, and are not stored.
+    side.place(call("imin", {index, integer(side.size() - 1)}), point);
+    Expr number = step * task.quadsPerStep + quad;
+    task.quads.place(number, point);
+    point[tiling.quadAxis] = point[tiling.quadAxis] * 4 + task.member;
+    Expr inside = both(less(number, integer(task.quads.size())),
+                       less(point[tiling.quadAxis], integer(tensor.axes[tiling.quadAxis].size)));
+    if (plan(part.hood.operands[task.stage][access]).place == Place::Global)
+      inside = both(inside, outputInRange(task.stage, point));
+    return select(inside, operand(task.stage, access, point), real(0));
+  };
+
+  int64_t quads = task.quadsPerStep;
+  std::string a = out.registers(tensor.name + ".a", 2 * quads * tiling.rowTiles);
+  std::string b = out.registers(tensor.name + ".b", quads * tiling.columnTiles);
+  out.loop("quad", quads, Loop::Unrolled, [&](const Expr &quad) {
+    out.loop("i", tiling.rowTiles, Loop::Unrolled, [&](const Expr &i) {
+      out.loop("half", 2, Loop::Unrolled, [&](const Expr &half) {
+        out.store(load(a, {(i * quads + quad) * 2 + half}),
+                  element(tiling.rowOperand, task.rows,
+                          task.firstRow + i * tileRows + half * 8 + task.group, quad));
+      });
+    });
+    out.loop("j", tiling.columnTiles, Loop::Unrolled, [&](const Expr &j) {
+      out.store(load(b, {j * quads + quad}),
+                element(1 - tiling.rowOperand, task.columns,
+                        task.firstColumn + j * tileColumns + task.group, quad));
+    });
+  });
+  out.loop("i", tiling.rowTiles, Loop::Unrolled, [&](const Expr &i) {
+    out.loop("j", tiling.columnTiles, Loop::Unrolled, [&](const Expr &j) {
+      out.intrinsic(request.target.precision == Precision::Bf16 ? "mma_bf16" : "mma_tf32",
+                    {load(task.sums, {(i * tiling.columnTiles + j) * 4}), load(a, {i * quads * 2}),
+                     load(b, {j * quads})});
+    });
+  });
+}
+
+void GpuEmitter::storeSums(const MatrixTask &task) {
+  int stage = task.stage, last = part[stage].rank - 1;
+  int64_t columnTiles = task.tiling.columnTiles;
+  // A lane holds neighbouring columns, which are one store where they are neighbours in memory.
+  int64_t width = storesPairs(part[stage], plan(stage)) ? 2 : 1;
+  auto forEachPlace = [&](int64_t step, TileBody body) {
+    out.loop("i", int64_t{2} * task.tiling.rowTiles, Loop::Unrolled, [&](const Expr &i) {
+      out.loop("j", 2 * columnTiles / step, Loop::Unrolled, [&](const Expr &index) {
+        Expr j = index * step, row = task.firstRow + i * 8 + task.group;
+        Expr column = task.firstColumn + j / 2 * tileColumns + task.member * 2 + j % 2;
+        out.when(
+            both(less(row, integer(task.rows.size())), less(column, integer(task.columns.size()))),
+            [&] {
+              Point point(task.origin.begin(), task.origin.begin() + last + 1);
+              task.rows.place(out.let("row", row, task.rows.size()), point);
+              task.columns.place(out.let("column", column, task.columns.size()), point);
+              out.when(outputInRange(stage, point), [&] {
+                body(point,
+                     load(task.sums, {(i / 2 * columnTiles + j / 2) * 4 + i % 2 * 2 + j % 2}));
+              });
+            });
+      });
+    });
+  };
+  // All the loads come before all the stores, which the C++ compiler could not move them past.
+  if (part[stage].stage->finish)
+    forEachPlace(1, [&](const Point &point, const Expr &sum) {
+      out.store(sum, finished(stage, point, sum));
+    });
+  forEachPlace(width, [&](const Point &point, const Expr &sum) {
+    forEachHome(stage, [&](Home home, bool /*global*/) { storeVector(home(point), sum, width); });
+  });
+}
+
+void GpuEmitter::emitMatrix(int stage) {
+  const TensorDigest &tensor = part[stage];
+  const MatrixTiling &tiling = plan(stage).mapping.matrix;
+  const Sizes &extents = plan(stage).extents;
+  MatrixTask task{stage,
+                  tiling,
+                  {sideAxes(tensor, tiling.rowOperand), extents},
+                  {sideAxes(tensor, 1 - tiling.rowOperand), extents},
+                  {tiling.innerAxes, extents},
+                  quadsPerInstruction(request.target.precision),
+                  lane / 4,
+                  lane % 4};
+  task.quads.extents.back() = ceilDiv(task.quads.extents.back(), 4);
+  int64_t height = int64_t{tileRows} * tiling.rowTiles,
+          width = int64_t{tileColumns} * tiling.columnTiles;
+  int64_t down = ceilDiv(task.rows.size(), height), across = ceilDiv(task.columns.size(), width);
+  int64_t steps = ceilDiv(task.quads.size(), task.quadsPerStep);
+
+  Point point(tensor.axisCount(), integer(0));
+  std::function<void(size_t)> descend = [&](size_t depth) {
+    if (depth == tiling.outerAxes.size()) {
+      bool unrolled = tiling.innerAxes.size() > 1 || steps <= 4;
+      return out.loop("k", steps, unrolled ? Loop::Unrolled : Loop::Serial,
+                      [&](const Expr &step) { multiplyStep(task, point, step); });
+    }
+    int axis = tiling.outerAxes[depth];
+    out.loop(tensor.axes[axis].name, extents[axis], Loop::Serial, [&](const Expr &index) {
+      point[axis] = index;
+      descend(depth + 1);
+    });
+  };
+  Side batch(sideAxes(tensor, TensorDigest::batchSide), extents);
+  int64_t warps = schedule.threads / warpSize, tasks = batch.size() * down * across;
+  out.loop("turn", ceilDiv(tasks, warps), Loop::Serial, [&](const Expr &turn) {
+    out.when(less(turn * warps + warp, integer(tasks)), [&] {
+      Expr tile = out.let("tile", turn * warps + warp, tasks);
+      batch.place(tile / (down * across), point);
+      task.origin = point;
+      task.firstRow = tile % down * height;
+      task.firstColumn = tile / down % across * width;
+      task.sums = out.registers(tensor.name + ".r", height * width / warpSize);
+      out.loop("i", height * width / warpSize, Loop::Unrolled,
+               [&](const Expr &i) { out.store(load(task.sums, {i}), real(0)); });
+      descend(0);
+      storeSums(task);
+    });
+  });
+}
+
+} // namespace fusec::planning

@@ -1,0 +1,73 @@
+// Binds a part to the threads of a block. Its three kinds of mapping have a file each.
+#pragma once
+
+#include "passes/lower/PartEmitter.h"
+
+namespace fusec::planning {
+
+class GpuEmitter : public PartEmitter {
+public:
+  using PartEmitter::PartEmitter;
+  void emit();
+
+private:
+  // GpuEmitter.cpp: the order of events, and stages with a flat mapping.
+  void declareExchanges();
+  void emitFirstEpoch();
+  void emitStage(int stage);
+  void emitFlat(int stage);
+  void collectFlat(int stage);
+  void storeVector(const Expr &place, const Expr &first, int64_t width);
+  void sendPartial(int stage, const Point &point, const Expr &warpRow, const Expr &value);
+  [[nodiscard]] Expr sumOfPartials(int stage, const Point &point);
+
+  // EmitCopies.cpp
+  struct Run {
+    int firstAxis;
+    int64_t floats, width; ///< It is aligned to `width` floats.
+  };
+  [[nodiscard]] Run runOf(int tensor) const;
+  [[nodiscard]] bool copiesInBulk(int tensor) const;
+  void emitCopies(bool early);
+  void emitCopy(int tensor);
+  void emitBulkCopies();
+  void awaitInputs(int epoch);
+  void awaitBulkCopies(int stage);
+
+  // EmitTeam.cpp
+  struct Seat {
+    Expr lane; ///< Lanes past the last repeat its work, and `laneBits` tells them apart.
+    Expr laneBits;
+    Expr warp;
+  };
+  struct TeamStage;
+  using TileBody = llvm::function_ref<void(const Point &, const Expr &slot)>;
+  void seatTeams();
+  void emitTeam(int stage);
+  void computeTile(const TeamStage &s);
+  void sumAcrossLanes(const TeamStage &s);
+  void collectInTeam(int stage);
+  void finishTile(const TeamStage &s);
+  void storeTile(const TeamStage &s);
+  void forEachOutput(const TeamStage &s, int64_t lastStep, TileBody body);
+  void forEachLaneSum(const TeamStage &s, TileBody body);
+  [[nodiscard]] TeamStage teamStage(int stage) const;
+  [[nodiscard]] bool finishesInTeam(int stage) const;
+  [[nodiscard]] Expr inRegister(int tensor, const Point &point) const override;
+
+  // EmitMatrix.cpp
+  struct MatrixTask;
+  void emitMatrix(int stage);
+  void multiplyStep(const MatrixTask &task, const Point &point, const Expr &step);
+  void storeSums(const MatrixTask &task);
+
+  Expr thread = variable("thread"), lane, warp;
+  std::vector<llvm::SmallVector<Seat, 6>> seats;         ///< Per team and dimension.
+  std::map<int, std::string> tiles, partials, mailboxes; ///< Per tensor.
+  std::vector<int> copyGroups; ///< For each group committed, the epoch that first reads it.
+  size_t arrivedGroups = 0;
+  std::set<int> arrivedInBulk;
+  bool clusterReady = false;
+};
+
+} // namespace fusec::planning

@@ -1,0 +1,232 @@
+// Where values live: epochs between barriers, padding, and the layout of shared memory.
+#include "ir/support/Index.h"
+#include "passes/schedule/Mapping.h"
+#include "passes/schedule/Packing.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::planning {
+namespace {
+
+llvm::ArrayRef<int64_t> outputExtents(const Part &part, const Schedule &schedule, int tensor) {
+  return llvm::ArrayRef<int64_t>(schedule.tensors[tensor].extents).take_front(part[tensor].rank);
+}
+
+/// Calls `visitor(stage, access)` for each read of a tensor that does not come from a register.
+void visitReads(const Part &part, const Schedule &schedule, int tensor,
+                llvm::function_ref<void(int, const Access &)> visitor) {
+  for (int reader : part[tensor].readers)
+    for (size_t a = 0; a < part.hood.operands[reader].size(); ++a)
+      if (part.hood.operands[reader][a] == tensor && !schedule.tensors[reader].fromRegister[a])
+        visitor(reader, part[reader].accesses[a]);
+}
+
+double readCount(const Part &part, const Schedule &schedule, int reader, const Access &access) {
+  return static_cast<double>(access.inFinish ? volume(outputExtents(part, schedule, reader))
+                                             : volume(schedule.tensors[reader].extents));
+}
+
+/// Each stage runs as early as it can, so that independent stages share their barriers.
+void assignEpochs(const Part &part, Schedule &schedule) {
+  for (int i = 0; i < part.stageCount(); ++i) {
+    TensorSchedule &plan = schedule.tensors[i];
+    plan.partialSums = warpPartials(part[i], schedule, plan.mapping) *
+                       (plan.crossesCluster ? schedule.partition.cluster() : 1);
+    plan.epoch = 0;
+    for (size_t a = 0; a < plan.fromRegister.size(); ++a) {
+      int operand = part.hood.operands[i][a];
+      const TensorSchedule &read = schedule.tensors[operand];
+      int ready = part.isInput(operand) ? static_cast<int>(read.place == Place::Shared)
+                                        : read.doneEpoch() + (plan.fromRegister[a] ? 0 : 1);
+      plan.epoch = std::max(plan.epoch, ready);
+    }
+  }
+  for (int i = part.stageCount(); i < part.size(); ++i) {
+    schedule.tensors[i].epoch = INT32_MAX;
+    for (int reader : part[i].readers)
+      schedule.tensors[i].epoch =
+          std::min(schedule.tensors[i].epoch, schedule.tensors[reader].epoch);
+  }
+}
+
+double conflictsWith(const Part &part, const Schedule &schedule, int tensor, const Sizes &strides) {
+  double passes = 0;
+  if (!part.isInput(tensor))
+    passes = static_cast<double>(volume(outputExtents(part, schedule, tensor))) *
+             bankConflicts(laneAddresses(part, schedule, tensor, ownAccess(part[tensor]), strides));
+  visitReads(part, schedule, tensor, [&](int reader, const Access &access) {
+    passes += readCount(part, schedule, reader, access) *
+              bankConflicts(laneAddresses(part, schedule, reader, access, strides));
+  });
+  return passes;
+}
+
+/// Pads each axis, from the innermost out, where that takes away bank conflicts.
+/// It grows no axis by more than one part in `room`.
+void chooseStrides(const Part &part, Schedule &schedule, int tensor, int64_t room) {
+  auto extents = outputExtents(part, schedule, tensor);
+  Sizes strides = denseStrides(extents);
+  auto stridesWith = [&](size_t axis, int64_t stride) {
+    Sizes padded = strides;
+    padded[axis] = stride;
+    for (size_t outer = axis; outer-- > 0;)
+      padded[outer] = padded[outer + 1] * extents[outer + 1];
+    return padded;
+  };
+  for (size_t axis = extents.size(); axis-- > 1;) {
+    int64_t dense = strides[axis - 1];
+    // Copies and vector loads need their alignment.
+    int64_t unit = dense % 4 == 0 ? 4 : dense % 2 == 0 ? 2 : 1;
+    if (extents[axis - 1] == 1 || (part.isInput(tensor) && unit < 4))
+      continue;
+    double fewest = conflictsWith(part, schedule, tensor, strides);
+    for (int64_t padding = unit; padding < warpSize && padding <= dense / room; padding += unit) {
+      Sizes padded = stridesWith(axis - 1, dense + padding);
+      if (double passes = conflictsWith(part, schedule, tensor, padded); passes < 0.9 * fewest) {
+        fewest = passes;
+        strides = padded;
+      }
+    }
+  }
+  schedule.tensors[tensor].strides = strides;
+  schedule.tensors[tensor].floats = extents.empty() ? 1 : strides[0] * extents[0];
+}
+
+/// The tensor in shared memory whose leaving frees much and costs little, or -1.
+int chooseEviction(const Part &part, const Schedule &schedule, bool onlyIfUnused) {
+  int choice = -1;
+  double best = 0;
+  for (int i = 0; i < part.size(); ++i) {
+    if (schedule.tensors[i].place != Place::Shared)
+      continue;
+    auto floats = static_cast<double>(schedule.tensors[i].floats);
+    double reads = part.isInput(i) ? 0 : 2 * floats;
+    visitReads(part, schedule, i, [&](int reader, const Access &access) {
+      reads += readCount(part, schedule, reader, access);
+    });
+    if (onlyIfUnused &&
+        (!part.isInput(i) || part[i].readers.size() > 1 || reads > 6 * floats || floats < 1024))
+      continue;
+    if (double merit = floats * floats / (reads + floats); merit > best) {
+      best = merit;
+      choice = i;
+    }
+  }
+  return choice;
+}
+
+/// Gives up the sum across warps that takes the most shared memory. False if there is none.
+bool flattenLargestExchange(const Part &part, Schedule &schedule) {
+  int choice = -1;
+  int64_t most = 0;
+  for (int i = 0; i < part.stageCount(); ++i) {
+    int64_t warps = warpPartials(part[i], schedule, schedule.tensors[i].mapping);
+    if (int64_t floats = (warps - 1) * volume(outputExtents(part, schedule, i)); floats > most) {
+      most = floats;
+      choice = i;
+    }
+  }
+  if (choice < 0)
+    return false;
+  schedule.tensors[choice].mapping = {};
+  for (int i = 0; i < part.stageCount(); ++i)
+    for (size_t a = 0; a < part.hood.operands[i].size(); ++a)
+      if (int operand = part.hood.operands[i][a];
+          schedule.tensors[i].fromRegister[a] && (i == choice || operand == choice)) {
+        schedule.tensors[i].fromRegister[a] = false;
+        schedule.tensors[operand].place = Place::Scratch;
+      }
+  return true;
+}
+
+} // namespace
+
+bool mayCopyInBulk(const TensorSchedule &input, const Target &target) {
+  constexpr int64_t leastFloats = 4096;
+  return target.maxCluster > 1 && input.place == Place::Shared && !input.kept &&
+         input.floats >= leastFloats && input.epoch > 1;
+}
+
+void layOutSharedMemory(const Part &part, const Target &target, Schedule &schedule) {
+  std::vector<Tenancy> tenancies;
+  for (int i = 0; i < part.size(); ++i) {
+    TensorSchedule &plan = schedule.tensors[i];
+    if (part.isInput(i) && plan.kept) {
+      plan.offset = plan.kept->offset;
+    } else if (plan.place == Place::Shared) {
+      int last = 0;
+      visitReads(part, schedule, i, [&](int reader, const Access &access) {
+        const TensorSchedule &reading = schedule.tensors[reader];
+        last = std::max(last, access.inFinish ? reading.doneEpoch() : reading.epoch);
+      });
+      tenancies.push_back(
+          {plan.floats, part.isInput(i) ? 0 : plan.doneEpoch(), last, &plan.offset});
+    }
+    // Another block of the cluster may be ahead of this one.
+    if (plan.partialSums > 1)
+      tenancies.push_back({plan.partialSums * volume(outputExtents(part, schedule, i)),
+                           plan.crossesCluster ? 0 : plan.epoch, plan.doneEpoch(),
+                           &plan.partialOffset});
+    if (plan.crossesCluster || (part.isInput(i) && mayCopyInBulk(plan, target)))
+      tenancies.push_back({2, 0, INT32_MAX, &plan.mailboxOffset});
+  }
+  for (Tenancy &tenancy : tenancies) // The largest come first, so they all start at the first bank.
+    tenancy.size = roundUp(tenancy.size, tenancy.size < 1024 ? 1 : warpSize);
+  schedule.sharedFloats = schedule.keptFloats + packTenancies(tenancies, 4);
+  for (const Tenancy &tenancy : tenancies)
+    *tenancy.offset += schedule.keptFloats;
+}
+
+void placeValues(const Part &part, const Target &target, Schedule &schedule) {
+  for (int64_t room : {4, 24}) {
+    for (int i = 0; i < part.size(); ++i)
+      chooseStrides(part, schedule, i, room);
+    assignEpochs(part, schedule);
+    layOutSharedMemory(part, target, schedule);
+    if (4 * schedule.sharedFloats <= target.sharedBytes)
+      break;
+  }
+  while (true) {
+    assignEpochs(part, schedule);
+    layOutSharedMemory(part, target, schedule);
+    int64_t bytes = 4 * schedule.sharedFloats;
+    // A copy that is read about once is not worth a resident block.
+    bool crowds = bytes + 1024 > (target.sharedBytes + 1024) / schedule.resident;
+    int evicted = crowds ? chooseEviction(part, schedule, bytes <= target.sharedBytes) : -1;
+    if (evicted < 0 && bytes <= target.sharedBytes)
+      break;
+    if (evicted >= 0)
+      schedule.tensors[evicted].place = part.isInput(evicted) ? Place::Global : Place::Scratch;
+    else if (!flattenLargestExchange(part, schedule))
+      fail("internal error: the sums of '{}' do not fit in shared memory", part[0].name);
+  }
+  for (TensorSchedule &plan : schedule.tensors)
+    if (plan.place == Place::Scratch)
+      plan.offset =
+          std::exchange(schedule.scratchFloats, schedule.scratchFloats + roundUp(plan.floats, 32));
+  int64_t fitting = (target.sharedBytes + 1024) / (4 * schedule.sharedFloats + 1024);
+  schedule.resident = static_cast<int>(std::min<int64_t>(schedule.resident, fitting));
+}
+
+Schedule scheduleForCpu(const Part &part, const Target &target) {
+  constexpr int64_t vectorFloats = 16;
+  Schedule schedule{findPartitions(part.hood, part.duties, target).front()};
+  schedule.cycles = schedule.partition.cycles;
+  schedule.tensors.resize(part.size());
+  std::vector<Tenancy> tenancies;
+  for (int i = 0; i < part.size(); ++i) {
+    TensorSchedule &plan = schedule.tensors[i];
+    plan.extents = schedule.partition.extents(part.hood, i);
+    plan.fromRegister.resize(part[i].accesses.size());
+    plan.place = part.isInput(i) || part[i].readers.empty() ? Place::Global : Place::Shared;
+    plan.strides = denseStrides(outputExtents(part, schedule, i));
+    // A vector loop may read past the end of a row, for lanes that it then ignores.
+    plan.floats = volume(outputExtents(part, schedule, i)) + 2 * vectorFloats;
+    if (plan.place == Place::Shared)
+      tenancies.push_back({plan.floats, i, part[i].readers.back(), &plan.offset});
+  }
+  schedule.sharedFloats = packTenancies(tenancies, vectorFloats);
+  return schedule;
+}
+
+} // namespace fusec::planning

@@ -1,0 +1,493 @@
+// Searches for the teams of a part: the largest stage without a team proposes some, the stages
+// around it follow if that is cheaper than going through shared memory, and the cheapest stays.
+#include "ir/support/Index.h"
+#include "passes/cost/Estimate.h"
+#include "passes/schedule/Mapping.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <cmath>
+#include <future>
+
+namespace fusec::planning {
+namespace {
+
+constexpr int registersPerProcessor = 65536;
+/// For addresses and the values in flight within a stage.
+constexpr int workingRegisters = 44;
+
+/// A phase that shares its blocks' values with another saves about this much.
+constexpr double worstLossToAlign = 1.1;
+
+/// How a proposal divides what is left of each axis once the threads have theirs.
+enum class Tiling { OneRun, RunsOf1, RunsOf2, RunsOf4 };
+
+using Counts = llvm::SmallVector<int, 8>;
+
+double wasteOf(int64_t extent, int64_t threads) {
+  return static_cast<double>(roundUp(extent, threads)) / static_cast<double>(extent);
+}
+
+/// Every way to give the five lane bits to axes that wastes few lanes.
+void proposeLanes(const Sizes &extents, size_t axis, int bits, double waste, Counts &lanes,
+                  std::vector<std::pair<double, Counts>> &found) {
+  if (axis == extents.size()) {
+    found.emplace_back(waste * (1 << bits), lanes);
+    return;
+  }
+  for (int take = 0; take <= bits && (take == 0 || (1 << (take - 1)) < extents[axis]); ++take) {
+    int most = static_cast<int>(std::min<int64_t>(1 << take, extents[axis]));
+    int divisor = most;
+    while (extents[axis] % divisor != 0)
+      --divisor;
+    for (int count : {divisor, most}) {
+      if (2 * count > (1 << take)) {
+        lanes[axis] = count;
+        proposeLanes(extents, axis + 1, bits - take,
+                     waste * (1 << take) / count * wasteOf(extents[axis], count), lanes, found);
+      }
+      if (divisor == most)
+        break;
+    }
+  }
+}
+
+void proposeWarps(const Sizes &extents, size_t axis, int most, double waste, Counts &warps,
+                  std::vector<Counts> &found) {
+  if (axis == extents.size()) {
+    found.push_back(warps);
+    return;
+  }
+  for (int count = 1; count <= std::min<int64_t>(most, extents[axis]); ++count) {
+    bool exact = extents[axis] % count == 0;
+    double more = waste * wasteOf(extents[axis], count);
+    if (exact || (std::has_single_bit(static_cast<unsigned>(count)) && more < 1.2 && count > 2)) {
+      warps[axis] = count;
+      proposeWarps(extents, axis + 1, most / count, more, warps, found);
+    }
+  }
+}
+
+int total(const Counts &counts) {
+  int result = 1;
+  for (int count : counts)
+    result *= count;
+  return result;
+}
+
+class TeamSearch {
+public:
+  TeamSearch(const Part &part, const Target &target, const Partition &partition, int threads,
+             llvm::ArrayRef<int> uncopied)
+      : part(part), target(target), freeThreads(threads == 0), settled(part.stageCount()) {
+    best.partition = partition;
+    best.tensors.resize(part.size());
+    for (int i = 0; i < part.size(); ++i) {
+      best.tensors[i].extents = partition.extents(part.hood, i);
+      for (const auto &split : partition.splits)
+        best.tensors[i].crossesCluster |= split->slices[i].axis >= part[i].rank;
+    }
+    chooseCopies();
+    for (int input : uncopied)
+      best.tensors[input].place = Place::Global;
+    setThreads(best, threads != 0 ? threads : partition.resident > 1 ? 256 : 512);
+  }
+
+  /// The teams that the largest stage tried, the best of each size of block first.
+  [[nodiscard]] std::vector<Team> runnersUp(size_t count) {
+    std::ranges::stable_sort(firstTeams, {}, &std::pair<double, Team>::first);
+    std::map<int, int> seen;
+    for (auto &[cycles, team] : firstTeams)
+      cycles *= std::pow(1.05, seen[team.warps()]++);
+    std::ranges::stable_sort(firstTeams, {}, &std::pair<double, Team>::first);
+    std::vector<Team> teams;
+    for (size_t i = 1; i < std::min(firstTeams.size(), count + 1); ++i)
+      teams.push_back(firstTeams[i].second);
+    return teams;
+  }
+
+  Schedule run(const Team *firstTeam = nullptr) {
+    std::vector<int> order;
+    for (int i = 0; i < part.stageCount(); ++i) {
+      order.push_back(i);
+      useTensorCores(i);
+    }
+    std::ranges::stable_sort(order, std::greater(), [&](int i) {
+      return volume(best.tensors[i].extents) * (part[i].contraction ? 2 : 1);
+    });
+    evaluate(best);
+    for (int lead : order)
+      if (!settled[lead] && volume(best.tensors[lead].extents) > warpSize / 4)
+        form(lead, std::exchange(firstTeam, nullptr));
+    return std::move(best);
+  }
+
+private:
+  /// Inputs that are read more than once, or behind a reduction, start moving on chip at once.
+  void chooseCopies() {
+    // What is overwritten in place is read from a copy, since idle threads repeat others' loads.
+    bool waits = false;
+    std::vector<int64_t> reads(part.size());
+    for (int i = 0; i < part.stageCount(); ++i) {
+      waits |= part[i].reduces() || !part[i].stage->updates.empty();
+      for (int operand : part.hood.operands[i])
+        reads[operand] += volume(best.tensors[i].extents);
+    }
+    for (int i = part.stageCount(); i < part.size(); ++i) {
+      int64_t floats = volume(best.tensors[i].extents);
+      bool copied = (waits || reads[i] > 8 * floats) && 4 * floats < target.sharedBytes;
+      best.tensors[i].place = copied ? Place::Shared : Place::Global;
+    }
+  }
+
+  void setThreads(Schedule &schedule, int threads) const {
+    schedule.threads = threads;
+    schedule.resident = std::clamp(1024 / threads, 1, schedule.partition.resident);
+  }
+
+  void useTensorCores(int stage) {
+    auto mapping = mapOntoTensorCores(part, best, stage, target.precision);
+    if (!mapping)
+      return;
+    best.tensors[stage].mapping = *mapping;
+    // Well-tiled ordinary code reaches about 70 products a cycle.
+    double ordinary = static_cast<double>(volume(best.tensors[stage].extents) * best.resident) / 70;
+    if (stageCycles(part, best, stage, target.precision) < ordinary) {
+      settled[stage] = true;
+      freeThreads = false;
+    } else {
+      best.tensors[stage].mapping = {};
+    }
+  }
+
+  void route(Schedule &schedule, int stage) const {
+    auto &fromRegister = schedule.tensors[stage].fromRegister;
+    fromRegister.resize(part[stage].accesses.size());
+    for (size_t a = 0; a < fromRegister.size(); ++a)
+      fromRegister[a] = staysInThread(part, schedule, stage, static_cast<int>(a));
+  }
+
+  /// The most tiles' worth of registers in use at once. Between two sums across threads the CUDA
+  /// compiler interleaves elementwise stages, so their tiles hardly exist.
+  [[nodiscard]] int64_t liveRegisters(const Schedule &schedule,
+                                      const std::vector<int> &lastUse) const {
+    std::vector<int> sumsBefore(part.stageCount() + 1);
+    for (int i = 0; i < part.stageCount(); ++i) {
+      const Mapping &mapping = schedule.tensors[i].mapping;
+      bool across = mapping.kind == Mapping::Kind::Team &&
+                    llvm::any_of(llvm::drop_begin(mapping.axes, part[i].rank),
+                                 [](const AxisMapping &axis) { return axis.threads > 1; });
+      sumsBefore[i + 1] = sumsBefore[i] + (across ? 1 : 0);
+    }
+    int64_t live = 0, peak = 0;
+    std::vector<int64_t> freed(part.stageCount());
+    for (int i = 0; i < part.stageCount(); ++i) {
+      if (const Mapping &mapping = schedule.tensors[i].mapping;
+          mapping.kind == Mapping::Kind::Team) {
+        bool lasts = sumsBefore[lastUse[i]] > sumsBefore[i + 1];
+        int64_t tile = tileSize(part[i], mapping);
+        peak = std::max(peak, live + (part[i].contraction ? tile : 0));
+        live += lasts ? tile : tile / 8;
+        freed[lastUse[i]] += lasts ? tile : tile / 8;
+      }
+      live -= freed[i];
+      peak = std::max(peak, live);
+    }
+    return peak;
+  }
+
+  /// Sets the places that follow from the mappings, and the time of all the part's blocks.
+  void evaluate(Schedule &schedule) const {
+    std::vector<int> lastUse(part.stageCount());
+    for (int i = 0; i < part.stageCount(); ++i) {
+      schedule.tensors[i].place = Place::Register;
+      lastUse[i] = i;
+      route(schedule, i);
+      for (size_t a = 0; a < part.hood.operands[i].size(); ++a)
+        if (int operand = part.hood.operands[i][a]; schedule.tensors[i].fromRegister[a])
+          lastUse[operand] = i;
+        else if (!part.isInput(operand))
+          schedule.tensors[operand].place = Place::Shared;
+    }
+    double cycles = 0;
+    for (int i = 0; i < part.stageCount(); ++i)
+      cycles += stageCycles(part, schedule, i, target.precision);
+    int threads = schedule.threads * schedule.resident;
+    int64_t spilled = liveRegisters(schedule, lastUse) + workingRegisters -
+                      std::min(255, registersPerProcessor / threads);
+    cycles += static_cast<double>(std::max<int64_t>(spilled, 0) * threads) / 3;
+    cycles += 1500 + threads / 2.0; // Blocks start, load and drain.
+    auto waves = static_cast<double>(ceilDiv(schedule.partition.blocks(), target.processors));
+    // A long stream of blocks needs many warps to keep the memory busy.
+    if (waves > 4 * schedule.resident)
+      cycles *= std::sqrt(std::max(1.0, 1024.0 / threads));
+    schedule.cycles = cycles * std::max(1.0, waves / schedule.resident);
+  }
+
+  /// Lets every stage that is not settled join the last team, unless it is much better off flat.
+  void recruit(Schedule &schedule, int lead) const {
+    int team = static_cast<int>(schedule.teams.size()) - 1;
+    for (int i = 0; i < part.stageCount(); ++i) {
+      if (settled[i])
+        continue;
+      Mapping &mapping = schedule.tensors[i].mapping;
+      mapping = mapOntoTeam(part, schedule, i, team).value_or(Mapping{});
+      if (mapping.kind != Mapping::Kind::Team || i == lead)
+        continue;
+      int64_t own = 1, lengthOfSum = 1;
+      for (int axis = 0; axis < part[i].axisCount(); ++axis) {
+        own *= mapping.axes[axis].perThread();
+        lengthOfSum *= axis < part[i].rank ? 1 : schedule.tensors[i].extents[axis];
+      }
+      int64_t outputs = volume(schedule.tensors[i].extents) / lengthOfSum;
+      int64_t fair = ceilDiv(volume(schedule.tensors[i].extents), schedule.threads);
+      bool pilesUp = tileSize(part[i], mapping) > warpSize &&
+                     tileSize(part[i], mapping) > 4 * ceilDiv(outputs, schedule.threads);
+      if (own > 2 * fair + 16 || pilesUp)
+        mapping = {};
+    }
+  }
+
+  [[nodiscard]] Team teamOf(int lead, const Counts &lanes, const Counts &warps,
+                            Tiling tiling) const {
+    const Sizes &extents = best.tensors[lead].extents;
+    Team team;
+    Sizes runs;
+    for (int axis = 0; axis < part[lead].axisCount(); ++axis) {
+      runs.push_back(ceilDiv(extents[axis], int64_t{lanes[axis]} * warps[axis]));
+      if (tiling != Tiling::OneRun && lanes[axis] > 1)
+        runs[axis] = std::min<int64_t>(runs[axis], 1 << (static_cast<int>(tiling) - 1));
+    }
+    auto outputs = llvm::MutableArrayRef<int64_t>(runs).take_front(part[lead].rank);
+    while (volume(outputs) > largestTile) {
+      int64_t &longest = *std::ranges::max_element(outputs);
+      longest = longest % 2 != 0 && longest % 3 == 0 ? longest / 3 : ceilDiv(longest, 2);
+    }
+    for (int axis = 0; axis < part[lead].axisCount(); ++axis) {
+      int64_t rounds = ceilDiv(extents[axis], runs[axis] * lanes[axis] * warps[axis]);
+      if (rounds * lanes[axis] * warps[axis] > 1 && canBind(lead, axis))
+        team.dimensions.push_back({part.hood.classes[lead][axis], part[lead].axes[axis].name,
+                                   warps[axis], lanes[axis], rounds});
+    }
+    return team;
+  }
+
+  [[nodiscard]] bool canBind(int stage, int axis) const {
+    return part.hood.axisIn(stage, part.hood.classes[stage][axis]) == axis &&
+           (axis < part[stage].rank || part[stage].stage->combiner == Combiner::Sum);
+  }
+
+  /// The time with this team, which is remembered if it is the best so far.
+  double attempt(int lead, const Team &team) {
+    trial.teams.back() = team;
+    if (freeThreads)
+      setThreads(trial, std::max(team.warps(), 4) * warpSize);
+    recruit(trial, lead);
+    if (trial.tensors[lead].mapping.kind != Mapping::Kind::Team)
+      return INFINITY;
+    evaluate(trial);
+    if (trial.cycles < best.cycles)
+      best = trial;
+    if (leads == 1)
+      firstTeams.emplace_back(trial.cycles, team);
+    return trial.cycles;
+  }
+
+  /// The ways to place warps once the lanes have their share, those nearest a full block first.
+  [[nodiscard]] std::vector<Counts> warpsFor(Sizes extents, const Counts &lanes) const {
+    for (size_t axis = 0; axis < extents.size(); ++axis)
+      extents[axis] = ceilDiv(extents[axis], lanes[axis]);
+    Counts warps(extents.size(), 1);
+    std::vector<Counts> found;
+    int wanted = wantedThreads / warpSize;
+    proposeWarps(extents, 0, freeThreads ? 32 : wanted, 1, warps, found);
+    std::ranges::reverse(found); // Outer axes first.
+    std::ranges::stable_sort(found, {}, [&](const Counts &counts) {
+      return std::abs(std::log(static_cast<double>(total(counts)) / wanted));
+    });
+    return found;
+  }
+
+  void searchAround(int lead) {
+    Sizes extents = best.tensors[lead].extents;
+    for (int axis = 0; axis < part[lead].axisCount(); ++axis)
+      extents[axis] = canBind(lead, axis) ? extents[axis] : 1;
+    Counts lanes(extents.size(), 1);
+    std::vector<std::pair<double, Counts>> layouts;
+    proposeLanes(extents, 0, 5, 1, lanes, layouts);
+    std::ranges::stable_sort(layouts, {}, &std::pair<double, Counts>::first);
+    double least = layouts[0].first;
+    std::erase_if(layouts, [&](const auto &layout) { return layout.first > 1.45 * least; });
+    // Small stages matter little, and there are many of them.
+    bool small = volume(extents) < 4 * int64_t{best.threads};
+    layouts.resize(std::min<size_t>(layouts.size(), small ? 6 : 48));
+
+    struct Start {
+      double cycles;
+      const Counts *lanes;
+      Tiling tiling;
+    };
+    std::vector<Start> starts;
+    for (const auto &[waste, layout] : layouts) {
+      std::vector<Counts> choices = warpsFor(extents, layout);
+      auto tryTilings = [&, &layout = layout](const Counts &warps) {
+        int64_t previous = 0;
+        for (Tiling tiling : {Tiling::OneRun, Tiling::RunsOf4, Tiling::RunsOf2, Tiling::RunsOf1}) {
+          Team team = teamOf(lead, layout, warps, tiling);
+          int64_t rounds = 1;
+          for (const auto &dimension : team.dimensions)
+            rounds *= dimension.rounds;
+          if (std::exchange(previous, rounds) != rounds)
+            starts.push_back({attempt(lead, team), &layout, tiling});
+        }
+      };
+      tryTilings(choices.front());
+      // Half the warps, with tiles twice the size, may suit a layout far better.
+      auto fewer = llvm::find_if(
+          choices, [&](const Counts &c) { return 2 * total(c) <= total(choices.front()); });
+      if (freeThreads && fewer != choices.end())
+        tryTilings(*fewer);
+    }
+    std::ranges::stable_sort(starts, {}, &Start::cycles);
+    starts.resize(std::min<size_t>(starts.size(), small ? 1 : 4));
+    for (const Start &start : starts) {
+      std::vector<Counts> choices = warpsFor(extents, *start.lanes);
+      choices.resize(std::min<size_t>(choices.size(), small ? 6 : 20));
+      for (const Counts &warps : llvm::drop_begin(choices))
+        attempt(lead, teamOf(lead, *start.lanes, warps, start.tiling));
+    }
+  }
+
+  /// The largest stage without a mapping that is not a contraction, or -1.
+  [[nodiscard]] int widestStage() const {
+    int widest = -1;
+    for (int i = 0; i < part.stageCount(); ++i)
+      if (!settled[i] && !part[i].contraction &&
+          (widest < 0 || part[i].iterations > part[widest].iterations))
+        widest = i;
+    return widest;
+  }
+
+  void form(int lead, const Team *given) {
+    ++leads;
+    wantedThreads = best.threads;
+    size_t teamsBefore = best.teams.size();
+    trial = best;
+    trial.teams.emplace_back();
+    if (given) {
+      Schedule before = best;
+      best.cycles = INFINITY;
+      if (std::isinf(attempt(lead, *given)))
+        best = before;
+    } else {
+      searchAround(lead);
+      // A product's own axes may be of no use to the elementwise work around it.
+      if (int widest = widestStage(); leads == 1 && widest >= 0 && part[lead].contraction &&
+                                      part[widest].iterations > 4 * part[lead].elements)
+        searchAround(widest);
+    }
+    settled[lead] = true;
+    if (best.teams.size() == teamsBefore)
+      return;
+    freeThreads = false;
+    dismissStrays(lead);
+    for (int i = 0; i < part.stageCount(); ++i)
+      settled[i] = settled[i] || best.tensors[i].mapping.kind == Mapping::Kind::Team;
+  }
+
+  /// Takes out of the new team each stage that is cheaper outside it after all.
+  void dismissStrays(int lead) {
+    for (int i = 0; i < part.stageCount(); ++i) {
+      if (settled[i] || i == lead || best.tensors[i].mapping.kind != Mapping::Kind::Team)
+        continue;
+      trial = best;
+      trial.tensors[i].mapping = {};
+      evaluate(trial);
+      if (trial.cycles < best.cycles)
+        best = trial;
+    }
+  }
+
+  const Part &part;
+  const Target &target;
+  bool freeThreads; ///< The first team may still choose the size of the block.
+  std::vector<bool> settled;
+  Schedule best, trial;
+  int leads = 0;
+  int wantedThreads = 0; ///< The size of block that the proposals for a team start from.
+  std::vector<std::pair<double, Team>> firstTeams;
+};
+
+std::vector<int> copiesThatDoNotFit(const Part &part, const Target &target,
+                                    const Schedule &schedule) {
+  Schedule placed = schedule;
+  placeValues(part, target, placed);
+  std::vector<int> inputs;
+  for (int i = part.stageCount(); i < part.size(); ++i)
+    if (placed.tensors[i].place != schedule.tensors[i].place)
+      inputs.push_back(i);
+  return inputs;
+}
+
+/// The first team is chosen while the other stages have none, so it may not lead to the best whole.
+/// A long stream of blocks waits for memory, and there the estimates are too coarse to do better.
+bool deservesSecondOpinions(const Schedule &schedule, const Target &target) {
+  return schedule.cycles > launchCycles && schedule.partition.blocks() <= 4 * target.processors &&
+         schedule.teams.size() > (schedule.usesTensorCores() ? 4 : 1);
+}
+
+} // namespace
+
+std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
+                                     const Constraints &constraints, size_t wanted) {
+  int threads = constraints.threads;
+  std::vector<Partition> partitions = findPartitions(part.hood, part.duties, target);
+  std::erase_if(partitions, [&](const Partition &partition) {
+    return partition.blocks() > constraints.mostBlocks ||
+           (constraints.cluster != 0 && partition.cluster() > 1 &&
+            partition.cluster() != constraints.cluster);
+  });
+  if (constraints.preferred &&
+      constraints.preferred->cycles < worstLossToAlign * partitions[0].cycles)
+    partitions.insert(partitions.begin(), *constraints.preferred);
+  partitions.resize(std::min<size_t>(partitions.size(), 5));
+  std::vector<Schedule> schedules;
+  auto keep = [&](Schedule schedule) {
+    if (llvm::none_of(schedules, [&](const Schedule &s) { return s.cycles == schedule.cycles; }))
+      schedules.push_back(std::move(schedule));
+  };
+  for (const Partition &partition : partitions) {
+    std::optional<TeamSearch> search(std::in_place, part, target, partition, threads,
+                                     llvm::ArrayRef<int>());
+    Schedule schedule = search->run();
+    std::vector<int> uncopied = copiesThatDoNotFit(part, target, schedule);
+    if (!uncopied.empty()) // Other lanes may suit global memory better.
+      schedule = search.emplace(part, target, partition, threads, uncopied).run();
+    bool first = &partition == partitions.data();
+    bool doubtful = first && deservesSecondOpinions(schedule, target);
+    keep(std::move(schedule));
+    if (schedules.size() < wanted || doubtful) {
+      std::vector<std::future<Schedule>> others;
+      auto start = [&](int size, std::optional<Team> team) {
+        others.push_back(std::async([&, size, team] {
+          return TeamSearch(part, target, partition, size, uncopied).run(team ? &*team : nullptr);
+        }));
+      };
+      for (const Team &team : search->runnersUp(first ? 5 : 1))
+        start(threads, team);
+      for (int size : {256, 512})
+        if (threads == 0)
+          start(size, {});
+      for (std::future<Schedule> &other : others)
+        keep(other.get());
+    }
+    if (doubtful)
+      std::ranges::stable_sort(schedules, {}, &Schedule::cycles);
+    if (schedules.size() >= wanted)
+      break;
+  }
+  schedules.resize(std::min(schedules.size(), wanted));
+  return schedules;
+}
+
+} // namespace fusec::planning

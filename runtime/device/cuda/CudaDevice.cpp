@@ -1,0 +1,168 @@
+// An NVIDIA GPU: its limits, its memory, and copies that do not make the host wait.
+#include "runtime/device/cuda/Cuda.h"
+#include "runtime/device/cuda/Driver.h"
+
+#include <cstring>
+
+namespace fusec {
+namespace {
+
+class CudaDevice : public Device {
+public:
+  CudaDevice(CudaQueue opened, const Target &target, std::string name, int nativeArch)
+      : Device(target, std::move(name)), queue(std::move(opened)), driver(queue.enter()),
+        nativeArch(nativeArch) {
+    void *pinned = nullptr;
+    driver.check(driver.MemHostAlloc(&pinned, stagingBytes, 0), "allocate pinned memory");
+    staging.reset(static_cast<char *>(pinned), driver.MemFreeHost);
+  }
+
+  ~CudaDevice() override {
+    driver.CtxSetCurrent(queue.context.get());
+    driver.StreamSynchronize(queue.stream.get());
+  }
+
+  std::unique_ptr<Executable> compile(const Module &module, const std::string &source) override {
+    Target native = module.target;
+    native.arch = nativeArch;
+    Cubins cubins = compileCuda(source, native);
+    std::unique_ptr<Executable> executable = loadCubins(queue, module, cubins.images);
+    executable->cached = cubins.cached;
+    return executable;
+  }
+
+  void *allocate(int64_t bytes) override {
+    CUdeviceptr address = 0;
+    CUresult result = queue.enter().MemAlloc(&address, bytes);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+      return nullptr;
+    driver.check(result, "allocate memory");
+    return reinterpret_cast<void *>(address);
+  }
+
+  void release(void *address) override {
+    driver.CtxSetCurrent(queue.context.get());
+    driver.StreamSynchronize(queue.stream.get());
+    driver.MemFree(devicePointer(address));
+  }
+
+  int64_t availableBytes() override {
+    size_t available = 0, total = 0;
+    driver.check(queue.enter().MemGetInfo(&available, &total), "ask for the free memory");
+    return static_cast<int64_t>(available);
+  }
+
+  void upload(void *to, const void *from, int64_t bytes) override {
+    for (int64_t done = 0; done < bytes; done += stagingBytes) {
+      int64_t piece = std::min(bytes - done, stagingBytes);
+      char *pinned = stage(piece);
+      std::memcpy(pinned, static_cast<const char *>(from) + done, piece);
+      driver.check(queue.enter().MemcpyHtoDAsync(devicePointer(to) + done, pinned, piece,
+                                                 queue.stream.get()),
+                   "copy to the GPU");
+    }
+  }
+
+  void download(void *to, const void *from, int64_t bytes) override {
+    for (int64_t done = 0; done < bytes; done += stagingBytes) {
+      int64_t piece = std::min(bytes - done, stagingBytes);
+      char *pinned = stage(piece);
+      driver.check(queue.enter().MemcpyDtoHAsync(pinned, devicePointer(from) + done, piece,
+                                                 queue.stream.get()),
+                   "copy from the GPU");
+      wait();
+      std::memcpy(static_cast<char *>(to) + done, pinned, piece);
+    }
+  }
+
+  void wait() override {
+    queue.wait();
+    staged = 0;
+  }
+
+  [[nodiscard]] bool isDiscrete() const override { return true; }
+
+private:
+  static constexpr int64_t stagingBytes = int64_t{8} << 20;
+
+  /// Pinned bytes that no queued copy uses.
+  char *stage(int64_t bytes) {
+    if (staged + bytes > stagingBytes)
+      wait();
+    char *pinned = staging.get() + staged;
+    staged += (bytes + bufferAlignment - 1) & -bufferAlignment;
+    return pinned;
+  }
+
+  CudaQueue queue;
+  const Driver &driver;
+  int nativeArch;
+  std::shared_ptr<char> staging;
+  int64_t staged = 0;
+};
+
+Target readTarget(const Driver &driver, CUdevice gpu) {
+  auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    driver.check(driver.DeviceGetAttribute(&value, which, gpu), "read the GPU's limits");
+    return value;
+  };
+  int arch = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
+             attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  Target target = Target::typicalCuda(arch);
+  target.processors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  target.sharedBytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  if (target.maxCluster > 1 && attribute(CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH) == 0)
+    target.maxCluster = 1;
+  return target;
+}
+
+CudaQueue openQueue(const Driver &driver, CUdevice gpu) {
+  CudaQueue queue{driver, nullptr, nullptr};
+  CUcontext context = nullptr;
+  driver.check(driver.DevicePrimaryCtxRetain(&context, gpu), "open the GPU");
+  queue.context.reset(context, [&driver, gpu](CUcontext) { driver.DevicePrimaryCtxRelease(gpu); });
+  CUstream stream = nullptr;
+  driver.check(queue.enter().StreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+  queue.stream.reset(stream, driver.StreamDestroy);
+  return queue;
+}
+
+} // namespace
+
+std::unique_ptr<Device> openCudaDevice(const Driver &driver, int arch, int index) {
+  driver.check(driver.Init(0), "start");
+  CUdevice gpu = 0;
+  driver.check(driver.DeviceGet(&gpu, index), "find a GPU");
+  char model[256] = "";
+  driver.check(driver.DeviceGetName(model, sizeof model - 1, gpu), "read the GPU's name");
+  Target target = readTarget(driver, gpu);
+  int nativeArch = target.arch;
+  std::string name = formatted("{} (sm_{})", model, nativeArch);
+  if (nativeArch < 75)
+    fail("{} is too old: fusec needs sm_75 or newer", name);
+  if (arch > nativeArch)
+    fail("{} cannot run code for sm_{}; leave out --arch", name, arch);
+  if (arch != 0 && arch != nativeArch) {
+    Target older = Target::typicalCuda(arch);
+    target.arch = arch;
+    target.sharedBytes = std::min(target.sharedBytes, older.sharedBytes);
+    target.maxCluster = std::min(target.maxCluster, older.maxCluster);
+    name += formatted(" with plans for sm_{}", arch);
+  }
+  describeNvrtc(); // A GPU without its compiler is of no use, so say it now.
+  int cacheBytes = 0;
+  driver.check(driver.DeviceGetAttribute(&cacheBytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, gpu),
+               "read the GPU's limits");
+  auto device = std::make_unique<CudaDevice>(openQueue(driver, gpu), target, name, nativeArch);
+  device->cacheBytes = cacheBytes;
+  return device;
+}
+
+std::unique_ptr<Device> openCudaDevice(int arch) { return openCudaDevice(Driver::get(), arch); }
+
+std::unique_ptr<Device> openNthCudaDevice(int index) {
+  return openCudaDevice(Driver::get(), 0, index);
+}
+
+} // namespace fusec

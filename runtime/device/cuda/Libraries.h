@@ -1,0 +1,12 @@
+// Finds NVIDIA's libraries: in a toolkit, in pip wheels, or where $FUSEC_CUDA_PATH says.
+#pragma once
+
+#include "runtime/device/SharedLibrary.h"
+
+namespace fusec {
+
+/// Opens the newest lib<stem>.so.<major> that the driver, if there is one, is new enough for.
+/// The library stays loaded.
+SharedLibrary openCudaLibrary(const std::string &stem);
+
+} // namespace fusec

@@ -1,0 +1,133 @@
+// From CUDA source to a CUBIN. PTX would not load on a driver that is older than the compiler.
+#include "codegen/Printers.h"
+#include "runtime/device/Cache.h"
+#include "runtime/device/Parallel.h"
+#include "runtime/device/cuda/Cuda.h"
+#include "runtime/device/cuda/Libraries.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+#include <filesystem>
+#include <nvrtc.h>
+
+namespace fusec {
+namespace {
+
+#define FUSEC_NVRTC_FUNCTIONS(X)                                                                   \
+  X(CompileProgram)                                                                                \
+  X(CreateProgram)                                                                                 \
+  X(DestroyProgram)                                                                                \
+  X(GetCUBIN)                                                                                      \
+  X(GetCUBINSize)                                                                                  \
+  X(GetErrorString)                                                                                \
+  X(GetNumSupportedArchs)                                                                          \
+  X(GetProgramLog)                                                                                 \
+  X(GetProgramLogSize)                                                                             \
+  X(GetSupportedArchs)                                                                             \
+  X(Version)
+
+class Nvrtc {
+public:
+  static const Nvrtc &get() {
+    static const Nvrtc nvrtc;
+    return nvrtc;
+  }
+
+  [[nodiscard]] std::vector<std::string> flags(const Target &target) const;
+  [[nodiscard]] std::string compile(const std::string &source,
+                                    const std::vector<std::string> &flags) const;
+
+  std::string description;
+  std::string identity; ///< Differs between patch releases too.
+
+private:
+  Nvrtc();
+  void check(nvrtcResult result) const {
+    if (result != NVRTC_SUCCESS)
+      fail("NVRTC failed: {}", GetErrorString(result));
+  }
+
+  int major = 0, minor = 0;
+  std::vector<int> archs;
+#define FUSEC_DECLARE(name) decltype(&nvrtc##name) name = nullptr;
+  FUSEC_NVRTC_FUNCTIONS(FUSEC_DECLARE)
+#undef FUSEC_DECLARE
+};
+
+Nvrtc::Nvrtc() {
+  SharedLibrary library = openCudaLibrary("nvrtc");
+#define FUSEC_FIND(name) library.find(name, "nvrtc" #name);
+  FUSEC_NVRTC_FUNCTIONS(FUSEC_FIND)
+#undef FUSEC_FIND
+  check(Version(&major, &minor));
+  int count = 0;
+  check(GetNumSupportedArchs(&count));
+  archs.resize(count);
+  check(GetSupportedArchs(archs.data()));
+
+  std::filesystem::path path = library.path();
+  description = formatted("{}.{}, {}", major, minor, path.string());
+  identity = formatted("{}.{} {}", major, minor, std::filesystem::file_size(path));
+  // NVRTC opens this one by its bare name, which finds a library that is loaded already.
+  path.replace_filename(formatted("libnvrtc-builtins.so.{}.{}", major, minor));
+  if (std::filesystem::exists(path))
+    SharedLibrary(path).keepLoaded();
+}
+
+std::vector<std::string> Nvrtc::flags(const Target &target) const {
+  if (!llvm::is_contained(archs, target.arch))
+    fail("NVRTC {} cannot compile for sm_{}; install a newer one", description, target.arch);
+  std::vector<std::string> flags = compilerFlags(target);
+  flags.push_back(formatted("--gpu-architecture=sm_{}", target.arch));
+  // Its own cache would start the driver and hide the cost of a cold compilation.
+  if (std::pair(major, minor) >= std::pair(12, 9))
+    flags.emplace_back("--no-cache");
+  return flags;
+}
+
+std::string Nvrtc::compile(const std::string &source, const std::vector<std::string> &flags) const {
+  nvrtcProgram program = nullptr;
+  check(CreateProgram(&program, source.c_str(), "step.cu", 0, nullptr, nullptr));
+  std::unique_ptr<nvrtcProgram, decltype(DestroyProgram)> owner(&program, DestroyProgram);
+  std::vector<const char *> options;
+  options.reserve(flags.size());
+  for (const std::string &flag : flags)
+    options.push_back(flag.c_str());
+
+  size_t size = 0;
+  nvrtcResult result = CompileProgram(program, static_cast<int>(options.size()), options.data());
+  if (result != NVRTC_SUCCESS) {
+    check(GetProgramLogSize(program, &size));
+    std::string log(size + 1, '\0');
+    check(GetProgramLog(program, log.data()));
+    fail("NVRTC could not compile the CUDA source ({}):\n{}", GetErrorString(result),
+         llvm::StringRef(log).rtrim('\0').take_front(4000).rtrim().str());
+  }
+  check(GetCUBINSize(program, &size));
+  if (size == 0)
+    fail("NVRTC made an empty CUBIN with {}", llvm::join(flags, " "));
+  std::string image(size, '\0');
+  check(GetCUBIN(program, image.data()));
+  return image;
+}
+
+} // namespace
+
+std::string describeNvrtc() { return Nvrtc::get().description; }
+
+Cubins compileCuda(const std::string &source, const Target &target) {
+  const Nvrtc &nvrtc = Nvrtc::get();
+  std::vector<std::string> flags = nvrtc.flags(target), shards = shardSource(source);
+  std::vector<std::string> images(shards.size());
+  std::atomic<bool> cached = true;
+  inParallel(shards.size(), [&](size_t i) {
+    images[i] =
+        Cache::user().bytes({"cuda", shards[i], llvm::join(flags, " "), nvrtc.identity}, [&] {
+          cached = false;
+          return nvrtc.compile(shards[i], flags);
+        });
+  });
+  return {std::move(images), cached};
+}
+
+} // namespace fusec

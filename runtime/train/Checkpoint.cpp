@@ -1,0 +1,124 @@
+// A checkpoint is a safetensors file of every persistent tensor, with the run's place as metadata.
+// The order of the samples, the schedule and dropout all follow from the seed and the step.
+#include "ir/graph/Ops.h"
+#include "runtime/train/Trainer.h"
+
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/CRC.h>
+
+#include <charconv>
+
+namespace fusec {
+
+constexpr int checkpointVersion = 1;
+
+template <typename Range> static uint32_t checksum(const Range &values, uint32_t before = 0) {
+  if (values.empty())
+    return before;
+  return llvm::crc32(before, {reinterpret_cast<const uint8_t *>(values.data()),
+                              values.size() * sizeof(values[0])});
+}
+
+/// What the model computes, without its comments, its recipe or the name of its data.
+std::string Trainer::describeComputation(const Graph &model) {
+  std::string text;
+  for (const Node &node : model.nodes) {
+    text += calleeOf(node);
+    for (NodeId input : node.inputs)
+      text += formatted(" %{}", input);
+    for (const auto &[key, value] : node.attributes)
+      if (const double *number = std::get_if<double>(&value))
+        text += formatted(" {}={}", key, *number);
+    for (const Axis &axis : node.shape)
+      text += axis.name == "n" ? "" : formatted(" {}{}", axis.name, axis.size);
+    text += '\n';
+  }
+  return text;
+}
+
+const std::map<std::string, std::string> &Trainer::identity() {
+  const Samples &train = data.train;
+  if (identityParts.empty())
+    identityParts = {
+        {"model", formatted("{:08x}", checksum(modelText))},
+        {"data", formatted("{} samples, {:08x}", train.count,
+                           checksum(train.labels, checksum(train.reals, checksum(train.pixels))))},
+        {"batch", formatted("{}", schedule.recipe.batch)},
+        {"seed", formatted("{}", options.seed)},
+        {"shuffle", options.shuffle ? "on" : "off"}};
+  return identityParts;
+}
+
+/// What a user may change on purpose when resuming.
+static std::string describeRecipe(const RunSchedule &schedule) {
+  const Recipe &recipe = schedule.recipe;
+  std::string text = recipe.optimizer == Recipe::Optimizer::Sgd
+                         ? formatted("sgd(lr={}, momentum={}, nesterov={}", recipe.lr,
+                                     recipe.momentum, recipe.nesterov)
+                         : formatted("{}(lr={}, beta1={}, beta2={}, eps={}",
+                                     recipe.optimizer == Recipe::Optimizer::Adam ? "adam" : "adamw",
+                                     recipe.lr, recipe.beta1, recipe.beta2, recipe.eps);
+  text += formatted(", weight_decay={}), label_smoothing={}", recipe.weightDecay,
+                    recipe.labelSmoothing);
+  if (recipe.schedule != Recipe::Schedule::Constant)
+    text += formatted(", {} over {} steps",
+                      recipe.schedule == Recipe::Schedule::Cosine ? "cosine" : "onecycle",
+                      schedule.totalSteps);
+  return text;
+}
+
+SavedTensors Trainer::checkpoint() {
+  SavedTensors saved = readTensors(*training, Contents::Everything);
+  saved.metadata = identity();
+  saveClassNames(saved, data.classNames);
+  saved.metadata.insert({{"fusec_checkpoint", formatted("{}", checkpointVersion)},
+                         {"step", formatted("{}", doneSteps)},
+                         {"epoch_loss", formatted("{}", epochLoss)},
+                         {"recipe", describeRecipe(schedule)}});
+  return saved;
+}
+
+std::vector<std::string> Trainer::resume(const SavedTensors &saved, const std::string &path) {
+  if (!saved.metadata.contains("fusec_checkpoint"))
+    fail("{} holds weights, but is not a checkpoint; start from it with --load, and give "
+         "--checkpoint another path",
+         path);
+  auto entry = [&](const std::string &key) {
+    auto found = saved.metadata.find(key);
+    if (found == saved.metadata.end())
+      fail("{} is a damaged checkpoint: it has no '{}'", path, key);
+    return found->second;
+  };
+  auto number = [&](const std::string &key, auto value) {
+    std::string text = entry(key);
+    auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (problem != std::errc() || end != text.data() + text.size() || (key == "step" && value < 0))
+      fail("{} is a damaged checkpoint: its '{}' is '{}'", path, key, text);
+    return value;
+  };
+  if (int version = number("fusec_checkpoint", 0); version > checkpointVersion)
+    fail("{} is a checkpoint of version {}, but this fusec reads up to {}; update fusec", path,
+         version, checkpointVersion);
+
+  std::string differences;
+  for (const auto &[key, now] : identity())
+    if (entry(key) != now)
+      differences += formatted("\n  {}: {} there, {} now", key, entry(key), now);
+  if (!differences.empty())
+    fail("{} is the checkpoint of another run; use that run's model and options, or give "
+         "--checkpoint another path{}",
+         path, differences);
+
+  int64_t step = number("step", int64_t{0});
+  double loss = number("epoch_loss", 0.0);
+  std::string recipe = entry("recipe");
+  writeTensors(*training, Contents::Everything, saved, path);
+  doneSteps = step;
+  epochLoss = loss;
+  if (recipe == describeRecipe(schedule))
+    return {};
+  return {formatted("{} was trained with {}; the run goes on with {}", path, recipe,
+                    describeRecipe(schedule))};
+}
+
+} // namespace fusec

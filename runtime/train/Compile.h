@@ -1,0 +1,38 @@
+// From a model's graph to the machine code of one step.
+#pragma once
+
+#include "passes/Pipeline.h"
+#include "passes/Planner.h"
+#include "runtime/data/Dataset.h"
+#include "runtime/device/Device.h"
+
+namespace fusec {
+
+struct PlannedStep {
+  Plan plan;
+  std::vector<Operator> operators; ///< What KernelReport::operators refers to.
+};
+
+struct CompiledStep : PlannedStep {
+  std::unique_ptr<Executable> executable;
+};
+
+/// `model` is parsed, and its rules are applied.
+PlannedStep planStep(const Graph &model, StepKind kind, const PlanOptions &options,
+                     const PassObserver &observer = {});
+
+/// Compiles `edited`, if there is one, in place of the printed source. Threads may call this at the
+/// same time.
+CompiledStep compileStep(Device &device, const Graph &model, StepKind kind,
+                         const PlanOptions &options, const SourceFile *edited = nullptr);
+
+/// printSource(), with a last line by which compileStep() knows the plan that an edit is for.
+std::string editableSource(const Module &module);
+
+/// The shape of a model's samples and its number of classes.
+DataRequest dataRequest(const Graph &model, uint64_t seed = 0);
+
+/// The data set that a model's `input` names, or "".
+std::string dataSetName(const Graph &model);
+
+} // namespace fusec

@@ -1,0 +1,33 @@
+// Gets samples to the kernels: all at once if they fit on the device, else a window at a time.
+#pragma once
+
+#include "runtime/train/LoadedStep.h"
+
+namespace fusec {
+
+class Feeder {
+public:
+  /// Holds at most `budget` bytes on the device, but at least one batch. `samples` must outlive it.
+  Feeder(Device &device, const Samples &samples, int batch, int64_t budget);
+
+  /// Sets the step's Feed and queues `count` steps of the pass from `first`. The results are the
+  /// same with and without streaming.
+  void run(LoadedStep &step, const DataPass &pass, int first, int count);
+
+  [[nodiscard]] bool streams() const { return window.count > 0; }
+
+  /// What the samples take when they are all resident.
+  static int64_t bytesOf(const Samples &samples);
+  /// What is sensible to take of the memory that is left.
+  static int64_t defaultBudget(Device &device);
+
+  const Samples &samples;
+
+private:
+  void fillWindow(std::span<const int> order);
+
+  Samples window;
+  ResidentSamples resident;
+};
+
+} // namespace fusec

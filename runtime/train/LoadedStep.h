@@ -1,0 +1,98 @@
+// A module with its buffers on a device: the same on every kind of device.
+#pragma once
+
+#include "runtime/data/Dataset.h"
+#include "runtime/device/Device.h"
+
+#include <map>
+
+namespace fusec {
+
+/// Samples where a device's kernels can read them.
+class ResidentSamples {
+public:
+  /// A device that is not discrete reads `samples` in place, so they must outlive this.
+  ResidentSamples(Device &device, const Samples &samples);
+  /// Takes other samples of the same type and shape, and no more of them.
+  void replace(const Samples &samples);
+
+  const unsigned char *pixels = nullptr;
+  const float *reals = nullptr;
+  const int *labels = nullptr; ///< Zeros, for samples that have none.
+
+private:
+  Device &device;
+  Memory imageMemory, labelMemory;
+};
+
+/// The host's side of a Feed.
+struct DataPass {
+  std::vector<int> order;
+  std::vector<float> settings; ///< [step][settingsPerStep]; may be empty if no kernel reads them.
+  int batch = 1;
+  unsigned seed = 0, stepsBefore = 0;
+
+  [[nodiscard]] int steps() const { return (static_cast<int>(order.size()) + batch - 1) / batch; }
+};
+
+/// Parameters, statistics and optimizer state by name, for the modules of one model to share.
+using PersistentBuffers = std::map<std::string, Memory>;
+
+class LoadedStep {
+public:
+  struct Options {
+    int steps = 1; ///< Of the longest pass: the number of rows of each Log.
+    /// Buffers that are not in it yet are added. Null: the step shares nothing.
+    PersistentBuffers *shared = nullptr;
+    /// Null: printSource(module) is compiled.
+    std::unique_ptr<Executable> executable;
+  };
+
+  /// Persistent buffers that are new start as zeros.
+  LoadedStep(Device &device, Module module, Options options);
+  LoadedStep(Device &device, Module module) : LoadedStep(device, std::move(module), Options()) {}
+
+  /// All of a buffer; of a Log, every row. A Temporary's place may have been reused.
+  [[nodiscard]] std::vector<float> read(const std::string &name) const;
+  /// As much of a buffer as fills `values`, from element `first`.
+  void read(const std::string &name, int64_t first, std::span<float> values) const;
+  void write(const std::string &name, std::span<const float> values);
+
+  /// Allocates now what beginPass() would for batches of this size.
+  void reserveBatch(int batch);
+  /// Sets the Feed. Until then it is one step with no samples and settings of 0.
+  void beginPass(const ResidentSamples &samples, const DataPass &pass);
+  /// Queues steps of the pass; read() and Device::wait() wait for them.
+  void run(int first = 0, int count = 1);
+  /// Queues one kernel of one step, launched directly.
+  void launch(size_t kernel, int step = 0);
+  /// Times step 0 of the pass, and leaves the persistent buffers as they were.
+  KernelTimes timeKernels(int repeats, bool profiler = true);
+
+  [[nodiscard]] const Module &module() const { return loaded; }
+  [[nodiscard]] const Executable &code() const { return *executable; }
+
+  /// Throws an Error with the bytes needed and available if the module is too large to load.
+  static void checkFits(Device &device, const Module &module, int steps = 1,
+                        const PersistentBuffers &shared = {});
+
+private:
+  struct Place {
+    float *address;
+    int64_t elements;
+  };
+  const Place &place(const std::string &name) const;
+  void allocateBuffers(PersistentBuffers &shared);
+  void setFeed(const Feed &feed);
+
+  Device &device;
+  Module loaded;
+  int maxSteps, passSteps = 1;
+  std::vector<Memory> memory;
+  Memory feedMemory, orderMemory, settingsMemory;
+  std::map<std::string, Place> places;
+  Addresses addresses;
+  std::unique_ptr<Executable> executable;
+};
+
+} // namespace fusec

@@ -1,0 +1,27 @@
+// What changes from step to step of a run: the samples, the learning rate and Adam's corrections.
+#pragma once
+
+#include "ir/graph/Graph.h"
+#include "runtime/train/LoadedStep.h"
+
+namespace fusec {
+
+/// PyTorch's, for `step` (from 0) of `totalSteps`.
+double learningRateAt(const Recipe &recipe, int64_t step, int64_t totalSteps);
+
+/// Every epoch is a function of these alone, so a run can resume at any step.
+struct RunSchedule {
+  Recipe recipe;
+  int64_t samples = 0;
+  int64_t totalSteps = 0; ///< That the learning rate's schedule spans.
+  uint64_t seed = 0;
+  bool shuffle = true;
+
+  [[nodiscard]] int stepsPerEpoch() const {
+    return static_cast<int>((samples + recipe.batch - 1) / recipe.batch);
+  }
+  /// From 0.
+  [[nodiscard]] DataPass epoch(int64_t index) const;
+};
+
+} // namespace fusec

@@ -1,0 +1,111 @@
+// A training run: compiles a model for a device, trains it epoch by epoch, and evaluates it.
+#pragma once
+
+#include "runtime/train/Compile.h"
+#include "runtime/train/Evaluation.h"
+#include "runtime/train/Schedule.h"
+#include "runtime/train/Weights.h"
+
+#include <optional>
+
+namespace fusec {
+
+struct TrainOptions {
+  FuseLevel fuse = FuseLevel::All;
+  Precision precision = Precision::F32; ///< The device has to have it: see supports().
+  Tuning tuning;                        ///< Of the training step.
+  bool stageClocks = false;
+  uint64_t seed = 0;
+  bool shuffle = true;
+  /// Ends the run after this many steps, not after the recipe's epochs. The learning rate's
+  /// schedule spans whichever is longer.
+  std::optional<int64_t> steps;
+  /// An edit of editableSource() to run as the training step.
+  std::shared_ptr<const SourceFile> source;
+  /// The most that the samples may take on the device; more are streamed. 0: as much as is free.
+  int64_t dataBytes = 0;
+  bool evaluates = true; ///< If not, the evaluation step is not compiled.
+};
+
+struct EpochResult {
+  int64_t epoch = 0;     ///< From 1.
+  int64_t steps = 0;     ///< That this call ran.
+  bool complete = false; ///< Whether they reached the epoch's end.
+  double loss = 0;       ///< The mean over the epoch's samples so far.
+  double seconds = 0;    ///< Wall time of the steps, with shuffling and batch assembly.
+};
+
+/// Whether a target has the tensor cores for a precision.
+bool supports(const Target &target, Precision precision);
+
+class Trainer {
+public:
+  /// `model` is parsed, and its rules are applied. The device and the data must outlive this.
+  Trainer(Device &device, const Graph &model, const Dataset &data, TrainOptions options = {});
+
+  /// Is told of the epoch so far several times a second, and returns whether to go on. On a GPU
+  /// that holds all samples it is only called at the end, since nothing waits within an epoch.
+  using Progress = std::function<bool(const EpochResult &)>;
+
+  /// Trains to the end of the current epoch or of the run. If a loss is not finite, it throws an
+  /// Error that names the step.
+  EpochResult trainEpoch(const Progress &progress = {});
+  /// On the test samples. Throws an Error if the loss is not finite.
+  Evaluation evaluate();
+
+  [[nodiscard]] bool finished() const { return doneSteps >= lastStep; }
+  [[nodiscard]] int64_t stepsDone() const { return doneSteps; }
+  [[nodiscard]] int64_t stepsInRun() const { return lastStep; }
+  [[nodiscard]] int stepsPerEpoch() const { return schedule.stepsPerEpoch(); }
+
+  [[nodiscard]] SavedTensors weights() const;
+  /// Returns notes for the user. `path` is for messages.
+  std::vector<std::string> load(const SavedTensors &saved, const std::string &path);
+  /// All that the run needs to go on bit for bit.
+  [[nodiscard]] SavedTensors checkpoint();
+  /// Refuses a checkpoint of another model, data set, batch size or seed. Returns notes.
+  std::vector<std::string> resume(const SavedTensors &saved, const std::string &path);
+
+  /// These leave the run as it was.
+  KernelTimes timeKernels();
+  /// With stageClocks: the median of each clock of KernelReport.
+  std::vector<double> stageClocks();
+
+  [[nodiscard]] const PlannedStep &planned() const { return trainingPlan; }
+  [[nodiscard]] const LoadedStep &step() const { return *training; }
+  [[nodiscard]] bool streams() const { return trainFeeder->streams(); }
+  /// Planning, compiling and loading the steps, without moving the data.
+  [[nodiscard]] double compileSeconds() const { return compileTime; }
+
+private:
+  void compile(const Graph &model);
+  void placeData();
+  static std::string describeComputation(const Graph &model);
+  const DataPass &passOf(int64_t epoch);
+  void addLosses(int first, int count);
+  double rehearse();
+  /// What has to be the same to resume, by the name that messages use.
+  const std::map<std::string, std::string> &identity();
+
+  Device &device;
+  const Dataset &data;
+  TrainOptions options;
+  DataRequest request;
+  RunSchedule schedule;
+  int64_t lastStep = 0;
+
+  PlannedStep trainingPlan;
+  PersistentBuffers persistent;
+  std::unique_ptr<LoadedStep> training, evaluation;
+  std::unique_ptr<Feeder> trainFeeder, testFeeder;
+  double compileTime = 0;
+  std::string modelText;
+  std::map<std::string, std::string> identityParts;
+
+  int64_t doneSteps = 0;
+  double epochLoss = 0; ///< The sum over the current epoch's samples.
+  int64_t preparedEpoch = -1;
+  DataPass prepared;
+};
+
+} // namespace fusec

@@ -1,0 +1,108 @@
+#include "runtime/train/Weights.h"
+
+#include "runtime/train/Random.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <cmath>
+
+namespace fusec {
+
+static bool isIncluded(const Buffer &buffer, Contents contents) {
+  return isPersistent(buffer.role) &&
+         (buffer.role != Role::Optimizer || contents == Contents::Everything);
+}
+
+std::vector<float> initialValues(const Buffer &buffer, uint64_t seed) {
+  Random random(seed, buffer.name);
+  std::vector<float> values(buffer.elements);
+  for (float &value : values)
+    value = static_cast<float>(buffer.storage.fill + buffer.storage.bound * random.symmetric());
+  return values;
+}
+
+void initializeTensors(LoadedStep &step, uint64_t seed) {
+  for (const Buffer &buffer : step.module().buffers)
+    if (isPersistent(buffer.role))
+      step.write(buffer.name, initialValues(buffer, seed));
+}
+
+SavedTensors readTensors(const LoadedStep &step, Contents contents) {
+  SavedTensors saved;
+  for (const Buffer &buffer : step.module().buffers)
+    if (isIncluded(buffer, contents))
+      saved.tensors[buffer.name] = {buffer.storage.savedShape, step.read(buffer.name)};
+  return saved;
+}
+
+static std::string shapeText(const std::vector<int64_t> &shape) {
+  std::string text;
+  for (int64_t size : shape)
+    text += formatted("{}{}", text.empty() ? "" : ", ", size);
+  return "[" + text + "]";
+}
+
+/// Why `saved` cannot fill the buffer, or "".
+static std::string mismatch(const Buffer &buffer, const SavedTensors &saved,
+                            const std::vector<std::string> &unused) {
+  std::string wanted = shapeText(buffer.storage.savedShape);
+  auto found = saved.tensors.find(buffer.name);
+  if (found == saved.tensors.end()) {
+    std::string near = suggestion(buffer.name, unused);
+    return formatted("of shape {} is missing{}", wanted, near);
+  }
+  const SavedTensor &tensor = found->second;
+  if (tensor.shape != buffer.storage.savedShape || std::ssize(tensor.values) != buffer.elements)
+    return formatted("has shape {}, but the model needs {}", shapeText(tensor.shape), wanted);
+  if (!tensor.isFloatingPoint())
+    return formatted("is of type {}, but the model needs floating point", tensor.dtype);
+  if (!llvm::all_of(tensor.values, [](float value) { return std::isfinite(value); }))
+    return "holds values that are not finite";
+  return "";
+}
+
+std::vector<std::string> checkTensors(const Module &module, Contents contents,
+                                      const SavedTensors &saved, const std::string &path) {
+  const std::vector<Buffer> &buffers = module.buffers;
+  std::vector<std::string> unused;
+  for (const auto &entry : saved.tensors)
+    if (entry.second.isFloatingPoint() && llvm::none_of(buffers, [&](const Buffer &buffer) {
+          return isPersistent(buffer.role) && buffer.name == entry.first;
+        }))
+      unused.push_back(entry.first);
+
+  std::string problems;
+  for (const Buffer &buffer : buffers)
+    if (isIncluded(buffer, contents))
+      if (std::string problem = mismatch(buffer, saved, unused); !problem.empty())
+        problems += formatted("\n  '{}' {}", buffer.name, problem);
+  if (!problems.empty())
+    fail("{} does not fit this model; was it saved with the same --mode and --set?{}", path,
+         problems);
+  return unused;
+}
+
+std::vector<std::string> writeTensors(LoadedStep &step, Contents contents,
+                                      const SavedTensors &saved, const std::string &path) {
+  std::vector<std::string> unused = checkTensors(step.module(), contents, saved, path);
+  for (const Buffer &buffer : step.module().buffers)
+    if (isIncluded(buffer, contents))
+      step.write(buffer.name, saved.tensors.at(buffer.name).values);
+  return unused;
+}
+
+void saveClassNames(SavedTensors &saved, const std::vector<std::string> &names) {
+  for (size_t i = 0; i < names.size(); ++i)
+    saved.metadata[formatted("class.{}", i)] = names[i];
+}
+
+std::vector<std::string> savedClassNames(const SavedTensors &saved, int64_t classes) {
+  std::vector<std::string> names;
+  for (int64_t i = 0; i < classes; ++i) {
+    auto found = saved.metadata.find(formatted("class.{}", i));
+    names.push_back(found == saved.metadata.end() ? std::to_string(i) : found->second);
+  }
+  return names;
+}
+
+} // namespace fusec

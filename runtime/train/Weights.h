@@ -1,0 +1,33 @@
+// A step's persistent buffers: how they start, and how they are saved and loaded.
+#pragma once
+
+#include "runtime/files/Safetensors.h"
+#include "runtime/train/LoadedStep.h"
+
+namespace fusec {
+
+enum class Contents {
+  Weights,    ///< Parameters and running statistics.
+  Everything, ///< With the optimizer's state.
+};
+
+/// A tensor's values depend only on the seed and its name, whatever the plan or the device.
+std::vector<float> initialValues(const Buffer &buffer, uint64_t seed);
+void initializeTensors(LoadedStep &step, uint64_t seed);
+
+SavedTensors readTensors(const LoadedStep &step, Contents contents);
+
+/// Throws an Error that names each tensor that `saved` lacks, or has in another shape or with
+/// values that are not finite. Returns the names of those that the step has no use for.
+std::vector<std::string> checkTensors(const Module &module, Contents contents,
+                                      const SavedTensors &saved, const std::string &path);
+/// Checks them in the same way, and fills the step's buffers.
+std::vector<std::string> writeTensors(LoadedStep &step, Contents contents,
+                                      const SavedTensors &saved, const std::string &path);
+
+/// Saved weights remember the names of the classes, where the data set has any.
+void saveClassNames(SavedTensors &saved, const std::vector<std::string> &names);
+/// A name for each class: the saved one, or else its number.
+std::vector<std::string> savedClassNames(const SavedTensors &saved, int64_t classes);
+
+} // namespace fusec
