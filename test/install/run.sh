@@ -32,4 +32,4 @@ cp -r "$here" source
 "$cmake" -S source -B consumer "-DCMAKE_PREFIX_PATH=$prefix" "-DCMAKE_CXX_COMPILER=$compiler" \
   "-DLLVM_DIR=$llvm" >/dev/null
 "$cmake" --build consumer
-[[ $(consumer/consumer tiny.cnn png.tar.gz) == "12 training and 6 test images"* ]]
+consumer/consumer "$here/../data/saved/0.1" "$here/../data/sets/keras.npz"
