@@ -3,7 +3,8 @@
 #include "passes/cost/Estimate.h"
 #include "passes/fuse/Anchors.h"
 #include "passes/fuse/Prepare.h"
-#include "passes/lower/Assemble.h"
+#include "passes/lower/Lower.h"
+#include "passes/schedule/Scheduler.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/Sequence.h>
@@ -22,22 +23,22 @@ constexpr const char *persistentChoice = "persistent";
 constexpr const char *recomputeChoice = "recompute";
 
 /// What the kernels would have to share as the phases of one, if the device can hold each at once.
-std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Digest &digest,
+std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Dataflow &dataflow,
                                                  const Target &target) {
   if (target.arch < 90 || fusion.kernels.size() > mostPhases || fusion.kernels.size() < 2 ||
-      !fusion.kernels.back()[0].late)
+      !fusion.kernels.back()[0].isUpdate)
     return {};
-  Constraints shared{threadsOfSharedKernel, 1, target.processors};
+  Constraints shared{threadsSideBySide, 1, target.processors};
   for (const KernelGroups &groups : fusion.kernels)
     for (const Group &group : groups) {
-      if (group.late)
+      if (group.isUpdate)
         continue;
       if (group.partition.blocks() > target.processors)
         return {};
       shared.cluster = std::max(shared.cluster, group.partition.cluster());
       for (int stage : group.stages)
-        if (digest[stage].elements > 64 * group.partition.blocks() * threadsOfSharedKernel)
-          shared.threads = 2 * threadsOfSharedKernel;
+        if (dataflow[stage].elements > 64 * group.partition.blocks() * threadsSideBySide)
+          shared.threads = 2 * threadsSideBySide;
     }
   shared.mostBlocks -=
       shared.mostBlocks % (shared.cluster > 2 ? 4 * shared.cluster : shared.cluster);
@@ -50,7 +51,7 @@ std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Dig
 /// kernel its own registers and size of block. So it takes several short kernels to gain.
 bool mayGainFromPersistence(const Fusion &fusion) {
   return fusion.kernels.size() > 3 && llvm::all_of(fusion.kernels, [](const KernelGroups &groups) {
-           return groups[0].partition.cycles < (groups[0].late ? 2.5 : 8) * launchCycles;
+           return groups[0].partition.cycles < (groups[0].isUpdate ? 2.5 : 8) * launchCycles;
          });
 }
 
@@ -63,10 +64,10 @@ bool keepsActivations(const Plan &plan) {
          std::ranges::count(plan.reports[0].values, "kept", &KernelReport::Value::place) > 0;
 }
 
-bool hasLargeCheapProduct(const Digest &digest) {
+bool hasLargeCheapProduct(const Dataflow &dataflow) {
   constexpr int64_t crowdsTheCache = 6'000'000;
-  return llvm::any_of(llvm::seq(0, digest.stageCount), [&](int stage) {
-    return isCheapProduct(digest, stage) && digest[stage].elements > crowdsTheCache;
+  return llvm::any_of(llvm::seq(0, dataflow.stageCount), [&](int stage) {
+    return isCheapProduct(dataflow, stage) && dataflow[stage].elements > crowdsTheCache;
   });
 }
 
@@ -90,24 +91,24 @@ Plan planKernels(StageProgram program, const PlanOptions &options) {
   inlineWithinOperators(program);
   snapshotOldValues(program);
   splitSums(program, options.target);
-  Digest digest(program);
+  Dataflow dataflow(program);
   bool wholeStepOnGpu = options.fuse == FuseLevel::All && options.target.cuda;
   bool recompute = wholeStepOnGpu &&
-                   answer(options.tuning, recomputeChoice).value_or(hasLargeCheapProduct(digest));
-  Fusion fusion = fuseStages(program, digest, options.fuse, options.target, recompute);
+                   answer(options.tuning, recomputeChoice).value_or(hasLargeCheapProduct(dataflow));
+  Fusion fusion = fuseStages(program, dataflow, options.fuse, options.target, recompute);
 
   std::optional<bool> asked = answer(options.tuning, persistentChoice);
-  auto shared = persistentConstraints(fusion, digest, options.target);
+  auto shared = persistentConstraints(fusion, dataflow, options.target);
   if (shared && wholeStepOnGpu && !options.stageClocks &&
       asked.value_or(mayGainFromPersistence(fusion))) {
-    Plan plan = assemble(program, digest, fusion, options, shared);
+    Plan plan = lowerFusion(program, dataflow, fusion, options, shared);
     bool fits = llvm::all_of(plan.module.kernels, [&](const Kernel &kernel) {
       return kernel.blocks <= shared->mostBlocks;
     });
     if (fits && asked.value_or(keepsActivations(plan)))
       return plan;
   }
-  return assemble(program, digest, fusion, options);
+  return lowerFusion(program, dataflow, fusion, options);
 }
 
 } // namespace fusec

@@ -28,7 +28,7 @@ constexpr Machine gpu{90, 40, 21, 12, launchCycles, 1200, 200, 1500, elementsInR
 constexpr Machine cpu{16, 16, 12, 6, 30000, 100, 0, 100, 1, 32, 1};
 
 /// Bytes moved for a box of a row-major tensor: short runs waste the rest of each transfer.
-double trafficOf(const TensorDigest &tensor, const Sizes &extents, int64_t transfer) {
+double trafficOf(const TensorInfo &tensor, const Sizes &extents, int64_t transfer) {
   int64_t run = 1, runs = 1;
   bool contiguous = true;
   for (int axis = tensor.rank - 1; axis >= 0; --axis) {
@@ -45,24 +45,24 @@ double product(llvm::ArrayRef<int64_t> sizes) {
   return result;
 }
 
-int chainOfLargeReductions(const Neighbourhood &hood) {
+int chainOfLargeReductions(const Subgraph &subgraph) {
   int64_t largest = 0;
-  for (int i = 0; i < hood.stageCount; ++i)
-    largest = std::max(largest, hood[i].elements);
-  std::vector<int> length(hood.size());
-  for (int i = 0; i < hood.stageCount; ++i) {
-    for (int operand : hood.operands[i])
+  for (int i = 0; i < subgraph.stageCount; ++i)
+    largest = std::max(largest, subgraph[i].elements);
+  std::vector<int> length(subgraph.size());
+  for (int i = 0; i < subgraph.stageCount; ++i) {
+    for (int operand : subgraph.operands[i])
       length[i] = std::max(length[i], length[operand]);
-    length[i] += hood[i].reduces() && 8 * hood[i].iterations >= largest ? 1 : 0;
+    length[i] += subgraph[i].reduces() && 8 * subgraph[i].iterations >= largest ? 1 : 0;
   }
   return *std::ranges::max_element(length);
 }
 
 /// How many products each element of a product's result and of its largest operand takes part in.
-int64_t productReuse(const Neighbourhood &hood, int stage) {
-  return hood[stage].iterations /
-         std::max({hood[stage].elements, hood[hood.operands[stage][0]].elements,
-                   hood[hood.operands[stage][1]].elements});
+int64_t productReuse(const Subgraph &subgraph, int stage) {
+  return subgraph[stage].iterations /
+         std::max({subgraph[stage].elements, subgraph[subgraph.operands[stage][0]].elements,
+                   subgraph[subgraph.operands[stage][1]].elements});
 }
 
 } // namespace
@@ -73,42 +73,44 @@ struct Estimator::BlockLoad {
   int clusterSums = 0;
 };
 
-Estimator::Estimator(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, const Target &target)
-    : hood(hood), duties(duties), target(target), lastReader(hood.size(), -1), depth(hood.size()) {
-  for (int i = 0; i < hood.stageCount; ++i)
-    multiplies |= hood[i].isMatrixProduct() && productReuse(hood, i) >= 16;
-  std::vector<llvm::SmallVector<int, 4>> keptBehind(hood.size());
-  for (int i = 0; i < hood.stageCount; ++i) {
-    for (size_t a = 0; a < hood.operands[i].size(); ++a) {
-      int operand = hood.operands[i][a];
+Estimator::Estimator(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership,
+                     const Target &target)
+    : subgraph(subgraph), ownership(ownership), target(target), lastReader(subgraph.size(), -1),
+      depth(subgraph.size()) {
+  for (int i = 0; i < subgraph.stageCount; ++i)
+    multiplies |= subgraph[i].isMatrixProduct() && productReuse(subgraph, i) >= 16;
+  std::vector<llvm::SmallVector<int, 4>> keptBehind(subgraph.size());
+  for (int i = 0; i < subgraph.stageCount; ++i) {
+    for (size_t a = 0; a < subgraph.operands[i].size(); ++a) {
+      int operand = subgraph.operands[i][a];
       depth[i] = std::max(depth[i], depth[operand]);
       // Around a large product, inputs that it does not multiply pass straight through.
-      bool kept = operand >= hood.stageCount ? !multiplies : !passesThrough(operand);
-      if (kept || (a < 2 && hood[i].isMatrixProduct()))
+      bool kept = operand >= subgraph.stageCount ? !multiplies : !passesThrough(operand);
+      if (kept || (a < 2 && subgraph[i].isMatrixProduct()))
         lastReader[operand] = i;
       if (kept)
         keptBehind[i].push_back(operand);
-      else if (!hood[i].isMatrixProduct() || a >= 2)
+      else if (!subgraph[i].isMatrixProduct() || a >= 2)
         keptBehind[i].append(keptBehind[operand]);
     }
     sortUnique(keptBehind[i]);
     for (int kept : keptBehind[i])
       lastReader[kept] = i;
-    depth[i] += static_cast<int>(hood[i].reduces());
+    depth[i] += static_cast<int>(subgraph[i].reduces());
     waits = std::max(waits, depth[i]);
   }
-  longChain = chainOfLargeReductions(hood) > 3;
-  for (int i = 0; i < hood.size(); ++i)
-    if (i >= hood.stageCount || duties[i] == Duty::Stored)
-      uniqueBytes += 4.0 * static_cast<double>(hood[i].elements);
+  longChain = chainOfLargeReductions(subgraph) > 3;
+  for (int i = 0; i < subgraph.size(); ++i)
+    if (i >= subgraph.stageCount || ownership[i] == Ownership::Stored)
+      uniqueBytes += 4.0 * static_cast<double>(subgraph[i].elements);
 }
 
 bool Estimator::passesThrough(int stage) const {
-  return duties[stage] == Duty::Recomputed && !hood[stage].isMatrixProduct();
+  return ownership[stage] == Ownership::Recomputed && !subgraph[stage].isMatrixProduct();
 }
 
 double Estimator::instructions(int stage, const Sizes &extents) const {
-  const TensorDigest &tensor = hood[stage];
+  const TensorInfo &tensor = subgraph[stage];
   double iterations = product(extents);
   double outputs = product(llvm::ArrayRef<int64_t>(extents).take_front(tensor.rank));
   double finishing = outputs * (tensor.finishCost + 1);
@@ -124,7 +126,7 @@ double Estimator::instructions(int stage, const Sizes &extents) const {
   };
   double perProduct = target.cuda ? 1 + loads(8) * 2 : std::max(1.0, loads(4));
   if (target.cuda && target.precision != Precision::F32 && iterations >= 16 * outputs) {
-    double tiles = sides[TensorDigest::batchSide] * std::ceil(std::max(sides[0], sides[1]) / 16) *
+    double tiles = sides[TensorInfo::batchSide] * std::ceil(std::max(sides[0], sides[1]) / 16) *
                    std::ceil(std::min(sides[0], sides[1]) / 8);
     double idle = std::max(tiles, 8.0) * 128 / outputs;
     perProduct = std::min(perProduct, (0.15 + loads(std::sqrt(outputs / 8)) * 2.5) * idle);
@@ -136,19 +138,20 @@ Estimator::BlockLoad Estimator::loadOfBlock(const Partition &partition) const {
   const Machine &machine = target.cuda ? gpu : cpu;
   int64_t transfer = machine.transfer;
   BlockLoad load;
-  llvm::SmallVector<double, 64> change(hood.stageCount + 1); // In the bytes on chip.
-  for (int i = 0; i < hood.size(); ++i) {
-    Sizes extents = partition.extents(hood, i);
-    double elements = product(llvm::ArrayRef<int64_t>(extents).take_front(hood[i].rank));
-    bool input = i >= hood.stageCount;
+  llvm::SmallVector<double, 64> change(subgraph.stageCount + 1); // In the bytes on chip.
+  for (int i = 0; i < subgraph.size(); ++i) {
+    Sizes extents = partition.extents(subgraph, i);
+    double elements = product(llvm::ArrayRef<int64_t>(extents).take_front(subgraph[i].rank));
+    bool input = i >= subgraph.stageCount;
     // A CPU keeps a small input that every task reads, such as a layer's weights, in its own cache.
-    bool cached = !target.cuda && input && elements >= static_cast<double>(hood[i].elements) &&
-                  8 * hood[i].elements <= target.sharedBytes;
-    if (input || duties[i] == Duty::Stored)
-      load.traffic += trafficOf(hood[i], extents, transfer) * (cached ? 0.2 : 1);
+    bool cached = !target.cuda && input && elements >= static_cast<double>(subgraph[i].elements) &&
+                  8 * subgraph[i].elements <= target.sharedBytes;
+    if (input || ownership[i] == Ownership::Stored)
+      load.traffic += trafficOf(subgraph[i], extents, transfer) * (cached ? 0.2 : 1);
     bool recomputed = !input && passesThrough(i);
     if (target.cuda && !multiplies && !input && waits > 1 &&
-        (recomputed ? hood[i].readers.size() > 1 && hood[i].bodyCost >= 4 : lastReader[i] >= 0)) {
+        (recomputed ? subgraph[i].readers.size() > 1 && subgraph[i].bodyCost >= 4
+                    : lastReader[i] >= 0)) {
       load.held = std::max(load.held, elements);
     } else if (lastReader[i] >= 0) { // What needs only the inputs is made at once.
       change[depth[i] == 0 ? 0 : i] += paddedFloatBytes * elements;
@@ -156,14 +159,15 @@ Estimator::BlockLoad Estimator::loadOfBlock(const Partition &partition) const {
     }
     if (input)
       continue;
-    load.instructions += instructions(i, extents) + machine.perStage * (hood[i].reduces() ? 4 : 1);
+    load.instructions +=
+        instructions(i, extents) + machine.perStage * (subgraph[i].reduces() ? 4 : 1);
     if (recomputed && lastReader[i] >= 0) // Staging an operand.
       load.instructions += 10 * elements;
     for (const auto &split : partition.splits)
-      if (split->slices[i].axis >= hood[i].rank) {
+      if (split->slices[i].axis >= subgraph[i].rank) {
         ++load.clusterSums;
         load.exchanged += 4 * static_cast<double>(split->count) *
-                          product(llvm::ArrayRef<int64_t>(extents).take_front(hood[i].rank));
+                          product(llvm::ArrayRef<int64_t>(extents).take_front(subgraph[i].rank));
       }
   }
   double live = 0;

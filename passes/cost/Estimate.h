@@ -12,7 +12,7 @@ constexpr int64_t elementsInRegisters = 13000;
 
 class Estimator {
 public:
-  Estimator(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, const Target &target);
+  Estimator(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership, const Target &target);
 
   /// Sets the partition's cycles and resident blocks.
   void estimate(Partition &partition) const;
@@ -24,8 +24,8 @@ private:
   [[nodiscard]] BlockLoad loadOfBlock(const Partition &partition) const;
   [[nodiscard]] double instructions(int stage, const Sizes &extents) const;
 
-  const Neighbourhood &hood;
-  llvm::ArrayRef<Duty> duties;
+  const Subgraph &subgraph;
+  llvm::ArrayRef<Ownership> ownership;
   const Target &target;
   std::vector<int> lastReader; ///< Per tensor that is kept on chip; -1 for the others.
   std::vector<int> depth;      ///< Per tensor: the longest chain of reductions that leads to it.

@@ -37,7 +37,7 @@ double sectorsTouched(LaneAddresses addresses, int64_t width, double perPiece) {
 }
 
 /// How many times the loops that are not unrolled repeat the unrolled code.
-double serialTrips(const TensorDigest &tensor, const Mapping &mapping, int axes) {
+double serialTrips(const TensorInfo &tensor, const Mapping &mapping, int axes) {
   double trips = 1;
   for (const AxisMapping &axis :
        llvm::ArrayRef<AxisMapping>(mapping.axes).take_front(std::min(axes, tensor.axisCount())))
@@ -76,18 +76,18 @@ int vectorWidth(const Access &access, const Mapping &mapping, int64_t rowLength)
   return 1;
 }
 
-Sizes globalStrides(const TensorDigest &tensor) {
+Sizes globalStrides(const TensorInfo &tensor) {
   Sizes sizes;
   for (int axis = 0; axis < tensor.rank; ++axis)
     sizes.push_back(tensor.axes[axis].size);
   return denseStrides(sizes);
 }
 
-void addLoads(const Part &part, const Schedule &schedule, int stage, int index, double count,
+void addLoads(const Part &part, const BlockSchedule &schedule, int stage, int index, double count,
               ThreadWork &work) {
   const Access &access = part[stage].accesses[index];
   const Mapping &mapping = schedule.tensors[stage].mapping;
-  int operand = part.hood.operands[stage][index];
+  int operand = part.subgraph.operands[stage][index];
   const TensorSchedule &read = schedule.tensors[operand];
   if (read.place == Place::Global) {
     work.instructions += 2 * count;
@@ -115,8 +115,8 @@ void addLoads(const Part &part, const Schedule &schedule, int stage, int index, 
   work.waiting += part.isInput(operand) ? 0 : barrierCycles / 2;
 }
 
-double storePasses(const Part &part, const Schedule &schedule, int stage) {
-  const TensorDigest &tensor = part[stage];
+double storePasses(const Part &part, const BlockSchedule &schedule, int stage) {
+  const TensorInfo &tensor = part[stage];
   const Mapping &mapping = schedule.tensors[stage].mapping;
   Access own = ownAccess(tensor);
   auto extents = llvm::ArrayRef<int64_t>(schedule.tensors[stage].extents).take_front(tensor.rank);
@@ -135,8 +135,8 @@ double storePasses(const Part &part, const Schedule &schedule, int stage) {
   return passes / width;
 }
 
-ThreadWork flatWork(const Part &part, const Schedule &schedule, int stage) {
-  const TensorDigest &tensor = part[stage];
+ThreadWork flatWork(const Part &part, const BlockSchedule &schedule, int stage) {
+  const TensorInfo &tensor = part[stage];
   const Sizes &extents = schedule.tensors[stage].extents;
   int64_t outputs = volume(llvm::ArrayRef<int64_t>(extents).take_front(tensor.rank));
   auto rounds = static_cast<double>(ceilDiv(outputs, schedule.threads));
@@ -157,8 +157,8 @@ ThreadWork flatWork(const Part &part, const Schedule &schedule, int stage) {
   return work;
 }
 
-void addThreadSums(const Part &part, const Schedule &schedule, int stage, ThreadWork &work) {
-  const TensorDigest &tensor = part[stage];
+void addThreadSums(const Part &part, const BlockSchedule &schedule, int stage, ThreadWork &work) {
+  const TensorInfo &tensor = part[stage];
   const TensorSchedule &plan = schedule.tensors[stage];
   auto tile = static_cast<double>(tileSize(tensor, plan.mapping));
   int bits = 0;
@@ -182,8 +182,8 @@ void addThreadSums(const Part &part, const Schedule &schedule, int stage, Thread
   work.waiting += barrierCycles + 4 * partials;
 }
 
-ThreadWork teamWork(const Part &part, const Schedule &schedule, int stage) {
-  const TensorDigest &tensor = part[stage];
+ThreadWork teamWork(const Part &part, const BlockSchedule &schedule, int stage) {
+  const TensorInfo &tensor = part[stage];
   const TensorSchedule &plan = schedule.tensors[stage];
   double points = 1, outputs = 1, guard = 0;
   double perGuard = tensor.contraction ? 0.7 : 2; // A product only guards its loads.
@@ -211,7 +211,7 @@ ThreadWork teamWork(const Part &part, const Schedule &schedule, int stage) {
   return work;
 }
 
-int64_t sideExtent(const TensorDigest &tensor, const Sizes &extents, int operand) {
+int64_t sideExtent(const TensorInfo &tensor, const Sizes &extents, int operand) {
   int64_t size = 1;
   for (int axis : sideAxes(tensor, operand))
     size *= extents[axis];
@@ -232,10 +232,10 @@ int64_t matrixSteps(const MatrixTiling &tiling, const Sizes &extents, Precision 
   return steps;
 }
 
-double matrixCycles(const TensorDigest &tensor, const Schedule &schedule, const Sizes &extents,
+double matrixCycles(const TensorInfo &tensor, const BlockSchedule &schedule, const Sizes &extents,
                     const MatrixTiling &tiling, Precision precision) {
   int64_t tasks =
-      sideExtent(tensor, extents, TensorDigest::batchSide) *
+      sideExtent(tensor, extents, TensorInfo::batchSide) *
       ceilDiv(sideExtent(tensor, extents, tiling.rowOperand), int64_t{16} * tiling.rowTiles) *
       ceilDiv(sideExtent(tensor, extents, 1 - tiling.rowOperand), int64_t{8} * tiling.columnTiles);
   auto steps = static_cast<double>(matrixSteps(tiling, extents, precision));
@@ -258,7 +258,7 @@ double matrixCycles(const TensorDigest &tensor, const Schedule &schedule, const 
 }
 
 /// Orders the reduction so that little of each instruction is padding.
-MatrixTiling orderReduction(const TensorDigest &tensor, const Sizes &extents, Precision precision) {
+MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Precision precision) {
   constexpr int64_t mostUnrolledQuads = 36;
   MatrixTiling best;
   int64_t fewest = INT64_MAX;
@@ -290,7 +290,7 @@ MatrixTiling orderReduction(const TensorDigest &tensor, const Sizes &extents, Pr
 
 } // namespace
 
-Access ownAccess(const TensorDigest &tensor) {
+Access ownAccess(const TensorInfo &tensor) {
   Access own{-1};
   for (int axis = 0; axis < tensor.rank; ++axis)
     own.subscripts.push_back({{{axis}}});
@@ -304,9 +304,9 @@ Sizes denseStrides(llvm::ArrayRef<int64_t> extents) {
   return strides;
 }
 
-LaneAddresses laneAddresses(const Part &part, const Schedule &schedule, int stage,
+LaneAddresses laneAddresses(const Part &part, const BlockSchedule &schedule, int stage,
                             const Access &access, llvm::ArrayRef<int64_t> strides) {
-  const TensorDigest &tensor = part[stage];
+  const TensorInfo &tensor = part[stage];
   const TensorSchedule &plan = schedule.tensors[stage];
   const Mapping &mapping = plan.mapping;
   llvm::SmallVector<int, 4> spreadOver;
@@ -322,7 +322,7 @@ LaneAddresses laneAddresses(const Part &part, const Schedule &schedule, int stag
                         (1 << dimension.laneBits()) - 1, dimension.lanes - 1});
     } else if (axis < tensor.rank && (mapping.kind == Mapping::Kind::Flat ||
                                       (mapping.kind == Mapping::Kind::Matrix && access.uses(axis) &&
-                                       tensor.sideOf(axis) != TensorDigest::batchSide))) {
+                                       tensor.sideOf(axis) != TensorInfo::batchSide))) {
       spreadOver.push_back(axis);
     }
   }
@@ -380,9 +380,9 @@ int bankConflicts(const LaneAddresses &addresses) {
   return worst;
 }
 
-std::optional<Mapping> mapOntoTensorCores(const Part &part, const Schedule &schedule, int stage,
-                                          Precision precision) {
-  const TensorDigest &tensor = part[stage];
+std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule &schedule,
+                                          int stage, Precision precision) {
+  const TensorInfo &tensor = part[stage];
   const Sizes &extents = schedule.tensors[stage].extents;
   if (precision == Precision::F32 || !tensor.isMatrixProduct() ||
       schedule.tensors[stage].crossesCluster || tensor.iterations < 16 * tensor.elements)
@@ -404,7 +404,8 @@ std::optional<Mapping> mapOntoTensorCores(const Part &part, const Schedule &sche
   return best;
 }
 
-double stageCycles(const Part &part, const Schedule &schedule, int stage, Precision precision) {
+double stageCycles(const Part &part, const BlockSchedule &schedule, int stage,
+                   Precision precision) {
   const TensorSchedule &plan = schedule.tensors[stage];
   if (plan.mapping.kind == Mapping::Kind::Matrix)
     return matrixCycles(part[stage], schedule, plan.extents, plan.mapping.matrix, precision);

@@ -12,17 +12,17 @@ constexpr int64_t smallSum = 65536;
 constexpr size_t mostRecomputedStages = 48;
 
 /// Whether recomputing an operator's result would cost its readers more than reading it.
-bool paysToKeep(const Digest &digest, const Anchor &anchor) {
-  const TensorDigest &tensor = digest[anchor.stage];
+bool paysToKeep(const Dataflow &dataflow, const Anchor &anchor) {
+  const TensorInfo &tensor = dataflow[anchor.stage];
   int64_t read = 0;
   for (int input : anchor.inputs)
-    read += digest[input].elements;
+    read += dataflow[input].elements;
   int cost = tensor.bodyCost;
   for (int stage : anchor.recomputed)
-    cost += digest[stage].elements >= tensor.elements ? digest[stage].bodyCost : 0;
+    cost += dataflow[stage].elements >= tensor.elements ? dataflow[stage].bodyCost : 0;
   // A product would recompute its operand once for every tile of its result.
   bool multiplied =
-      llvm::any_of(tensor.readers, [&](int r) { return digest[r].isMatrixProduct(); });
+      llvm::any_of(tensor.readers, [&](int r) { return dataflow[r].isMatrixProduct(); });
   return (multiplied || tensor.readers.size() > 1) && isPerSample(*tensor.stage) &&
          (2 * read > 3 * tensor.elements || cost > (multiplied ? 6 : 60));
 }
@@ -38,34 +38,34 @@ int fusionLabel(const StageProgram &program, const Origin &origin, FuseLevel lev
   return 3 * unit + static_cast<int>(origin.direction);
 }
 
-bool isCheapProduct(const Digest &digest, int stage) {
+bool isCheapProduct(const Dataflow &dataflow, int stage) {
   constexpr int64_t mostTerms = 12, leastGrowth = 4;
-  const TensorDigest &tensor = digest[stage];
+  const TensorInfo &tensor = dataflow[stage];
   return tensor.isMatrixProduct() && isPerSample(*tensor.stage) &&
          tensor.stage->origin.direction == Direction::Forward &&
          tensor.iterations <= mostTerms * tensor.elements &&
          llvm::all_of(tensor.accesses, [&](const Access &access) {
-           return leastGrowth * digest[access.tensor].elements <= tensor.elements;
+           return leastGrowth * dataflow[access.tensor].elements <= tensor.elements;
          });
 }
 
-std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &digest, FuseLevel level,
-                                bool recomputeProducts) {
-  std::vector<Anchor> all(digest.stageCount);
-  std::vector<bool> late = findLateStages(digest);
-  for (int id = 0; id < digest.stageCount; ++id) {
+std::vector<Anchor> findAnchors(const StageProgram &program, const Dataflow &dataflow,
+                                FuseLevel level, bool recomputeProducts) {
+  std::vector<Anchor> all(dataflow.stageCount);
+  std::vector<bool> isUpdate = findUpdateStages(dataflow);
+  for (int id = 0; id < dataflow.stageCount; ++id) {
     const Stage &stage = program.stages[id];
     all[id].stage = id;
-    all[id].late = late[id];
-    Origin origin = all[id].late ? Origin{stage.origin.op, Direction::Update} : stage.origin;
+    all[id].isUpdate = isUpdate[id];
+    Origin origin = all[id].isUpdate ? Origin{stage.origin.op, Direction::Update} : stage.origin;
     all[id].label = fusionLabel(program, origin, level);
   }
 
   std::set<std::string> updated = updatedSources(program);
-  std::vector<bool> anchored(digest.size(), true);
+  std::vector<bool> anchored(dataflow.size(), true);
   std::vector<Anchor> anchors;
   for (Anchor &anchor : all) {
-    const TensorDigest &tensor = digest[anchor.stage];
+    const TensorInfo &tensor = dataflow[anchor.stage];
     for (const Access &access : tensor.accesses) {
       if (anchored[access.tensor]) {
         anchor.inputs.push_back(access.tensor);
@@ -80,28 +80,28 @@ std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &diges
 
     const Stage &stage = *tensor.stage;
     bool repeatable = (!isPerSample(stage) && tensor.iterations <= smallSum) ||
-                      (recomputeProducts && isCheapProduct(digest, anchor.stage));
+                      (recomputeProducts && isCheapProduct(dataflow, anchor.stage));
     bool crosses = llvm::any_of(tensor.readers, [&](int reader) {
       // The backward pass of a fused group recomputes the values inside it.
-      Origin asIfHere{digest[reader].stage->origin.op, stage.origin.direction};
+      Origin asIfHere{dataflow[reader].stage->origin.op, stage.origin.direction};
       return fusionLabel(program, asIfHere, level) != anchor.label;
     });
     // An update cannot recompute a value from a parameter that is being overwritten beside it.
-    bool perishes = !anchor.late &&
-                    llvm::any_of(tensor.readers, [&](int reader) { return late[reader]; }) &&
+    bool perishes = !anchor.isUpdate &&
+                    llvm::any_of(tensor.readers, [&](int reader) { return isUpdate[reader]; }) &&
                     llvm::any_of(anchor.inputs,
-                                 [&](int input) { return updated.contains(digest[input].name); });
+                                 [&](int input) { return updated.contains(dataflow[input].name); });
     anchored[anchor.stage] =
         outlivesStep(stage) || perishes || anchor.recomputed.size() > mostRecomputedStages ||
-        (tensor.reduces() && (!repeatable || anchor.late)) ||
-        (stage.boundary && ((crosses && isPerSample(stage)) || paysToKeep(digest, anchor)));
+        (tensor.reduces() && (!repeatable || anchor.isUpdate)) ||
+        (stage.boundary && ((crosses && isPerSample(stage)) || paysToKeep(dataflow, anchor)));
     if (anchored[anchor.stage])
       anchors.push_back(anchor);
   }
   // A final sum over the batch would tie its group to another partition, so it waits its turn.
   std::ranges::stable_sort(anchors, {}, [&](const Anchor &anchor) {
-    const TensorDigest &tensor = digest[anchor.stage];
-    return anchor.late ? 2
+    const TensorInfo &tensor = dataflow[anchor.stage];
+    return anchor.isUpdate ? 2
            : tensor.readers.empty() && !isPerSample(*tensor.stage) &&
                    tensor.stage->origin.direction == Direction::Backward
                ? 1
@@ -109,8 +109,8 @@ std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &diges
   });
   // Of an operator's gradients the product goes first, so that the bias's can join it.
   for (size_t i = 1; i < anchors.size(); ++i) {
-    const TensorDigest &first = digest[anchors[i - 1].stage], &second = digest[anchors[i].stage];
-    if (!anchors[i].late && second.isMatrixProduct() && !first.contraction && first.reduces() &&
+    const TensorInfo &first = dataflow[anchors[i - 1].stage], &second = dataflow[anchors[i].stage];
+    if (!anchors[i].isUpdate && second.isMatrixProduct() && !first.contraction && first.reduces() &&
         first.stage->origin == second.stage->origin &&
         !llvm::is_contained(anchors[i].inputs, anchors[i - 1].stage))
       std::swap(anchors[i - 1], anchors[i]);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "passes/Planner.h"
-#include "passes/fuse/Digest.h"
+#include "passes/fuse/Dataflow.h"
 
 namespace fusec::planning {
 
@@ -12,20 +12,20 @@ struct Anchor {
   std::vector<int> recomputed; ///< The stages between it and its inputs.
   std::vector<int> inputs;     ///< Anchors and sources, read directly or through those.
   /// It only serves the update of parameters and statistics, which comes after all their readers.
-  bool late = false;
+  bool isUpdate = false;
   /// Anchors may share a kernel only if their labels are equal.
   int label = 0;
 };
 
 /// Whether a product, such as a first convolution, makes so much out of so little that computing it
 /// again may cost less than reading it.
-bool isCheapProduct(const Digest &digest, int stage);
+bool isCheapProduct(const Dataflow &dataflow, int stage);
 
-/// In an order in which they can run, the late ones last.
-std::vector<Anchor> findAnchors(const StageProgram &program, const Digest &digest, FuseLevel level,
-                                bool recomputeProducts);
+/// In an order in which they can run, the updates last.
+std::vector<Anchor> findAnchors(const StageProgram &program, const Dataflow &dataflow,
+                                FuseLevel level, bool recomputeProducts);
 
-/// The label of a stage that is not late.
+/// The label of a stage that is no part of the update.
 int fusionLabel(const StageProgram &program, const Origin &origin, FuseLevel level);
 
 inline bool outlivesStep(const Stage &stage) {

@@ -39,7 +39,7 @@ double totalCycles(const Fusion &fusion) {
   for (const KernelGroups &groups : fusion.kernels) {
     cycles += launchCycles;
     for (const Group &group : groups)
-      cycles += group.late ? 0 : group.partition.cycles - launchCycles;
+      cycles += group.isUpdate ? 0 : group.partition.cycles - launchCycles;
   }
   return cycles;
 }
@@ -53,11 +53,11 @@ struct Draft {
 
 class Fuser {
 public:
-  Fuser(const StageProgram &program, const Digest &digest, FuseLevel level, const Target &target,
-        bool recomputeProducts, bool eager)
-      : program(program), digest(digest), level(level), target(target), eager(eager),
-        anchors(findAnchors(program, digest, level, recomputeProducts)), owner(digest.size(), -1),
-        users(digest.size()) {
+  Fuser(const StageProgram &program, const Dataflow &dataflow, FuseLevel level,
+        const Target &target, bool recomputeProducts, bool eager)
+      : program(program), dataflow(dataflow), level(level), target(target), eager(eager),
+        anchors(findAnchors(program, dataflow, level, recomputeProducts)),
+        owner(dataflow.size(), -1), users(dataflow.size()) {
     for (const Anchor &anchor : anchors)
       for (int input : anchor.inputs)
         users[input].push_back(anchor.stage);
@@ -74,24 +74,24 @@ public:
 
 private:
   [[nodiscard]] Draft draft(std::vector<const Anchor *> members) const {
-    std::map<int, Duty> duties;
+    std::map<int, Ownership> ownership;
     for (const Anchor *anchor : members) {
-      duties[anchor->stage] = Duty::Owned;
+      ownership[anchor->stage] = Ownership::Owned;
       for (int stage : anchor->recomputed)
-        duties[stage] = Duty::Recomputed;
+        ownership[stage] = Ownership::Recomputed;
     }
     for (const Anchor *anchor : members)
-      if (outlivesStep(*digest[anchor->stage].stage) ||
-          llvm::any_of(users[anchor->stage], [&](int user) { return !duties.contains(user); }))
-        duties[anchor->stage] = Duty::Stored;
+      if (outlivesStep(*dataflow[anchor->stage].stage) ||
+          llvm::any_of(users[anchor->stage], [&](int user) { return !ownership.contains(user); }))
+        ownership[anchor->stage] = Ownership::Stored;
     Draft made{std::move(members)};
-    made.group.late = made.first().late;
-    for (auto [stage, duty] : duties) {
+    made.group.isUpdate = made.first().isUpdate;
+    for (auto [stage, kind] : ownership) {
       made.group.stages.push_back(stage);
-      made.group.duties.push_back(duty);
+      made.group.ownership.push_back(kind);
     }
     made.group.partition =
-        findPartitions(Neighbourhood(digest, made.group.stages), made.group.duties, target).front();
+        findPartitions(Subgraph(dataflow, made.group.stages), made.group.ownership, target).front();
     return made;
   }
 
@@ -109,21 +109,22 @@ private:
     std::set<int> groups;
     for (int input : anchor.inputs)
       groups.insert(owner[input]);
-    if (const std::string &updated = digest[anchor.stage].stage->updates; !updated.empty())
-      for (int user : users[digest.ids.at(updated)])
+    if (const std::string &updated = dataflow[anchor.stage].stage->updates; !updated.empty())
+      for (int user : users[dataflow.ids.at(updated)])
         groups.insert(owner[user]);
     groups.erase(-1);
     return groups;
   }
 
   [[nodiscard]] std::string operatorName(int stage) const {
-    int op = digest[stage].stage->origin.op;
-    return op < 0 ? digest[stage].name : program.operators[op].name;
+    int op = dataflow[stage].stage->origin.op;
+    return op < 0 ? dataflow[stage].name : program.operators[op].name;
   }
 
   [[nodiscard]] std::string ruleOf(const Anchor &anchor) const {
-    int op = digest[anchor.stage].stage->origin.op;
-    return level == FuseLevel::Rules && op >= 0 && !anchor.late ? program.operators[op].rule : "";
+    int op = dataflow[anchor.stage].stage->origin.op;
+    return level == FuseLevel::Rules && op >= 0 && !anchor.isUpdate ? program.operators[op].rule
+                                                                    : "";
   }
 
   /// Why `anchor` stays out of `from`, with which it would have made `merged`.
@@ -131,15 +132,15 @@ private:
     std::string cost = formatted("one kernel would take about {:.1f} us, against {:.1f} us for two",
                                  merged.group.partition.cycles / cyclesPerMicrosecond,
                                  apart / cyclesPerMicrosecond);
-    Neighbourhood before(digest, from.group.stages), after(digest, merged.group.stages);
+    Subgraph before(dataflow, from.group.stages), after(dataflow, merged.group.stages);
     for (const auto &split : from.group.partition.splits)
       for (int i = 0; i < before.stageCount; ++i) {
-        if (split->slices[i].axis < 0 || from.group.duties[i] == Duty::Recomputed)
+        if (split->slices[i].axis < 0 || from.group.ownership[i] == Ownership::Recomputed)
           continue;
         auto same = llvm::find(after.tensors, before.tensors[i]) - after.tensors.begin();
         int axisClass = after.classes[same][split->slices[i].axis];
         int conflict =
-            splitAlong(after, merged.group.duties, axisClass, split->count, split->cluster)
+            splitAlong(after, merged.group.ownership, axisClass, split->count, split->cluster)
                 .conflict;
         if (conflict >= 0)
           return describeConflict(after, conflict, axisClass, split->axisName) + "; " + cost;
@@ -148,14 +149,15 @@ private:
     return cost;
   }
 
-  [[nodiscard]] std::string describeConflict(const Neighbourhood &hood, int stage, int axisClass,
+  [[nodiscard]] std::string describeConflict(const Subgraph &subgraph, int stage, int axisClass,
                                              const std::string &axis) const {
     std::string across = axis == "n" || axis == "chunk" ? "the batch"
                          : axis == "c"                  ? "the channels"
                                                         : "axis " + axis;
-    bool reduces = hood.axisIn(stage, axisClass) >= hood[stage].rank;
-    return formatted("`{}` {} {} ({}), which no one block holds", operatorName(hood.tensors[stage]),
-                     reduces ? "reduces over" : "reads across", across, hood[stage].name);
+    bool reduces = subgraph.axisIn(stage, axisClass) >= subgraph[stage].rank;
+    return formatted("`{}` {} {} ({}), which no one block holds",
+                     operatorName(subgraph.tensors[stage]),
+                     reduces ? "reduces over" : "reads across", across, subgraph[stage].name);
   }
 
   /// Adds an anchor to the group where it saves the most time, or starts a group with it.
@@ -179,12 +181,12 @@ private:
       double apart = to.group.partition.cycles + alone.group.partition.cycles;
       // The layers that follow will want their owners by sample again, so the launch is not saved.
       if (spreadsBatchOverCluster(merged.group) && !spreadsBatchOverCluster(to.group) &&
-          !anchor.late)
+          !anchor.isUpdate)
         apart -= launchCycles;
       bool ordered = !ruleOf(anchor).empty() && before.contains(index);
       double gain = apart * (ordered ? worstSlowdownOfRule : 1) - merged.group.partition.cycles;
       bool closeCall = gain <= 0 && merged.group.partition.cycles < closeCallRatio * apart &&
-                       before.contains(index) && ownsBySample(merged.group) && !anchor.late;
+                       before.contains(index) && ownsBySample(merged.group) && !anchor.isUpdate;
       sawCloseCall |= closeCall;
       if (closeCall && eager)
         gain = 1;
@@ -209,7 +211,7 @@ private:
 
   /// Why an anchor may not join a group whatever the cost, or "".
   [[nodiscard]] std::string refusal(const Draft &to, const Anchor &anchor) const {
-    if (to.first().late != anchor.late)
+    if (to.first().isUpdate != anchor.isUpdate)
       return formatted("the update of `{}` takes sums over the batch, and overwrites what the step "
                        "reads",
                        operatorName(anchor.stage));
@@ -220,7 +222,7 @@ private:
       return formatted("a kernel holds at most {} stages", mostStagesPerGroup);
     bool related = llvm::any_of(to.anchors, [&](const Anchor *member) {
       return llvm::is_contained(anchor.inputs, member->stage) ||
-             (!anchor.late && llvm::any_of(anchor.inputs, [&](int input) {
+             (!anchor.isUpdate && llvm::any_of(anchor.inputs, [&](int input) {
                return llvm::is_contained(member->inputs, input);
              }));
     });
@@ -234,7 +236,7 @@ private:
     for (int index = 0; index < static_cast<int>(drafts.size()); ++index) {
       Draft &made = drafts[index];
       int count = static_cast<int>(leaders.size());
-      int kernel = made.first().late ? 0 : std::max(count - 1, 0);
+      int kernel = made.first().isUpdate ? 0 : std::max(count - 1, 0);
       for (const Anchor *anchor : made.anchors)
         for (int predecessor : predecessors(*anchor))
           if (predecessor < index)
@@ -242,8 +244,9 @@ private:
       auto fits = [&](int k) {
         const KernelGroups &groups = result.kernels[k];
         bool loner = needsOwnKernel(made.group) || needsOwnKernel(groups[0]);
-        return leaders[k]->label == made.first().label && leaders[k]->late == made.first().late &&
-               groups.size() < mostGroupsPerKernel && (made.first().late || !loner);
+        return leaders[k]->label == made.first().label &&
+               leaders[k]->isUpdate == made.first().isUpdate &&
+               groups.size() < mostGroupsPerKernel && (made.first().isUpdate || !loner);
       };
       while (kernel < count && !fits(kernel))
         ++kernel;
@@ -260,7 +263,7 @@ private:
   }
 
   const StageProgram &program;
-  const Digest &digest;
+  const Dataflow &dataflow;
   FuseLevel level;
   const Target &target;
   bool eager; ///< It takes the merges that lose only a little.
@@ -280,14 +283,14 @@ void inlineWithinOperators(StageProgram &program) {
       Repeat::Nothing);
 }
 
-Fusion fuseStages(const StageProgram &program, const Digest &digest, FuseLevel level,
+Fusion fuseStages(const StageProgram &program, const Dataflow &dataflow, FuseLevel level,
                   const Target &target, bool recomputeProducts) {
-  Fuser greedy(program, digest, level, target, recomputeProducts, false);
+  Fuser greedy(program, dataflow, level, target, recomputeProducts, false);
   Fusion fusion = greedy.run();
   if (!greedy.sawCloseCall || level != FuseLevel::All)
     return fusion;
   // A merge that loses a little may keep on chip what the backward pass would have to read again.
-  Fusion eager = Fuser(program, digest, level, target, recomputeProducts, true).run();
+  Fusion eager = Fuser(program, dataflow, level, target, recomputeProducts, true).run();
   return totalCycles(eager) < totalCycles(fusion) ? eager : fusion;
 }
 

@@ -9,10 +9,10 @@ namespace fusec::planning {
 /// Stages that one partition covers.
 struct Group {
   std::vector<int> stages; ///< Ascending. A recomputed stage may be in several groups.
-  std::vector<Duty> duties;
+  std::vector<Ownership> ownership;
   Partition partition;
-  bool late = false; ///< It updates parameters or statistics.
-  std::string cut;   ///< Why it did not join the group before it.
+  bool isUpdate = false; ///< It updates parameters or statistics.
+  std::string cut;       ///< Why it did not join the group before it.
 };
 
 /// The groups of one kernel do not depend on each other, and run side by side.
@@ -27,7 +27,7 @@ struct Fusion {
 void inlineWithinOperators(StageProgram &program);
 
 /// With `recomputeProducts`, no kernel stores what isCheapProduct().
-Fusion fuseStages(const StageProgram &program, const Digest &digest, FuseLevel level,
+Fusion fuseStages(const StageProgram &program, const Dataflow &dataflow, FuseLevel level,
                   const Target &target, bool recomputeProducts);
 
 } // namespace fusec::planning

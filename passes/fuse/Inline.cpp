@@ -1,7 +1,7 @@
 #include "passes/fuse/Inline.h"
 
 #include "ir/support/Index.h"
-#include "passes/fuse/Digest.h"
+#include "passes/fuse/Dataflow.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -42,19 +42,19 @@ Bindings bindAxes(const Shape &shape, const std::vector<Expr> &indices) {
 }
 
 /// Per tensor: the longest chain of reductions that leads to it.
-std::vector<int> reductionDepths(const Digest &digest) {
-  std::vector<int> depths(digest.size());
-  for (int id = 0; id < digest.stageCount; ++id) {
-    for (const Access &access : digest[id].accesses)
+std::vector<int> reductionDepths(const Dataflow &dataflow) {
+  std::vector<int> depths(dataflow.size());
+  for (int id = 0; id < dataflow.stageCount; ++id) {
+    for (const Access &access : dataflow[id].accesses)
       depths[id] = std::max(depths[id], depths[access.tensor]);
-    depths[id] += digest[id].reduces() ? 1 : 0;
+    depths[id] += dataflow[id].reduces() ? 1 : 0;
   }
   return depths;
 }
 
 /// Whether plain arithmetic makes a stage from inputs and from smaller tensors. Reading those again
 /// then costs less than the registers that would hold it.
-bool followsFromInputs(const Digest &digest, const Stage &stage, Repeat repeat) {
+bool followsFromInputs(const Dataflow &dataflow, const Stage &stage, Repeat repeat) {
   bool plain = arithmeticCost(stage.body) <= 48;
   visit(stage.body, [&](const Expr &e) {
     if (e->prim == Prim::Call)
@@ -62,7 +62,7 @@ bool followsFromInputs(const Digest &digest, const Stage &stage, Repeat repeat) 
     if (e->prim == Prim::Div && e->type == Type::Float)
       plain &= repeat != Repeat::Arithmetic;
     if (e->prim == Prim::Load) {
-      const TensorDigest &read = digest[digest.ids.at(e->name)];
+      const TensorInfo &read = dataflow[dataflow.ids.at(e->name)];
       plain &= !read.stage || read.elements < elementCount(stage.shape);
     }
   });
@@ -71,37 +71,37 @@ bool followsFromInputs(const Digest &digest, const Stage &stage, Repeat repeat) 
 
 /// Whether a stage, such as an activation's slope, is better computed long before it is last read,
 /// because one tensor then waits in place of several.
-bool savesWaiting(const Digest &digest, const std::vector<int> &depths, int id, const Stage &stage,
-                  Repeat repeat) {
+bool savesWaiting(const Dataflow &dataflow, const std::vector<int> &depths, int id,
+                  const Stage &stage, Repeat repeat) {
   constexpr int longWait = 4;
-  const TensorDigest &tensor = digest[id];
+  const TensorInfo &tensor = dataflow[id];
   std::set<std::string> sameSize;
   visitLoads(stage, [&](const Expr &e) {
-    if (digest[digest.ids.at(e->name)].elements == tensor.elements)
+    if (dataflow[dataflow.ids.at(e->name)].elements == tensor.elements)
       sameSize.insert(e->name);
   });
-  return sameSize.size() > 1 && !followsFromInputs(digest, stage, repeat) &&
+  return sameSize.size() > 1 && !followsFromInputs(dataflow, stage, repeat) &&
          llvm::any_of(tensor.readers,
                       [&](int reader) { return depths[reader] >= depths[id] + longWait; });
 }
 
-bool paysToInline(const Digest &digest, int id, Repeat repeat) {
+bool paysToInline(const Dataflow &dataflow, int id, Repeat repeat) {
   bool repeatCheap = repeat != Repeat::Nothing;
-  const TensorDigest &tensor = digest[id];
+  const TensorInfo &tensor = dataflow[id];
   const Stage &stage = *tensor.stage;
   int uses = 0;
   double reuse = 0;
   for (int reader : tensor.readers) {
-    visitLoads(*digest[reader].stage,
+    visitLoads(*dataflow[reader].stage,
                [&](const Expr &e) { uses += e->name == stage.name ? 1 : 0; });
-    for (const Access &access : digest[reader].accesses) {
+    for (const Access &access : dataflow[reader].accesses) {
       if (access.tensor != id)
         continue;
-      int64_t reads = access.inFinish ? digest[reader].elements : digest[reader].iterations;
+      int64_t reads = access.inFinish ? dataflow[reader].elements : dataflow[reader].iterations;
       reuse = std::max(reuse, static_cast<double>(reads) / static_cast<double>(tensor.elements));
     }
-    if (digest[reader].isMatrixProduct() &&
-        (digest[reader].accesses[0].tensor == id || digest[reader].accesses[1].tensor == id))
+    if (dataflow[reader].isMatrixProduct() &&
+        (dataflow[reader].accesses[0].tensor == id || dataflow[reader].accesses[1].tensor == id))
       return false;
   }
   if (stage.body->prim == Prim::Float)
@@ -109,13 +109,13 @@ bool paysToInline(const Digest &digest, int id, Repeat repeat) {
   if (nodeCount(stage.body) > largestInlinedExpression)
     return false;
   bool cheap = repeatCheap && arithmeticCost(stage.body) <= cheapCost;
-  if (repeatCheap && reuse < 2 && followsFromInputs(digest, stage, repeat))
+  if (repeatCheap && reuse < 2 && followsFromInputs(dataflow, stage, repeat))
     return true;
   // Padding and dilation read a tensor up to about twice and four times over.
   return cheap ? reuse <= 6 : uses == 1 && reuse < 2;
 }
 
-bool readsInPlace(const TensorDigest &reader, const TensorDigest &producer, int id) {
+bool readsInPlace(const TensorInfo &reader, const TensorInfo &producer, int id) {
   if (reader.stage->shape != producer.stage->shape)
     return false;
   for (const Access &access : reader.accesses)
@@ -132,10 +132,10 @@ bool readsInPlace(const TensorDigest &reader, const TensorDigest &producer, int 
 } // namespace
 
 void inlineStages(StageProgram &program, StagePredicate mayVanish, Repeat repeat) {
-  Digest digest(program);
-  std::vector<int> depths = reductionDepths(digest);
+  Dataflow dataflow(program);
+  std::vector<int> depths = reductionDepths(dataflow);
   std::map<std::string, const Stage *> inlined;
-  for (int id = 0; id < digest.stageCount; ++id) {
+  for (int id = 0; id < dataflow.stageCount; ++id) {
     Stage &stage = program.stages[id];
     replaceLoads(stage, [&](const Expr &e) {
       auto found = inlined.find(e->name);
@@ -144,22 +144,22 @@ void inlineStages(StageProgram &program, StagePredicate mayVanish, Repeat repeat
       return substitute(found->second->body, bindAxes(found->second->shape, e->args));
     });
     if (stage.combiner == Combiner::None && !stage.finish && mayVanish(stage) &&
-        paysToInline(digest, id, repeat) && !savesWaiting(digest, depths, id, stage, repeat))
+        paysToInline(dataflow, id, repeat) && !savesWaiting(dataflow, depths, id, stage, repeat))
       inlined[stage.name] = &stage;
   }
   std::erase_if(program.stages, [&](const Stage &stage) { return inlined.contains(stage.name); });
 }
 
 void foldEpilogues(StageProgram &program, StagePredicate mayVanish) {
-  Digest digest(program);
+  Dataflow dataflow(program);
   std::set<std::string> folded;
-  for (int id = 0; id < digest.stageCount; ++id) {
+  for (int id = 0; id < dataflow.stageCount; ++id) {
     const Stage &stage = program.stages[id];
-    if (stage.combiner == Combiner::None || digest[id].readers.size() != 1 || !mayVanish(stage))
+    if (stage.combiner == Combiner::None || dataflow[id].readers.size() != 1 || !mayVanish(stage))
       continue;
-    int readerId = digest[id].readers[0];
+    int readerId = dataflow[id].readers[0];
     Stage &reader = program.stages[readerId];
-    if (reader.combiner != Combiner::None || !readsInPlace(digest[readerId], digest[id], id))
+    if (reader.combiner != Combiner::None || !readsInPlace(dataflow[readerId], dataflow[id], id))
       continue;
     Expr combined = stage.finish ? stage.finish : variable(combinedName, Type::Float);
     Expr finish = rewrite(reader.body, [&](const Expr &e) {

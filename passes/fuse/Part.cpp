@@ -2,7 +2,7 @@
 
 #include "passes/cost/Estimate.h"
 #include "passes/fuse/Inline.h"
-#include "passes/schedule/Schedule.h"
+#include "passes/schedule/BlockSchedule.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -11,8 +11,9 @@
 namespace fusec::planning {
 namespace {
 
-Duty dutyOf(const Digest &whole, const Group &group, const std::string &stage) {
-  return group.duties[llvm::lower_bound(group.stages, whole.ids.at(stage)) - group.stages.begin()];
+Ownership ownershipOf(const Dataflow &whole, const Group &group, const std::string &stage) {
+  return group
+      .ownership[llvm::lower_bound(group.stages, whole.ids.at(stage)) - group.stages.begin()];
 }
 
 bool dividesIndices(const Stage &stage) {
@@ -21,20 +22,20 @@ bool dividesIndices(const Stage &stage) {
   return found;
 }
 
-bool hasRegistersToSpare(const Neighbourhood &hood, const Partition &partition) {
+bool hasRegistersToSpare(const Subgraph &subgraph, const Partition &partition) {
   int64_t largest = 0;
-  for (int i = 0; i < hood.stageCount; ++i)
-    if (!hood[i].reduces())
-      largest = std::max(largest, volume(partition.extents(hood, i)));
+  for (int i = 0; i < subgraph.stageCount; ++i)
+    if (!subgraph[i].reduces())
+      largest = std::max(largest, volume(partition.extents(subgraph, i)));
   return largest * partition.resident <= elementsInRegisters;
 }
 
-StageProgram extract(const Digest &whole, const Group &group, const Target &target) {
-  Neighbourhood hood(whole, group.stages);
+StageProgram extract(const Dataflow &whole, const Group &group, const Target &target) {
+  Subgraph subgraph(whole, group.stages);
   StageProgram program;
-  for (int i = 0; i < hood.size(); ++i) {
-    const TensorDigest &tensor = hood[i];
-    if (i < hood.stageCount)
+  for (int i = 0; i < subgraph.size(); ++i) {
+    const TensorInfo &tensor = subgraph[i];
+    if (i < subgraph.stageCount)
       program.stages.push_back(*tensor.stage);
     else
       program.sources.push_back(
@@ -42,14 +43,14 @@ StageProgram extract(const Digest &whole, const Group &group, const Target &targ
   }
   // On a CPU, a stage such as a pooling's gradient would make its readers go row by short row.
   auto mayVanish = [&](const Stage &stage) {
-    return dutyOf(whole, group, stage.name) != Duty::Stored &&
+    return ownershipOf(whole, group, stage.name) != Ownership::Stored &&
            (target.cuda || !dividesIndices(stage));
   };
-  bool roomy = target.cuda && hasRegistersToSpare(hood, group.partition);
+  bool roomy = target.cuda && hasRegistersToSpare(subgraph, group.partition);
   inlineStages(program, mayVanish, roomy ? Repeat::Arithmetic : Repeat::AlsoQuotients);
   if (target.cuda) {
     foldEpilogues(program, [&](const Stage &stage) {
-      return dutyOf(whole, group, stage.name) == Duty::Owned &&
+      return ownershipOf(whole, group, stage.name) == Ownership::Owned &&
              whole[whole.ids.at(stage.name)].isMatrixProduct();
     });
   }
@@ -64,23 +65,23 @@ std::vector<int> firstIntegers(int count) {
 
 } // namespace
 
-Part::Part(const Digest &whole, const Group &group, const Target &target)
-    : whole(whole), program(extract(whole, group, target)), digest(program),
-      hood(digest, firstIntegers(digest.stageCount)) {
+Part::Part(const Dataflow &whole, const Group &group, const Target &target)
+    : whole(whole), program(extract(whole, group, target)), dataflow(program),
+      subgraph(dataflow, firstIntegers(dataflow.stageCount)) {
   for (const Stage &stage : program.stages) {
-    Duty duty = dutyOf(whole, group, stage.name);
+    Ownership kind = ownershipOf(whole, group, stage.name);
     bool tookReduction = stage.combiner != whole[whole.ids.at(stage.name)].stage->combiner;
-    duties.push_back(duty == Duty::Recomputed && tookReduction ? Duty::Owned : duty);
+    ownership.push_back(kind == Ownership::Recomputed && tookReduction ? Ownership::Owned : kind);
   }
 }
 
 bool Part::isLog(int tensor) const {
-  const Stage *stage = whole[whole.ids.at(hood[tensor].name)].stage;
+  const Stage *stage = whole[whole.ids.at(subgraph[tensor].name)].stage;
   return stage && stage->role == Role::Log;
 }
 
 std::string Part::buffer(int tensor) const {
-  const TensorDigest &original = whole[whole.ids.at(hood[tensor].name)];
+  const TensorInfo &original = whole[whole.ids.at(subgraph[tensor].name)];
   return original.stage && !original.stage->updates.empty() ? original.stage->updates
                                                             : original.name;
 }

@@ -7,29 +7,29 @@ namespace fusec::planning {
 
 class Part {
 public:
-  Part(const Digest &whole, const Group &group, const Target &target);
+  Part(const Dataflow &whole, const Group &group, const Target &target);
   Part(const Part &) = delete;
   Part &operator=(const Part &) = delete;
 
-  const TensorDigest &operator[](int tensor) const { return hood[tensor]; }
-  [[nodiscard]] int size() const { return hood.size(); }
-  [[nodiscard]] int stageCount() const { return hood.stageCount; }
-  [[nodiscard]] bool isInput(int tensor) const { return tensor >= hood.stageCount; }
+  const TensorInfo &operator[](int tensor) const { return subgraph[tensor]; }
+  [[nodiscard]] int size() const { return subgraph.size(); }
+  [[nodiscard]] int stageCount() const { return subgraph.stageCount; }
+  [[nodiscard]] bool isInput(int tensor) const { return tensor >= subgraph.stageCount; }
   [[nodiscard]] bool isStored(int tensor) const {
-    return !isInput(tensor) && duties[tensor] == Duty::Stored;
+    return !isInput(tensor) && ownership[tensor] == Ownership::Stored;
   }
   [[nodiscard]] bool isLog(int tensor) const;
   /// The buffer that holds an input, or a stage that is stored.
   [[nodiscard]] std::string buffer(int tensor) const;
 
 private:
-  const Digest &whole;
+  const Dataflow &whole;
   StageProgram program;
-  Digest digest;
+  Dataflow dataflow;
 
 public:
-  Neighbourhood hood;
-  std::vector<Duty> duties;
+  Subgraph subgraph;
+  std::vector<Ownership> ownership;
 };
 
 } // namespace fusec::planning

@@ -44,7 +44,7 @@ Slice unite(const Slice &a, const Slice &b) {
   return {a.axis, a.step, offset, std::max(a.offset + a.extent, b.offset + b.extent) - offset};
 }
 
-Slice evenSlice(const TensorDigest &tensor, int axis, int64_t count) {
+Slice evenSlice(const TensorInfo &tensor, int axis, int64_t count) {
   int64_t step = ceilDiv(tensor.axes[axis].size, count);
   return {axis, step, 0, step};
 }
@@ -71,10 +71,11 @@ void prune(std::vector<Partition> &partitions) {
 }
 
 /// The owned stage with the most work.
-int leadingStage(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties) {
-  int lead = hood.stageCount - 1;
-  for (int i = hood.stageCount - 1; i >= 0; --i)
-    if (duties[i] != Duty::Recomputed && hood[i].iterations >= hood[lead].iterations)
+int leadingStage(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership) {
+  int lead = subgraph.stageCount - 1;
+  for (int i = subgraph.stageCount - 1; i >= 0; --i)
+    if (ownership[i] != Ownership::Recomputed &&
+        subgraph[i].iterations >= subgraph[lead].iterations)
       lead = i;
   return lead;
 }
@@ -104,35 +105,35 @@ int64_t Partition::blockStride(size_t split) const {
   return stride;
 }
 
-Sizes Partition::extents(const Neighbourhood &hood, int tensor) const {
+Sizes Partition::extents(const Subgraph &subgraph, int tensor) const {
   Sizes sizes;
-  for (const Axis &axis : hood[tensor].axes)
+  for (const Axis &axis : subgraph[tensor].axes)
     sizes.push_back(axis.size);
-  if (tensor >= hood.stageCount)
-    sizes.resize(hood[tensor].rank);
+  if (tensor >= subgraph.stageCount)
+    sizes.resize(subgraph[tensor].rank);
   for (const auto &split : splits) // An input that two splits slice alike follows the last.
     if (const Slice &slice = split->slices[tensor]; slice.axis >= 0)
       sizes[slice.axis] = slice.extent;
   return sizes;
 }
 
-bool slicesAnAxisTwice(const Neighbourhood &hood, const Partition &partition, const Split &split) {
+bool slicesAnAxisTwice(const Subgraph &subgraph, const Partition &partition, const Split &split) {
   for (const auto &other : partition.splits)
-    for (int i = 0; i < hood.stageCount; ++i)
+    for (int i = 0; i < subgraph.stageCount; ++i)
       if (split.slices[i].axis >= 0 && split.slices[i].axis == other->slices[i].axis)
         return true;
   return false;
 }
 
-Split splitAlong(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, int axisClass,
+Split splitAlong(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership, int axisClass,
                  int64_t count, bool cluster) {
-  Split split{axisClass, {}, count, cluster, true, std::vector<Slice>(hood.size())};
-  std::vector<int> neediest(hood.size(), -1); // The reader that settled each tensor's slice.
-  for (int i = hood.stageCount - 1; i >= 0; --i) {
-    const TensorDigest &tensor = hood[i];
+  Split split{axisClass, {}, count, cluster, true, std::vector<Slice>(subgraph.size())};
+  std::vector<int> neediest(subgraph.size(), -1); // The reader that settled each tensor's slice.
+  for (int i = subgraph.stageCount - 1; i >= 0; --i) {
+    const TensorInfo &tensor = subgraph[i];
     Slice &slice = split.slices[i];
-    int axis = hood.axisIn(i, axisClass);
-    bool owned = duties[i] != Duty::Recomputed;
+    int axis = subgraph.axisIn(i, axisClass);
+    bool owned = ownership[i] != Ownership::Recomputed;
     if (owned && (slice.axis >= 0 || (axis >= 0 && axis < tensor.rank))) {
       if (neediest[i] < 0)
         slice = evenSlice(tensor, axis, count);
@@ -144,7 +145,7 @@ Split splitAlong(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, int axi
       slice = {slice.axis, slice.step, 0, slice.step};
     } else if (cluster && slice.axis < 0 && axis >= tensor.rank &&
                tensor.stage->combiner == Combiner::Sum &&
-               (owned || llvm::any_of(hood.operands[i], [&](int o) { return o < i; }))) {
+               (owned || llvm::any_of(subgraph.operands[i], [&](int o) { return o < i; }))) {
       slice = evenSlice(tensor, axis, count);
     }
     // Blocks that all repeated an update would read what the first of them overwrites.
@@ -153,7 +154,7 @@ Split splitAlong(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, int axi
       return split;
     }
     for (size_t a = 0; a < tensor.accesses.size(); ++a) {
-      int operand = hood.operands[i][a];
+      int operand = subgraph.operands[i][a];
       Slice demand = slice.axis < 0 ? Slice{} : demandOf(tensor.accesses[a], tensor.axes, slice);
       if (neediest[operand] >= 0 && split.slices[operand].axis < 0)
         continue;
@@ -165,30 +166,31 @@ Split splitAlong(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, int axi
   return split;
 }
 
-std::vector<Partition> findPartitions(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties,
+std::vector<Partition> findPartitions(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership,
                                       const Target &target) {
-  Estimator estimator(hood, duties, target);
+  Estimator estimator(subgraph, ownership, target);
   std::vector<Partition> partitions(1);
   estimator.estimate(partitions[0]);
 
-  int lead = leadingStage(hood, duties);
-  for (int axis = 0; axis < hood[lead].axisCount(); ++axis) {
-    int axisClass = hood.classes[lead][axis];
-    if (hood.axisIn(lead, axisClass) != axis)
+  int lead = leadingStage(subgraph, ownership);
+  for (int axis = 0; axis < subgraph[lead].axisCount(); ++axis) {
+    int axisClass = subgraph.classes[lead][axis];
+    if (subgraph.axisIn(lead, axisClass) != axis)
       continue;
     size_t before = partitions.size();
     auto extend = [&](int64_t count, bool cluster) {
-      auto split = std::make_shared<Split>(splitAlong(hood, duties, axisClass, count, cluster));
+      auto split =
+          std::make_shared<Split>(splitAlong(subgraph, ownership, axisClass, count, cluster));
       bool sums = false;
-      for (int i = 0; i < hood.stageCount; ++i)
-        sums |= split->slices[i].axis >= hood[i].rank;
+      for (int i = 0; i < subgraph.stageCount; ++i)
+        sums |= split->slices[i].axis >= subgraph[i].rank;
       if (split->conflict >= 0 || (cluster && !sums))
         return;
-      split->even = hood[lead].axes[axis].size % count == 0;
-      split->axisName = hood[lead].axes[axis].name;
+      split->even = subgraph[lead].axes[axis].size % count == 0;
+      split->axisName = subgraph[lead].axes[axis].name;
       for (size_t i = 0; i < before; ++i) {
         if ((cluster && partitions[i].cluster() > 1) ||
-            slicesAnAxisTwice(hood, partitions[i], *split))
+            slicesAnAxisTwice(subgraph, partitions[i], *split))
           continue;
         Partition extended = partitions[i];
         extended.splits.push_back(split);
@@ -196,9 +198,9 @@ std::vector<Partition> findPartitions(const Neighbourhood &hood, llvm::ArrayRef<
         partitions.push_back(std::move(extended));
       }
     };
-    int64_t size = hood[lead].axes[axis].size;
+    int64_t size = subgraph[lead].axes[axis].size;
 
-    if (axis < hood[lead].rank)
+    if (axis < subgraph[lead].rank)
       for (int64_t count : shareCounts(size))
         extend(count, false);
     for (int count = 2; count <= target.maxCluster && count <= size; count *= 2)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/support/Target.h"
-#include "passes/fuse/Digest.h"
+#include "passes/fuse/Dataflow.h"
 
 namespace fusec::planning {
 
@@ -20,7 +20,7 @@ struct Split {
   /// The shares are the blocks of a cluster, which can add up their partial sums.
   bool cluster = false;
   bool even = true;          ///< All shares have one size.
-  std::vector<Slice> slices; ///< Per tensor of the neighbourhood.
+  std::vector<Slice> slices; ///< Per tensor of the subgraph.
   /// If it is not legal: a stage that needs what another share computes.
   int conflict = -1;
 };
@@ -37,24 +37,24 @@ struct Partition {
   /// How many blocks apart a split's shares are. The blocks of a cluster are neighbours.
   [[nodiscard]] int64_t blockStride(size_t split) const;
   /// The extents of what one block computes or reads of a tensor, reduction axes included.
-  [[nodiscard]] Sizes extents(const Neighbourhood &hood, int tensor) const;
+  [[nodiscard]] Sizes extents(const Subgraph &subgraph, int tensor) const;
 };
 
 /// What a kernel must do with one of its stages.
-enum class Duty {
+enum class Ownership {
   Recomputed, ///< Each block computes what it needs, whatever the others do.
   Owned,      ///< Each element is computed by one block, or the whole by all of them.
   Stored,     ///< Owned, and written to global memory.
 };
 
-Split splitAlong(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties, int axisClass,
+Split splitAlong(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership, int axisClass,
                  int64_t count, bool cluster);
 
 /// Whether `split` cuts an axis of a stage that `partition` has cut already.
-bool slicesAnAxisTwice(const Neighbourhood &hood, const Partition &partition, const Split &split);
+bool slicesAnAxisTwice(const Subgraph &subgraph, const Partition &partition, const Split &split);
 
 /// The legal partitions that look best, fastest first. There is always one: a single block.
-std::vector<Partition> findPartitions(const Neighbourhood &hood, llvm::ArrayRef<Duty> duties,
+std::vector<Partition> findPartitions(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership,
                                       const Target &target);
 
 } // namespace fusec::planning

@@ -1,7 +1,7 @@
 #include "passes/fuse/Prepare.h"
 
 #include "ir/support/Index.h"
-#include "passes/fuse/Digest.h"
+#include "passes/fuse/Dataflow.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -28,7 +28,7 @@ int64_t divisorAtLeast(int64_t size, int64_t least) {
   return size;
 }
 
-std::optional<SumSplit> chooseSplit(const TensorDigest &tensor, const Target &target) {
+std::optional<SumSplit> chooseSplit(const TensorInfo &tensor, const Target &target) {
   const Stage &stage = *tensor.stage;
   if (stage.combiner != Combiner::Sum || stage.reduction.empty())
     return {};
@@ -53,8 +53,8 @@ std::optional<SumSplit> chooseSplit(const TensorDigest &tensor, const Target &ta
   return {};
 }
 
-std::string freshName(std::string name, const Digest &digest) {
-  while (digest.ids.contains(name))
+std::string freshName(std::string name, const Dataflow &dataflow) {
+  while (dataflow.ids.contains(name))
     name += "_";
   return name;
 }
@@ -111,27 +111,28 @@ bool isPerSample(const Stage &stage) {
 }
 
 void splitSums(StageProgram &program, const Target &target) {
-  Digest digest(program);
+  Dataflow dataflow(program);
   std::vector<Stage> stages;
-  for (int id = 0; id < digest.stageCount; ++id) {
+  for (int id = 0; id < dataflow.stageCount; ++id) {
     Stage stage = program.stages[id];
-    auto split = chooseSplit(digest[id], target);
+    auto split = chooseSplit(dataflow[id], target);
     if (split && split->chunk < stage.reduction[split->axis].size)
-      stages.push_back(takePartialSums(stage, *split, freshName(stage.name + ".part", digest)));
+      stages.push_back(takePartialSums(stage, *split, freshName(stage.name + ".part", dataflow)));
     stages.push_back(std::move(stage));
   }
   program.stages = std::move(stages);
 }
 
-std::vector<bool> findLateStages(const Digest &digest) {
-  std::vector<bool> late(digest.stageCount);
-  for (int id = digest.stageCount - 1; id >= 0; --id) {
-    const Stage &stage = *digest[id].stage;
-    late[id] = !stage.updates.empty() ||
-               (!isPerSample(stage) && stage.role == Role::Temporary &&
-                llvm::all_of(digest[id].readers, [&](int reader) { return late[reader]; }));
+std::vector<bool> findUpdateStages(const Dataflow &dataflow) {
+  std::vector<bool> isUpdate(dataflow.stageCount);
+  for (int id = dataflow.stageCount - 1; id >= 0; --id) {
+    const Stage &stage = *dataflow[id].stage;
+    isUpdate[id] =
+        !stage.updates.empty() ||
+        (!isPerSample(stage) && stage.role == Role::Temporary &&
+         llvm::all_of(dataflow[id].readers, [&](int reader) { return isUpdate[reader]; }));
   }
-  return late;
+  return isUpdate;
 }
 
 std::set<std::string> updatedSources(const StageProgram &program) {
@@ -142,25 +143,25 @@ std::set<std::string> updatedSources(const StageProgram &program) {
 }
 
 void snapshotOldValues(StageProgram &program) {
-  Digest digest(program);
-  std::vector<bool> late = findLateStages(digest);
+  Dataflow dataflow(program);
+  std::vector<bool> isUpdate = findUpdateStages(dataflow);
   std::set<std::string> updated = updatedSources(program);
   std::vector<Stage> stages;
   std::map<std::string, std::string> snapshots;
-  for (int id = 0; id < digest.stageCount; ++id) {
+  for (int id = 0; id < dataflow.stageCount; ++id) {
     Stage stage = program.stages[id];
     auto snapshotOf = [&](const std::string &name) {
       if (!updated.contains(name) || name == stage.updates)
         return name;
-      auto [snapshot, added] = snapshots.try_emplace(name, freshName(name + ".old", digest));
+      auto [snapshot, added] = snapshots.try_emplace(name, freshName(name + ".old", dataflow));
       if (added) { // A result is stored by a kernel before the updates.
-        const Shape &shape = digest[digest.ids.at(name)].axes;
+        const Shape &shape = dataflow[dataflow.ids.at(name)].axes;
         stages.push_back(copyOf(name, shape, snapshot->second, Role::Result, stage.origin));
       }
       return snapshot->second;
     };
     // An optimizer reads only its own tensors, before it writes them.
-    if (late[id] && stage.origin.direction != Direction::Update)
+    if (isUpdate[id] && stage.origin.direction != Direction::Update)
       redirectLoads(stage, snapshotOf);
     stages.push_back(std::move(stage));
   }
@@ -168,23 +169,23 @@ void snapshotOldValues(StageProgram &program) {
 }
 
 void isolateUpdates(StageProgram &program) {
-  Digest digest(program);
+  Dataflow dataflow(program);
   std::vector<Stage> copies;
-  for (int id = 0; id < digest.stageCount; ++id) {
+  for (int id = 0; id < dataflow.stageCount; ++id) {
     Stage &stage = program.stages[id];
-    if (stage.role == Role::Result && !isPerSample(stage) && !digest[id].readers.empty()) {
-      std::string result = std::exchange(stage.name, freshName(stage.name + ".value", digest));
+    if (stage.role == Role::Result && !isPerSample(stage) && !dataflow[id].readers.empty()) {
+      std::string result = std::exchange(stage.name, freshName(stage.name + ".value", dataflow));
       stage.role = Role::Temporary;
-      for (int reader : digest[id].readers)
+      for (int reader : dataflow[id].readers)
         redirectLoads(program.stages[reader],
                       [&](const std::string &name) { return name == result ? stage.name : name; });
       copies.push_back(copyOf(stage.name, stage.shape, result, Role::Result, stage.origin));
     }
-    if (stage.updates.empty() || llvm::all_of(digest[id].readers, [&](int reader) {
-          return digest[reader].stage->origin.direction == Direction::Update;
+    if (stage.updates.empty() || llvm::all_of(dataflow[id].readers, [&](int reader) {
+          return dataflow[reader].stage->origin.direction == Direction::Update;
         }))
       continue;
-    copies.push_back(copyOf(stage.name, stage.shape, freshName(stage.name + ".stored", digest),
+    copies.push_back(copyOf(stage.name, stage.shape, freshName(stage.name + ".stored", dataflow),
                             Role::Temporary, {stage.origin.op, Direction::Update}));
     copies.back().updates = std::exchange(stage.updates, {});
   }

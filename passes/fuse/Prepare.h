@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/support/Target.h"
-#include "passes/fuse/Digest.h"
+#include "passes/fuse/Dataflow.h"
 
 #include <set>
 
@@ -17,7 +17,7 @@ void splitSums(StageProgram &program, const Target &target);
 void isolateUpdates(StageProgram &program);
 
 /// Per stage: whether it only serves the update of parameters and statistics.
-std::vector<bool> findLateStages(const Digest &digest);
+std::vector<bool> findUpdateStages(const Dataflow &dataflow);
 
 std::set<std::string> updatedSources(const StageProgram &program);
 

@@ -30,7 +30,7 @@ public:
   }
 
 private:
-  [[nodiscard]] const TensorDigest &tensor() const { return part[stage]; }
+  [[nodiscard]] const TensorInfo &tensor() const { return part[stage]; }
   [[nodiscard]] const Sizes &extents() const { return plan(stage).extents; }
   [[nodiscard]] Expr inRegister(int, const Point &) const override { return {}; }
 
@@ -147,7 +147,7 @@ private:
     for (size_t a = 0; a < tensor().accesses.size(); ++a)
       for (int axis = run.first; axis <= run.last; ++axis)
         safe &= tensor().accesses[a].inFinish || !tensor().accesses[a].uses(axis) ||
-                isOnChip(part.hood.operands[stage][a]);
+                isOnChip(part.subgraph.operands[stage][a]);
     for (int axis = run.first; axis <= run.last; ++axis)
       safe &= isInteger(bases[stage][axis], 0) && extents()[axis] <= tensor().axes[axis].size;
     return safe;

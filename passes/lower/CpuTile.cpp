@@ -14,7 +14,7 @@ constexpr int64_t mostPackedFloats = 1 << 15;
 constexpr int64_t nearestCacheFloats = 7000; ///< What is left of it beside the other operand.
 constexpr double cyclesPerTransposedFloat = 1.5;
 
-Tile oneRow(const TensorDigest &stage, const Run &run) {
+Tile oneRow(const TensorInfo &stage, const Run &run) {
   int64_t lanes = std::min(roundUp(run.length, vectorFloats), mostVectorsPerRow * vectorFloats);
   return {run, run.length == 1 ? 1 : lanes, Sizes(stage.rank, 1)};
 }
@@ -23,7 +23,7 @@ Tile oneRow(const TensorDigest &stage, const Run &run) {
 /// loads and two multiply-adds in each.
 class TileSearch {
 public:
-  TileSearch(const TensorDigest &stage, const Sizes &extents) : stage(stage), extents(extents) {}
+  TileSearch(const TensorInfo &stage, const Sizes &extents) : stage(stage), extents(extents) {}
 
   void tryAlong(const Run &run, int packed = -1) {
     Tile tile = oneRow(stage, run);
@@ -111,7 +111,7 @@ private:
     return cycles + static_cast<double>(outputs * finishing);
   }
 
-  const TensorDigest &stage;
+  const TensorInfo &stage;
   const Sizes &extents;
   double fewest = INFINITY;
 };
@@ -125,7 +125,7 @@ int64_t Tile::rowsOf(const Access &access) const {
   return rows;
 }
 
-Tile chooseTile(const TensorDigest &stage, const Sizes &extents, const Run &outputs,
+Tile chooseTile(const TensorInfo &stage, const Sizes &extents, const Run &outputs,
                 const Run &terms) {
   if (stage.contraction) {
     TileSearch search(stage, extents);

@@ -1,7 +1,7 @@
 // Which sums of a reduction a CPU thread keeps in registers together.
 #pragma once
 
-#include "passes/schedule/Schedule.h"
+#include "passes/schedule/BlockSchedule.h"
 
 namespace fusec::planning {
 
@@ -37,7 +37,7 @@ struct Tile {
 };
 
 /// `outputs` and `terms` are the innermost runs of the stage's output and reduction axes.
-Tile chooseTile(const TensorDigest &stage, const Sizes &extents, const Run &outputs,
+Tile chooseTile(const TensorInfo &stage, const Sizes &extents, const Run &outputs,
                 const Run &terms);
 
 } // namespace fusec::planning

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "passes/lower/Builder.h"
-#include "passes/schedule/Schedule.h"
+#include "passes/schedule/BlockSchedule.h"
 
 namespace fusec::planning {
 
 struct EmitRequest {
   const Part &part;
-  const Schedule &schedule;
+  const BlockSchedule &schedule;
   const Target &target;
   const std::vector<Operator> &operators;
   Expr block;          ///< Counted from the part's first.

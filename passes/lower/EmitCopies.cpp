@@ -55,16 +55,16 @@ bool GpuEmitter::copiesInBulk(int tensor) const {
 }
 
 void GpuEmitter::emitCopies(bool early) {
-  std::map<int, std::vector<int>> byEpoch;
+  std::map<int, std::vector<int>> byInterval;
   for (int i = part.stageCount(); i < part.size(); ++i)
     if (plan(i).place == Place::Shared && request.pending.contains(part.buffer(i)) != early &&
         !mailboxes.contains(i))
-      byEpoch[plan(i).epoch].push_back(i);
-  for (const auto &[epoch, tensors] : byEpoch) {
+      byInterval[plan(i).interval].push_back(i);
+  for (const auto &[interval, tensors] : byInterval) {
     for (int tensor : tensors)
       emitCopy(tensor);
     out.intrinsic("commit_copies");
-    copyGroups.push_back(epoch);
+    copyGroups.push_back(interval);
   }
 }
 
@@ -111,11 +111,11 @@ void GpuEmitter::emitBulkCopies() {
   }
 }
 
-/// Ends an epoch: the inputs that the next one reads first have arrived after this.
-void GpuEmitter::awaitInputs(int epoch) {
+/// Ends an interval: the inputs that the next one reads first have arrived after this.
+void GpuEmitter::awaitInputs(int interval) {
   size_t needed = arrivedGroups;
   for (size_t group = arrivedGroups; group < copyGroups.size(); ++group)
-    needed = copyGroups[group] <= epoch ? group + 1 : needed;
+    needed = copyGroups[group] <= interval ? group + 1 : needed;
   if (needed > std::exchange(arrivedGroups, needed))
     out.intrinsic("await_copies", {integer(static_cast<int64_t>(copyGroups.size() - needed))});
   out.intrinsic("block_barrier");
@@ -123,7 +123,7 @@ void GpuEmitter::awaitInputs(int epoch) {
 
 /// A mailbox tells each thread by itself, so the wait can go right before the first reader.
 void GpuEmitter::awaitBulkCopies(int stage) {
-  for (int operand : part.hood.operands[stage])
+  for (int operand : part.subgraph.operands[stage])
     if (part.isInput(operand) && mailboxes.contains(operand) &&
         arrivedInBulk.insert(operand).second)
       out.intrinsic("await_mailbox", {load(mailboxes[operand], {integer(0)})});

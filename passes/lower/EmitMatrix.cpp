@@ -40,7 +40,7 @@ struct GpuEmitter::MatrixTask {
 };
 
 void GpuEmitter::multiplyStep(const MatrixTask &task, const Point &outer, const Expr &step) {
-  const TensorDigest &tensor = part[task.stage];
+  const TensorInfo &tensor = part[task.stage];
   const MatrixTiling &tiling = task.tiling;
   auto element = [&](int access, const Side &side, const Expr &index, const Expr &quad) {
     Point point = outer;
@@ -51,7 +51,7 @@ void GpuEmitter::multiplyStep(const MatrixTask &task, const Point &outer, const 
     point[tiling.quadAxis] = point[tiling.quadAxis] * 4 + task.member;
     Expr inside = both(less(number, integer(task.quads.size())),
                        less(point[tiling.quadAxis], integer(tensor.axes[tiling.quadAxis].size)));
-    if (plan(part.hood.operands[task.stage][access]).place == Place::Global)
+    if (plan(part.subgraph.operands[task.stage][access]).place == Place::Global)
       inside = both(inside, outputInRange(task.stage, point));
     return select(inside, operand(task.stage, access, point), real(0));
   };
@@ -117,7 +117,7 @@ void GpuEmitter::storeSums(const MatrixTask &task) {
 }
 
 void GpuEmitter::emitMatrix(int stage) {
-  const TensorDigest &tensor = part[stage];
+  const TensorInfo &tensor = part[stage];
   const MatrixTiling &tiling = plan(stage).mapping.matrix;
   const Sizes &extents = plan(stage).extents;
   MatrixTask task{stage,
@@ -147,7 +147,7 @@ void GpuEmitter::emitMatrix(int stage) {
       descend(depth + 1);
     });
   };
-  Side batch(sideAxes(tensor, TensorDigest::batchSide), extents);
+  Side batch(sideAxes(tensor, TensorInfo::batchSide), extents);
   int64_t warps = schedule.threads / warpSize, tasks = batch.size() * down * across;
   out.loop("turn", ceilDiv(tasks, warps), Loop::Serial, [&](const Expr &turn) {
     out.when(less(turn * warps + warp, integer(tasks)), [&] {

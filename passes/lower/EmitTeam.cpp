@@ -9,10 +9,10 @@ namespace fusec::planning {
 /// A stage as one thread of its team sees it.
 struct GpuEmitter::TeamStage {
   int id;
-  const TensorDigest &tensor;
+  const TensorInfo &tensor;
   const Mapping &mapping;
   int64_t tile;
-  Point seat;                    ///< Per axis: the thread's place along it.
+  Point coordinate;              ///< Per axis: the thread's place along it.
   Point rounds;                  ///< Per output axis, while the stage streams.
   Expr active = boolean(true);   ///< Its warp is in the team.
   Expr counts = boolean(true);   ///< It repeats no other lane's terms of a sum.
@@ -24,7 +24,8 @@ struct GpuEmitter::TeamStage {
   bool uniform = true; ///< All lanes of a warp have the same outputs.
 
   [[nodiscard]] Expr index(int axis, const Expr &round, const Expr &offset) const {
-    return (round * mapping.axes[axis].threads + seat[axis]) * mapping.axes[axis].run + offset;
+    return (round * mapping.axes[axis].threads + coordinate[axis]) * mapping.axes[axis].run +
+           offset;
   }
 
   [[nodiscard]] Point outputAt(const Expr &slot) const {
@@ -50,20 +51,20 @@ Expr inShare(const Point &point, llvm::ArrayRef<int64_t> extents) {
 
 } // namespace
 
-void GpuEmitter::seatTeams() {
+void GpuEmitter::declareCoordinates() {
   for (const Team &team : schedule.teams) {
-    seats.emplace_back();
+    coordinates.emplace_back();
     for (int d = 0; d < static_cast<int>(team.dimensions.size()); ++d) {
       const Team::Dimension &dimension = team.dimensions[d];
-      Seat seat;
-      seat.laneBits =
+      Coordinate coordinate;
+      coordinate.laneBits =
           lane / (int64_t{1} << team.laneShift(d)) % (int64_t{1} << dimension.laneBits());
-      seat.lane =
-          out.let("lane_" + dimension.name,
-                  call("imin", {seat.laneBits, integer(dimension.lanes - 1)}), dimension.lanes);
-      seat.warp = out.let("warp_" + dimension.name, warp / team.warpStride(d) % dimension.warps,
-                          dimension.warps);
-      seats.back().push_back(seat);
+      coordinate.lane = out.let("lane_" + dimension.name,
+                                call("imin", {coordinate.laneBits, integer(dimension.lanes - 1)}),
+                                dimension.lanes);
+      coordinate.warp = out.let("warp_" + dimension.name,
+                                warp / team.warpStride(d) % dimension.warps, dimension.warps);
+      coordinates.back().push_back(coordinate);
     }
   }
 }
@@ -72,21 +73,21 @@ GpuEmitter::TeamStage GpuEmitter::teamStage(int stage) const {
   const Mapping &mapping = plan(stage).mapping;
   const Team &team = schedule.teams[mapping.team];
   TeamStage s{stage, part[stage], mapping, tileSize(part[stage], mapping)};
-  s.seat.assign(mapping.axes.size(), integer(0));
+  s.coordinate.assign(mapping.axes.size(), integer(0));
   s.active = less(warp, integer(team.warps()));
   s.leads = less(lane, integer(int64_t{1} << team.laneShift(-1)));
   for (int d = 0; d < static_cast<int>(team.dimensions.size()); ++d) {
     const Team::Dimension &dimension = team.dimensions[d];
-    const Seat &seat = seats[mapping.team][d];
-    Expr first = both(equal(seat.laneBits, integer(0)), equal(seat.warp, integer(0)));
-    Expr real = less(seat.laneBits, integer(dimension.lanes));
+    const Coordinate &coordinate = coordinates[mapping.team][d];
+    Expr first = both(equal(coordinate.laneBits, integer(0)), equal(coordinate.warp, integer(0)));
+    Expr real = less(coordinate.laneBits, integer(dimension.lanes));
     auto axis = llvm::find_if(mapping.axes, [&](const auto &a) { return a.dimension == d; }) -
                 mapping.axes.begin();
     if (axis == s.tensor.axisCount()) {
       s.leads = both(s.leads, first);
       continue;
     }
-    s.seat[axis] = seat.warp * dimension.lanes + seat.lane;
+    s.coordinate[axis] = coordinate.warp * dimension.lanes + coordinate.lane;
     if (axis < s.tensor.rank) {
       s.leads = both(s.leads, real);
       s.uniform &= dimension.lanes == 1;
@@ -96,19 +97,19 @@ GpuEmitter::TeamStage GpuEmitter::teamStage(int stage) const {
     s.counts = both(s.counts, real);
     s.leadsSum = both(s.leadsSum, first);
     s.laneMask |= (width - 1) << team.laneShift(d);
-    s.laneInSum = s.laneInSum * width + seat.laneBits;
+    s.laneInSum = s.laneInSum * width + coordinate.laneBits;
     s.lanesInSum *= width;
-    s.warpInSum = s.warpInSum * dimension.warps + seat.warp;
+    s.warpInSum = s.warpInSum * dimension.warps + coordinate.warp;
   }
   return s;
 }
 
 Expr GpuEmitter::inRegister(int tensor, const Point &point) const {
-  // The reader's seat is the writer's, so the slot is what the index is for the first seat.
+  // The reader is the writer, so the slot is what the index is for the first thread.
   const Mapping &mapping = plan(tensor).mapping;
   Bindings origin;
-  for (const Seat &seat : seats[mapping.team])
-    for (const Expr &e : {seat.lane, seat.warp})
+  for (const Coordinate &coordinate : coordinates[mapping.team])
+    for (const Expr &e : {coordinate.lane, coordinate.warp})
       origin[e->name] = integer(0);
   for (const Expr &share : shares)
     origin[share->name] = integer(0);
@@ -131,8 +132,8 @@ bool GpuEmitter::finishesInTeam(int stage) const {
     if (part[stage].accesses[a].inFinish && plan(stage).fromRegister[a])
       return true;
   for (int reader : part[stage].readers)
-    for (size_t a = 0; a < part.hood.operands[reader].size(); ++a)
-      if (part.hood.operands[reader][a] == stage && plan(reader).fromRegister[a])
+    for (size_t a = 0; a < part.subgraph.operands[reader].size(); ++a)
+      if (part.subgraph.operands[reader][a] == stage && plan(reader).fromRegister[a])
         return true;
   return false;
 }

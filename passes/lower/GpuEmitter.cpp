@@ -7,20 +7,20 @@ namespace fusec::planning {
 void GpuEmitter::emit() {
   lane = out.let("lane", thread % warpSize, warpSize);
   warp = out.let("warp", thread / warpSize, schedule.threads / warpSize);
-  seatTeams();
+  declareCoordinates();
   declareExchanges();
-  emitFirstEpoch();
+  emitFirstInterval();
 
-  int epochs = 0;
+  int intervals = 0;
   for (int i = 0; i < part.stageCount(); ++i)
-    epochs = std::max(epochs, plan(i).doneEpoch());
-  for (int epoch = 1; epoch <= epochs; ++epoch) {
-    awaitInputs(epoch);
+    intervals = std::max(intervals, plan(i).doneInterval());
+  for (int interval = 1; interval <= intervals; ++interval) {
+    awaitInputs(interval);
     recordClock("(barrier)");
-    if (epoch == 1)
+    if (interval == 1)
       emitBulkCopies();
     for (int i = 0; i < part.stageCount(); ++i) {
-      if (plan(i).epoch != epoch - 1 || plan(i).partialSums == 1)
+      if (plan(i).interval != interval - 1 || plan(i).partialSums == 1)
         continue;
       out.comment(formatted("{}: add the {} partial sums", part[i].name, plan(i).partialSums));
       if (plan(i).crossesCluster)
@@ -29,7 +29,7 @@ void GpuEmitter::emit() {
       recordClock(part[i].name + " (total)");
     }
     for (int i = 0; i < part.stageCount(); ++i)
-      if (plan(i).epoch == epoch)
+      if (plan(i).interval == interval)
         emitStage(i);
   }
 }
@@ -51,16 +51,16 @@ void GpuEmitter::declareExchanges() {
 }
 
 /// Whatever does not depend on the kernel before runs while that one finishes.
-void GpuEmitter::emitFirstEpoch() {
+void GpuEmitter::emitFirstInterval() {
   bool overlaps = request.target.arch >= 90;
   std::vector<bool> early(part.size());
   for (int i = part.stageCount(); i < part.size(); ++i)
     early[i] = !request.pending.contains(part.buffer(i));
   emitCopies(true);
   for (int i = 0; overlaps && i < part.stageCount(); ++i) {
-    early[i] = plan(i).epoch == 0 && !part.isStored(i) && plan(i).place != Place::Scratch &&
+    early[i] = plan(i).interval == 0 && !part.isStored(i) && plan(i).place != Place::Scratch &&
                !request.clockLabels &&
-               llvm::all_of(part.hood.operands[i], [&](int operand) { return early[operand]; });
+               llvm::all_of(part.subgraph.operands[i], [&](int operand) { return early[operand]; });
     if (early[i])
       emitStage(i);
   }
@@ -68,7 +68,7 @@ void GpuEmitter::emitFirstEpoch() {
     out.intrinsic("await_previous_kernel");
   emitCopies(false);
   for (int i = 0; i < part.stageCount(); ++i)
-    if (plan(i).epoch == 0 && !early[i])
+    if (plan(i).interval == 0 && !early[i])
       emitStage(i);
 }
 
@@ -92,7 +92,7 @@ void GpuEmitter::emitStage(int stage) {
 }
 
 void GpuEmitter::emitFlat(int stage) {
-  const TensorDigest &tensor = part[stage];
+  const TensorInfo &tensor = part[stage];
   auto extents = outputExtents(stage);
   out.stridedLoop("i", thread, volume(extents), schedule.threads, [&](const Expr &i) {
     Point point = unflatten(i, extents);

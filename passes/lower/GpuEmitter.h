@@ -13,7 +13,7 @@ public:
 private:
   // GpuEmitter.cpp: the order of events, and stages with a flat mapping.
   void declareExchanges();
-  void emitFirstEpoch();
+  void emitFirstInterval();
   void emitStage(int stage);
   void emitFlat(int stage);
   void collectFlat(int stage);
@@ -31,18 +31,18 @@ private:
   void emitCopies(bool early);
   void emitCopy(int tensor);
   void emitBulkCopies();
-  void awaitInputs(int epoch);
+  void awaitInputs(int interval);
   void awaitBulkCopies(int stage);
 
   // EmitTeam.cpp
-  struct Seat {
+  struct Coordinate {
     Expr lane; ///< Lanes past the last repeat its work, and `laneBits` tells them apart.
     Expr laneBits;
     Expr warp;
   };
   struct TeamStage;
   using TileBody = llvm::function_ref<void(const Point &, const Expr &slot)>;
-  void seatTeams();
+  void declareCoordinates();
   void emitTeam(int stage);
   void computeTile(const TeamStage &s);
   void sumAcrossLanes(const TeamStage &s);
@@ -62,9 +62,9 @@ private:
   void storeSums(const MatrixTask &task);
 
   Expr thread = variable("thread"), lane, warp;
-  std::vector<llvm::SmallVector<Seat, 6>> seats;         ///< Per team and dimension.
-  std::map<int, std::string> tiles, partials, mailboxes; ///< Per tensor.
-  std::vector<int> copyGroups; ///< For each group committed, the epoch that first reads it.
+  std::vector<llvm::SmallVector<Coordinate, 6>> coordinates; ///< Per team and dimension.
+  std::map<int, std::string> tiles, partials, mailboxes;     ///< Per tensor.
+  std::vector<int> copyGroups; ///< For each group committed, the interval that first reads it.
   size_t arrivedGroups = 0;
   std::set<int> arrivedInBulk;
   bool clusterReady = false;

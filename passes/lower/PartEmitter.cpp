@@ -122,7 +122,7 @@ std::pair<Expr, bool> PartEmitter::address(int stage, const Expr &e,
   const auto &accesses = part[stage].accesses;
   auto access = llvm::find_if(accesses, [&](const Access &a) { return sameExpr(a.load, e); }) -
                 accesses.begin();
-  int tensor = part.hood.operands[stage][access];
+  int tensor = part.subgraph.operands[stage][access];
   Point point;
   for (size_t axis = 0; axis < indices.size(); ++axis)
     point.push_back(indices[axis] - bases[tensor][axis]);
@@ -133,7 +133,7 @@ std::pair<Expr, bool> PartEmitter::address(int stage, const Expr &e,
 
 bool PartEmitter::avoidsBranches(int stage) const {
   return request.target.cuda && !part[stage].contraction &&
-         llvm::any_of(part.hood.operands[stage], [&](int tensor) {
+         llvm::any_of(part.subgraph.operands[stage], [&](int tensor) {
            return plan(tensor).place == Place::Global || plan(tensor).place == Place::Scratch;
          });
 }
@@ -176,13 +176,13 @@ Expr PartEmitter::instantiate(int stage, const Expr &e, const Bindings &bindings
 }
 
 bool PartEmitter::mayReadOutside(int stage, const Point &point, bool inFinish) const {
-  const TensorDigest &tensor = part[stage];
+  const TensorInfo &tensor = part[stage];
   bool outside = false;
   if (const Expr &e = inFinish ? tensor.stage->finish : tensor.stage->body)
     visit(e, [&](const Expr &part) {
       outside |= part->prim == Prim::Call && findFunction(part->name)->readsStep;
     });
-  // The digest's subscripts will not do: they leave out what is constant while in range.
+  // The dataflow's subscripts will not do: they leave out what is constant while in range.
   for (size_t a = 0; a < tensor.accesses.size(); ++a)
     if (tensor.accesses[a].inFinish == inFinish && !plan(stage).fromRegister[a])
       visit(tensor.accesses[a].load, [&](const Expr &index) {
@@ -196,9 +196,9 @@ bool PartEmitter::mayReadOutside(int stage, const Point &point, bool inFinish) c
 /// A guard around a whole product would cost its multiply-add, and the loads that overlapping
 /// windows share. So each factor only guards its own load, and one of them is 0 past a sum's end.
 Expr PartEmitter::guardedFactor(int stage, int access, const Point &point) const {
-  const TensorDigest &tensor = part[stage];
+  const TensorInfo &tensor = part[stage];
   const auto &fromRegister = plan(stage).fromRegister;
-  int operand = part.hood.operands[stage][access];
+  int operand = part.subgraph.operands[stage][access];
   Expr valid = boolean(true);
   for (int axis = tensor.rank; axis < tensor.axisCount(); ++axis) {
     auto suits = [&](int a) {
@@ -257,7 +257,7 @@ void PartEmitter::startAccumulating(int stage, const Expr &sum, const Expr &peak
 
 void PartEmitter::accumulate(int stage, const Point &point, const Expr &sum, const Expr &peak,
                              const Expr &inside) {
-  const TensorDigest &tensor = part[stage];
+  const TensorInfo &tensor = part[stage];
   Expr value = body(stage, point, inside);
   if (tensor.stage->combiner == Combiner::Sum)
     return out.store(sum, sum + value);

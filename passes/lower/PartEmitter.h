@@ -65,7 +65,7 @@ protected:
 
   const EmitRequest &request;
   const Part &part;
-  const Schedule &schedule;
+  const BlockSchedule &schedule;
   Builder &out;
   std::vector<Expr> shares; ///< Per split: which share is this block's.
   std::vector<Point> bases; ///< Per tensor: where its share starts.

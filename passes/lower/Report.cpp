@@ -6,7 +6,7 @@
 namespace fusec::planning {
 namespace {
 
-std::string describeBlocks(const Schedule &schedule, bool onGpu) {
+std::string describeBlocks(const BlockSchedule &schedule, bool onGpu) {
   int64_t blocks = schedule.partition.blocks();
   std::string text = formatted("{} {}{}", blocks, onGpu ? "block" : "task", blocks == 1 ? "" : "s");
   if (onGpu)
@@ -30,7 +30,7 @@ std::string describeTeam(const Team &team) {
   return words.empty() ? "one warp" : llvm::join(words, " x ");
 }
 
-const char *placeName(const Part &part, const Schedule &schedule, int stage) {
+const char *placeName(const Part &part, const BlockSchedule &schedule, int stage) {
   Place place = schedule.tensors[stage].place;
   if (schedule.tensors[stage].kept)
     return "kept";
@@ -67,12 +67,12 @@ KernelReport Reporter::introduce(const KernelGroups &groups, Kernel &kernel) {
   std::set<int> operators;
   for (const Group &group : groups)
     for (size_t i = 0; i < group.stages.size(); ++i) {
-      const Stage &stage = *digest[group.stages[i]].stage;
-      bool owned = group.duties[i] != Duty::Recomputed;
+      const Stage &stage = *dataflow[group.stages[i]].stage;
+      bool owned = group.ownership[i] != Ownership::Recomputed;
       bool fresh = introduced.insert(group.stages[i]).second;
       if (!owned && !(fresh && stage.boundary))
         continue;
-      Direction direction = group.late ? Direction::Update : stage.origin.direction;
+      Direction direction = group.isUpdate ? Direction::Update : stage.origin.direction;
       if (owned)
         directions.insert(direction);
       if (stage.origin.op >= 0) {
@@ -95,7 +95,7 @@ KernelReport Reporter::introduce(const KernelGroups &groups, Kernel &kernel) {
   return report;
 }
 
-void Reporter::describePart(const Group &group, const Part &part, const Schedule &schedule,
+void Reporter::describePart(const Group &group, const Part &part, const BlockSchedule &schedule,
                             bool onGpu, KernelReport &report) const {
   report.schedule += (report.schedule.empty() ? "" : "; beside ") + describeBlocks(schedule, onGpu);
   if (!schedule.teams.empty())
@@ -104,11 +104,12 @@ void Reporter::describePart(const Group &group, const Part &part, const Schedule
     report.schedule += ", on tensor cores";
 
   for (int id : group.stages) {
-    const TensorDigest &tensor = digest[id];
-    auto kept = part.hood.digest.ids.find(tensor.name);
-    const char *place =
-        kept == part.hood.digest.ids.end() ? "recomputed" : placeName(part, schedule, kept->second);
-    if (tensor.stage->boundary || kept != part.hood.digest.ids.end())
+    const TensorInfo &tensor = dataflow[id];
+    auto kept = part.subgraph.dataflow.ids.find(tensor.name);
+    const char *place = kept == part.subgraph.dataflow.ids.end()
+                            ? "recomputed"
+                            : placeName(part, schedule, kept->second);
+    if (tensor.stage->boundary || kept != part.subgraph.dataflow.ids.end())
       report.values.push_back({tensor.name, place, 4 * tensor.elements});
     if (tensor.stage->boundary && std::string_view(place) != "global" &&
         std::string_view(place) != "kept")

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t unrollBudget = 1200;
 
 /// Whether block-local indices of the reader give block-local indices of the tensor, unshifted.
-bool sharesLineUp(const Schedule &schedule, int stage, int operand, int dimension,
+bool sharesLineUp(const BlockSchedule &schedule, int stage, int operand, int dimension,
                   const Subscript &subscript) {
   for (const auto &split : schedule.partition.splits) {
     const Slice &reader = split->slices[stage];
@@ -66,14 +66,15 @@ int Team::warpStride(int dimension) const {
   return stride;
 }
 
-int64_t tileSize(const TensorDigest &tensor, const Mapping &mapping) {
+int64_t tileSize(const TensorInfo &tensor, const Mapping &mapping) {
   int64_t size = 1;
   for (int axis = 0; axis < tensor.rank; ++axis)
     size *= mapping.streams ? mapping.axes[axis].run : mapping.axes[axis].perThread();
   return size;
 }
 
-int64_t warpPartials(const TensorDigest &tensor, const Schedule &schedule, const Mapping &mapping) {
+int64_t warpPartials(const TensorInfo &tensor, const BlockSchedule &schedule,
+                     const Mapping &mapping) {
   int64_t count = 1;
   for (size_t axis = tensor.rank; axis < mapping.axes.size(); ++axis)
     if (int dimension = mapping.axes[axis].dimension; dimension >= 0)
@@ -81,9 +82,9 @@ int64_t warpPartials(const TensorDigest &tensor, const Schedule &schedule, const
   return count;
 }
 
-std::optional<Mapping> mapOntoTeam(const Part &part, const Schedule &schedule, int stage,
+std::optional<Mapping> mapOntoTeam(const Part &part, const BlockSchedule &schedule, int stage,
                                    int team) {
-  const TensorDigest &tensor = part[stage];
+  const TensorInfo &tensor = part[stage];
   const Sizes &extents = schedule.tensors[stage].extents;
   Mapping mapping{Mapping::Kind::Team, team};
   for (int64_t extent : extents)
@@ -92,7 +93,7 @@ std::optional<Mapping> mapOntoTeam(const Part &part, const Schedule &schedule, i
   bool sumsAcrossThreads = schedule.tensors[stage].crossesCluster;
   const auto &dimensions = schedule.teams[team].dimensions;
   for (size_t d = 0; d < dimensions.size(); ++d) {
-    int axis = part.hood.axisIn(stage, dimensions[d].axisClass);
+    int axis = part.subgraph.axisIn(stage, dimensions[d].axisClass);
     if (axis < 0 || (axis >= tensor.rank && tensor.stage->combiner != Combiner::Sum))
       continue;
     int64_t threads = int64_t{dimensions[d].warps} * dimensions[d].lanes;
@@ -120,7 +121,7 @@ std::optional<Mapping> mapOntoTeam(const Part &part, const Schedule &schedule, i
   return mapping;
 }
 
-llvm::SmallVector<int, 4> sideAxes(const TensorDigest &tensor, int operand) {
+llvm::SmallVector<int, 4> sideAxes(const TensorInfo &tensor, int operand) {
   llvm::SmallVector<int, 4> axes;
   for (int axis = 0; axis < tensor.rank; ++axis)
     if (tensor.sideOf(axis) == operand)
@@ -128,14 +129,14 @@ llvm::SmallVector<int, 4> sideAxes(const TensorDigest &tensor, int operand) {
   return axes;
 }
 
-bool storesPairs(const TensorDigest &tensor, const TensorSchedule &plan) {
+bool storesPairs(const TensorInfo &tensor, const TensorSchedule &plan) {
   int last = tensor.rank - 1;
   return tensor.sideOf(last) == 1 - plan.mapping.matrix.rowOperand &&
          tensor.axes[last].size % 2 == 0 && plan.extents[last] % 2 == 0;
 }
 
-bool staysInThread(const Part &part, const Schedule &schedule, int stage, int access) {
-  int operand = part.hood.operands[stage][access];
+bool staysInThread(const Part &part, const BlockSchedule &schedule, int stage, int access) {
+  int operand = part.subgraph.operands[stage][access];
   const Mapping &reader = schedule.tensors[stage].mapping;
   const Mapping &read = schedule.tensors[operand].mapping;
   if (reader.kind != Mapping::Kind::Team || read.kind != Mapping::Kind::Team ||

@@ -17,7 +17,7 @@ struct Use {
   int64_t firstBlock;
 
   [[nodiscard]] TensorSchedule &plan() const { return in->schedule.tensors[tensor]; }
-  [[nodiscard]] const TensorDigest &digest() const { return (*in->part)[tensor]; }
+  [[nodiscard]] const TensorInfo &info() const { return (*in->part)[tensor]; }
 };
 
 /// A stored stage, and those who would find it on chip.
@@ -34,7 +34,7 @@ struct Handover {
 /// The first index and the extent, axis by axis, of what a block holds.
 Sizes shareOf(const Use &use, int64_t block) {
   const Partition &partition = use.in->schedule.partition;
-  int rank = use.digest().rank;
+  int rank = use.info().rank;
   Sizes share(rank);
   for (size_t i = 0; i < partition.splits.size(); ++i)
     if (const Slice &slice = partition.splits[i]->slices[use.tensor];
@@ -69,7 +69,7 @@ std::vector<Handover> findHandovers(std::vector<ScheduledKernel> &phases) {
 
   std::vector<Handover> handovers;
   for (const Use &writer : writers) {
-    const Stage &stage = *writer.digest().stage;
+    const Stage &stage = *writer.info().stage;
     Handover handover{writer,
                       {},
                       !stage.updates.empty(),
@@ -114,21 +114,21 @@ std::optional<Partition> partitionLike(const ScheduledPart &leader, const Part &
   for (const auto &model : splits) {
     std::shared_ptr<Split> split;
     for (int i = 0; i < leader.part->size() && !split; ++i) {
-      auto same = part.hood.digest.ids.find((*leader.part)[i].name);
+      auto same = part.subgraph.dataflow.ids.find((*leader.part)[i].name);
       int axis = model->slices[i].axis;
-      if (same == part.hood.digest.ids.end() || axis < 0 || axis >= (*leader.part)[i].rank)
+      if (same == part.subgraph.dataflow.ids.end() || axis < 0 || axis >= (*leader.part)[i].rank)
         continue;
-      auto local = llvm::find(part.hood.tensors, same->second) - part.hood.tensors.begin();
-      split = std::make_shared<Split>(
-          splitAlong(part.hood, part.duties, part.hood.classes[local][axis], model->count, false));
+      auto local = llvm::find(part.subgraph.tensors, same->second) - part.subgraph.tensors.begin();
+      split = std::make_shared<Split>(splitAlong(
+          part.subgraph, part.ownership, part.subgraph.classes[local][axis], model->count, false));
     }
-    if (!split || split->conflict >= 0 || slicesAnAxisTwice(part.hood, partition, *split))
+    if (!split || split->conflict >= 0 || slicesAnAxisTwice(part.subgraph, partition, *split))
       return {};
     split->axisName = model->axisName;
     split->even = model->even;
     partition.splits.push_back(split);
   }
-  Estimator(part.hood, part.duties, target).estimate(partition);
+  Estimator(part.subgraph, part.ownership, target).estimate(partition);
   return partition;
 }
 

@@ -1,14 +1,14 @@
 // What the phases of a persistent kernel gain from running in the same blocks, step after step.
 #pragma once
 
-#include "passes/schedule/Schedule.h"
+#include "passes/schedule/BlockSchedule.h"
 
 namespace fusec::planning {
 
 struct ScheduledPart {
   const Group *group;
   std::unique_ptr<Part> part;
-  Schedule schedule;
+  BlockSchedule schedule;
 };
 
 /// The parts of a kernel, in the order of their blocks.

@@ -1,55 +1,57 @@
-// Where values live: epochs between barriers, padding, and the layout of shared memory.
+// Where values live: intervals between barriers, padding, and the layout of shared memory.
 #include "ir/support/Index.h"
+#include "passes/schedule/Allocation.h"
 #include "passes/schedule/Mapping.h"
-#include "passes/schedule/Packing.h"
 
 #include <llvm/ADT/STLExtras.h>
 
 namespace fusec::planning {
 namespace {
 
-llvm::ArrayRef<int64_t> outputExtents(const Part &part, const Schedule &schedule, int tensor) {
+llvm::ArrayRef<int64_t> outputExtents(const Part &part, const BlockSchedule &schedule, int tensor) {
   return llvm::ArrayRef<int64_t>(schedule.tensors[tensor].extents).take_front(part[tensor].rank);
 }
 
 /// Calls `visitor(stage, access)` for each read of a tensor that does not come from a register.
-void visitReads(const Part &part, const Schedule &schedule, int tensor,
+void visitReads(const Part &part, const BlockSchedule &schedule, int tensor,
                 llvm::function_ref<void(int, const Access &)> visitor) {
   for (int reader : part[tensor].readers)
-    for (size_t a = 0; a < part.hood.operands[reader].size(); ++a)
-      if (part.hood.operands[reader][a] == tensor && !schedule.tensors[reader].fromRegister[a])
+    for (size_t a = 0; a < part.subgraph.operands[reader].size(); ++a)
+      if (part.subgraph.operands[reader][a] == tensor && !schedule.tensors[reader].fromRegister[a])
         visitor(reader, part[reader].accesses[a]);
 }
 
-double readCount(const Part &part, const Schedule &schedule, int reader, const Access &access) {
+double readCount(const Part &part, const BlockSchedule &schedule, int reader,
+                 const Access &access) {
   return static_cast<double>(access.inFinish ? volume(outputExtents(part, schedule, reader))
                                              : volume(schedule.tensors[reader].extents));
 }
 
 /// Each stage runs as early as it can, so that independent stages share their barriers.
-void assignEpochs(const Part &part, Schedule &schedule) {
+void assignIntervals(const Part &part, BlockSchedule &schedule) {
   for (int i = 0; i < part.stageCount(); ++i) {
     TensorSchedule &plan = schedule.tensors[i];
     plan.partialSums = warpPartials(part[i], schedule, plan.mapping) *
                        (plan.crossesCluster ? schedule.partition.cluster() : 1);
-    plan.epoch = 0;
+    plan.interval = 0;
     for (size_t a = 0; a < plan.fromRegister.size(); ++a) {
-      int operand = part.hood.operands[i][a];
+      int operand = part.subgraph.operands[i][a];
       const TensorSchedule &read = schedule.tensors[operand];
       int ready = part.isInput(operand) ? static_cast<int>(read.place == Place::Shared)
-                                        : read.doneEpoch() + (plan.fromRegister[a] ? 0 : 1);
-      plan.epoch = std::max(plan.epoch, ready);
+                                        : read.doneInterval() + (plan.fromRegister[a] ? 0 : 1);
+      plan.interval = std::max(plan.interval, ready);
     }
   }
   for (int i = part.stageCount(); i < part.size(); ++i) {
-    schedule.tensors[i].epoch = INT32_MAX;
+    schedule.tensors[i].interval = INT32_MAX;
     for (int reader : part[i].readers)
-      schedule.tensors[i].epoch =
-          std::min(schedule.tensors[i].epoch, schedule.tensors[reader].epoch);
+      schedule.tensors[i].interval =
+          std::min(schedule.tensors[i].interval, schedule.tensors[reader].interval);
   }
 }
 
-double conflictsWith(const Part &part, const Schedule &schedule, int tensor, const Sizes &strides) {
+double conflictsWith(const Part &part, const BlockSchedule &schedule, int tensor,
+                     const Sizes &strides) {
   double passes = 0;
   if (!part.isInput(tensor))
     passes = static_cast<double>(volume(outputExtents(part, schedule, tensor))) *
@@ -63,7 +65,7 @@ double conflictsWith(const Part &part, const Schedule &schedule, int tensor, con
 
 /// Pads each axis, from the innermost out, where that takes away bank conflicts.
 /// It grows no axis by more than one part in `room`.
-void chooseStrides(const Part &part, Schedule &schedule, int tensor, int64_t room) {
+void chooseStrides(const Part &part, BlockSchedule &schedule, int tensor, int64_t room) {
   auto extents = outputExtents(part, schedule, tensor);
   Sizes strides = denseStrides(extents);
   auto stridesWith = [&](size_t axis, int64_t stride) {
@@ -93,7 +95,7 @@ void chooseStrides(const Part &part, Schedule &schedule, int tensor, int64_t roo
 }
 
 /// The tensor in shared memory whose leaving frees much and costs little, or -1.
-int chooseEviction(const Part &part, const Schedule &schedule, bool onlyIfUnused) {
+int chooseEviction(const Part &part, const BlockSchedule &schedule, bool onlyIfUnused) {
   int choice = -1;
   double best = 0;
   for (int i = 0; i < part.size(); ++i) {
@@ -116,7 +118,7 @@ int chooseEviction(const Part &part, const Schedule &schedule, bool onlyIfUnused
 }
 
 /// Gives up the sum across warps that takes the most shared memory. False if there is none.
-bool flattenLargestExchange(const Part &part, Schedule &schedule) {
+bool flattenLargestExchange(const Part &part, BlockSchedule &schedule) {
   int choice = -1;
   int64_t most = 0;
   for (int i = 0; i < part.stageCount(); ++i) {
@@ -130,8 +132,8 @@ bool flattenLargestExchange(const Part &part, Schedule &schedule) {
     return false;
   schedule.tensors[choice].mapping = {};
   for (int i = 0; i < part.stageCount(); ++i)
-    for (size_t a = 0; a < part.hood.operands[i].size(); ++a)
-      if (int operand = part.hood.operands[i][a];
+    for (size_t a = 0; a < part.subgraph.operands[i].size(); ++a)
+      if (int operand = part.subgraph.operands[i][a];
           schedule.tensors[i].fromRegister[a] && (i == choice || operand == choice)) {
         schedule.tensors[i].fromRegister[a] = false;
         schedule.tensors[operand].place = Place::Scratch;
@@ -144,11 +146,11 @@ bool flattenLargestExchange(const Part &part, Schedule &schedule) {
 bool mayCopyInBulk(const TensorSchedule &input, const Target &target) {
   constexpr int64_t leastFloats = 4096;
   return target.maxCluster > 1 && input.place == Place::Shared && !input.kept &&
-         input.floats >= leastFloats && input.epoch > 1;
+         input.floats >= leastFloats && input.interval > 1;
 }
 
-void layOutSharedMemory(const Part &part, const Target &target, Schedule &schedule) {
-  std::vector<Tenancy> tenancies;
+void layOutSharedMemory(const Part &part, const Target &target, BlockSchedule &schedule) {
+  std::vector<LiveRange> ranges;
   for (int i = 0; i < part.size(); ++i) {
     TensorSchedule &plan = schedule.tensors[i];
     if (part.isInput(i) && plan.kept) {
@@ -157,37 +159,37 @@ void layOutSharedMemory(const Part &part, const Target &target, Schedule &schedu
       int last = 0;
       visitReads(part, schedule, i, [&](int reader, const Access &access) {
         const TensorSchedule &reading = schedule.tensors[reader];
-        last = std::max(last, access.inFinish ? reading.doneEpoch() : reading.epoch);
+        last = std::max(last, access.inFinish ? reading.doneInterval() : reading.interval);
       });
-      tenancies.push_back(
-          {plan.floats, part.isInput(i) ? 0 : plan.doneEpoch(), last, &plan.offset});
+      ranges.push_back(
+          {plan.floats, part.isInput(i) ? 0 : plan.doneInterval(), last, &plan.offset});
     }
     // Another block of the cluster may be ahead of this one.
     if (plan.partialSums > 1)
-      tenancies.push_back({plan.partialSums * volume(outputExtents(part, schedule, i)),
-                           plan.crossesCluster ? 0 : plan.epoch, plan.doneEpoch(),
-                           &plan.partialOffset});
+      ranges.push_back({plan.partialSums * volume(outputExtents(part, schedule, i)),
+                        plan.crossesCluster ? 0 : plan.interval, plan.doneInterval(),
+                        &plan.partialOffset});
     if (plan.crossesCluster || (part.isInput(i) && mayCopyInBulk(plan, target)))
-      tenancies.push_back({2, 0, INT32_MAX, &plan.mailboxOffset});
+      ranges.push_back({2, 0, INT32_MAX, &plan.mailboxOffset});
   }
-  for (Tenancy &tenancy : tenancies) // The largest come first, so they all start at the first bank.
-    tenancy.size = roundUp(tenancy.size, tenancy.size < 1024 ? 1 : warpSize);
-  schedule.sharedFloats = schedule.keptFloats + packTenancies(tenancies, 4);
-  for (const Tenancy &tenancy : tenancies)
-    *tenancy.offset += schedule.keptFloats;
+  for (LiveRange &range : ranges) // The largest come first, so they all start at the first bank.
+    range.size = roundUp(range.size, range.size < 1024 ? 1 : warpSize);
+  schedule.sharedFloats = schedule.keptFloats + allocateRanges(ranges, 4);
+  for (const LiveRange &range : ranges)
+    *range.offset += schedule.keptFloats;
 }
 
-void placeValues(const Part &part, const Target &target, Schedule &schedule) {
+void placeValues(const Part &part, const Target &target, BlockSchedule &schedule) {
   for (int64_t room : {4, 24}) {
     for (int i = 0; i < part.size(); ++i)
       chooseStrides(part, schedule, i, room);
-    assignEpochs(part, schedule);
+    assignIntervals(part, schedule);
     layOutSharedMemory(part, target, schedule);
     if (4 * schedule.sharedFloats <= target.sharedBytes)
       break;
   }
   while (true) {
-    assignEpochs(part, schedule);
+    assignIntervals(part, schedule);
     layOutSharedMemory(part, target, schedule);
     int64_t bytes = 4 * schedule.sharedFloats;
     // A copy that is read about once is not worth a resident block.
@@ -208,24 +210,24 @@ void placeValues(const Part &part, const Target &target, Schedule &schedule) {
   schedule.resident = static_cast<int>(std::min<int64_t>(schedule.resident, fitting));
 }
 
-Schedule scheduleForCpu(const Part &part, const Target &target) {
+BlockSchedule scheduleForCpu(const Part &part, const Target &target) {
   constexpr int64_t vectorFloats = 16;
-  Schedule schedule{findPartitions(part.hood, part.duties, target).front()};
+  BlockSchedule schedule{findPartitions(part.subgraph, part.ownership, target).front()};
   schedule.cycles = schedule.partition.cycles;
   schedule.tensors.resize(part.size());
-  std::vector<Tenancy> tenancies;
+  std::vector<LiveRange> ranges;
   for (int i = 0; i < part.size(); ++i) {
     TensorSchedule &plan = schedule.tensors[i];
-    plan.extents = schedule.partition.extents(part.hood, i);
+    plan.extents = schedule.partition.extents(part.subgraph, i);
     plan.fromRegister.resize(part[i].accesses.size());
     plan.place = part.isInput(i) || part[i].readers.empty() ? Place::Global : Place::Shared;
     plan.strides = denseStrides(outputExtents(part, schedule, i));
     // A vector loop may read past the end of a row, for lanes that it then ignores.
     plan.floats = volume(outputExtents(part, schedule, i)) + 2 * vectorFloats;
     if (plan.place == Place::Shared)
-      tenancies.push_back({plan.floats, i, part[i].readers.back(), &plan.offset});
+      ranges.push_back({plan.floats, i, part[i].readers.back(), &plan.offset});
   }
-  schedule.sharedFloats = packTenancies(tenancies, vectorFloats);
+  schedule.sharedFloats = allocateRanges(ranges, vectorFloats);
   return schedule;
 }
 

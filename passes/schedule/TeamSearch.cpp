@@ -83,7 +83,7 @@ public:
     best.partition = partition;
     best.tensors.resize(part.size());
     for (int i = 0; i < part.size(); ++i) {
-      best.tensors[i].extents = partition.extents(part.hood, i);
+      best.tensors[i].extents = partition.extents(part.subgraph, i);
       for (const auto &split : partition.splits)
         best.tensors[i].crossesCluster |= split->slices[i].axis >= part[i].rank;
     }
@@ -106,7 +106,7 @@ public:
     return teams;
   }
 
-  Schedule run(const Team *firstTeam = nullptr) {
+  BlockSchedule run(const Team *firstTeam = nullptr) {
     std::vector<int> order;
     for (int i = 0; i < part.stageCount(); ++i) {
       order.push_back(i);
@@ -130,7 +130,7 @@ private:
     std::vector<int64_t> reads(part.size());
     for (int i = 0; i < part.stageCount(); ++i) {
       waits |= part[i].reduces() || !part[i].stage->updates.empty();
-      for (int operand : part.hood.operands[i])
+      for (int operand : part.subgraph.operands[i])
         reads[operand] += volume(best.tensors[i].extents);
     }
     for (int i = part.stageCount(); i < part.size(); ++i) {
@@ -140,7 +140,7 @@ private:
     }
   }
 
-  void setThreads(Schedule &schedule, int threads) const {
+  void setThreads(BlockSchedule &schedule, int threads) const {
     schedule.threads = threads;
     schedule.resident = std::clamp(1024 / threads, 1, schedule.partition.resident);
   }
@@ -160,7 +160,7 @@ private:
     }
   }
 
-  void route(Schedule &schedule, int stage) const {
+  void route(BlockSchedule &schedule, int stage) const {
     auto &fromRegister = schedule.tensors[stage].fromRegister;
     fromRegister.resize(part[stage].accesses.size());
     for (size_t a = 0; a < fromRegister.size(); ++a)
@@ -169,7 +169,7 @@ private:
 
   /// The most tiles' worth of registers in use at once. Between two sums across threads the CUDA
   /// compiler interleaves elementwise stages, so their tiles hardly exist.
-  [[nodiscard]] int64_t liveRegisters(const Schedule &schedule,
+  [[nodiscard]] int64_t liveRegisters(const BlockSchedule &schedule,
                                       const std::vector<int> &lastUse) const {
     std::vector<int> sumsBefore(part.stageCount() + 1);
     for (int i = 0; i < part.stageCount(); ++i) {
@@ -197,14 +197,14 @@ private:
   }
 
   /// Sets the places that follow from the mappings, and the time of all the part's blocks.
-  void evaluate(Schedule &schedule) const {
+  void evaluate(BlockSchedule &schedule) const {
     std::vector<int> lastUse(part.stageCount());
     for (int i = 0; i < part.stageCount(); ++i) {
       schedule.tensors[i].place = Place::Register;
       lastUse[i] = i;
       route(schedule, i);
-      for (size_t a = 0; a < part.hood.operands[i].size(); ++a)
-        if (int operand = part.hood.operands[i][a]; schedule.tensors[i].fromRegister[a])
+      for (size_t a = 0; a < part.subgraph.operands[i].size(); ++a)
+        if (int operand = part.subgraph.operands[i][a]; schedule.tensors[i].fromRegister[a])
           lastUse[operand] = i;
         else if (!part.isInput(operand))
           schedule.tensors[operand].place = Place::Shared;
@@ -225,7 +225,7 @@ private:
   }
 
   /// Lets every stage that is not settled join the last team, unless it is much better off flat.
-  void recruit(Schedule &schedule, int lead) const {
+  void recruit(BlockSchedule &schedule, int lead) const {
     int team = static_cast<int>(schedule.teams.size()) - 1;
     for (int i = 0; i < part.stageCount(); ++i) {
       if (settled[i])
@@ -266,14 +266,14 @@ private:
     for (int axis = 0; axis < part[lead].axisCount(); ++axis) {
       int64_t rounds = ceilDiv(extents[axis], runs[axis] * lanes[axis] * warps[axis]);
       if (rounds * lanes[axis] * warps[axis] > 1 && canBind(lead, axis))
-        team.dimensions.push_back({part.hood.classes[lead][axis], part[lead].axes[axis].name,
+        team.dimensions.push_back({part.subgraph.classes[lead][axis], part[lead].axes[axis].name,
                                    warps[axis], lanes[axis], rounds});
     }
     return team;
   }
 
   [[nodiscard]] bool canBind(int stage, int axis) const {
-    return part.hood.axisIn(stage, part.hood.classes[stage][axis]) == axis &&
+    return part.subgraph.axisIn(stage, part.subgraph.classes[stage][axis]) == axis &&
            (axis < part[stage].rank || part[stage].stage->combiner == Combiner::Sum);
   }
 
@@ -375,7 +375,7 @@ private:
     trial = best;
     trial.teams.emplace_back();
     if (given) {
-      Schedule before = best;
+      BlockSchedule before = best;
       best.cycles = INFINITY;
       if (std::isinf(attempt(lead, *given)))
         best = before;
@@ -412,15 +412,15 @@ private:
   const Target &target;
   bool freeThreads; ///< The first team may still choose the size of the block.
   std::vector<bool> settled;
-  Schedule best, trial;
+  BlockSchedule best, trial;
   int leads = 0;
   int wantedThreads = 0; ///< The size of block that the proposals for a team start from.
   std::vector<std::pair<double, Team>> firstTeams;
 };
 
 std::vector<int> copiesThatDoNotFit(const Part &part, const Target &target,
-                                    const Schedule &schedule) {
-  Schedule placed = schedule;
+                                    const BlockSchedule &schedule) {
+  BlockSchedule placed = schedule;
   placeValues(part, target, placed);
   std::vector<int> inputs;
   for (int i = part.stageCount(); i < part.size(); ++i)
@@ -431,17 +431,17 @@ std::vector<int> copiesThatDoNotFit(const Part &part, const Target &target,
 
 /// The first team is chosen while the other stages have none, so it may not lead to the best whole.
 /// A long stream of blocks waits for memory, and there the estimates are too coarse to do better.
-bool deservesSecondOpinions(const Schedule &schedule, const Target &target) {
+bool deservesSecondOpinions(const BlockSchedule &schedule, const Target &target) {
   return schedule.cycles > launchCycles && schedule.partition.blocks() <= 4 * target.processors &&
          schedule.teams.size() > (schedule.usesTensorCores() ? 4 : 1);
 }
 
 } // namespace
 
-std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
-                                     const Constraints &constraints, size_t wanted) {
+std::vector<BlockSchedule> scheduleForGpu(const Part &part, const Target &target,
+                                          const Constraints &constraints, size_t wanted) {
   int threads = constraints.threads;
-  std::vector<Partition> partitions = findPartitions(part.hood, part.duties, target);
+  std::vector<Partition> partitions = findPartitions(part.subgraph, part.ownership, target);
   std::erase_if(partitions, [&](const Partition &partition) {
     return partition.blocks() > constraints.mostBlocks ||
            (constraints.cluster != 0 && partition.cluster() > 1 &&
@@ -451,15 +451,16 @@ std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
       constraints.preferred->cycles < worstLossToAlign * partitions[0].cycles)
     partitions.insert(partitions.begin(), *constraints.preferred);
   partitions.resize(std::min<size_t>(partitions.size(), 5));
-  std::vector<Schedule> schedules;
-  auto keep = [&](Schedule schedule) {
-    if (llvm::none_of(schedules, [&](const Schedule &s) { return s.cycles == schedule.cycles; }))
+  std::vector<BlockSchedule> schedules;
+  auto keep = [&](BlockSchedule schedule) {
+    if (llvm::none_of(schedules,
+                      [&](const BlockSchedule &s) { return s.cycles == schedule.cycles; }))
       schedules.push_back(std::move(schedule));
   };
   for (const Partition &partition : partitions) {
     std::optional<TeamSearch> search(std::in_place, part, target, partition, threads,
                                      llvm::ArrayRef<int>());
-    Schedule schedule = search->run();
+    BlockSchedule schedule = search->run();
     std::vector<int> uncopied = copiesThatDoNotFit(part, target, schedule);
     if (!uncopied.empty()) // Other lanes may suit global memory better.
       schedule = search.emplace(part, target, partition, threads, uncopied).run();
@@ -467,7 +468,7 @@ std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
     bool doubtful = first && deservesSecondOpinions(schedule, target);
     keep(std::move(schedule));
     if (schedules.size() < wanted || doubtful) {
-      std::vector<std::future<Schedule>> others;
+      std::vector<std::future<BlockSchedule>> others;
       auto start = [&](int size, std::optional<Team> team) {
         others.push_back(std::async([&, size, team] {
           return TeamSearch(part, target, partition, size, uncopied).run(team ? &*team : nullptr);
@@ -478,11 +479,11 @@ std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
       for (int size : {256, 512})
         if (threads == 0)
           start(size, {});
-      for (std::future<Schedule> &other : others)
+      for (std::future<BlockSchedule> &other : others)
         keep(other.get());
     }
     if (doubtful)
-      std::ranges::stable_sort(schedules, {}, &Schedule::cycles);
+      std::ranges::stable_sort(schedules, {}, &BlockSchedule::cycles);
     if (schedules.size() >= wanted)
       break;
   }

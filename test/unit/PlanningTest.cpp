@@ -1,6 +1,6 @@
 // The planner's arithmetic, against brute force on random inputs.
 #include "ir/support/Index.h"
-#include "passes/schedule/Packing.h"
+#include "passes/schedule/Allocation.h"
 
 #include <gtest/gtest.h>
 
@@ -11,8 +11,8 @@
 namespace fusec::plantest {
 namespace {
 
-using planning::packTenancies;
-using planning::Tenancy;
+using planning::allocateRanges;
+using planning::LiveRange;
 
 /// `free` has no extent, so it takes negative values too.
 const Extents extents{{"i", 6}, {"j", 4}, {"unit", 1}};
@@ -126,29 +126,29 @@ TEST(Index, LinearFormCollectsTerms) {
   EXPECT_EQ(form.constant, 6);
 }
 
-TEST(Packing, ValuesThatNeverMeetShareMemory) {
+TEST(Allocation, ValuesThatNeverMeetShareMemory) {
   int64_t a = -1, b = -1, c = -1;
-  EXPECT_EQ(packTenancies({{100, 0, 1, &a}, {30, 1, 2, &b}, {90, 2, 3, &c}}, 64), 192);
+  EXPECT_EQ(allocateRanges({{100, 0, 1, &a}, {30, 1, 2, &b}, {90, 2, 3, &c}}, 64), 192);
   EXPECT_EQ(a, 0);
   EXPECT_EQ(b, 128);
   EXPECT_EQ(c, 0);
-  EXPECT_EQ(packTenancies({}, 64), 0);
+  EXPECT_EQ(allocateRanges({}, 64), 0);
 }
 
-TEST(Packing, LiveValuesNeverOverlap) {
+TEST(Allocation, LiveValuesNeverOverlap) {
   Dice dice;
   for (int trial = 0; trial < 300; ++trial) {
     int alignment = 1 << dice.between(0, 5);
     std::vector<int64_t> offsets(dice.between(1, 20), -1);
-    std::vector<Tenancy> tenancies;
+    std::vector<LiveRange> ranges;
     for (int64_t &offset : offsets) {
       int first = dice.between(0, 9);
-      tenancies.push_back({dice.between(1, 200), first, first + dice.between(0, 4), &offset});
+      ranges.push_back({dice.between(1, 200), first, first + dice.between(0, 4), &offset});
     }
-    int64_t whole = packTenancies(tenancies, alignment);
-    for (const Tenancy &a : tenancies) {
+    int64_t whole = allocateRanges(ranges, alignment);
+    for (const LiveRange &a : ranges) {
       ASSERT_TRUE(*a.offset >= 0 && *a.offset % alignment == 0 && *a.offset + a.size <= whole);
-      for (const Tenancy &b : tenancies) {
+      for (const LiveRange &b : ranges) {
         bool meet = &a != &b && a.first <= b.last && b.first <= a.last;
         ASSERT_FALSE(meet && *a.offset <= *b.offset && *b.offset < *a.offset + a.size);
       }

@@ -87,16 +87,16 @@ struct TensorSchedule {
   /// A stage is written there too. For an input, this is its place in shared memory.
   std::optional<Kept> kept;
 
-  /// Barriers divide a part into epochs. A stage runs in `epoch`. If warps or blocks have to
-  /// exchange partial sums, it adds them in the next. An input is first read in `epoch`.
-  int epoch = 0;
+  /// Barriers divide a part into intervals. A stage runs in `interval`. If warps or blocks have to
+  /// exchange partial sums, it adds them in the next. An input is first read in `interval`.
+  int interval = 0;
   int64_t partialSums = 1;
   bool crossesCluster = false;
   int64_t partialOffset = 0, mailboxOffset = 0;
-  [[nodiscard]] int doneEpoch() const { return epoch + (partialSums > 1 ? 1 : 0); }
+  [[nodiscard]] int doneInterval() const { return interval + (partialSums > 1 ? 1 : 0); }
 };
 
-struct Schedule {
+struct BlockSchedule {
   Partition partition;
   int threads = 1;
   int resident = 1;
@@ -123,16 +123,16 @@ struct Constraints {
 
 /// The schedule that the cost model chooses and, if more are `wanted`, others for a tuner to try.
 /// Their order does not depend on that number. Their values are not placed yet.
-std::vector<Schedule> scheduleForGpu(const Part &part, const Target &target,
-                                     const Constraints &constraints, size_t wanted);
+std::vector<BlockSchedule> scheduleForGpu(const Part &part, const Target &target,
+                                          const Constraints &constraints, size_t wanted);
 
-Schedule scheduleForCpu(const Part &part, const Target &target);
+BlockSchedule scheduleForCpu(const Part &part, const Target &target);
 
-/// Places values, derives the epochs and lays out shared memory, once the stages are mapped.
-void placeValues(const Part &part, const Target &target, Schedule &schedule);
+/// Places values, derives the intervals and lays out shared memory, once the stages are mapped.
+void placeValues(const Part &part, const Target &target, BlockSchedule &schedule);
 
 /// The part of placeValues() that has to be repeated when what is kept changes.
-void layOutSharedMemory(const Part &part, const Target &target, Schedule &schedule);
+void layOutSharedMemory(const Part &part, const Target &target, BlockSchedule &schedule);
 
 /// Whether an input is large enough for the copy engine and not needed at once. It then has a
 /// mailbox.

@@ -6,13 +6,13 @@
 
 namespace fusec::planning {
 
-struct Tenancy {
+struct LiveRange {
   int64_t size;
   int first, last; ///< Both included.
   int64_t *offset; ///< Receives its place.
 };
 
 /// Returns the size of the whole.
-int64_t packTenancies(std::vector<Tenancy> tenancies, int64_t alignment);
+int64_t allocateRanges(std::vector<LiveRange> ranges, int64_t alignment);
 
 } // namespace fusec::planning

@@ -1,4 +1,4 @@
-#include "passes/fuse/Digest.h"
+#include "passes/fuse/Dataflow.h"
 
 #include "ir/support/Index.h"
 
@@ -9,7 +9,7 @@
 namespace fusec::planning {
 namespace {
 
-Subscript digestIndex(const Expr &index, const Shape &axes, const Extents &extents) {
+Subscript analyzeIndex(const Expr &index, const Shape &axes, const Extents &extents) {
   LinearForm form = linearForm(index, extents);
   Subscript subscript{{}, form.constant};
   for (const auto &[atom, factor] : form.terms) {
@@ -29,8 +29,8 @@ Subscript digestIndex(const Expr &index, const Shape &axes, const Extents &exten
   return subscript;
 }
 
-void digestLoads(TensorDigest &tensor, const Expr &e, bool inFinish,
-                 const std::map<std::string, int> &ids) {
+void analyzeLoads(TensorInfo &tensor, const Expr &e, bool inFinish,
+                  const std::map<std::string, int> &ids) {
   Extents extents;
   for (const Axis &axis : tensor.axes)
     extents[axis.name] = axis.size;
@@ -42,7 +42,7 @@ void digestLoads(TensorDigest &tensor, const Expr &e, bool inFinish,
     seen.push_back(part);
     Access access{ids.at(part->name), {}, inFinish, part};
     for (const Expr &index : part->args)
-      access.subscripts.push_back(digestIndex(index, tensor.axes, extents));
+      access.subscripts.push_back(analyzeIndex(index, tensor.axes, extents));
     tensor.accesses.push_back(std::move(access));
   });
 }
@@ -77,7 +77,7 @@ bool Access::followsOnly(int axis) const {
   });
 }
 
-bool TensorDigest::isMatrixProduct() const {
+bool TensorInfo::isMatrixProduct() const {
   if (!contraction)
     return false;
   int owned[3] = {};
@@ -106,7 +106,8 @@ void visitLoads(const Stage &stage, llvm::function_ref<void(const Expr &)> visit
       });
 }
 
-Digest::Digest(const StageProgram &program) : stageCount(static_cast<int>(program.stages.size())) {
+Dataflow::Dataflow(const StageProgram &program)
+    : stageCount(static_cast<int>(program.stages.size())) {
   auto append = [&](const std::string &name, const Stage *stage, const Shape &shape) {
     ids[name] = size();
     int64_t elements = elementCount(shape);
@@ -118,18 +119,18 @@ Digest::Digest(const StageProgram &program) : stageCount(static_cast<int>(progra
     append(source.name, nullptr, source.shape);
 
   for (int id = 0; id < stageCount; ++id) {
-    TensorDigest &tensor = tensors[id];
+    TensorInfo &tensor = tensors[id];
     const Stage &stage = *tensor.stage;
     tensor.axes.append(stage.reduction);
     tensor.iterations = elementCount(tensor.axes);
-    digestLoads(tensor, stage.body, false, ids);
+    analyzeLoads(tensor, stage.body, false, ids);
     tensor.contraction = stage.combiner == Combiner::Sum && stage.body->prim == Prim::Mul &&
                          tensor.accesses.size() == 2 && stage.body->args[0]->prim == Prim::Load &&
                          stage.body->args[1]->prim == Prim::Load;
     int combining = stage.combiner == Combiner::Argmax ? 3 : static_cast<int>(tensor.reduces());
     tensor.bodyCost = tensor.contraction ? 1 : arithmeticCost(stage.body) + combining;
     if (stage.finish) {
-      digestLoads(tensor, stage.finish, true, ids);
+      analyzeLoads(tensor, stage.finish, true, ids);
       tensor.finishCost = arithmeticCost(stage.finish);
     }
     for (const Access &access : tensor.accesses)
@@ -138,14 +139,14 @@ Digest::Digest(const StageProgram &program) : stageCount(static_cast<int>(progra
   }
 }
 
-Neighbourhood::Neighbourhood(const Digest &digest, llvm::ArrayRef<int> stages)
-    : digest(digest), stageCount(static_cast<int>(stages.size())), tensors(stages.vec()),
+Subgraph::Subgraph(const Dataflow &dataflow, llvm::ArrayRef<int> stages)
+    : dataflow(dataflow), stageCount(static_cast<int>(stages.size())), tensors(stages.vec()),
       operands(stages.size()) {
   llvm::DenseMap<int, int> locals;
   for (int i = 0; i < stageCount; ++i)
     locals[stages[i]] = i;
   for (int i = 0; i < stageCount; ++i)
-    for (const Access &access : digest[stages[i]].accesses) {
+    for (const Access &access : dataflow[stages[i]].accesses) {
       auto [found, added] = locals.try_emplace(access.tensor, size());
       if (added)
         tensors.push_back(access.tensor);
@@ -171,7 +172,7 @@ Neighbourhood::Neighbourhood(const Digest &digest, llvm::ArrayRef<int> stages)
       classes[i].push_back(static_cast<int>(joined.findLeader(axis)));
 }
 
-int Neighbourhood::axisIn(int local, int axisClass) const {
+int Subgraph::axisIn(int local, int axisClass) const {
   for (size_t axis = 0; axis < classes[local].size(); ++axis)
     if (classes[local][axis] == axisClass && (*this)[local].axes[axis].size > 1)
       return static_cast<int>(axis);

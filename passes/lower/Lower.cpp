@@ -1,27 +1,23 @@
-#include "passes/lower/Assemble.h"
+#include "passes/lower/Lower.h"
 
 #include "passes/cost/Estimate.h"
+#include "passes/kernel/Passes.h"
 #include "passes/lower/Emit.h"
 #include "passes/lower/Report.h"
-#include "passes/schedule/Packing.h"
-#include "passes/schedule/Phases.h"
+#include "passes/schedule/Scheduler.h"
 
 #include <llvm/ADT/STLExtras.h>
-
-#include <numeric>
 
 namespace fusec::planning {
 namespace {
 
-constexpr int64_t bufferAlignment = 64;
-
-/// Schedules the kernels one by one, and collects the buffers that they need.
-class Assembler {
+/// Emits the kernels one by one, and collects the buffers that they need.
+class KernelLowering {
 public:
-  Assembler(const StageProgram &program, const Digest &digest, const PlanOptions &options,
-            std::optional<Constraints> persistent)
-      : digest(digest), program(program), options(options), persistent(persistent),
-        reporter(program, digest) {
+  KernelLowering(const StageProgram &program, const Dataflow &dataflow, const PlanOptions &options,
+                 std::optional<Constraints> persistent)
+      : dataflow(dataflow), program(program), options(options), persistent(persistent),
+        reporter(program, dataflow) {
     plan.module.target = options.target;
     plan.module.persistent = persistent.has_value();
     for (const Source &source : program.sources)
@@ -29,7 +25,10 @@ public:
   }
 
   Plan run(const Fusion &fusion) {
-    std::vector<ScheduledKernel> kernels = scheduleKernels(fusion);
+    for (const KernelGroups &groups : fusion.kernels)
+      plan.reports.push_back(reporter.introduce(groups, plan.module.kernels.emplace_back()));
+    std::vector<ScheduledKernel> kernels =
+        scheduleKernels(dataflow, fusion, options, persistent, plan.reports);
     if (persistent)
       plan.module.keptFloats = keepOnChip(kernels, options.target);
     for (size_t i = 0; i < kernels.size(); ++i) {
@@ -37,11 +36,11 @@ public:
       buildKernel(kernels[i], buffersWritten(fusion.kernels[previous]), plan.module.kernels[i],
                   plan.reports[i]);
     }
-    if (options.target.cuda && !fusion.kernels.empty() && fusion.kernels.back()[0].late)
-      addPrefetch(plan.module.kernels.back());
+    if (options.target.cuda && !fusion.kernels.empty() && fusion.kernels.back()[0].isUpdate)
+      prefetchBatch(program, plan.module.kernels.back());
     if (clocks > 0)
       addBuffer({clocksBuffer, clocks, Role::Result});
-    layOutWorkspace();
+    allocateWorkspace(plan.module);
     plan.refusedRules = fusion.refusedRules;
     return std::move(plan);
   }
@@ -59,67 +58,10 @@ private:
     std::set<std::string> written;
     for (const Group &group : groups)
       for (size_t i = 0; i < group.stages.size(); ++i)
-        if (const Stage &stage = *digest[group.stages[i]].stage; group.duties[i] == Duty::Stored)
+        if (const Stage &stage = *dataflow[group.stages[i]].stage;
+            group.ownership[i] == Ownership::Stored)
           written.insert(stage.updates.empty() ? stage.name : stage.updates);
     return written;
-  }
-
-  [[nodiscard]] Constraints constraintsOf(const KernelGroups &groups, const Group &group) const {
-    if (groups.size() == 1)
-      return persistent.value_or(Constraints{});
-    if (!persistent)
-      return {threadsOfSharedKernel, 1};
-    // The parts of a phase share out the blocks by their work.
-    auto work = [&](const Group &of) {
-      int64_t iterations = 0;
-      for (int stage : of.stages)
-        iterations += digest[stage].iterations;
-      return iterations;
-    };
-    int64_t total = 0;
-    for (const Group &other : groups)
-      total += work(other);
-    int64_t spare = persistent->mostBlocks - 2 * static_cast<int64_t>(groups.size() + 1);
-    return {persistent->threads, 1, 2 + std::max<int64_t>(spare, 0) * work(group) / total};
-  }
-
-  Schedule schedulePart(const Part &part, const Constraints &constraints,
-                        KernelReport &report) const {
-    if (!options.target.cuda)
-      return scheduleForCpu(part, options.target);
-    auto rank = options.tuning.ranks.find(report.name);
-    size_t chosen = rank == options.tuning.ranks.end() ? 0 : rank->second;
-    bool counts = rank != options.tuning.ranks.end() && chosen == 0;
-    std::vector<Schedule> candidates =
-        scheduleForGpu(part, options.target, constraints, counts ? SIZE_MAX : chosen + 1);
-    report.candidates = std::max(report.candidates, static_cast<int>(candidates.size()));
-    Schedule &schedule = candidates[std::min(chosen, candidates.size() - 1)];
-    placeValues(part, options.target, schedule);
-    return std::move(schedule);
-  }
-
-  std::vector<ScheduledKernel> scheduleKernels(const Fusion &fusion) {
-    size_t count = fusion.kernels.size();
-    for (const KernelGroups &groups : fusion.kernels)
-      plan.reports.push_back(reporter.introduce(groups, plan.module.kernels.emplace_back()));
-    // The longest phase goes first, so that the others can share out their work as it does.
-    std::vector<size_t> order(count);
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(),
-                             [&](size_t k) { return fusion.kernels[k][0].partition.cycles; });
-    std::vector<ScheduledKernel> kernels(count);
-    for (size_t k : order) {
-      const KernelGroups &groups = fusion.kernels[k];
-      for (const Group &group : groups) {
-        auto part = std::make_unique<Part>(digest, group, options.target);
-        Constraints constraints = constraintsOf(groups, group);
-        if (persistent && k != order[0] && groups.size() == 1 && !group.late)
-          constraints.preferred = partitionLike(kernels[order[0]][0], *part, options.target);
-        Schedule schedule = schedulePart(*part, constraints, plan.reports[k]);
-        kernels[k].push_back({&group, std::move(part), std::move(schedule)});
-      }
-    }
-    return kernels;
   }
 
   void addArguments(const Part &part, Kernel &kernel) {
@@ -175,38 +117,10 @@ private:
 
   /// Blocks that start while the kernel before still runs crowd onto the multiprocessors that are
   /// free, and stay there. A long kernel prevents that by asking for over half the shared memory.
-  void keepBlocksApart(Kernel &kernel, const Schedule &schedule) const {
+  void keepBlocksApart(Kernel &kernel, const BlockSchedule &schedule) const {
     if (kernel.blocks <= options.target.processors && schedule.cycles > 4 * cyclesPerMicrosecond)
       kernel.sharedBytes =
           std::max(kernel.sharedBytes, roundUp(options.target.sharedBytes / 2 + 1024, 1024));
-  }
-
-  /// Adds blocks that bring the next step's images into the cache while this step ends.
-  void addPrefetch(Kernel &kernel) const {
-    for (const Stage &stage : program.stages) {
-      int64_t size = 0;
-      visit(stage.body, [&](const Expr &e) {
-        size = e->prim == Prim::Call && e->name == "pixel" ? e->args[1]->integer : size;
-      });
-      if (size == 0 || findAxis(stage.shape, "n") < 0)
-        continue;
-      int64_t lines = stage.shape[0].size * (ceilDiv(size, 128) + 2);
-      int64_t first = kernel.blocks;
-      kernel.blocks += roundUp(ceilDiv(lines, kernel.threads), kernel.cluster);
-      std::vector<Statement> work = std::move(kernel.body);
-      Expr block = variable("block");
-      kernel.body = {
-          {Statement::Kind::If, {}, {less(block, integer(first))}, 0, 0, {}, std::move(work)}};
-      Builder out(kernel.body, {});
-      out.comment("Bring the next batch into the cache.");
-      out.when(lessEqual(integer(first), block), [&] {
-        out.intrinsic("prefetch_batch",
-                      {integer(size), (block - first) * kernel.threads + variable("thread")});
-        if (kernel.overlapsPrevious)
-          out.intrinsic("await_previous_kernel");
-      });
-      return;
-    }
   }
 
   static std::string scratchName(const Kernel &kernel, size_t part) {
@@ -243,23 +157,7 @@ private:
     clocks += static_cast<int64_t>(report.clockLabels.size());
   }
 
-  void layOutWorkspace() {
-    std::map<std::string, std::pair<int, int>> lifetimes;
-    int index = 0;
-    for (const Kernel &kernel : plan.module.kernels) {
-      for (const std::string &argument : kernel.arguments)
-        lifetimes.try_emplace(argument, index, index).first->second.second = index;
-      ++index;
-    }
-    std::vector<Tenancy> tenancies;
-    for (Buffer &buffer : plan.module.buffers)
-      if (buffer.role == Role::Temporary)
-        tenancies.push_back({buffer.elements, lifetimes[buffer.name].first,
-                             lifetimes[buffer.name].second, &buffer.offset});
-    plan.module.workspaceElements = packTenancies(tenancies, bufferAlignment);
-  }
-
-  const Digest &digest;
+  const Dataflow &dataflow;
   const StageProgram &program;
   const PlanOptions &options;
   std::optional<Constraints> persistent; ///< What all kernels share, to be phases of one.
@@ -272,9 +170,9 @@ private:
 
 } // namespace
 
-Plan assemble(const StageProgram &program, const Digest &digest, const Fusion &fusion,
-              const PlanOptions &options, std::optional<Constraints> persistent) {
-  return Assembler(program, digest, options, persistent).run(fusion);
+Plan lowerFusion(const StageProgram &program, const Dataflow &dataflow, const Fusion &fusion,
+                 const PlanOptions &options, std::optional<Constraints> persistent) {
+  return KernelLowering(program, dataflow, options, persistent).run(fusion);
 }
 
 } // namespace fusec::planning

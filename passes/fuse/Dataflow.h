@@ -31,7 +31,7 @@ struct Access {
 };
 
 /// A stage or a source.
-struct TensorDigest {
+struct TensorInfo {
   std::string name;
   const Stage *stage = nullptr;
   Shape axes;   ///< The output axes, then the reduction axes.
@@ -56,12 +56,12 @@ struct TensorDigest {
 };
 
 /// The stages in their order, then the sources. It points into the program.
-struct Digest {
-  explicit Digest(const StageProgram &program);
-  const TensorDigest &operator[](int id) const { return tensors[id]; }
+struct Dataflow {
+  explicit Dataflow(const StageProgram &program);
+  const TensorInfo &operator[](int id) const { return tensors[id]; }
   [[nodiscard]] int size() const { return static_cast<int>(tensors.size()); }
 
-  std::vector<TensorDigest> tensors;
+  std::vector<TensorInfo> tensors;
   std::map<std::string, int> ids;
   int stageCount = 0;
 };
@@ -80,14 +80,14 @@ void visitLoads(const Stage &stage, llvm::function_ref<void(const Expr &)> visit
 /// Some stages and the tensors that they read, numbered from 0, with their axes sorted into
 /// classes: two axes are in one class when a load runs along both, as the channels do through a
 /// pooling.
-struct Neighbourhood {
-  Neighbourhood(const Digest &digest, llvm::ArrayRef<int> stages);
-  const TensorDigest &operator[](int local) const { return digest[tensors[local]]; }
+struct Subgraph {
+  Subgraph(const Dataflow &dataflow, llvm::ArrayRef<int> stages);
+  const TensorInfo &operator[](int local) const { return dataflow[tensors[local]]; }
   [[nodiscard]] int size() const { return static_cast<int>(tensors.size()); }
   /// The first axis of a tensor that is in a class, or -1.
   [[nodiscard]] int axisIn(int local, int axisClass) const;
 
-  const Digest &digest;
+  const Dataflow &dataflow;
   int stageCount;
   std::vector<int> tensors;                        ///< The stages first.
   std::vector<llvm::SmallVector<int, 4>> operands; ///< Per stage and access: the tensor read.

@@ -1,0 +1,17 @@
+// Chooses a schedule for each part of each kernel of a fusion.
+#pragma once
+
+#include "passes/schedule/Phases.h"
+
+namespace fusec::planning {
+
+/// The block size of a kernel whose parts run side by side.
+constexpr int threadsSideBySide = 256;
+
+/// With `persistent`, all the kernels agree on it, so that they can be the phases of one.
+std::vector<ScheduledKernel> scheduleKernels(const Dataflow &dataflow, const Fusion &fusion,
+                                             const PlanOptions &options,
+                                             const std::optional<Constraints> &persistent,
+                                             std::vector<KernelReport> &reports);
+
+} // namespace fusec::planning
