@@ -20,7 +20,7 @@ constexpr llvm::StringLiteral reserved =
     "grid steps arrivals begin_phase end_phase close_mailboxes keep_on_chip "
     "fusec feed slot step block thread shared arguments shared_memory thread_index block_index "
     "load_if load_shared_if fast_exp logf sqrtf rsqrtf fabsf erff tanhf powf max_nan min_nan "
-    "infinity";
+    "infinity model_bytes model_index enter_model";
 
 void collectVariables(const std::vector<Statement> &statements, std::set<std::string> &names) {
   for (const Statement &statement : statements) {

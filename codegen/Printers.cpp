@@ -70,8 +70,9 @@ bool opensMailbox(const std::vector<Statement> &statements, const std::string &a
 
 class KernelPrinter : ScalarPrinter {
 public:
-  KernelPrinter(const Kernel &kernel, bool cuda, std::string &text)
-      : kernel(kernel), cuda(cuda), text(text), names(kernel) {}
+  KernelPrinter(const Kernel &kernel, const Target &target, std::string &text)
+      : kernel(kernel), cuda(target.cuda), manyModels(target.models > 1), text(text),
+        names(kernel) {}
 
   void print() {
     text += "\n";
@@ -154,13 +155,15 @@ private:
     printSize();
     line(formatted("FUSEC_KERNEL({}, {}){}", kernel.threads, kernel.resident,
                    kernel.cluster > 1 ? formatted(" FUSEC_CLUSTER({})", kernel.cluster) : ""));
-    line(formatted("void {}(const fusec::Feed *feed, int slot{}) {{", kernel.name,
-                   argumentsOf(kernel, "float *")));
+    line(formatted("void {}(const fusec::Feed *feed, int slot{}{}) {{", kernel.name,
+                   argumentsOf(kernel, "float *"), manyModels ? ", long long model_bytes" : ""));
   }
 
   void printCudaHead() {
     printSignature();
     printIndices("block_index()", "thread_index()");
+    if (manyModels)
+      line(formatted("enter_model(model_bytes, feed{});", argumentsOf(kernel)));
   }
 
   void printIndices(const char *block, const char *thread) {
@@ -346,7 +349,7 @@ private:
   }
 
   const Kernel &kernel;
-  bool cuda, isPhase = false;
+  bool cuda, manyModels, isPhase = false;
   std::string &text;
   Names names;
   std::set<std::string> sharedArrays;
@@ -369,11 +372,11 @@ std::string printSource(const Module &module) {
   if (module.persistent)
     text += "\n" + std::string(embeddedFile("codegen/prelude/cuda_persistent.inc"));
   for (const Kernel &kernel : module.kernels) {
-    KernelPrinter printer(kernel, target.cuda, text);
+    KernelPrinter printer(kernel, target, text);
     module.persistent ? printer.printPhase() : printer.print();
   }
   if (module.persistent)
-    KernelPrinter(persistentKernel(module), true, text).printSteps(module.kernels);
+    KernelPrinter(persistentKernel(module), target, text).printSteps(module.kernels);
   return text;
 }
 

@@ -25,8 +25,8 @@ constexpr const char *recomputeChoice = "recompute";
 /// What the kernels would have to share as the phases of one, if the device can hold each at once.
 std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Dataflow &dataflow,
                                                  const Target &target) {
-  if (target.arch < 90 || fusion.kernels.size() > mostPhases || fusion.kernels.size() < 2 ||
-      !fusion.kernels.back()[0].isUpdate)
+  if (target.arch < 90 || target.models > 1 || fusion.kernels.size() > mostPhases ||
+      fusion.kernels.size() < 2 || !fusion.kernels.back()[0].isUpdate)
     return {};
   Constraints shared{threadsSideBySide, 1, target.processors};
   for (const KernelGroups &groups : fusion.kernels)

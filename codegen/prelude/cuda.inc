@@ -41,3 +41,8 @@ template <int SIZE, typename Step> FUSEC_INLINE void prefetch_batch(const Step &
   if (line == lines - 1) prefetch(step.feed.labels + sample);
   else prefetch(step.feed.pixels + sample * SIZE + imin(line * 128, SIZE - 1));
 }
+
+// The models of a launch have their memory side by side. This moves pointers from the first model's to this block's.
+template <typename... T> FUSEC_INLINE void enter_model(long long model_bytes, T *&...pointers) {
+  ((pointers = (T *)((char *)pointers + model_index() * model_bytes)), ...);
+}

@@ -7,6 +7,7 @@
 
 FUSEC_INLINE int thread_index() { return threadIdx.x; }
 FUSEC_INLINE int block_index() { return blockIdx.x; }
+FUSEC_INLINE int model_index() { return blockIdx.y; }
 FUSEC_INLINE int cycle_count() { return clock(); }
 FUSEC_INLINE void block_barrier() { __syncthreads(); }
 FUSEC_INLINE float lane_value(float value, int lane) { return __shfl_sync(~0u, value, lane); }

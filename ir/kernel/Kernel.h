@@ -53,6 +53,8 @@ const Intrinsic *findIntrinsic(std::string_view name);
 /// Every load in a kernel has one index. The Int variables `block` and `thread` are predefined.
 ///
 /// CUDA:  extern "C" __global__ void name(const Feed *feed, int slot, float *argument...)
+///        With Target::models > 1 it ends in `long long model_bytes`, and the grid's y counts
+///        models.
 /// CPU:   extern "C" void name(const Feed *feed, int slot, float *const *arguments, int block,
 ///                             float *shared)     // 64-byte aligned, private to the thread
 struct Kernel {

@@ -150,6 +150,7 @@ private:
     setting("cluster", target.maxCluster);
     if (acceptKey("precision"))
       expectWord(precisions, target.precision);
+    setting("models", target.models);
     return target;
   }
 
@@ -287,10 +288,11 @@ std::string printStatement(const Statement &s) {
 
 std::string printModule(const Module &module) {
   const Target &target = module.target;
-  std::string text =
-      formatted("target {} arch={} processors={} shared={} cluster={} precision={}\nworkspace {}\n",
-                wordFor(devices, target.cuda), target.arch, target.processors, target.sharedBytes,
-                target.maxCluster, wordFor(precisions, target.precision), module.workspaceElements);
+  std::string text = formatted(
+      "target {} arch={} processors={} shared={} cluster={} precision={}{}\nworkspace {}\n",
+      wordFor(devices, target.cuda), target.arch, target.processors, target.sharedBytes,
+      target.maxCluster, wordFor(precisions, target.precision),
+      target.models > 1 ? formatted(" models={}", target.models) : "", module.workspaceElements);
   if (module.persistent)
     text += module.keptFloats > 0 ? formatted("persistent keeps {}\n", module.keptFloats)
                                   : "persistent\n";

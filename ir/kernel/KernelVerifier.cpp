@@ -223,6 +223,8 @@ void verifyPhases(const Module &module) {
 void verifyModule(const Module &module) {
   if (module.workspaceElements < 0)
     fail("the workspace cannot have {} elements", module.workspaceElements);
+  if (module.persistent && module.target.models > 1)
+    fail("a persistent module serves one model, not {}", module.target.models);
   llvm::StringSet<> buffers;
   for (const Buffer &buffer : module.buffers) {
     if (!buffers.insert(buffer.name).second)

@@ -14,6 +14,9 @@ struct Target {
   int64_t sharedBytes = 0; ///< The most that one block may opt in to.
   int maxCluster = 1;      ///< Blocks per cluster.
   Precision precision = Precision::F32;
+  /// How many models share each launch. With several, `processors` is the share of one, no block
+  /// may wait for a block outside its cluster, and GPU kernels can serve any number of models.
+  int models = 1;
 
   /// The plan does not depend on the number of threads, so neither do the results.
   static Target cpu() { return {false, 0, 8, int64_t{1} << 19, 1}; }

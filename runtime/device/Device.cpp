@@ -8,11 +8,23 @@
 
 namespace fusec {
 
+Addresses Addresses::ofModel(int model) const {
+  Addresses own{reinterpret_cast<Feed *>(reinterpret_cast<char *>(feed) + model * modelBytes),
+                arguments};
+  for (std::vector<float *> &ofKernel : own.arguments)
+    for (float *&argument : ofKernel)
+      argument += model * modelBytes / int64_t{sizeof(float)};
+  return own;
+}
+
 void Executable::runSteps(const Addresses &addresses, int first, int count) {
-  addresses.feed->firstStep = first;
-  for (int slot = 0; slot < count; ++slot)
-    for (size_t kernel = 0; kernel < addresses.arguments.size(); ++kernel)
-      launch(kernel, addresses.feed, slot, addresses.arguments[kernel]);
+  for (int model = 0; model < addresses.models; ++model) {
+    Addresses own = addresses.ofModel(model);
+    own.feed->firstStep = first;
+    for (int slot = 0; slot < count; ++slot)
+      for (size_t kernel = 0; kernel < own.arguments.size(); ++kernel)
+        launch(kernel, own.feed, slot, own.arguments[kernel]);
+  }
 }
 
 KernelTimes Executable::timeKernels(const Addresses &addresses, int repeats, bool /*profiler*/) {

@@ -17,6 +17,14 @@ constexpr int64_t bufferAlignment = 256;
 struct Addresses {
   Feed *feed = nullptr;
   std::vector<std::vector<float *>> arguments; ///< [kernel][argument]
+  /// Further models have theirs at steps of `modelBytes`. A module for a GPU runs them in the same
+  /// launches, and has to be planned for that: see Target::models.
+  int models = 1;
+  int64_t modelBytes = 0;
+
+  /// Those of one model alone.
+  [[nodiscard]] Addresses ofModel(int model) const;
+  bool operator==(const Addresses &) const = default;
 };
 
 struct KernelTimes {
@@ -96,6 +104,9 @@ public:
   virtual void download(void *to, const void *from, int64_t bytes);
   virtual void wait() {}
 
+  /// Where the device already holds a copy of the host's constant array, or null.
+  [[nodiscard]] virtual const void *copyOf(const void * /*array*/) const { return nullptr; }
+
   /// Whether launches return before they are done, and the memory is apart from the host's.
   [[nodiscard]] virtual bool isDiscrete() const { return false; }
 
@@ -121,5 +132,7 @@ std::unique_ptr<Device> openCpuDevice(int threads = 0);
 std::unique_ptr<Device> openCudaDevice(int arch = 0);
 /// The GPU that the driver shows at `index`.
 std::unique_ptr<Device> openNthCudaDevice(int index);
+/// How many GPUs the driver shows.
+int countCudaDevices();
 
 } // namespace fusec

@@ -20,11 +20,15 @@ double Scores::logProbability(int64_t sample, int label) const {
 }
 
 Scores classify(LoadedStep &step, Feeder &feeder, int batch, int64_t classes) {
-  DataPass pass{.order = std::vector<int>(feeder.samples.count), .batch = batch};
-  std::iota(pass.order.begin(), pass.order.end(), 0);
-  feeder.run(step, pass, 0, pass.steps());
-  Scores scores{classes, std::vector<float>(feeder.samples.count * classes)};
-  step.read("logits", 0, scores.logits);
+  int64_t total = feeder.samples.count, perPass = int64_t{step.longestPass()} * batch;
+  Scores scores{classes, std::vector<float>(total * classes)};
+  for (int64_t first = 0; first < total; first += perPass) {
+    int64_t count = std::min(perPass, total - first);
+    DataPass pass{.order = std::vector<int>(count), .batch = batch};
+    std::iota(pass.order.begin(), pass.order.end(), first);
+    feeder.run(step, pass, 0, pass.steps());
+    step.read("logits", 0, std::span(scores.logits).subspan(first * classes, count * classes));
+  }
   return scores;
 }
 

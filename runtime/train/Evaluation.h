@@ -15,7 +15,7 @@ struct Scores {
   [[nodiscard]] double logProbability(int64_t sample, int label) const;
 };
 
-/// `step` must be loaded for enough steps to take all of the feeder's samples.
+/// Takes all of the feeder's samples, in as many passes as `step` needs.
 Scores classify(LoadedStep &step, Feeder &feeder, int batch, int64_t classes);
 
 struct Evaluation {

@@ -8,8 +8,13 @@ template <typename Range> static int64_t bytesOf(const Range &values) {
   return static_cast<int64_t>(values.size() * sizeof(values[0]));
 }
 
+static const void *imagesOf(const Samples &samples) {
+  return samples.pixels.empty() ? static_cast<const void *>(samples.reals.data())
+                                : static_cast<const void *>(samples.pixels.data());
+}
+
 ResidentSamples::ResidentSamples(Device &device, const Samples &samples) : device(device) {
-  if (device.isDiscrete())
+  if (device.isDiscrete() && !device.copyOf(imagesOf(samples)))
     imageMemory = Memory(device, bytesOf(samples.pixels) + bytesOf(samples.reals), "the images");
   labelMemory = Memory(device, samples.count * int64_t{sizeof(int)}, "the labels");
   labels = labelMemory.as<int>();
@@ -18,9 +23,10 @@ ResidentSamples::ResidentSamples(Device &device, const Samples &samples) : devic
 
 void ResidentSamples::replace(const Samples &samples) {
   bool isReal = samples.pixels.empty();
-  const void *images = isReal ? static_cast<const void *>(samples.reals.data())
-                              : static_cast<const void *>(samples.pixels.data());
-  if (device.isDiscrete()) {
+  const void *images = imagesOf(samples);
+  if (const void *copy = device.copyOf(images)) {
+    images = copy;
+  } else if (device.isDiscrete()) {
     device.upload(imageMemory.as<void>(), images, bytesOf(samples.pixels) + bytesOf(samples.reals));
     images = imageMemory.as<void>();
   }

@@ -69,6 +69,7 @@ public:
   /// Times step 0 of the pass, and leaves the persistent buffers as they were.
   KernelTimes timeKernels(int repeats, bool profiler = true);
 
+  [[nodiscard]] int longestPass() const { return maxSteps; }
   [[nodiscard]] const Module &module() const { return loaded; }
   [[nodiscard]] const Executable &code() const { return *executable; }
 

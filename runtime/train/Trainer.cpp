@@ -29,12 +29,17 @@ static void checkSamples(const Samples &samples, const DataRequest &request, con
 
 Trainer::Trainer(Device &device, const Graph &model, const Dataset &data, TrainOptions chosen)
     : device(device), data(data), options(std::move(chosen)),
-      request(dataRequest(model)), schedule{model.recipe, data.train.count, 0, options.seed,
-                                            options.shuffle},
+      request(dataRequest(model)), schedule{model.recipe,
+                                            options.subset.empty() ? data.train.count
+                                                                   : std::ssize(options.subset),
+                                            0, options.seed, options.shuffle},
       modelText(describeComputation(model)) {
   if (!supports(device.target, options.precision))
     fail("{} computes only in f32", device.name);
   checkSamples(data.train, request, "training");
+  for (int sample : options.subset)
+    if (sample < 0 || sample >= data.train.count)
+      fail("the subset has sample {}, but there are {}", sample, data.train.count);
   if (options.evaluates)
     checkSamples(data.test, request, "test");
   int64_t recipeSteps = model.recipe.epochs * stepsPerEpoch();
@@ -54,29 +59,30 @@ Trainer::Trainer(Device &device, const Graph &model, const Dataset &data, TrainO
 void Trainer::compile(const Graph &model) {
   PlanOptions planOptions{device.target, options.fuse};
   planOptions.target.precision = options.precision;
+  auto compileOne = [&](StepKind kind, const PlanOptions &chosen, const SourceFile *edited) {
+    return options.compile ? options.compile(model, kind, chosen)
+                           : compileStep(device, model, kind, chosen, edited);
+  };
   std::future<CompiledStep> forward;
   if (options.evaluates)
-    forward = std::async(std::launch::async, [this, &model, planOptions] {
-      return compileStep(device, model, StepKind::Evaluate, planOptions);
-    });
+    forward = std::async(std::launch::async, compileOne, StepKind::Evaluate, planOptions, nullptr);
   planOptions.tuning = options.tuning;
   planOptions.stageClocks = options.stageClocks;
-  CompiledStep train =
-      compileStep(device, model, StepKind::Train, planOptions, options.source.get());
+  CompiledStep train = compileOne(StepKind::Train, planOptions, options.source.get());
   CompiledStep evaluate = options.evaluates ? forward.get() : CompiledStep();
 
   auto batch = static_cast<int>(model.recipe.batch);
-  auto load = [&](CompiledStep &compiled, const Samples &samples) {
-    auto steps = static_cast<int>((samples.count + batch - 1) / batch);
+  auto load = [&](CompiledStep &compiled, int64_t samples) {
+    auto steps = static_cast<int>((samples + batch - 1) / batch);
     auto step = std::make_unique<LoadedStep>(
         device, compiled.plan.module,
         LoadedStep::Options{steps, &persistent, std::move(compiled.executable)});
     step->reserveBatch(batch);
     return step;
   };
-  training = load(train, data.train);
+  training = load(train, schedule.samples);
   if (options.evaluates)
-    evaluation = load(evaluate, data.test);
+    evaluation = load(evaluate, data.test.count);
   trainingPlan = {std::move(train.plan), std::move(train.operators)};
 }
 
@@ -93,19 +99,24 @@ void Trainer::placeData() {
 }
 
 const DataPass &Trainer::passOf(int64_t epoch) {
-  if (epoch != preparedEpoch)
-    prepared = schedule.epoch(epoch);
+  if (epoch == preparedEpoch)
+    return prepared;
+  prepared = schedule.epoch(epoch);
+  if (!options.subset.empty())
+    for (int &sample : prepared.order)
+      sample = options.subset[sample];
   preparedEpoch = epoch;
   return prepared;
 }
 
 [[noreturn]] static void failDiverged(const std::string &when) {
-  fail("training diverged: {}; try a smaller --lr, or add a normalization", when);
+  throw Diverged(
+      formatted("training diverged: {}; try a smaller --lr, or add a normalization", when));
 }
 
 void Trainer::addLosses(int first, int count) {
   int64_t batch = schedule.recipe.batch, start = first * batch;
-  std::vector<float> losses(std::min(count * batch, data.train.count - start));
+  std::vector<float> losses(std::min(count * batch, schedule.samples - start));
   training->read("loss", start, losses);
   for (int64_t i = 0; i < std::ssize(losses); ++i) {
     if (!std::isfinite(losses[i]))
@@ -140,7 +151,7 @@ EpochResult Trainer::trainEpoch(const Progress &progress) {
     result.steps += count;
     result.complete = first + count == stepsPerEpoch();
     result.loss = epochLoss / static_cast<double>(std::min((first + count) * schedule.recipe.batch,
-                                                           data.train.count));
+                                                           schedule.samples));
     if (progress && !progress(result))
       break;
     double perStep = result.seconds / static_cast<double>(result.steps);
@@ -149,12 +160,15 @@ EpochResult Trainer::trainEpoch(const Progress &progress) {
   return result;
 }
 
-Evaluation Trainer::evaluate() {
+Scores Trainer::scores(bool ofTraining) {
   if (!evaluation)
     fail("this trainer was made without an evaluation step");
-  Scores scores =
-      classify(*evaluation, *testFeeder, static_cast<int>(schedule.recipe.batch), request.classes);
-  Evaluation result = evaluateScores(scores, data.test.labels);
+  return classify(*evaluation, ofTraining ? *trainFeeder : *testFeeder,
+                  static_cast<int>(schedule.recipe.batch), request.classes);
+}
+
+Evaluation Trainer::evaluate() {
+  Evaluation result = evaluateScores(scores(), data.test.labels);
   if (!std::isfinite(result.loss))
     failDiverged(formatted("the test loss is not finite after step {}", doneSteps));
   return result;

@@ -24,7 +24,16 @@ struct TrainOptions {
   std::shared_ptr<const SourceFile> source;
   /// The most that the samples may take on the device; more are streamed. 0: as much as is free.
   int64_t dataBytes = 0;
-  bool evaluates = true; ///< If not, the evaluation step is not compiled.
+  bool evaluates = true;   ///< If not, the evaluation step is not compiled.
+  std::vector<int> subset; ///< The training samples to learn from. Empty: all.
+  /// Stands in for compileStep(), for runs that share their code.
+  std::function<CompiledStep(const Graph &, StepKind, const PlanOptions &)> compile;
+};
+
+/// A loss that is not finite.
+class Diverged : public Error {
+public:
+  using Error::Error;
 };
 
 struct EpochResult {
@@ -52,6 +61,8 @@ public:
   EpochResult trainEpoch(const Progress &progress = {});
   /// On the test samples. Throws an Error if the loss is not finite.
   Evaluation evaluate();
+  /// Of every test sample, or of every training sample, in the subset or not.
+  Scores scores(bool ofTraining = false);
 
   [[nodiscard]] bool finished() const { return doneSteps >= lastStep; }
   [[nodiscard]] int64_t stepsDone() const { return doneSteps; }

@@ -48,6 +48,8 @@ float sqrtf(float), fabsf(float), erff(float), tanhf(float), floorf(float), powf
 float fmaxf(float, float), fminf(float, float), copysignf(float, float), fmaf(float, float, float);
 }
 
+/// Models are launched one by one, each as the second of its launch: see entryFor().
+FUSEC_INLINE int model_index() { return 1; }
 FUSEC_INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
 FUSEC_INLINE float fast_exp(float x) { return expf(x); }
 FUSEC_INLINE float load_if(bool wanted, const float *address) { return wanted ? *address : 0; }

@@ -208,22 +208,24 @@ private:
   std::vector<std::vector<float>> kept;
 };
 
-/// Calls a kernel with its arguments from an array.
-std::string entryFor(const Kernel &kernel) {
+/// Calls a kernel with its arguments from an array. A kernel for many models gets those of a model
+/// before this one, so that it has to find its own.
+std::string entryFor(const Kernel &kernel, bool manyModels) {
+  int back = manyModels ? 1 << 20 : 0;
   std::string text = formatted("extern \"C\" __attribute__((no_sanitize_thread)) void host_{0}("
                                "const fusec::Feed *feed, int slot, float *const *a) {{ "
-                               "{0}(feed, slot",
-                               kernel.name);
+                               "{0}((const fusec::Feed *)((const char *)feed - {1}), slot",
+                               kernel.name, back);
   for (size_t i = 0; i < kernel.arguments.size(); ++i)
-    text += formatted(", a[{}]", i);
-  return text + "); }\n";
+    text += formatted(", a[{}] - {}", i, back / 4);
+  return text + (manyModels ? formatted(", {}", back) : "") + "); }\n";
 }
 
 std::unique_ptr<Executable> HostDevice::compile(const Module &module, const std::string &source) {
   std::string text = formatted("{}\n#line 1 \"{}\"\n{}\n", hardwareText, sourceName.data(), source);
   int64_t flops = 0;
   for (const Kernel &kernel : module.kernels) {
-    text += entryFor(kernel);
+    text += entryFor(kernel, module.target.models > 1);
     flops += kernel.flops;
   }
   constexpr int64_t worthOptimizing = 5'000'000;

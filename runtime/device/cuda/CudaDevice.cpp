@@ -165,4 +165,12 @@ std::unique_ptr<Device> openNthCudaDevice(int index) {
   return openCudaDevice(Driver::get(), 0, index);
 }
 
+int countCudaDevices() {
+  const Driver &driver = Driver::get();
+  driver.check(driver.Init(0), "start");
+  int count = 0;
+  driver.check(driver.DeviceGetCount(&count), "count the GPUs");
+  return count;
+}
+
 } // namespace fusec

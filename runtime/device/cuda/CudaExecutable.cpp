@@ -21,6 +21,12 @@ bool isSet(const char *variable) {
   return !value.empty() && value != "0";
 }
 
+/// Those of one launch: see Addresses.
+struct Models {
+  int count = 1;
+  int64_t bytes = 0;
+};
+
 class CudaExecutable : public Executable {
 public:
   CudaExecutable(const CudaQueue &queue, const Module &module,
@@ -71,7 +77,8 @@ private:
 
   Entry loadKernel(const Kernel &kernel) const;
   void enqueueOn(CUstream to, const Entry &entry, const Feed *feed, int slot,
-                 std::span<float *const> arguments, std::span<CUlaunchAttribute> attributes) const;
+                 std::span<float *const> arguments, std::span<CUlaunchAttribute> attributes,
+                 Models models = {}) const;
   CUlaunchConfig configOf(const Entry &entry, std::span<CUlaunchAttribute> attributes) const {
     return {entry.blocks,
             1,
@@ -91,7 +98,7 @@ private:
     enqueueOn(stream, kernel, feed, slot, arguments, overlap);
   }
   void enqueueOn(CUstream to, size_t kernel, const Feed *feed, int slot,
-                 std::span<float *const> arguments, bool overlap) const;
+                 std::span<float *const> arguments, bool overlap, Models models = {}) const;
   void enqueueSteps(const Addresses &addresses, int count) const;
   void setFirstStep(const Addresses &addresses, int step) const;
   Owned<CUgraphExec> capture(size_t plannedNodes, const std::function<void()> &launches) const;
@@ -166,12 +173,14 @@ CudaExecutable::Entry CudaExecutable::loadKernel(const Kernel &kernel) const {
 
 void CudaExecutable::enqueueOn(CUstream to, const Entry &entry, const Feed *feed, int slot,
                                std::span<float *const> arguments,
-                               std::span<CUlaunchAttribute> attributes) const {
+                               std::span<CUlaunchAttribute> attributes, Models models) const {
   llvm::SmallVector<float *, 32> values(arguments.begin(), arguments.end());
   llvm::SmallVector<void *, 32> parameters{static_cast<void *>(&feed), &slot};
   for (float *&value : values)
     parameters.push_back(static_cast<void *>(&value));
+  parameters.push_back(&models.bytes); // A kernel for one model has no such parameter to fill.
   CUlaunchConfig config = configOf(entry, attributes);
+  config.gridDimY = models.count;
   config.hStream = to;
   if (CUresult result = driver.LaunchKernelEx(&config, entry.function, parameters.data(), nullptr))
     driver.check(result, formatted("launch '{}' as {} blocks of {} threads with {} shared bytes",
@@ -179,11 +188,12 @@ void CudaExecutable::enqueueOn(CUstream to, const Entry &entry, const Feed *feed
 }
 
 void CudaExecutable::enqueueOn(CUstream to, size_t kernel, const Feed *feed, int slot,
-                               std::span<float *const> arguments, bool overlap) const {
+                               std::span<float *const> arguments, bool overlap,
+                               Models models) const {
   CUlaunchAttribute attribute{};
   attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   attribute.value.programmaticStreamSerializationAllowed = 1;
-  enqueueOn(to, entries[kernel], feed, slot, arguments, {&attribute, overlap ? 1U : 0U});
+  enqueueOn(to, entries[kernel], feed, slot, arguments, {&attribute, overlap ? 1U : 0U}, models);
 }
 
 CUlaunchAttribute clustersOf(int blocks) {
@@ -238,13 +248,15 @@ void CudaExecutable::enqueueSteps(const Addresses &addresses, int count) const {
   // The first kernel may not start early: it would read Feed::firstStep before that is set.
   for (int slot = 0; slot < count; ++slot)
     for (size_t kernel = 0; kernel < entries.size(); ++kernel)
-      enqueue(kernel, addresses.feed, slot, addresses.arguments[kernel],
-              entries[kernel].overlaps && (slot > 0 || kernel > 0));
+      enqueueOn(stream, kernel, addresses.feed, slot, addresses.arguments[kernel],
+                entries[kernel].overlaps && (slot > 0 || kernel > 0),
+                {addresses.models, addresses.modelBytes});
 }
 
 void CudaExecutable::setFirstStep(const Addresses &addresses, int step) const {
   CUdeviceptr field = devicePointer(addresses.feed) + offsetof(Feed, firstStep);
-  driver.check(queue.enter().MemsetD32Async(field, step, 1, stream), "set the step counter");
+  for (int model = 0; model < addresses.models; ++model, field += addresses.modelBytes)
+    driver.check(queue.enter().MemsetD32Async(field, step, 1, stream), "set the step counter");
 }
 
 Owned<CUgraphExec> CudaExecutable::capture(size_t plannedNodes,
@@ -305,7 +317,7 @@ void CudaExecutable::runSteps(const Addresses &addresses, int first, int count) 
     setFirstStep(addresses, first);
     return enqueueLooper(addresses, count);
   }
-  if (addresses.feed == captured.feed && addresses.arguments == captured.arguments)
+  if (addresses == captured)
     for (const auto &[steps, graph] : graphs)
       for (; count >= steps; first += steps, count -= steps) {
         setFirstStep(addresses, first);

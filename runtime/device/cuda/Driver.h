@@ -14,6 +14,7 @@ namespace fusec {
   X(CtxSetCurrent, 4000, "")                                                                       \
   X(DeviceGet, 2000, "")                                                                           \
   X(DeviceGetAttribute, 2000, "")                                                                  \
+  X(DeviceGetCount, 2000, "")                                                                      \
   X(DeviceGetName, 2000, "")                                                                       \
   X(DevicePrimaryCtxRelease, 11000, "_v2")                                                         \
   X(DevicePrimaryCtxRetain, 7000, "")                                                              \

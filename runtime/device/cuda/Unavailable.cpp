@@ -18,6 +18,7 @@ Cubins compileCuda(const std::string &, const Target &) { failWithout("cuda.h an
 Persistence persistenceOf(const Executable &) { return {}; }
 std::unique_ptr<Device> openCudaDevice(int) { failWithout("cuda.h and nvrtc.h"); }
 std::unique_ptr<Device> openNthCudaDevice(int) { failWithout("cuda.h and nvrtc.h"); }
+int countCudaDevices() { failWithout("cuda.h and nvrtc.h"); }
 #endif
 
 #ifndef FUSEC_HAS_CUPTI
