@@ -26,16 +26,19 @@ bool contains(const Expr &e, llvm::function_ref<bool(const Expr &)> test) {
 bool isLoad(const Expr &e) { return e->prim == Prim::Load; }
 bool callsFeed(const Expr &e) { return e->prim == Prim::Call && findFunction(e->name)->readsStep; }
 
+/// Whether it compares only whole numbers. They may come from data, as a random shift does.
 bool isOnIndices(const Expr &condition) {
-  return !contains(condition, [](const Expr &e) { return e->type == Type::Float; });
+  return condition->type == Type::Int ||
+         (condition->type == Type::Bool && llvm::all_of(condition->args, isOnIndices));
 }
 
 /// What follows for the indices if a condition holds, or if it does not.
 Expr indexCondition(const Expr &condition, bool holds) {
   if (isOnIndices(condition))
     return holds ? condition : select(condition, boolean(false), boolean(true));
-  if (holds && condition->prim == Prim::And)
-    return both(indexCondition(condition->args[0], true), indexCondition(condition->args[1], true));
+  if (condition->prim == (holds ? Prim::And : Prim::Or))
+    return both(indexCondition(condition->args[0], holds),
+                indexCondition(condition->args[1], holds));
   return boolean(true);
 }
 

@@ -15,4 +15,7 @@ struct HostRunOptions {
 /// A launch throws an Error, with the line of the source, when the kernel misbehaves.
 std::unique_ptr<Device> openHostDevice(const Target &target, HostRunOptions options = {});
 
+/// Runs the CPU's code. A launch throws an Error if it touches a byte outside its buffers.
+std::unique_ptr<Device> openGuardedCpuDevice();
+
 } // namespace fusec

@@ -1,4 +1,4 @@
-// fusec, with more devices: they run the emitted CUDA on the host.
+// fusec, with more devices: they run the emitted CUDA on the host, or check the CPU's code.
 #include "test/host/HostDevice.h"
 #include "tools/fusec/Command.h"
 
@@ -10,6 +10,8 @@ int main(int argc, char **argv) {
                       }};
   };
   return runCommandLine(argc, argv,
-                        {kind("host", {}), kind("host-reverse", {.reverse = true}),
-                         kind("host-unchecked", {.checked = false})});
+                        {kind("host", {}),
+                         kind("host-reverse", {.reverse = true}),
+                         kind("host-unchecked", {.checked = false}),
+                         {"cpu-guarded", [](int) { return openGuardedCpuDevice(); }}});
 }

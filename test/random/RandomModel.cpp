@@ -45,7 +45,7 @@ public:
 private:
   void input() {
     std::string options = dice.oneIn(4) ? "" : ", mean=0.45, std=0.3";
-    if (dice.oneIn(8))
+    if (dice.oneIn(4))
       options += formatted(", shift={}", std::min({2, x.height - 1, x.width - 1}));
     if (dice.oneIn(8))
       options += ", flip=true";

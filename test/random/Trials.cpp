@@ -45,7 +45,7 @@ void joinSomeOperators(Graph &graph, uint64_t seed) {
 
 std::unique_ptr<Device> openDevice(const Trial &trial) {
   if (trial.device == "cpu")
-    return openCpuDevice(2);
+    return openGuardedCpuDevice();
   if (trial.device == "host")
     return openHostDevice(Target::typicalCuda(trial.arch), {.reverse = trial.reverse});
   // Never closed, because the driver takes long to make a context.
