@@ -1,5 +1,3 @@
-#define infinity __builtin_bit_cast(float, 0x7f800000)
-
 FUSEC_INLINE float sigmoid(float x) { return 1.0f / (1.0f + fast_exp(-x)); }
 FUSEC_INLINE float softplus(float x) { return x > 20.0f ? x : log1pf(fast_exp(x)); }
 FUSEC_INLINE float min_nan(float a, float b) { return -max_nan(-a, -b); }

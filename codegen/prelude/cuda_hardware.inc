@@ -4,6 +4,7 @@
 #define FUSEC_INLINE __device__ __forceinline__
 #define FUSEC_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks)
 #define FUSEC_CLUSTER(blocks) __cluster_dims__(blocks, 1, 1)
+#define infinity __int_as_float(0x7f800000)
 
 FUSEC_INLINE int thread_index() { return threadIdx.x; }
 FUSEC_INLINE int block_index() { return blockIdx.x; }
@@ -79,7 +80,8 @@ template <int K> FUSEC_INLINE void await_copies() {
 
 #if __CUDA_ARCH__ >= 800 || !defined(__CUDA_ARCH__)
 // One warp: sums (16x8) += a (16x8) * b (8x8), in the fragment layouts of PTX's mma.m16n8k8.
-// The operands are cut to TF32's 10 bits of mantissa.
+// The operands go in as f32 bits, to save a cvt for each. PTX does not define what becomes of the
+// low 13; tensor cores ignore them, which cuts the operands to TF32's 10 bits of mantissa.
 FUSEC_INLINE void mma_tf32(float *sums, const float *a, const float *b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -125,7 +127,12 @@ FUSEC_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "mem
 FUSEC_INLINE void cluster_send(float *to, float *mailbox, int rank, float value) {
   asm volatile("{\n.reg .b32 to, box;\n"
                "mapa.shared::cluster.u32 to, %0, %2;\nmapa.shared::cluster.u32 box, %1, %2;\n"
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0 // It has no st.async.
+               "st.shared::cluster.b32 [to], %3;\nfence.acq_rel.cluster;\n"
+               "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [box], 4;\n}"
+#else
                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [box];\n}"
+#endif
                ::"r"(shared_address(to)), "r"(shared_address(mailbox)), "r"(rank), "r"(__float_as_uint(value)) : "memory");
 }
 
@@ -141,12 +148,22 @@ template <int N> FUSEC_INLINE void copy_bulk(float *to, const float *from, float
                ::"r"(shared_address(to)), "l"(from), "n"(4 * N), "r"(shared_address(mailbox)) : "memory");
 }
 
+// Other blocks send to it, so it is acquired for the cluster. From CUDA 12.8, that can be limited to
+// shared memory, and then leaves the L1 cache alone.
 FUSEC_INLINE void await_mailbox(float *mailbox) {
   unsigned open;
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   do
-    asm volatile("{\n.reg .pred p;\nmbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0;\nselp.u32 %0, 1, 0, p;\n}"
+    asm volatile("{\n.reg .pred p;\nmbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%1], 0;\nselp.u32 %0, 1, 0, p;\n}"
                  : "=r"(open) : "r"(shared_address(mailbox)) : "memory");
   while (!open);
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+  do
+    asm volatile("{\n.reg .pred p;\nmbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], 0;\nselp.u32 %0, 1, 0, p;\n}"
+                 : "=r"(open) : "r"(shared_address(mailbox)) : "memory");
+  while (!open);
+#endif
 }
 #endif
 #endif // FUSEC_HOST_RUN

@@ -37,6 +37,7 @@ bool keepsSharedMemory();
 #define FUSEC_INLINE static inline
 #define FUSEC_KERNEL(threads, blocks) extern "C"
 #define FUSEC_CLUSTER(blocks)
+#define infinity __builtin_inff()
 // Errors name the line of the caller, so these must not be frames of their own.
 #define FUSEC_HOST_HELPER __attribute__((always_inline)) static inline
 

@@ -1,14 +1,18 @@
 // The CUDA device against a mock driver, which runs what is queued only when the host waits.
 #ifdef FUSEC_HAS_CUDA
 #include "codegen/Persistent.h"
+#include "runtime/device/cpu/HostCompiler.h"
 #include "runtime/device/cuda/Cuda.h"
 #include "runtime/device/cuda/Driver.h"
+#include "runtime/device/cuda/Libraries.h"
 #include "runtime/train/LoadedStep.h"
+#include "test/unit/DataFiles.h"
 
 #include <gmock/gmock.h>
 
 #include <cstring>
 #include <numeric>
+#include <thread>
 
 namespace fusec {
 namespace {
@@ -31,7 +35,8 @@ struct MockGpu {
   int major = 9, minor = 0;
   size_t freeBytes = size_t{1} << 30;
   bool losesAKernel = false;
-  int fittingClusters = 3;
+  int fittingClusters = 3, largestCluster = 8, hasWatchdog = 0;
+  std::chrono::milliseconds persistentStep{0};
 
   Work queued, *capturing = nullptr;
   bool lastWasKernel = false;
@@ -63,6 +68,7 @@ CUresult launchPersistent(const CUlaunchConfig *config, void **parameters) {
                arrivals = *static_cast<unsigned **>(parameters[2]),
                counter = *static_cast<float **>(parameters[3])] {
     EXPECT_EQ(std::exchange(*arrivals, 1), 0U);
+    std::this_thread::sleep_for(gpu.persistentStep * steps);
     for (int slot = 0; slot < steps; ++slot, ++*counter)
       gpu.launches.push_back({persistentKernelName, beginStep(feed, slot).index});
   });
@@ -146,6 +152,7 @@ Driver mockDriver() {
   mock(driver.DeviceGetAttribute, [](int *value, CUdevice_attribute which, CUdevice) {
     *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR            ? gpu.major
              : which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR          ? gpu.minor
+             : which == CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT               ? gpu.hasWatchdog
              : which == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ? 200000
                                                                               : 7;
   });
@@ -167,6 +174,8 @@ Driver mockDriver() {
   mock(driver.EventElapsedTime, [](float *milliseconds, CUevent, CUevent) { *milliseconds = 1; });
   mock(driver.OccupancyMaxActiveClusters,
        [](int *count, auto...) { *count = gpu.fittingClusters; });
+  mock(driver.OccupancyMaxPotentialClusterSize,
+       [](int *blocks, auto...) { *blocks = gpu.largestCluster; });
   driver.LaunchKernelEx = launchKernel;
   mockMemory(driver);
   mockGraphs(driver);
@@ -252,6 +261,19 @@ TEST_F(MockedCuda, APersistentKernelRunsManyStepsInOneLaunch) {
   EXPECT_TRUE(persistenceOf(step->code()).used);
 }
 
+TEST_F(MockedCuda, UnderAWatchdogAPersistentKernelRunsFewStepsAtATime) {
+  gpu.hasWatchdog = 1;
+  gpu.persistentStep = std::chrono::milliseconds(10);
+  device = openCudaDevice(driver, 0);
+  auto step = load(21, true);
+  gpu.directLaunches = 0;
+  step->run(0, 21);
+  EXPECT_GE(gpu.directLaunches, 5);
+  EXPECT_THAT(step->read("count"), testing::ElementsAre(21));
+  for (int i = 0; i < 21; ++i)
+    EXPECT_EQ(gpu.launches.at(i).step, i);
+}
+
 TEST_F(MockedCuda, APersistentKernelThatDoesNotFitGivesWayToGraphs) {
   gpu.fittingClusters = 2;
   auto step = load(938, true);
@@ -321,12 +343,18 @@ TEST_F(MockedCuda, LimitsComeFromTheDevice) {
   EXPECT_EQ(device->name, "Mock (sm_90)");
   EXPECT_EQ(device->target.processors, 7);
   EXPECT_EQ(device->target.sharedBytes, 200000);
+  EXPECT_EQ(device->target.maxCluster, 8);
+  gpu.largestCluster = 6;
+  EXPECT_EQ(openCudaDevice(driver, 0)->target.maxCluster, 4);
   Target older = openCudaDevice(driver, 75)->target;
   EXPECT_EQ(older.sharedBytes, 64 * 1024);
   EXPECT_EQ(older.maxCluster, 1);
   EXPECT_THAT([&] { openCudaDevice(driver, 100); }, ThrowsMessage<Error>(HasSubstr("sm_100")));
   gpu.major = 7;
   EXPECT_THAT([&] { openCudaDevice(driver, 0); }, ThrowsMessage<Error>(HasSubstr("too old")));
+  gpu.major = 77;
+  EXPECT_THAT([&] { openCudaDevice(driver, 0); },
+              ThrowsMessage<Error>(HasSubstr("cannot compile for sm_770")));
 }
 
 TEST_F(MockedCuda, TheCacheMissesOnAnotherSourceOrArchitecture) {
@@ -337,6 +365,19 @@ TEST_F(MockedCuda, TheCacheMissesOnAnotherSourceOrArchitecture) {
   EXPECT_FALSE(compileCuda(source, Target::typicalCuda(75)).cached);
   EXPECT_THAT([&] { compileCuda(source + "\noops", Target::typicalCuda(90)); },
               ThrowsMessage<Error>(HasSubstr("step.cu(2): error")));
+}
+
+TEST(CudaLibraries, OneThatCannotDoTheWorkIsPassedOver) {
+  bool cached = false;
+  std::string library = readFile(HostCompiler().compile("int empty;", {}, cached).path());
+  datatest::Folder folder({{"old/libmock.so.12", library}, {"new/libmock.so.12", library}});
+  datatest::ScopedVariable roots("FUSEC_CUDA_PATH", folder / "old:" + folder / "new");
+  EXPECT_THAT(openCudaLibrary("mock").path(), HasSubstr("old/libmock"));
+  auto refuseOld = [](const SharedLibrary &found) {
+    if (found.path().find("old/libmock") != std::string::npos)
+      fail("it is too old");
+  };
+  EXPECT_THAT(openCudaLibrary("mock", refuseOld).path(), HasSubstr("new/libmock"));
 }
 
 TEST(Shards, ShareOutTheKernelsAndKeepTheLines) {

@@ -46,6 +46,29 @@ TEST_P(ShippedModels, CompileWithNvrtc) {
 INSTANTIATE_TEST_SUITE_P(Sm, ShippedModels, testing::Values(75, 80, 90),
                          testing::PrintToStringParamName());
 
+/// tools/test.sh also runs this with the oldest and the newest NVRTC that fusec supports.
+TEST(AnyNvrtc, CompilesEachKindOfHardwareHelper) {
+  try {
+    describeNvrtc();
+  } catch (const Error &error) {
+    if (!std::getenv("FUSEC_CUDA_PATH"))
+      GTEST_SKIP() << error.what();
+  }
+  std::string sources;
+  for (auto [model, arch, precision] : {std::tuple{"models/mnist.cnn", 75, Precision::F32},
+                                        {"models/mnist.cnn", 90, Precision::F32},
+                                        {"models/twoconv.cnn", 80, Precision::Tf32},
+                                        {"models/twoconv.cnn", 90, Precision::Bf16}}) {
+    Target target = Target::typicalCuda(arch);
+    target.precision = precision;
+    Module module = planStep(parseModel(readSource(model)), StepKind::Train, {target}).plan.module;
+    EXPECT_FALSE(compileCuda(printSource(module), target).images.empty());
+    sources += printModule(module);
+  }
+  for (const char *helper : {"cluster_send", "await_mailbox", "copy_async", "mma_"})
+    EXPECT_NE(sources.find(helper), std::string::npos) << helper;
+}
+
 /// Processor time, which other work on the machine does not change much.
 double secondsToPrint(int layers, const char *normalization, const Target &target) {
   std::string text = "x0 = input(shape=[8, 12, 12])\n";

@@ -13,6 +13,8 @@ namespace fusec {
 std::string describeDriver();
 std::string describeNvrtc();
 std::string describeCupti();
+/// The one that compiles for sm_<arch>, which need not be the first that is found.
+std::string describeNvrtcFor(int arch);
 
 /// Copies of the source, each with the same line numbers and some of its kernels. They depend on
 /// nothing but the source.

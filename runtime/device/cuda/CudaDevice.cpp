@@ -2,6 +2,8 @@
 #include "runtime/device/cuda/Cuda.h"
 #include "runtime/device/cuda/Driver.h"
 
+#include <algorithm>
+#include <bit>
 #include <cstring>
 
 namespace fusec {
@@ -125,7 +127,33 @@ CudaQueue openQueue(const Driver &driver, CUdevice gpu) {
   CUstream stream = nullptr;
   driver.check(queue.enter().StreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
   queue.stream.reset(stream, driver.StreamDestroy);
+  int hasTimeout = 0;
+  driver.check(driver.DeviceGetAttribute(&hasTimeout, CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT, gpu),
+               "read the GPU's limits");
+  queue.hasWatchdog = hasTimeout != 0;
   return queue;
+}
+
+/// Small GPUs and MIG slices allow less than the usual size. The driver only answers for a kernel,
+/// so it is asked about one whose blocks each fill a multiprocessor.
+int largestCluster(const CudaQueue &queue, const Target &native) {
+  const Driver &driver = queue.enter();
+  Cubins cubins = compileCuda("extern \"C\" __global__ void probe() {}", native);
+  CUmodule module = nullptr;
+  driver.check(driver.ModuleLoadData(&module, cubins.images[0].data()), "load a kernel");
+  Owned<CUmodule> owner(module, driver.ModuleUnload);
+  CUfunction probe = nullptr;
+  driver.check(driver.ModuleGetFunction(&probe, module, "probe"), "find a kernel");
+  auto sharedBytes = static_cast<int>(native.sharedBytes);
+  driver.check(
+      driver.FuncSetAttribute(probe, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, sharedBytes),
+      "give a kernel all shared memory");
+  CUlaunchConfig config{static_cast<unsigned>(native.maxCluster), 1, 1, 1024, 1, 1,
+                        static_cast<unsigned>(sharedBytes)};
+  int blocks = 0;
+  driver.check(driver.OccupancyMaxPotentialClusterSize(&blocks, probe, &config),
+               "ask for the size of clusters");
+  return static_cast<int>(std::bit_floor<unsigned>(std::clamp(blocks, 1, native.maxCluster)));
 }
 
 } // namespace
@@ -143,6 +171,10 @@ std::unique_ptr<Device> openCudaDevice(const Driver &driver, int arch, int index
     fail("{} is too old: fusec needs sm_75 or newer", name);
   if (arch > nativeArch)
     fail("{} cannot run code for sm_{}; leave out --arch", name, arch);
+  describeNvrtcFor(nativeArch); // A GPU without its compiler is of no use, so say it now.
+  CudaQueue queue = openQueue(driver, gpu);
+  if (target.maxCluster > 1)
+    target.maxCluster = largestCluster(queue, target);
   if (arch != 0 && arch != nativeArch) {
     Target older = Target::typicalCuda(arch);
     target.arch = arch;
@@ -150,11 +182,10 @@ std::unique_ptr<Device> openCudaDevice(const Driver &driver, int arch, int index
     target.maxCluster = std::min(target.maxCluster, older.maxCluster);
     name += formatted(" with plans for sm_{}", arch);
   }
-  describeNvrtc(); // A GPU without its compiler is of no use, so say it now.
   int cacheBytes = 0;
   driver.check(driver.DeviceGetAttribute(&cacheBytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, gpu),
                "read the GPU's limits");
-  auto device = std::make_unique<CudaDevice>(openQueue(driver, gpu), target, name, nativeArch);
+  auto device = std::make_unique<CudaDevice>(std::move(queue), target, name, nativeArch);
   device->cacheBytes = cacheBytes;
   return device;
 }

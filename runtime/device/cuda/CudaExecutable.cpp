@@ -73,6 +73,7 @@ private:
     std::vector<std::pair<size_t, size_t>> sources;
     Entry entry;
     Owned<unsigned *> arrivals;
+    int stepsPerLaunch = 0; ///< Under a watchdog, once a step has been timed.
   };
 
   Entry loadKernel(const Kernel &kernel) const;
@@ -93,6 +94,7 @@ private:
   }
   void prepareLooper(const Addresses &addresses);
   void enqueueLooper(const Addresses &addresses, int count) const;
+  void runLooper(const Addresses &addresses, int first, int count);
   void enqueue(size_t kernel, const Feed *feed, int slot, std::span<float *const> arguments,
                bool overlap) const {
     enqueueOn(stream, kernel, feed, slot, arguments, overlap);
@@ -218,6 +220,22 @@ void CudaExecutable::enqueueLooper(const Addresses &addresses, int count) const 
             {attributes, cluster > 1 ? 2U : 1U});
 }
 
+/// A display freezes while a kernel runs, and its watchdog ends one after a few seconds.
+void CudaExecutable::runLooper(const Addresses &addresses, int first, int count) {
+  constexpr double secondsPerLaunch = 0.05;
+  for (int end = first + count; first < end; first += count) {
+    count = queue.hasWatchdog ? std::clamp(looper->stepsPerLaunch, 1, end - first) : count;
+    Stopwatch watch;
+    setFirstStep(addresses, first);
+    enqueueLooper(addresses, count);
+    if (queue.hasWatchdog && looper->stepsPerLaunch == 0) {
+      queue.wait();
+      looper->stepsPerLaunch =
+          static_cast<int>(std::clamp(secondsPerLaunch / watch.seconds(), 1.0, 1e4));
+    }
+  }
+}
+
 /// Throws an Error if it cannot run. Blocks that wait for one another must all be resident.
 void CudaExecutable::prepareLooper(const Addresses &addresses) {
   const Kernel &kernel = looper->kernel;
@@ -313,10 +331,8 @@ void CudaExecutable::prepare(const Addresses &addresses, int steps) {
 }
 
 void CudaExecutable::runSteps(const Addresses &addresses, int first, int count) {
-  if (persistence.used) {
-    setFirstStep(addresses, first);
-    return enqueueLooper(addresses, count);
-  }
+  if (persistence.used)
+    return runLooper(addresses, first, count);
   if (addresses == captured)
     for (const auto &[steps, graph] : graphs)
       for (; count >= steps; first += steps, count -= steps) {

@@ -46,6 +46,7 @@ namespace fusec {
   X(ModuleUnload, 2000, "")                                                                        \
   X(OccupancyMaxActiveBlocksPerMultiprocessor, 6050, "")                                           \
   X(OccupancyMaxActiveClusters, 11070, "")                                                         \
+  X(OccupancyMaxPotentialClusterSize, 11070, "")                                                   \
   X(StreamBeginCapture, 10010, "_v2")                                                              \
   X(StreamCreate, 2000, "")                                                                        \
   X(StreamDestroy, 4000, "_v2")                                                                    \
@@ -78,6 +79,7 @@ struct CudaQueue {
   const Driver &driver;
   Owned<CUcontext> context;
   Owned<CUstream> stream;
+  bool hasWatchdog = false; ///< A display's, which ends kernels that run for seconds.
 
   /// The driver, with the context current on the calling thread.
   const Driver &enter() const;

@@ -71,7 +71,8 @@ static int newestUsableMajor() {
   }
 }
 
-SharedLibrary openCudaLibrary(const std::string &stem) {
+SharedLibrary openCudaLibrary(const std::string &stem,
+                              const std::function<void(const SharedLibrary &)> &check) {
   int newest = newestUsableMajor();
   Paths chosenRoots = splitVariable("FUSEC_CUDA_PATH"), names;
   std::string problem;
@@ -81,21 +82,27 @@ SharedLibrary openCudaLibrary(const std::string &stem) {
     Paths candidates = filesBelow(chosenRoots.empty() ? usualRoots() : chosenRoots, name);
     if (chosenRoots.empty())
       candidates.insert(candidates.begin(), name);
-    for (const std::string &candidate : candidates)
+    for (const std::string &candidate : candidates) {
+      bool isThere = candidate != name;
       try {
         SharedLibrary library(candidate);
         library.keepLoaded();
+        isThere = true;
+        if (check)
+          check(library);
         return library;
       } catch (const Error &error) {
-        if (candidate != name)
+        if (isThere)
           problem = " (" + causeOf(error) + ")";
       }
+    }
   }
-  fail(
-      "{} was not found{}{}; install the CUDA {} toolkit or run 'pip install nvidia-cuda-{}{}', or "
-      "set $FUSEC_CUDA_PATH to the folder that holds it",
-      llvm::join(names, " or "), chosenRoots.empty() ? "" : " in $FUSEC_CUDA_PATH", problem, newest,
-      stem, newest == 12 ? "-cu12" : "");
+  fail("no {}{} was found{}{}; install the CUDA {} toolkit or run 'pip install -U "
+       "nvidia-cuda-{}{}', or "
+       "set $FUSEC_CUDA_PATH to the folder that holds it",
+       problem.empty() ? "" : "usable ", llvm::join(names, " or "),
+       chosenRoots.empty() ? "" : " in $FUSEC_CUDA_PATH", problem, newest, stem,
+       newest == 12 ? "-cu12" : "");
 }
 
 } // namespace fusec

@@ -8,6 +8,8 @@
 #include <llvm/ADT/StringExtras.h>
 
 #include <filesystem>
+#include <map>
+#include <mutex>
 #include <nvrtc.h>
 
 namespace fusec {
@@ -28,10 +30,8 @@ namespace {
 
 class Nvrtc {
 public:
-  static const Nvrtc &get() {
-    static const Nvrtc nvrtc;
-    return nvrtc;
-  }
+  /// The first one found that compiles for `arch`; with 0, for any.
+  static const Nvrtc &get(int arch);
 
   [[nodiscard]] std::vector<std::string> flags(const Target &target) const;
   [[nodiscard]] std::string compile(const std::string &source,
@@ -41,7 +41,7 @@ public:
   std::string identity; ///< Differs between patch releases too.
 
 private:
-  Nvrtc();
+  explicit Nvrtc(const SharedLibrary &library);
   void check(nvrtcResult result) const {
     if (result != NVRTC_SUCCESS)
       fail("NVRTC failed: {}", GetErrorString(result));
@@ -54,8 +54,21 @@ private:
 #undef FUSEC_DECLARE
 };
 
-Nvrtc::Nvrtc() {
-  SharedLibrary library = openCudaLibrary("nvrtc");
+const Nvrtc &Nvrtc::get(int arch) {
+  static std::mutex mutex;
+  static std::map<int, Nvrtc> chosen;
+  std::lock_guard lock(mutex);
+  if (!chosen.contains(arch))
+    openCudaLibrary("nvrtc", [&](const SharedLibrary &library) {
+      Nvrtc found(library);
+      if (arch != 0 && !llvm::is_contained(found.archs, arch))
+        fail("NVRTC {} cannot compile for sm_{}", found.description, arch);
+      chosen.emplace(arch, std::move(found));
+    });
+  return chosen.at(arch);
+}
+
+Nvrtc::Nvrtc(const SharedLibrary &library) {
 #define FUSEC_FIND(name) library.find(name, "nvrtc" #name);
   FUSEC_NVRTC_FUNCTIONS(FUSEC_FIND)
 #undef FUSEC_FIND
@@ -75,8 +88,6 @@ Nvrtc::Nvrtc() {
 }
 
 std::vector<std::string> Nvrtc::flags(const Target &target) const {
-  if (!llvm::is_contained(archs, target.arch))
-    fail("NVRTC {} cannot compile for sm_{}; install a newer one", description, target.arch);
   std::vector<std::string> flags = compilerFlags(target);
   flags.push_back(formatted("--gpu-architecture=sm_{}", target.arch));
   // Its own cache would start the driver and hide the cost of a cold compilation.
@@ -113,10 +124,11 @@ std::string Nvrtc::compile(const std::string &source, const std::vector<std::str
 
 } // namespace
 
-std::string describeNvrtc() { return Nvrtc::get().description; }
+std::string describeNvrtc() { return describeNvrtcFor(0); }
+std::string describeNvrtcFor(int arch) { return Nvrtc::get(arch).description; }
 
 Cubins compileCuda(const std::string &source, const Target &target) {
-  const Nvrtc &nvrtc = Nvrtc::get();
+  const Nvrtc &nvrtc = Nvrtc::get(target.arch);
   std::vector<std::string> flags = nvrtc.flags(target), shards = shardSource(source);
   std::vector<std::string> images(shards.size());
   std::atomic<bool> cached = true;

@@ -14,6 +14,7 @@ namespace fusec {
 #ifndef FUSEC_HAS_CUDA
 std::string describeDriver() { failWithout("cuda.h and nvrtc.h"); }
 std::string describeNvrtc() { failWithout("cuda.h and nvrtc.h"); }
+std::string describeNvrtcFor(int) { failWithout("cuda.h and nvrtc.h"); }
 Cubins compileCuda(const std::string &, const Target &) { failWithout("cuda.h and nvrtc.h"); }
 Persistence persistenceOf(const Executable &) { return {}; }
 std::unique_ptr<Device> openCudaDevice(int) { failWithout("cuda.h and nvrtc.h"); }
