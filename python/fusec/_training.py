@@ -169,6 +169,12 @@ def convert_module(module: Any, data: Any, mean: float, std: float) -> Conversio
     return convert(module, (1, *shape) if len(shape) == 2 else shape, mean=mean, std=std)
 
 
+def is_false(answer: Any) -> bool:
+    """Also takes the False that comparing NumPy's or PyTorch's numbers gives. None is not one."""
+    holds_one = hasattr(answer, "item") and math.prod(getattr(answer, "shape", ())) == 1
+    return (answer.item() if holds_one else answer) is False
+
+
 def run_epochs(
     trainer: _core.Trainer, evaluates: bool, on_epoch: Callable[[Epoch], object] | None
 ) -> list[Epoch]:
@@ -177,7 +183,7 @@ def run_epochs(
         done = trainer.train_epoch()
         test = trainer.evaluate() if evaluates else (None, None)
         epochs.append(Epoch(done.epoch, done.steps, done.loss, done.seconds, *test))
-        if on_epoch and on_epoch(epochs[-1]) is False:
+        if on_epoch and is_false(on_epoch(epochs[-1])):
             break
     return epochs
 

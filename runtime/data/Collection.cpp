@@ -317,8 +317,16 @@ std::vector<std::string> findClassNames(const std::vector<Source> &texts) {
 
 Collection collect(const std::string &path, const DataRequest &request, Purpose purpose) {
   std::error_code error;
-  Inventory inventory = takeInventory(
-      fs::is_directory(path, error) ? listFolder(path) : withCompanions(path, purpose), request);
+  std::vector<Source> sources =
+      fs::is_directory(path, error) ? listFolder(path) : withCompanions(path, purpose);
+  std::vector<std::string> files;
+  for (const Source &source : sources)
+    if (source.format != Format::Unknown && source.format != Format::Text)
+      files.push_back(source.path);
+  Inventory inventory = takeInventory(std::move(sources), request);
+  for (const Part &part : inventory.parts)
+    if (part.content)
+      files.push_back(part.source.path);
   bool hasArrays = std::ranges::any_of(inventory.parts,
                                        [](const Part &part) { return part.content.has_value(); });
   bool hasImageArrays = std::ranges::any_of(inventory.parts, &Part::hasImages);
@@ -326,14 +334,18 @@ Collection collect(const std::string &path, const DataRequest &request, Purpose 
   bool expectsArrays = hasArrays || std::ranges::any_of(inventory.parts, [](const Part &part) {
                          return part.name.has("ubyte");
                        });
-  if (!hasImageArrays && inventory.images.size() > expectsArrays)
-    return collectImageFolders(std::move(inventory.images), request, purpose);
+  if (!hasImageArrays && inventory.images.size() > expectsArrays) {
+    Collection images = collectImageFolders(std::move(inventory.images), request, purpose);
+    images.files = std::move(files);
+    return images;
+  }
   Collection collection = describeSet(chooseSet(path, inventory.parts, request), request);
   if (collection.splits.empty())
     fail("{}: found no IDX, CSV, .npy, .npz, CIFAR, PNG or JPEG files here", path);
   if (inventory.images.size() > 1)
     collection.notes.push_back(formatted("left out {} image files, such as {}",
                                          inventory.images.size(), inventory.images.front().path));
+  collection.files = std::move(files);
   collection.classNames = findClassNames(inventory.texts);
   return collection;
 }

@@ -18,7 +18,7 @@ struct SplitFiles {
 struct Collection {
   std::map<Split, SplitFiles> splits;
   std::vector<std::string> classNames; ///< From a list that comes with the set.
-  std::vector<std::string> notes;
+  std::vector<std::string> notes, files;
 };
 
 enum class Purpose { Training, Prediction };

@@ -210,7 +210,7 @@ const SplitFiles *chooseTestSplit(const Collection &collection, const SplitFiles
 Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
   std::string path = locateDataset(pathOrName);
   Collection collection = collect(path, request, Purpose::Training);
-  Dataset data{.notes = collection.notes};
+  Dataset data{.notes = collection.notes, .files = collection.files};
   const SplitFiles &train = chooseTrainingSplit(collection, path);
   const SplitFiles *test = chooseTestSplit(collection, train, data.notes);
 
@@ -254,6 +254,7 @@ Samples loadSamples(const std::string &pathOrName, const DataRequest &request) {
   const SplitFiles *files =
       firstOf(collection, {Split::Test, Split::Validation, Split::None, Split::Train});
   Samples samples = readSplit(*files);
+  samples.files = collection.files;
   llvm::append_range(samples.notes, collection.notes);
   if (collection.splits.size() > 1)
     samples.notes.push_back("classifying " + files->imagesPath);

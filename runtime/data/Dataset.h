@@ -13,6 +13,18 @@ struct ImageShape {
   bool operator==(const ImageShape &) const = default;
 };
 
+/// The order of a sample's values in a file whose shape does not tell it.
+enum class PixelLayout { Unstated, ChannelsFirst, ChannelsLast };
+
+/// What a user may state about a data set. What is left empty is decided once for the whole set.
+struct DataOptions {
+  double scale = 0; ///< The stored value that the model sees as 1.
+  PixelLayout layout = PixelLayout::Unstated;
+  std::string labelColumn;           ///< Its name, its number from 1, "first" or "last".
+  std::string trainSplit, testSplit; ///< The word that marks each in the names of files or folders.
+  bool resize = false;               ///< Fits image files of another size, or in colour.
+};
+
 struct Samples {
   ImageShape shape;
   int64_t count = 0;
@@ -22,6 +34,7 @@ struct Samples {
   std::vector<std::string> names; ///< Of the image files, if that is where they came from.
   std::vector<std::string> notes; ///< From loadSamples(), for the user: that images were resized.
   std::vector<std::string> classNames; ///< From loadSamples(), as in Dataset.
+  std::vector<std::string> files;      ///< From loadSamples(), as in Dataset.
 };
 
 struct Dataset {
@@ -29,6 +42,8 @@ struct Dataset {
   std::string description;             ///< What was read, from where.
   std::vector<std::string> notes;      ///< What the user should know, such as a hold-out.
   std::vector<std::string> classNames; ///< Empty when the classes are only numbered.
+  std::vector<std::string> files;      ///< Those on the disk that the set consists of.
+  DataOptions options;                 ///< As stated, with what was decided.
 };
 
 /// What the model takes. It settles ambiguous layouts, and the data is checked against it.
@@ -37,6 +52,8 @@ struct DataRequest {
   int64_t classes = 0;
   uint64_t seed = 0;                   ///< For the hold-out of a set without a test split.
   std::vector<std::string> classNames; ///< Those that the model was trained with, if known.
+  DataOptions options;
+  DataOptions trainedOptions; ///< Settles what `options` and the files leave open.
 };
 
 /// Reads a folder, a file or a named set, and finds the format from the content.

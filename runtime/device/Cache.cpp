@@ -86,6 +86,12 @@ struct Workspace : TemporaryFolder {
   explicit Workspace(const std::string &parent) : TemporaryFolder(parent) { flock(lock, LOCK_SH); }
   ~Workspace() { close(lock); }
 
+  [[nodiscard]] std::string write(const std::string &name, const std::string &content) const {
+    if (access((*this / name).c_str(), F_OK) != 0)
+      writeFile(*this / name, content);
+    return *this / name;
+  }
+
   /// What a killed process left behind.
   static void removeIfAbandoned(const Item &item) {
     std::string name = item.path.filename();
@@ -115,7 +121,7 @@ struct Cache::State {
   std::mutex mutex; ///< Guards what follows.
   std::string problem;
   std::map<std::string, std::string> unsaved;
-  std::optional<Workspace> workspace;
+  std::optional<Workspace> workspace, elsewhere;
 
   [[nodiscard]] std::string pathOf(const std::string &name) const {
     return folder + "/" + name + entrySuffix;
@@ -133,15 +139,16 @@ struct Cache::State {
       std::fprintf(stderr, "note: compiled code is not being cached: %s\n", problem.c_str());
   }
 
-  const Workspace &ownFolder() {
+  /// Writes a file that only this process uses: in the cache's folder, if that has room.
+  std::string writeOwnFile(const std::string &name, const std::string &content) {
     std::lock_guard lock(mutex);
     try {
-      if (!workspace && problem.empty() && allowsExecution(folder))
-        workspace.emplace(folder);
+      if (problem.empty() && allowsExecution(folder))
+        return (workspace ? *workspace : workspace.emplace(folder)).write(name, content);
     } catch (const Error &error) {
       giveUp(error);
     }
-    return workspace ? *workspace : workspace.emplace("");
+    return (elsewhere ? *elsewhere : elsewhere.emplace("")).write(name, content);
   }
 
   void trim() const {
@@ -231,15 +238,11 @@ std::string Cache::bytes(const Key &key, const std::function<std::string()> &bui
 }
 
 std::string Cache::file(const Key &key, const std::function<void(const std::string &)> &build) {
-  const Workspace &workspace = state->ownFolder();
-  std::string path = workspace / nameOf(key);
-  if (access(path.c_str(), F_OK) != 0)
-    writeFile(path, bytes(key, [&] {
-                TemporaryFolder scratch(workspace.path());
-                build(scratch / "output");
-                return readFile(scratch / "output");
-              }));
-  return path;
+  return state->writeOwnFile(nameOf(key), bytes(key, [&] {
+                               TemporaryFolder scratch;
+                               build(scratch / "output");
+                               return readFile(scratch / "output");
+                             }));
 }
 
 const std::string &Cache::folder() const { return state->folder; }

@@ -68,9 +68,8 @@ static std::string describeRecipe(const RunSchedule &schedule) {
 }
 
 SavedTensors Trainer::checkpoint() {
-  SavedTensors saved = readTensors(*training, Contents::Everything);
-  saved.metadata = identity();
-  saveClassNames(saved, data.classNames);
+  SavedTensors saved = readForSaving(Contents::Everything);
+  saved.metadata.insert(identity().begin(), identity().end());
   saved.metadata.insert({{"fusec_checkpoint", formatted("{}", checkpointVersion)},
                          {"step", formatted("{}", doneSteps)},
                          {"epoch_loss", formatted("{}", epochLoss)},

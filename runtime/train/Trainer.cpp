@@ -1,7 +1,9 @@
 #include "runtime/train/Trainer.h"
 
 #include "runtime/device/Timing.h"
+#include "runtime/train/Provenance.h"
 
+#include <algorithm>
 #include <cmath>
 #include <future>
 
@@ -33,7 +35,7 @@ Trainer::Trainer(Device &device, const Graph &model, const Dataset &data, TrainO
                                             options.subset.empty() ? data.train.count
                                                                    : std::ssize(options.subset),
                                             0, options.seed, options.shuffle},
-      modelText(describeComputation(model)) {
+      modelText(describeComputation(model)), networkText(describeNetwork(model)) {
   if (!supports(device.target, options.precision))
     fail("{} computes only in f32", device.name);
   checkSamples(data.train, request, "training");
@@ -174,16 +176,26 @@ Evaluation Trainer::evaluate() {
   return result;
 }
 
-SavedTensors Trainer::weights() const {
-  SavedTensors saved = readTensors(*training, Contents::Weights);
+SavedTensors Trainer::readForSaving(Contents contents) const {
+  SavedTensors saved = readTensors(*training, contents);
+  // The losses do not show what the last step did, nor what an activation hides.
+  for (const auto &[name, tensor] : saved.tensors)
+    if (!std::ranges::all_of(tensor.values, [](float value) { return std::isfinite(value); }))
+      failDiverged(formatted("'{}' is not finite after step {}", name, doneSteps));
   saveClassNames(saved, data.classNames);
+  saveNetwork(saved, networkText, options.modelOptions);
+  saveDataOptions(saved, data.options);
   return saved;
 }
+
+SavedTensors Trainer::weights() const { return readForSaving(Contents::Weights); }
 
 std::vector<std::string> Trainer::load(const SavedTensors &saved, const std::string &path) {
   std::vector<std::string> notes;
   for (const std::string &name : writeTensors(*training, Contents::Weights, saved, path))
     notes.push_back(formatted("{} holds '{}', which this model does not have", path, name));
+  if (std::optional<std::string> difference = compareNetworks(networkText, saved, path))
+    notes.push_back(*difference);
   return notes;
 }
 

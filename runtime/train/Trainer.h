@@ -28,6 +28,8 @@ struct TrainOptions {
   std::vector<int> subset; ///< The training samples to learn from. Empty: all.
   /// Stands in for compileStep(), for runs that share their code.
   std::function<CompiledStep(const Graph &, StepKind, const PlanOptions &)> compile;
+  /// Saved with the weights: the options that made the model out of its file, such as --mode.
+  std::string modelOptions;
 };
 
 /// A loss that is not finite.
@@ -69,6 +71,7 @@ public:
   [[nodiscard]] int64_t stepsInRun() const { return lastStep; }
   [[nodiscard]] int stepsPerEpoch() const { return schedule.stepsPerEpoch(); }
 
+  /// These and checkpoint() throw an Error if a value is not finite.
   [[nodiscard]] SavedTensors weights() const;
   /// Returns notes for the user. `path` is for messages.
   std::vector<std::string> load(const SavedTensors &saved, const std::string &path);
@@ -92,6 +95,7 @@ private:
   void compile(const Graph &model);
   void placeData();
   static std::string describeComputation(const Graph &model);
+  [[nodiscard]] SavedTensors readForSaving(Contents contents) const;
   const DataPass &passOf(int64_t epoch);
   void addLosses(int first, int count);
   double rehearse();
@@ -110,7 +114,7 @@ private:
   std::unique_ptr<LoadedStep> training, evaluation;
   std::unique_ptr<Feeder> trainFeeder, testFeeder;
   double compileTime = 0;
-  std::string modelText;
+  std::string modelText, networkText;
   std::map<std::string, std::string> identityParts;
 
   int64_t doneSteps = 0;

@@ -78,8 +78,9 @@ def test_saved_weights(data, trained, tmp_path):
         fusec.predict(REFERENCE, trained.weights | {"extra": [1.0]}, images, **SETTINGS)
 
 
-def test_stopping_early_without_test_samples(data):
-    result = fusec.train(REFERENCE, data[0], on_epoch=lambda epoch: epoch.epoch < 2, **SETTINGS)
+@pytest.mark.parametrize("last", [2, np.float64(2)])
+def test_stopping_early_without_test_samples(data, last):
+    result = fusec.train(REFERENCE, data[0], on_epoch=lambda epoch: epoch.epoch < last, **SETTINGS)
     assert len(result.epochs) == 2 and result.test_accuracy is None
 
 

@@ -174,6 +174,16 @@ TEST(Cache, FilesOutliveEvictionUnderContention) {
                             std::jthread(work, 3)};
 }
 
+TEST(Cache, GoesOnWhenItsFolderStopsTakingFiles) {
+  Folder folder;
+  Cache cache(folder / "cache", 1000);
+  auto build = [](const std::string &output) { writeFile(output, "built"); };
+  cache.file({"first"}, build);
+  fs::remove_all(folder / "cache");
+  EXPECT_EQ(readFile(cache.file({"second"}, build)), "built");
+  EXPECT_THAT(cache.problem(), HasSubstr("set FUSEC_CACHE"));
+}
+
 TEST(Cache, WorksWithoutItsFolder) {
   Folder folder(Files{{"file", ""}});
   Cache cache(folder / "file/cache", 1000);

@@ -3,6 +3,7 @@
 #include "runtime/device/Timing.h"
 #include "runtime/files/Files.h"
 #include "runtime/verify/Verify.h"
+#include "tools/fusec/Outputs.h"
 #include "tools/fusec/Terminal.h"
 #include "tools/fusec/bench/Measure.h"
 #include "tools/fusec/bench/Render.h"
@@ -78,6 +79,8 @@ struct BenchFlags {
   Option<std::string> from{"from", "file", "Measure nothing: report a study that --json saved"};
   Option<std::string> saveData{"save-data", "folder",
                                "Measure nothing: write the data set as .npy files, for the peers"};
+
+  [[nodiscard]] Outputs outputs() const { return Outputs({&json, &csv, &html, &svg}); }
 };
 
 void checkUsage(const BenchFlags &flags) {
@@ -93,15 +96,7 @@ void checkUsage(const BenchFlags &flags) {
           formatted("--from measures nothing, so it cannot go with --{}", option->ArgStr.str()));
   if (*flags.synthetic && flags.data.given())
     throw UsageError("--synthetic cannot go with --data");
-
-  std::error_code ignored;
-  auto resolved = [&](const std::string &path) {
-    return std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
-  };
-  std::set taken{resolved(flags.from.given() ? *flags.from : flags.path)};
-  for (const Option<std::string> *output : {&flags.json, &flags.csv, &flags.html, &flags.svg})
-    if (!outputPath(*output).empty() && !taken.insert(resolved(**output)).second)
-      throw UsageError(formatted("--{} would overwrite {}", output->ArgStr.str(), **output));
+  flags.outputs().spare("the input", {*flags.from, flags.path});
 }
 
 /// Makes the model's networks, and lists the runs that the flags ask for.
@@ -237,6 +232,7 @@ Dataset loadData(const BenchFlags &flags, const Graph &model) {
     throw UsageError("the model names no data set; give --data PATH, --data NAME or --synthetic");
   try {
     Dataset data = loadDataset(name, request);
+    flags.outputs().spare("the data", data.files);
     llvm::for_each(data.notes, printNote);
     return data;
   } catch (Error &error) {

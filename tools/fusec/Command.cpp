@@ -4,6 +4,7 @@
 #include "tools/fusec/Terminal.h"
 
 #include <llvm/Support/FileSystem.h>
+#include <llvm/Support/Process.h>
 #include <llvm/Support/raw_ostream.h>
 
 #include <cstdio>
@@ -76,6 +77,8 @@ void Invocation::parse() const {
 }
 
 int runCommandLine(int argc, const char *const *argv, const std::vector<DeviceKind> &extraDevices) {
+  // Or else a file could take the place of a closed standard output, and be printed into.
+  llvm::sys::Process::FixupStandardFileDescriptors();
   Invocation invocation{"fusec",
                         overview(),
                         {argv + 1, argv + argc},

@@ -4,8 +4,10 @@
 #include "codegen/export/Export.h"
 #include "runtime/files/Files.h"
 #include "runtime/train/Compile.h"
+#include "runtime/train/Provenance.h"
 #include "runtime/train/Weights.h"
 #include "tools/fusec/Options.h"
+#include "tools/fusec/Outputs.h"
 #include "tools/fusec/Terminal.h"
 
 #include <llvm/Support/FileSystem.h>
@@ -100,8 +102,10 @@ SavedTensors weightsFor(const Graph &model, const SavedTensors &saved, const std
   for (const Buffer &buffer : module.buffers)
     weights.tensors[buffer.name] = saved.tensors.at(buffer.name);
   for (const auto &[key, value] : saved.metadata)
-    if (key.starts_with("class."))
+    if (key.starts_with("class.") || key.starts_with("data.") || key.starts_with("network"))
       weights.metadata[key] = value;
+  if (auto difference = compareNetworks(describeNetwork(model), saved, path))
+    printDiagnostic("warning: " + *difference);
   return weights;
 }
 
@@ -118,10 +122,10 @@ int exportCommand(const Invocation &invocation) {
     throw UsageError("--arch and --precision only go with --to cuda");
   if (fs::equivalent(*flags.output, flags.path) || fs::equivalent(*flags.output, *flags.load))
     throw UsageError(formatted("-o would overwrite the input {}", *flags.output));
-  if (format != Format::Cuda)
-    outputPath(flags.output);
 
   LoadedModel model = flags.model.load(flags.path);
+  if (format != Format::Cuda)
+    Outputs({&flags.output}).spare(model);
   SavedTensors weights;
   if (flags.load.given()) {
     weights = weightsFor(model.graph, readSafetensors(*flags.load), *flags.load);

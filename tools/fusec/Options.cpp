@@ -1,5 +1,6 @@
 #include "tools/fusec/Options.h"
 
+#include "ir/language/Library.h"
 #include "runtime/files/Files.h"
 #include "runtime/train/Trainer.h"
 #include "runtime/verify/Verify.h"
@@ -113,6 +114,21 @@ LoadedModel ModelFlags::load(const std::string &path) const {
   model.rules = applyRules(model.graph, ruleSet);
   for (const RuleReport::Miss &miss : model.rules.missed)
     printDiagnostic(miss.warning);
+
+  model.files = {path};
+  llvm::append_range(model.files, rules);
+  for (const auto &entry : ruleSet.library->definitions)
+    if (const auto &file = entry.second->location.file;
+        file && !llvm::is_contained(model.files, file->path))
+      model.files.push_back(file->path);
+  std::vector<std::string> words;
+  if (number)
+    words.push_back("--mode " + *mode);
+  for (const std::string &file : rules)
+    words.push_back("--rules " + file);
+  for (const std::string &assignment : constants)
+    words.push_back("--set " + assignment);
+  model.options = llvm::join(words, " ");
   return model;
 }
 

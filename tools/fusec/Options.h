@@ -39,6 +39,8 @@ struct LoadedModel {
   Graph graph;
   RuleReport rules;
   FuseLevel fuse = FuseLevel::All;
+  std::vector<std::string> files; ///< That it was read from.
+  std::string options;            ///< Those that changed it: "--mode 1 --set channels=32".
 };
 
 const char *nameOf(FuseLevel level);

@@ -2,7 +2,9 @@
 #include "runtime/files/Files.h"
 #include "runtime/train/Compile.h"
 #include "runtime/train/Evaluation.h"
+#include "runtime/train/Provenance.h"
 #include "runtime/train/Weights.h"
+#include "tools/fusec/Outputs.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
 
@@ -55,14 +57,6 @@ void Results::add(const std::string &input, const Samples &samples, const Scores
     }
     predictions.push_back(std::move(prediction));
   }
-}
-
-std::string csvField(const std::string &text) {
-  if (text.find_first_of(",\"\r\n") == std::string::npos)
-    return text;
-  llvm::SmallVector<llvm::StringRef> pieces;
-  llvm::StringRef(text).split(pieces, '"');
-  return "\"" + llvm::join(pieces, "\"\"") + "\"";
 }
 
 std::vector<std::vector<std::string>> predictionRows(const Results &results) {
@@ -122,7 +116,7 @@ json::Object resultsJson(const Results &results) {
   return report;
 }
 
-Results predict(const OpenedDevice &opened, const LoadedModel &model,
+Results predict(const OpenedDevice &opened, const LoadedModel &model, const Outputs &outputs,
                 const std::string &weightsPath, const std::vector<std::string> &inputs) {
   SavedTensors weights = readSafetensors(weightsPath);
   DataRequest request = dataRequest(model.graph);
@@ -133,6 +127,7 @@ Results predict(const OpenedDevice &opened, const LoadedModel &model,
   int64_t steps = 1;
   for (const std::string &input : inputs) {
     loaded.push_back(loadSamples(input, request));
+    outputs.spare("the data", loaded.back().files);
     for (const std::string &note : loaded.back().notes)
       printNote(note);
     steps = std::max(steps, (loaded.back().count + batch - 1) / batch);
@@ -146,6 +141,8 @@ Results predict(const OpenedDevice &opened, const LoadedModel &model,
   for (const std::string &name : writeTensors(step, Contents::Weights, weights, weightsPath))
     if (!weights.metadata.contains("fusec_checkpoint"))
       printNote(formatted("{} holds '{}', which this model does not use", weightsPath, name));
+  if (auto difference = compareNetworks(describeNetwork(model.graph), weights, weightsPath))
+    printDiagnostic("warning: " + *difference);
 
   Results results{savedClassNames(weights, request.classes)};
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -177,15 +174,18 @@ int predictCommand(const Invocation &invocation) {
   deviceFlags.validate(invocation);
   LoadedModel model = modelFlags.load(path);
   bool csvToStdout = *csv == "-";
-  std::string csvPath = csvToStdout ? "" : outputPath(csv), jsonPath = outputPath(json);
+  Outputs outputs = csvToStdout ? Outputs({&json}) : Outputs({&csv, &json});
+  outputs.spare(model);
+  outputs.spare("the weights", *load);
+  std::string csvPath = csvToStdout ? "" : *csv;
 
   OpenedDevice device = deviceFlags.open(invocation);
   printDiagnostic("device: " + device.description());
-  Results results = predict(device, model, *load, inputs);
+  Results results = predict(device, model, outputs, *load, inputs);
   if (!csvPath.empty())
     writeFile(csvPath, csvText(results));
-  if (!jsonPath.empty())
-    writeJson(jsonPath, resultsJson(results));
+  if (json.given())
+    writeJson(*json, resultsJson(results));
   if (csvToStdout)
     printText(csvText(results));
   else if (csvPath.empty())

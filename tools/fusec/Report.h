@@ -11,6 +11,9 @@ namespace fusec {
 /// Adds "format_version" and "fusec_version".
 void writeJson(const std::string &path, llvm::json::Object report);
 
+/// Text as a field of a CSV file. What a spreadsheet would run as a formula gets a ' before it.
+std::string csvField(const std::string &text);
+
 /// The time, share of the step, bytes and bandwidth of each kernel.
 void printKernelTimes(const Module &module, const KernelTimes &times);
 llvm::json::Array kernelsJson(const Module &module, const KernelTimes &times,

@@ -2,6 +2,7 @@
 #include "runtime/device/Timing.h"
 #include "runtime/train/Random.h"
 #include "runtime/train/Weights.h"
+#include "tools/fusec/Outputs.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
 
@@ -99,7 +100,8 @@ int timeCommand(const Invocation &invocation) {
   DeviceFlags deviceFlags;
   invocation.parse();
   Shape shape = parseShape(*shapeText);
-  std::string jsonPath = outputPath(json);
+  Outputs({&json}).spare("the source", *source);
+  const std::string &jsonPath = *json;
 
   // A bare name stands for a call on x.
   std::string call =

@@ -3,6 +3,7 @@
 #include "runtime/device/cuda/Cuda.h"
 #include "runtime/train/Trainer.h"
 #include "tools/fusec/Inspect.h"
+#include "tools/fusec/Outputs.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
 #include "tools/fusec/Tune.h"
@@ -46,7 +47,7 @@ struct TrainFlags {
 
 volatile std::sig_atomic_t caughtSignal = 0;
 
-/// The first SIGINT or SIGTERM asks the run to stop, and a second one of that kind ends the
+/// The first SIGINT, SIGTERM or SIGHUP asks the run to stop, and a second one of that kind ends the
 /// process.
 void catchStopSignals() {
   struct sigaction action = {};
@@ -54,27 +55,17 @@ void catchStopSignals() {
   action.sa_flags = SA_RESTART | SA_RESETHAND;
   sigaction(SIGINT, &action, nullptr);
   sigaction(SIGTERM, &action, nullptr);
-}
-
-void checkDistinct(const Option<std::string> &one, const std::string &other, const char *what) {
-  std::error_code ignored;
-  auto resolved = [&](const std::string &path) {
-    return std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
-  };
-  if (one.given() && !other.empty() && resolved(*one) == resolved(other))
-    throw UsageError(formatted("--{} would overwrite {} {}", one.ArgStr.str(), what, other));
+  if (struct sigaction now = {}; sigaction(SIGHUP, nullptr, &now) == 0 && now.sa_handler != SIG_IGN)
+    sigaction(SIGHUP, &action, nullptr); // Unless it runs under nohup.
 }
 
 /// Everything that can be found wrong before any work is done.
-void checkOutputs(const TrainFlags &flags) {
-  for (const Option<std::string> *output : {&flags.save, &flags.checkpoint, &flags.json})
-    checkDistinct(*output, flags.path, "the model");
-  checkDistinct(flags.save, *flags.checkpoint, "the checkpoint");
-  checkDistinct(flags.json, *flags.checkpoint, "the checkpoint");
-  checkDistinct(flags.json, *flags.save, "the weights");
-  checkDistinct(flags.json, *flags.load, "the weights");
-  for (const Option<std::string> *output : {&flags.save, &flags.checkpoint, &flags.json})
-    outputPath(*output);
+Outputs checkOutputs(const TrainFlags &flags, const LoadedModel &model) {
+  Outputs outputs({&flags.checkpoint, &flags.save, &flags.json});
+  outputs.spare(model);
+  outputs.spare("the source", *flags.source);
+  Outputs({&flags.json}).spare("the weights", *flags.load);
+  return outputs;
 }
 
 LoadedModel loadModel(const TrainFlags &flags) {
@@ -197,9 +188,10 @@ void Run::train() {
 }
 
 void Run::save() {
-  writeCheckpoint();
+  SavedTensors weights = trainer.weights(); // Fails a run that diverged, saved or not.
   if (flags.save.given())
-    writeSafetensors(*flags.save, trainer.weights());
+    writeSafetensors(*flags.save, weights);
+  writeCheckpoint();
 }
 
 void Run::report(double compileSeconds, const ChosenTuning &tuning) {
@@ -244,13 +236,14 @@ void Run::report(double compileSeconds, const ChosenTuning &tuning) {
     writeJson(*flags.json, std::move(result));
 }
 
-int train(const TrainFlags &flags, const LoadedModel &model, const OpenedDevice &device,
-          TrainOptions options, double parseSeconds) {
+int train(const TrainFlags &flags, const Outputs &outputs, const LoadedModel &model,
+          const OpenedDevice &device, TrainOptions options, double parseSeconds) {
   printLine("device    {}", device.description());
   std::optional<SavedTensors> start;
   if (flags.load.given())
     start = readSafetensors(*flags.load);
   Dataset data = loadData(flags, model.graph);
+  outputs.spare("the data", data.files);
   const Recipe &recipe = model.graph.recipe;
   if (options.steps && flags.epochs.given())
     options.steps = std::min(*options.steps,
@@ -311,7 +304,7 @@ int trainCommand(const Invocation &invocation) {
   Stopwatch watch;
   LoadedModel model = loadModel(flags);
   double parseSeconds = watch.seconds();
-  checkOutputs(flags);
+  Outputs outputs = checkOutputs(flags, model);
   if (flags.inspect.any()) {
     flags.inspect.run(
         invocation, flags.device, model,
@@ -331,7 +324,8 @@ int trainCommand(const Invocation &invocation) {
   }
   options.fuse = model.fuse;
   options.precision = device.precision;
-  return train(flags, model, device, std::move(options), parseSeconds);
+  options.modelOptions = model.options;
+  return train(flags, outputs, model, device, std::move(options), parseSeconds);
 }
 
 } // namespace fusec
