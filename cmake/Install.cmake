@@ -11,7 +11,7 @@ file(GLOB_RECURSE rules CONFIGURE_DEPENDS passes/*.rules)
 install(TARGETS fusec fusec-opt COMPONENT tools)
 install(DIRECTORY models DESTINATION ${shared} COMPONENT tools)
 install(FILES ${rules} DESTINATION ${shared}/rules COMPONENT tools)
-install(FILES ir/library/builtins.cnn DESTINATION ${shared} COMPONENT tools)
+install(DIRECTORY ir/library/ DESTINATION ${shared} COMPONENT tools)
 install(DIRECTORY docs TYPE DOC COMPONENT tools)
 install(FILES README.md TYPE DOC COMPONENT tools OPTIONAL)
 

@@ -123,6 +123,8 @@ public:
   void define(Definition definition) {
     const std::string &name = definition.name;
     const Definition *earlier = library.find(name);
+    if (earlier && earlier->builtIn && !isReservedName(name))
+      earlier = nullptr;
     if ((earlier && earlier->builtIn) || llvm::is_contained(operatorKinds(), name) ||
         (!definition.primitive && isOperatorSymbol(name)))
       failAt(definition.location, "'{}' is built in; choose another name", name);
@@ -270,15 +272,17 @@ Library readBuiltIns() {
                             {"<=", Op::LessEqual}})
     reader.define({.name = symbol, .arguments = {{"a"}, {"b"}}, .primitive = op});
   reader.define({.name = "neg-", .arguments = {{"x"}}, .primitive = Op::Neg});
-  std::string path = "ir/library/builtins.cnn";
-  reader.read(makeSource(path, std::string(embeddedFile(path))), [&](Parser &parser) {
+  auto readPrimitive = [&](Parser &parser) {
     parser.expect("primitive");
     Definition definition = parseSignature(parser);
     definition.primitive = findOp(definition.name)->op;
     definition.hasParameters =
         definition.primitive == Op::Conv2d || definition.primitive == Op::Linear;
     reader.define(std::move(definition));
-  });
+  };
+  for (const auto &[path, text] : embeddedFiles())
+    if (path.starts_with("ir/library/"))
+      reader.read(makeSource(std::string(path), std::string(text)), readPrimitive);
   Library library = reader.finish();
   for (auto &[name, definition] : library.definitions) {
     auto marked = std::make_shared<Definition>(*definition);

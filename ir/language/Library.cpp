@@ -22,6 +22,16 @@ const std::vector<std::string> &operatorKinds() {
   return kinds;
 }
 
+bool isReservedName(std::string_view name) {
+  static constexpr std::string_view reserved[] = {
+      "abs",        "avgpool2d",  "batchnorm", "conv2d",  "count",   "dropout",   "erf",
+      "evonorm_b0", "evonorm_s0", "exp",       "flatten", "gelu",    "groupnorm", "if_training",
+      "input",      "layernorm",  "linear",    "log",     "max",     "maxpool2d", "mean",
+      "min",        "pow",        "relu",      "rsqrt",   "sigmoid", "softmax",   "softplus",
+      "sqrt",       "sum",        "swish",     "tanh",    "var",     "where"};
+  return llvm::is_contained(reserved, name);
+}
+
 Definition parseSignature(Parser &parser) {
   Definition definition;
   definition.location = parser.location();

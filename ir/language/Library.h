@@ -37,6 +37,10 @@ struct Definition {
 /// "activation", "normalization" and so on.
 const std::vector<std::string> &operatorKinds();
 
+/// Whether no file may define this name. A file's definition hides any other built-in one, so the
+/// library can grow without breaking a model.
+bool isReservedName(std::string_view name);
+
 /// Reads `name(arguments): kinds`.
 Definition parseSignature(Parser &parser);
 std::string printDefinition(const Definition &definition);
