@@ -19,7 +19,8 @@ constexpr llvm::StringLiteral reserved =
     "volatile wchar_t while xor xor_eq errno linux unix stdin stdout stderr math_errhandling "
     "grid steps arrivals begin_phase end_phase close_mailboxes keep_on_chip "
     "fusec feed slot step block thread shared arguments shared_memory thread_index block_index "
-    "load_if load_shared_if fast_exp logf sqrtf rsqrtf fabsf erff tanhf powf max_nan min_nan "
+    "load_if load_shared_if fast_exp logf sqrtf rsqrtf fabsf erff tanhf sinf cosf floorf rintf "
+    "powf max_nan min_nan "
     "infinity model_bytes model_index enter_model";
 
 void collectVariables(const std::vector<Statement> &statements, std::set<std::string> &names) {

@@ -133,9 +133,10 @@ FUSEC_INLINE simd::Floats fabsf(simd::Floats x) { return (simd::Floats)((simd::I
 FUSEC_INLINE simd::Floats sqrtf(simd::Floats x) { return simd::root(x); }
 FUSEC_INLINE simd::Floats rsqrtf(simd::Floats x) { return 1.0f / simd::root(x); }
 
-FUSEC_INLINE simd::Floats erff(simd::Floats x) {
-  return simd::each<simd::Floats>(simd::every(true), 0, [=](int i) { return __builtin_erff(x[i]); });
-}
+#define FUSEC_EACH_LANE(name) \
+  FUSEC_INLINE float name(float x) { return __builtin_##name(x); } \
+  FUSEC_INLINE simd::Floats name(simd::Floats x) { return simd::each<simd::Floats>(simd::every(true), 0, [=](int i) { return name(x[i]); }); }
+FUSEC_EACH_LANE(erff) FUSEC_EACH_LANE(sinf) FUSEC_EACH_LANE(cosf) FUSEC_EACH_LANE(floorf) FUSEC_EACH_LANE(rintf)
 
 FUSEC_INLINE simd::Floats powf(simd::Floats x, simd::Floats y) {
   return simd::each<simd::Floats>(simd::every(true), 0, [=](int i) { return __builtin_powf(x[i], y[i]); });
@@ -175,5 +176,4 @@ FUSEC_INLINE simd::Floats softplus(simd::Floats x) {
 #define FUSEC_SCALAR(name) FUSEC_INLINE float name(float x) { return name(simd::splat(x))[0]; }
 FUSEC_SCALAR(fabsf) FUSEC_SCALAR(sqrtf) FUSEC_SCALAR(rsqrtf) FUSEC_SCALAR(fast_exp) FUSEC_SCALAR(logf)
 FUSEC_SCALAR(sigmoid) FUSEC_SCALAR(tanhf) FUSEC_SCALAR(softplus)
-FUSEC_INLINE float erff(float x) { return __builtin_erff(x); }
 FUSEC_INLINE float powf(float x, float y) { return __builtin_powf(x, y); }

@@ -41,6 +41,11 @@ enum class Op {
   Tanh,
   Sigmoid,
   Softplus,
+  Sin,
+  Cos,
+  Floor,
+  Round,
+  Detach,     ///< Its input, with no gradient.
   IfTraining, ///< The first input in training, the second in evaluation.
 
   /// {over: "nhw", groups}. With groups > 0, `over` holds c and each group of channels is reduced
@@ -78,7 +83,12 @@ enum class Op {
   AvgPoolGradient,
 };
 
-using Attribute = std::variant<double, std::string, std::vector<int64_t>>;
+/// A list holds doubles only if one of them is not whole.
+using Attribute = std::variant<double, std::string, std::vector<int64_t>, std::vector<double>>;
+Attribute listOf(std::vector<double> numbers);
+/// The items of a list, a number by itself, or nothing for a string.
+std::vector<double> numbersOf(const Attribute &value);
+
 using NodeId = int;
 
 struct Node {

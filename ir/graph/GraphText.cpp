@@ -105,18 +105,9 @@ private:
     }
   }
 
-  double real() {
-    double sign = parser->accept("-") ? -1 : 1;
-    if (parser->at("inf") || parser->at("nan"))
-      return sign * (parser->next().text == "inf" ? HUGE_VAL : std::nan(""));
-    if (parser->peek().kind != Token::Kind::Number)
-      parser->failExpecting("a number");
-    return sign * parser->next().number;
-  }
-
   int64_t integer() {
     Location at = parser->location();
-    double value = real();
+    double value = parser->real();
     if (!(std::abs(value) <= maxTensorElements) || value != std::floor(value))
       failAt(at, "expected a whole number up to {}", maxTensorElements);
     return static_cast<int64_t>(value);
@@ -126,12 +117,6 @@ private:
     std::vector<int64_t> values;
     readList("[", "]", [&] { values.push_back(integer()); });
     return values;
-  }
-
-  std::string string() {
-    if (parser->peek().kind != Token::Kind::String)
-      parser->failExpecting("a string");
-    return parser->next().text;
   }
 
   NodeId reference() {
@@ -156,7 +141,7 @@ private:
     if (parser->accept("group"))
       op.group = static_cast<int>(integer());
     if (parser->accept("rule"))
-      op.rule = string();
+      op.rule = parser->string();
     graph.operators.push_back(op);
   }
 
@@ -168,11 +153,14 @@ private:
     Attribute &value = node.attributes[parser->name("an input or an attribute")];
     parser->expect("=");
     if (parser->peek().kind == Token::Kind::String)
-      value = string();
-    else if (parser->at("["))
-      value = integers();
-    else
-      value = real();
+      value = parser->string();
+    else if (!parser->at("["))
+      value = parser->real();
+    else {
+      std::vector<double> numbers;
+      readList("[", "]", [&] { numbers.push_back(parser->real()); });
+      value = listOf(std::move(numbers));
+    }
   }
 
   void readShape(Shape &shape) {
@@ -225,9 +213,9 @@ private:
     if (parser->accept("saved")) {
       node.storage.savedShape = integers();
       parser->expect("fill");
-      node.storage.fill = real();
+      node.storage.fill = parser->real();
       parser->expect("bound");
-      node.storage.bound = real();
+      node.storage.bound = parser->real();
     }
     node.origin = readOrigin(node.name);
     if (!nodes.try_emplace(node.name, static_cast<NodeId>(graph.nodes.size())).second)

@@ -1,5 +1,8 @@
 #include "ir/graph/Ops.h"
 
+#include <algorithm>
+#include <cmath>
+
 namespace fusec {
 
 std::span<const OpInfo> allOps() {
@@ -29,6 +32,11 @@ std::span<const OpInfo> allOps() {
       {Op::Tanh, "tanh", 1, 1, elementwise},
       {Op::Sigmoid, "sigmoid", 1, 1, elementwise},
       {Op::Softplus, "softplus", 1, 1, elementwise},
+      {Op::Sin, "sin", 1, 1, elementwise},
+      {Op::Cos, "cos", 1, 1, elementwise},
+      {Op::Floor, "floor", 1, 1, elementwise},
+      {Op::Round, "round", 1, 1, elementwise},
+      {Op::Detach, "detach", 1, 1, elementwise},
       {Op::IfTraining, "if_training", 2, 2, elementwise},
       {Op::Sum, "sum", 1, 1},
       {Op::Mean, "mean", 1, 1},
@@ -78,6 +86,22 @@ const OpInfo *findOp(std::string_view name) {
 
 std::string calleeOf(const Node &node) {
   return node.op == Op::Call ? node.callee : std::string(opInfo(node.op).name);
+}
+
+Attribute listOf(std::vector<double> numbers) {
+  auto isWhole = [](double x) { return std::abs(x) <= maxTensorElements && x == std::floor(x); };
+  if (std::ranges::all_of(numbers, isWhole))
+    return std::vector<int64_t>(numbers.begin(), numbers.end());
+  return numbers;
+}
+
+std::vector<double> numbersOf(const Attribute &value) {
+  if (const auto *number = std::get_if<double>(&value))
+    return {*number};
+  if (const auto *whole = std::get_if<std::vector<int64_t>>(&value))
+    return {whole->begin(), whole->end()};
+  const auto *numbers = std::get_if<std::vector<double>>(&value);
+  return numbers ? *numbers : std::vector<double>();
 }
 
 template <typename T> static const T &attribute(const Node &node, const std::string &key) {

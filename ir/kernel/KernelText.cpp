@@ -197,7 +197,7 @@ private:
   }
 
   Statement statement(Variables &variables, int depth) {
-    if (reader.at("/")) {
+    if (reader.at("//")) {
       std::string line = reader.restOfLine();
       return {Kind::Comment, llvm::StringRef(line).ltrim('/').trim().str()};
     }

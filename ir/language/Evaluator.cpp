@@ -123,16 +123,14 @@ Operand Evaluator::list(const Syntax &syntax, const Line &line, bool wantsSizes)
   };
   if (!wantsSizes && (syntax.args.empty() || isAxis(syntax.args[0])))
     return Attribute(axisLetters(syntax));
-  std::vector<int64_t> sizes;
+  std::vector<double> numbers;
   for (const Syntax &item : syntax.args) {
-    Operand size = evaluate(item, line);
-    if (!size.isNumber() || size.number() < 1 || size.number() > maxTensorElements ||
-        size.number() != std::floor(size.number()))
-      failAt(item.location, "{} a whole number from 1 to {}",
-             wantsSizes ? "a size is" : "expected an axis (n, c, h or w), or", maxTensorElements);
-    sizes.push_back(static_cast<int64_t>(size.number()));
+    Operand value = evaluate(item, line);
+    if (!value.isNumber())
+      failAt(item.location, "a list holds numbers, or the names of axes");
+    numbers.push_back(value.number());
   }
-  return Attribute(std::move(sizes));
+  return listOf(std::move(numbers));
 }
 
 /// The operators that tensors do not have.

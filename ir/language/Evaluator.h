@@ -1,6 +1,7 @@
 // Turns expressions into nodes. Models, expansion and rules all go through it.
 #pragma once
 
+#include "ir/graph/Elementwise.h"
 #include "ir/graph/GraphBuilder.h"
 #include "ir/language/Library.h"
 
@@ -36,9 +37,6 @@ Arguments argumentsOf(const Graph &graph, const Node &node, const Definition &de
 
 /// Appends a layer's weight and bias, named after `name`, to its inputs.
 void addLayerParameters(GraphBuilder &builder, Node &layer, const std::string &name);
-
-/// Of an elementwise operator on numbers.
-double foldElementwise(Op op, llvm::ArrayRef<double> x);
 
 /// The value of an expression that needs no graph, in a scope without tensors.
 Attribute evaluateConstant(const Syntax &syntax, const Scope &scope, const Library &library);

@@ -8,35 +8,6 @@
 
 namespace fusec {
 
-double foldElementwise(Op op, llvm::ArrayRef<double> x) {
-  switch (op) {
-    // clang-format off
-  case Op::Add: return x[0] + x[1];
-  case Op::Sub: return x[0] - x[1];
-  case Op::Mul: return x[0] * x[1];
-  case Op::Div: return x[0] / x[1];
-  case Op::Neg: return -x[0];
-  case Op::Pow: return std::pow(x[0], x[1]);
-  case Op::Max: return std::max(x[0], x[1]);
-  case Op::Min: return std::min(x[0], x[1]);
-  case Op::Less: return x[0] < x[1] ? 1 : 0;
-  case Op::LessEqual: return x[0] <= x[1] ? 1 : 0;
-  case Op::Where: return x[0] != 0 ? x[1] : x[2];
-  case Op::Exp: return std::exp(x[0]);
-  case Op::Log: return std::log(x[0]);
-  case Op::Sqrt: return std::sqrt(x[0]);
-  case Op::Rsqrt: return 1 / std::sqrt(x[0]);
-  case Op::Abs: return std::abs(x[0]);
-  case Op::Erf: return std::erf(x[0]);
-  case Op::Tanh: return std::tanh(x[0]);
-  case Op::Sigmoid: return 1 / (1 + std::exp(-x[0]));
-  case Op::Softplus: return std::max(x[0], 0.0) + std::log1p(std::exp(-std::abs(x[0])));
-  // clang-format on
-  default:
-    fail("{} cannot be computed while compiling", opInfo(op).name);
-  }
-}
-
 void addLayerParameters(GraphBuilder &builder, Node &layer, const std::string &name) {
   if ((layer.op != Op::Conv2d && layer.op != Op::Linear) || layer.inputs.size() > 1)
     return;
@@ -133,6 +104,9 @@ Operand Evaluator::reduction(Node node, const Operand &input, const std::string 
 
 Operand Evaluator::input(Node node, const std::string &name) {
   const auto *sizes = std::get_if<std::vector<int64_t>>(&node.attributes["shape"]);
+  if (llvm::any_of(numbersOf(node.attributes["shape"]), [](double size) { return size < 1; }) ||
+      std::holds_alternative<std::vector<double>>(node.attributes["shape"]))
+    failAt(node.location, "a size is a whole number from 1 to {}", maxTensorElements);
   if (!sizes || (sizes->size() != 3 && sizes->size() != 1))
     failAt(node.location, "'shape' of input is that of one sample: [channels, height, width], or "
                           "[features]");

@@ -56,7 +56,7 @@ bool isOperatorSymbol(const std::string &name) {
 Syntax Parser::operation(int lowestPrecedence) {
   checkDepth(++depth, location());
   Syntax left = operand();
-  while (token.kind != Token::Kind::String && precedenceOf(token.text) > lowestPrecedence) {
+  while (peek().kind != Token::Kind::String && precedenceOf(peek().text) > lowestPrecedence) {
     Syntax call{.kind = Syntax::Kind::Call, .location = location(), .name = next().text};
     append(call, std::move(left));
     append(call, operation(precedenceOf(call.name)));
@@ -86,9 +86,9 @@ Syntax Parser::operand() {
     readArguments(syntax, "]");
   } else if (at("true") || at("false")) {
     syntax.literal = next().text == "true" ? 1.0 : 0.0;
-  } else if (token.kind == Token::Kind::Number) {
+  } else if (peek().kind == Token::Kind::Number) {
     syntax.literal = next().number;
-  } else if (token.kind == Token::Kind::String) {
+  } else if (peek().kind == Token::Kind::String) {
     syntax.literal = next().text;
   } else {
     return nameOrCall();
@@ -121,7 +121,7 @@ void Parser::readArguments(Syntax &parent, std::string_view close) {
 }
 
 Syntax Parser::argument() {
-  if (token.kind != Token::Kind::Name || !followedBy('='))
+  if (peek().kind != Token::Kind::Name || !followedBy('='))
     return expression();
   Token keyword = next();
   next();
@@ -189,8 +189,8 @@ std::string printAttribute(const Attribute &value) {
   if (const auto *text = std::get_if<std::string>(&value))
     return '"' + *text + '"';
   std::vector<std::string> parts;
-  for (int64_t item : std::get<std::vector<int64_t>>(value))
-    parts.push_back(std::to_string(item));
+  for (double item : numbersOf(value))
+    parts.push_back(formatted("{}", item));
   return "[" + llvm::join(parts, ", ") + "]";
 }
 

@@ -1,7 +1,8 @@
-// The tokens, expressions and statements of model and rule files.
+// The expressions and statements of model and rule files.
 #pragma once
 
 #include "ir/graph/Graph.h"
+#include "ir/support/Lexer.h"
 
 namespace fusec {
 
@@ -47,36 +48,10 @@ std::string printStatement(const ModelStatement &statement);
 /// A list of axis names as letters, in the order n, c, h, w.
 std::string axisLetters(const Syntax &list);
 
-struct Token {
-  enum class Kind { Name, Number, String, Symbol, LineEnd, End };
-  Kind kind = Kind::End;
-  std::string text; ///< A String's is without its quotes.
-  double number = 0;
-  size_t offset = 0;
-};
-
-/// Line ends inside ( ) and [ ] are white space. Every method throws an Error with a caret.
-class Parser {
+class Parser : public Lexer {
 public:
-  explicit Parser(std::shared_ptr<const SourceFile> source);
-
-  [[nodiscard]] const Token &peek() const { return token; }
-  [[nodiscard]] Location location() const { return {source, token.offset}; }
-  /// Whether the next token is this name or symbol.
-  [[nodiscard]] bool at(std::string_view text) const;
-  Token next();
-  bool accept(std::string_view text);
-  /// Keywords are not reserved: this leaves `output = ...` alone.
-  bool acceptKeyword(std::string_view word);
-  void expect(std::string_view text);
-  [[noreturn]] void failExpecting(std::string_view what) const;
-  std::string name(std::string_view what = "a name");
-  /// A name that may hold dots, as in the text of a graph.
-  std::string dottedName();
-
-  /// Skips empty lines, and says whether anything follows them.
-  bool skipLineEnds();
-  void expectLineEnd();
+  explicit Parser(std::shared_ptr<const SourceFile> source)
+      : Lexer(std::move(source), Dialect::Model) {}
 
   Syntax expression() { return operation(0); }
   /// An expression, or `keyword=expression`.
@@ -84,23 +59,12 @@ public:
   ModelStatement statement();
 
 private:
-  void scan();
-  void scanNumber();
-  void scanString();
-  void scanSymbol();
-  /// Whether `symbol` comes right after the next token.
-  [[nodiscard]] bool followedBy(char symbol) const;
-
   Syntax operation(int lowestPrecedence);
   Syntax operand();
   Syntax nameOrCall();
   void readArguments(Syntax &parent, std::string_view close);
   ModelStatement declaration(ModelStatement::Kind kind);
 
-  std::shared_ptr<const SourceFile> source;
-  size_t position = 0; ///< Just after `token`.
-  Token token;
-  std::vector<size_t> openBrackets;
   int depth = 0;
 };
 

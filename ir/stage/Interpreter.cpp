@@ -14,25 +14,6 @@ using Math = double (*)(double, double);
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
-const std::map<std::string, Math> mathFunctions = {
-    {"exp", [](double a, double) { return std::exp(a); }},
-    {"log", [](double a, double) { return std::log(a); }},
-    {"sqrt", [](double a, double) { return std::sqrt(a); }},
-    {"rsqrt", [](double a, double) { return 1 / std::sqrt(a); }},
-    {"abs", [](double a, double) { return std::abs(a); }},
-    {"erf", [](double a, double) { return std::erf(a); }},
-    {"tanh", [](double a, double) { return std::tanh(a); }},
-    {"sigmoid", [](double a, double) { return 1 / (1 + std::exp(-a)); }},
-    {"softplus",
-     [](double a, double) { return (a > 0 ? a : 0) + std::log1p(std::exp(-std::abs(a))); }},
-    {"pow", [](double a, double b) { return std::pow(a, b); }},
-    {"max", [](double a, double b) { return a > b || std::isnan(a) ? a : b; }},
-    {"min", [](double a, double b) { return a < b || std::isnan(a) ? a : b; }},
-    {"imin", [](double a, double b) { return std::min(a, b); }},
-    {"float", [](double a, double) { return a; }},
-    {"int", [](double a, double) { return std::trunc(a); }},
-};
-
 /// An Expr with its names looked up. Doubles hold integers and truth values exactly.
 struct Code {
   Prim prim;
@@ -110,8 +91,8 @@ private:
       code.args.push_back(compile(arg));
     if (e->prim == Prim::Var)
       code.axis = findAxis(axes, e->name);
-    if (e->prim == Prim::Call && mathFunctions.contains(e->name))
-      code.math = mathFunctions.at(e->name);
+    if (e->prim == Prim::Call)
+      code.math = findFunction(e->name)->evaluate;
     if (e->prim == Prim::Load) {
       code.shape = &shapeOf(e->name);
       auto found = values.find(e->name);

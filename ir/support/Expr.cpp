@@ -9,21 +9,29 @@ namespace fusec {
 namespace {
 
 constexpr Function functions[] = {
-    {"exp", Type::Float, 1, 4, false},
-    {"log", Type::Float, 1, 16, false},
-    {"sqrt", Type::Float, 1, 4, false},
-    {"rsqrt", Type::Float, 1, 4, false},
-    {"abs", Type::Float, 1, 0, false},
-    {"erf", Type::Float, 1, 20, false},
-    {"tanh", Type::Float, 1, 14, false},
-    {"sigmoid", Type::Float, 1, 8, false},
-    {"softplus", Type::Float, 1, 24, false},
-    {"pow", Type::Float, 2, 40, false},
-    {"max", Type::Float, 2, 1, false}, // Both return NaN if either operand is NaN.
-    {"min", Type::Float, 2, 1, false},
-    {"float", Type::Float, 1, 1, false},
-    {"int", Type::Int, 1, 1, false}, // Rounds toward zero.
-    {"imin", Type::Int, 2, 1, false},
+    {"exp", Type::Float, 1, 4, false, [](double a, double) { return std::exp(a); }},
+    {"log", Type::Float, 1, 16, false, [](double a, double) { return std::log(a); }},
+    {"sqrt", Type::Float, 1, 4, false, [](double a, double) { return std::sqrt(a); }},
+    {"rsqrt", Type::Float, 1, 4, false, [](double a, double) { return 1 / std::sqrt(a); }},
+    {"abs", Type::Float, 1, 0, false, [](double a, double) { return std::abs(a); }},
+    {"erf", Type::Float, 1, 20, false, [](double a, double) { return std::erf(a); }},
+    {"tanh", Type::Float, 1, 14, false, [](double a, double) { return std::tanh(a); }},
+    {"sigmoid", Type::Float, 1, 8, false, [](double a, double) { return 1 / (1 + std::exp(-a)); }},
+    {"softplus", Type::Float, 1, 24, false,
+     [](double a, double) { return (a > 0 ? a : 0) + std::log1p(std::exp(-std::abs(a))); }},
+    {"sin", Type::Float, 1, 24, false, [](double a, double) { return std::sin(a); }},
+    {"cos", Type::Float, 1, 24, false, [](double a, double) { return std::cos(a); }},
+    {"floor", Type::Float, 1, 1, false, [](double a, double) { return std::floor(a); }},
+    // Halves go to the even neighbour.
+    {"round", Type::Float, 1, 1, false, [](double a, double) { return std::nearbyint(a); }},
+    {"pow", Type::Float, 2, 40, false, [](double a, double b) { return std::pow(a, b); }},
+    {"max", Type::Float, 2, 1, false,
+     [](double a, double b) { return a > b || std::isnan(a) ? a : b; }},
+    {"min", Type::Float, 2, 1, false,
+     [](double a, double b) { return a < b || std::isnan(a) ? a : b; }},
+    {"float", Type::Float, 1, 1, false, [](double a, double) { return a; }},
+    {"int", Type::Int, 1, 1, false, [](double a, double) { return std::trunc(a); }},
+    {"imin", Type::Int, 2, 1, false, [](double a, double b) { return std::min(a, b); }},
     {"pixel", Type::Float, 3, 6, true},
     {"label", Type::Int, 1, 1, true},
     {"batch_size", Type::Int, 0, 0, true},
@@ -79,6 +87,12 @@ Expr foldReals(Prim prim, double a, double b) {
     return real(a * b);
   case Prim::Div:
     return real(a / b);
+  case Prim::Less:
+    return boolean(a < b);
+  case Prim::LessEqual:
+    return boolean(a <= b);
+  case Prim::Equal:
+    return boolean(a == b);
   default:
     return {};
   }
@@ -132,8 +146,15 @@ Expr call(std::string function, std::vector<Expr> args) {
   const Function *known = findFunction(function);
   if (!known || static_cast<size_t>(known->arity) != args.size())
     fail("there is no function '{}' of {} arguments", function, args.size());
-  if (function == "float" && args[0]->prim == Prim::Int)
-    return real(static_cast<double>(args[0]->integer));
+  auto isConstant = [](const Expr &e) { return e->prim == Prim::Int || e->prim == Prim::Float; };
+  auto valueOf = [](const Expr &e) { return static_cast<double>(e->integer) + e->real; };
+  if (known->evaluate && std::ranges::all_of(args, isConstant)) {
+    double value = known->evaluate(valueOf(args.front()), valueOf(args.back()));
+    if (known->result == Type::Float)
+      return real(value);
+    if (std::abs(value) < 0x1p53)
+      return integer(static_cast<int64_t>(value));
+  }
   return node(Prim::Call, known->result, std::move(args), std::move(function));
 }
 

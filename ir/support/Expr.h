@@ -63,6 +63,8 @@ struct Function {
   int arity;
   int cost;       ///< In instructions, roughly.
   bool readsStep; ///< Defined in ir/support/Feed.h.
+  /// Its value in float64, if it depends on the arguments alone. One of arity 1 ignores `b`.
+  double (*evaluate)(double a, double b) = nullptr;
 };
 
 /// Null for an unknown name.

@@ -1,9 +1,6 @@
 #include "ir/support/ExprParser.h"
 
-#include <llvm/ADT/StringExtras.h>
-
 #include <algorithm>
-#include <charconv>
 
 namespace fusec {
 namespace {
@@ -19,16 +16,6 @@ constexpr BinaryOperator binaryOperators[] = {
     {"==", Prim::Equal, 4}, {"+", Prim::Add, 5},  {"-", Prim::Sub, 5},  {"*", Prim::Mul, 6},
     {"/", Prim::Div, 6},    {"%", Prim::Mod, 6},
 };
-
-bool isInDottedName(char c) { return llvm::isAlnum(c) || c == '_' || c == '.'; }
-
-template <typename Number> Number parseNumber(const std::string &text, const Location &location) {
-  Number value{};
-  auto [end, problem] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (problem != std::errc() || end != text.data() + text.size())
-    failAt(location, "the number {} is malformed or out of range", text);
-  return value;
-}
 
 /// Precedence climbing. `depth` counts the levels above what is being read.
 class ExpressionParser {
@@ -110,11 +97,11 @@ private:
       reader.expect(")");
       return inner;
     }
-    if (reader.peek().kind == IrToken::Kind::Int)
+    if (reader.peek().kind == Token::Kind::Int)
       return integer(reader.integer());
-    if (reader.peek().kind == IrToken::Kind::Float)
+    if (reader.peek().kind == Token::Kind::Number || reader.at("inf") || reader.at("nan"))
       return real(reader.real());
-    if (reader.peek().kind != IrToken::Kind::Name)
+    if (reader.peek().kind != Token::Kind::Name)
       reader.failExpecting("an expression");
     return named(reader.name(), at, depth);
   }
@@ -132,8 +119,6 @@ private:
     }
     if (name == "true" || name == "false")
       return boolean(name == "true");
-    if (name == "inf" || name == "nan")
-      return real(parseNumber<double>(name, at));
     auto known = variables.find(name);
     return variable(name, known == variables.end() ? Type::Int : known->second);
   }
@@ -181,115 +166,6 @@ std::string typeProblem(const ExprNode &node) {
                ? ""
                : "the operands must be all integers or all floats";
   }
-}
-
-IrReader::IrReader(std::shared_ptr<const SourceFile> source) : source(std::move(source)) { scan(); }
-
-void IrReader::scan() {
-  const std::string &text = source->text;
-  auto skipWhile = [&](auto belongs) {
-    while (position < text.size() && belongs(text[position]))
-      ++position;
-  };
-  for (skipWhile(llvm::isSpace); text[position] == '#'; skipWhile(llvm::isSpace))
-    skipWhile([](char c) { return c != '\n'; });
-
-  size_t start = position;
-  token = {IrToken::Kind::End, "", start};
-  if (start == text.size())
-    return;
-  char first = text[position++];
-  if (first == '"') {
-    skipWhile([](char c) { return c != '"' && c != '\n'; });
-    if (text[position] != '"')
-      failAt(location(), "this string has no closing quote");
-    token = {IrToken::Kind::String, text.substr(start + 1, position++ - start - 1), start};
-    return;
-  }
-  if (llvm::isDigit(first)) {
-    skipWhile([&](char c) {
-      return isInDottedName(c) || ((c == '-' || c == '+') && text[position - 1] == 'e');
-    });
-    token.kind = text.find_first_not_of("0123456789", start) < position ? IrToken::Kind::Float
-                                                                        : IrToken::Kind::Int;
-  } else if (llvm::isAlpha(first) || first == '_') {
-    skipWhile(isInDottedName);
-    token.kind = IrToken::Kind::Name;
-  } else {
-    if (!llvm::isPrint(first))
-      failAt(location(), "unexpected byte 0x{:02x}", static_cast<unsigned char>(first));
-    for (std::string_view pair : {"<=", "==", "&&", "||", "+=", "->"})
-      if (text.compare(start, 2, pair) == 0)
-        ++position;
-    token.kind = IrToken::Kind::Symbol;
-  }
-  token.text = text.substr(start, position - start);
-}
-
-bool IrReader::at(std::string_view text) const {
-  return (token.kind == IrToken::Kind::Name || token.kind == IrToken::Kind::Symbol) &&
-         token.text == text;
-}
-
-IrToken IrReader::next() {
-  IrToken taken = token;
-  scan();
-  return taken;
-}
-
-bool IrReader::accept(std::string_view text) {
-  bool found = at(text);
-  if (found)
-    scan();
-  return found;
-}
-
-void IrReader::expect(std::string_view text) {
-  if (!accept(text))
-    failExpecting(formatted("'{}'", text));
-}
-
-void IrReader::failExpecting(std::string_view what) const {
-  failAt(location(), "expected {}, found {}", what,
-         atEnd() ? "the end of the file" : "'" + token.text + "'");
-}
-
-std::string IrReader::name() {
-  if (token.kind != IrToken::Kind::Name)
-    failExpecting("a name");
-  return next().text;
-}
-
-std::string IrReader::string() {
-  if (token.kind != IrToken::Kind::String)
-    failExpecting("a string");
-  return next().text;
-}
-
-int64_t IrReader::integer() {
-  bool negative = accept("-");
-  if (token.kind != IrToken::Kind::Int)
-    failExpecting("an integer");
-  auto value = parseNumber<int64_t>(token.text, location());
-  scan();
-  return negative ? -value : value;
-}
-
-double IrReader::real() {
-  bool negative = accept("-");
-  if (token.kind != IrToken::Kind::Int && token.kind != IrToken::Kind::Float && !at("inf") &&
-      !at("nan"))
-    failExpecting("a number");
-  auto value = parseNumber<double>(token.text, location());
-  scan();
-  return negative ? -value : value;
-}
-
-std::string IrReader::restOfLine() {
-  position = std::min(source->text.find('\n', token.offset), source->text.size());
-  std::string line = source->text.substr(token.offset, position - token.offset);
-  scan();
-  return line;
 }
 
 Expr IrReader::expression(const std::map<std::string, Type> &variables) {

@@ -1,42 +1,17 @@
-// Reading the text of stages and kernels: their tokens, and the expressions that they share.
+// Reading the text of stages and kernels: the expressions that they share.
 #pragma once
 
-#include "ir/support/Error.h"
 #include "ir/support/Expr.h"
+#include "ir/support/Lexer.h"
 
 namespace fusec {
 
-struct IrToken {
-  enum class Kind { Name, Int, Float, String, Symbol, End };
-  Kind kind = Kind::End;
-  std::string text; ///< A String's is without its quotes.
-  size_t offset = 0;
-};
+using IrToken = Token;
 
-/// Names are [A-Za-z_][A-Za-z0-9_.]*. Symbols are one character, or one of <= == && || += ->.
-/// Line ends are white space, and '#' starts a comment. Every method throws an Error with a caret.
-class IrReader {
+class IrReader : public Lexer {
 public:
-  explicit IrReader(std::shared_ptr<const SourceFile> source);
-
-  [[nodiscard]] const IrToken &peek() const { return token; }
-  [[nodiscard]] Location location() const { return {source, token.offset}; }
-  [[nodiscard]] bool atEnd() const { return token.kind == IrToken::Kind::End; }
-  /// Whether the next token is this name or symbol.
-  [[nodiscard]] bool at(std::string_view text) const;
-
-  IrToken next();
-  bool accept(std::string_view text);
-  void expect(std::string_view text);
-  [[noreturn]] void failExpecting(std::string_view what) const;
-
-  std::string name();
-  std::string string();
-  /// Both take a sign. A real may be an integer, `inf` or `nan`.
-  int64_t integer();
-  double real();
-  /// The raw text from the next token to the end of its line.
-  std::string restOfLine();
+  explicit IrReader(std::shared_ptr<const SourceFile> source)
+      : Lexer(std::move(source), Dialect::Ir) {}
 
   /// What printExpr prints, with its types checked. A variable is an Int unless `variables` says
   /// otherwise; whether it is in scope is for the verifier to say.
@@ -44,13 +19,6 @@ public:
 
   /// Of an expression's tree. It bounds the stack that any walk over the tree needs.
   static constexpr int maxDepth = 500;
-
-private:
-  void scan();
-
-  std::shared_ptr<const SourceFile> source;
-  size_t position = 0; ///< Just after `token`.
-  IrToken token;
 };
 
 /// How the IR's text spells a Role and a Direction.

@@ -1,39 +1,15 @@
 #include "passes/step/Builder.h"
 
+#include "ir/graph/Elementwise.h"
 #include "ir/graph/Ops.h"
+#include "ir/language/Syntax.h"
 
 #include <llvm/ADT/StringSet.h>
 
 #include <algorithm>
-#include <cmath>
 
 namespace fusec::step {
 namespace {
-
-std::optional<double> foldNumbers(Op op, double a, double b) {
-  switch (op) {
-  case Op::Add:
-    return a + b;
-  case Op::Sub:
-    return a - b;
-  case Op::Mul:
-    return a * b;
-  case Op::Div:
-    return a / b;
-  case Op::Neg:
-    return -a;
-  case Op::Abs:
-    return std::abs(a);
-  case Op::Sqrt:
-    return std::sqrt(a);
-  case Op::Less:
-    return a < b;
-  case Op::LessEqual:
-    return a <= b;
-  default:
-    return std::nullopt;
-  }
-}
 
 std::optional<Axis> findFedBatch(const Graph &graph) {
   auto input = std::ranges::find(graph.nodes, Op::Input, &Node::op);
@@ -111,8 +87,7 @@ std::string Builder::keyOf(const Node &node) const {
   for (NodeId input : inputs)
     key += formatted(" {}", input);
   for (const auto &[name, attribute] : node.attributes)
-    key += std::holds_alternative<double>(attribute) ? formatted(" {}={}", name, node.number(name))
-                                                     : formatted(" {}={}", name, node.text(name));
+    key += formatted(" {}={}", name, printAttribute(attribute));
   return key;
 }
 
@@ -121,8 +96,9 @@ Value Builder::fold(const Node &node) {
   std::optional<double> x = a.constant(), y = b.constant();
   if (node.op == Op::Where)
     return x ? broadcastTo((*this)[node.inputs[*x != 0 ? 1 : 2]], node.shape) : Value();
-  if (auto number = x && y ? foldNumbers(node.op, *x, *y) : std::nullopt)
-    return constant(*number);
+  if (x && y && node.op != Op::IfTraining)
+    return constant(
+        foldElementwise(node.op, llvm::ArrayRef<double>({*x, *y}).take_front(node.inputs.size())));
   if ((node.op == Op::Add && x == 0.0) || (node.op == Op::Mul && x == 1.0))
     return b;
   if (((node.op == Op::Add || node.op == Op::Sub) && y == 0.0) ||

@@ -67,6 +67,10 @@ Value elementwiseGradient(Value y, size_t i, Value g) {
     return g * (y - y * y);
   case Op::Softplus:
     return g * apply(Op::Sigmoid, a);
+  case Op::Sin:
+    return g * apply(Op::Cos, a);
+  case Op::Cos:
+    return -(g * apply(Op::Sin, a));
   default:
     failAt(y->location, "{} has no gradient: run the passes before 'gradients' first",
            opInfo(y->op).name);
@@ -141,7 +145,8 @@ Value gradient(Value y, size_t i, Value g) {
 
 bool passesGradient(const Node &node, size_t input) {
   return node.op != Op::Less && node.op != Op::LessEqual && node.op != Op::Count &&
-         node.op != Op::Shift && !(node.op == Op::Where && input == 0);
+         node.op != Op::Shift && node.op != Op::Floor && node.op != Op::Round &&
+         node.op != Op::Detach && !(node.op == Op::Where && input == 0);
 }
 
 /// Coefficients, from that of x^0 up; empty for "not a polynomial".

@@ -1,5 +1,6 @@
 #include "passes/step/Lowering.h"
 
+#include "ir/graph/Elementwise.h"
 #include "ir/graph/Ops.h"
 #include "ir/support/Feed.h"
 #include "passes/step/Builder.h"
@@ -137,24 +138,9 @@ Expr Lowering::elementwise(const Node &node) const {
   std::vector<Expr> x;
   for (NodeId input : node.inputs)
     x.push_back(read(input));
-  switch (node.op) {
-  case Op::Add:
-    return x[0] + x[1];
-  case Op::Sub:
-    return x[0] - x[1];
-  case Op::Mul:
-    return sameExpr(x[1], real(-1)) ? -x[0] : x[0] * x[1];
-  case Op::Div:
-    return x[0] / x[1];
-  case Op::Neg:
-    return -x[0];
-  case Op::Where:
-    if (isCondition(graph[node.inputs[0]].op))
-      return select(condition(node.inputs[0]), x[1], x[2]);
-    return select(equal(x[0], real(0)), x[2], x[1]);
-  default:
-    return call(calleeOf(node), std::move(x));
-  }
+  if (node.op == Op::Where && isCondition(graph[node.inputs[0]].op))
+    x[0] = condition(node.inputs[0]);
+  return applyToElements(node.op, x);
 }
 
 Stage Lowering::reduction(NodeId id) {

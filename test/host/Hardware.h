@@ -46,6 +46,7 @@ using namespace fusec::host;
 extern "C" {
 float expf(float), exp2f(float), expm1f(float), logf(float), log2f(float), log1pf(float);
 float sqrtf(float), fabsf(float), erff(float), tanhf(float), floorf(float), powf(float, float);
+float sinf(float), cosf(float), rintf(float);
 float fmaxf(float, float), fminf(float, float), copysignf(float, float), fmaf(float, float, float);
 }
 
