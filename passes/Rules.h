@@ -30,10 +30,13 @@ struct RuleSet {
 };
 
 /// The rules of a mode (0 to 3), then those of each file. `library` is the model's
-/// (Graph::library), or null for the built-in definitions alone.
+/// (Graph::library), or null for the built-in definitions alone. `constants` override the files'
+/// own, whose names `declared` gains; other names are passed over.
 RuleSet parseRules(std::optional<int> mode,
                    const std::vector<std::shared_ptr<const SourceFile>> &files,
-                   const std::shared_ptr<const Library> &library = nullptr);
+                   const std::shared_ptr<const Library> &library = nullptr,
+                   const std::map<std::string, std::string> &constants = {},
+                   std::vector<std::string> *declared = nullptr);
 
 struct RuleReport {
   struct Firing {

@@ -143,13 +143,9 @@ public:
       unchecked[added->name] = added;
   }
 
+  [[nodiscard]] const std::vector<std::string> &constantNames() const { return allConstants; }
+
   Library finish() {
-    for (const auto &[name, value] : overrides)
-      if (!llvm::is_contained(allConstants, name))
-        fail("--set {}={}: the model has no constant '{}'{}", name, value, name,
-             allConstants.empty() ? ""
-                                  : formatted(" (it has {}){}", llvm::join(allConstants, ", "),
-                                              suggestion(name, allConstants)));
     while (!unchecked.empty())
       check(*unchecked.begin()->second);
     return std::move(library);
@@ -299,11 +295,26 @@ const std::shared_ptr<const Library> &Library::builtIn() {
   return library;
 }
 
+void checkOverrides(const std::map<std::string, std::string> &overrides,
+                    const std::vector<std::string> &declared) {
+  for (const auto &[name, value] : overrides)
+    if (!llvm::is_contained(declared, name))
+      fail("--set {}={}: the model has no constant '{}'{}", name, value, name,
+           declared.empty() ? ""
+                            : formatted(" (it has {}){}", llvm::join(declared, ", "),
+                                        suggestion(name, declared)));
+}
+
 Declarations readDeclarations(const std::shared_ptr<const SourceFile> &source, const Library &base,
                               llvm::function_ref<void(Parser &)> readOther,
-                              const std::map<std::string, std::string> &overrides) {
+                              const std::map<std::string, std::string> &overrides,
+                              std::vector<std::string> *declared) {
   Reader reader(base, overrides);
   Constants constants = reader.read(source, readOther);
+  if (declared)
+    llvm::append_range(*declared, reader.constantNames());
+  else
+    checkOverrides(overrides, reader.constantNames());
   return {std::make_shared<Library>(reader.finish()), std::move(constants)};
 }
 

@@ -69,9 +69,14 @@ struct Declarations {
 };
 
 /// Reads a whole file, and calls `readOther` at the start of each statement of another kind.
-/// `overrides` are the values of --set.
+/// `overrides` are the values of --set. With `declared`, which gains the names of the constants,
+/// the caller checks them.
 Declarations readDeclarations(const std::shared_ptr<const SourceFile> &source, const Library &base,
                               llvm::function_ref<void(Parser &)> readOther,
-                              const std::map<std::string, std::string> &overrides = {});
+                              const std::map<std::string, std::string> &overrides = {},
+                              std::vector<std::string> *declared = nullptr);
+/// Throws an Error for an override of a constant that is not declared.
+void checkOverrides(const std::map<std::string, std::string> &overrides,
+                    const std::vector<std::string> &declared);
 
 } // namespace fusec

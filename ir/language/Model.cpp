@@ -119,7 +119,8 @@ Graph parseModel(const std::shared_ptr<const SourceFile> &source, const ModelOpt
   std::vector<ModelStatement> statements;
   auto [library, constants] = readDeclarations(
       source, *Library::builtIn(),
-      [&](Parser &parser) { statements.push_back(parser.statement()); }, options.constants);
+      [&](Parser &parser) { statements.push_back(parser.statement()); }, options.constants,
+      options.declared);
   Graph graph{.library = library};
   if (const ModelStatement *train = findOnly(statements, Train))
     graph.recipe = readRecipe(*train, constants);

@@ -16,6 +16,8 @@ struct ModelOptions {
   std::map<std::string, std::string> constants; ///< --set NAME=VALUE. An unknown name is an error.
   std::optional<int64_t> batch;                 ///< Overrides the `train` statement's.
   std::vector<std::string> *warnings = nullptr; ///< Receives them, ready to print.
+  /// Receives the names of the constants, and makes an unknown name the caller's business.
+  std::vector<std::string> *declared = nullptr;
 };
 
 /// Blocks are inlined; other definitions stay Calls. Each node but a Constant is its own Operator,

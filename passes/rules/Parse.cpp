@@ -242,10 +242,13 @@ private:
   Scope variables;
 };
 
-void addFile(RuleSet &set, const std::shared_ptr<const SourceFile> &source, bool fromMode) {
+void addFile(RuleSet &set, const std::shared_ptr<const SourceFile> &source, bool fromMode,
+             const std::map<std::string, std::string> &overrides,
+             std::vector<std::string> &declared) {
   std::vector<WrittenRule> rules;
   auto [library, constants] = readDeclarations(
-      source, *set.library, [&](Parser &parser) { rules.push_back(parseRule(parser)); });
+      source, *set.library, [&](Parser &parser) { rules.push_back(parseRule(parser)); }, overrides,
+      &declared);
   set.library = library;
   if (rules.empty())
     set.filesWithoutRules.push_back(source->path);
@@ -266,16 +269,20 @@ void addFile(RuleSet &set, const std::shared_ptr<const SourceFile> &source, bool
 
 RuleSet parseRules(std::optional<int> mode,
                    const std::vector<std::shared_ptr<const SourceFile>> &files,
-                   const std::shared_ptr<const Library> &library) {
+                   const std::shared_ptr<const Library> &library,
+                   const std::map<std::string, std::string> &constants,
+                   std::vector<std::string> *declared) {
+  std::vector<std::string> unwanted, &names = declared ? *declared : unwanted;
   RuleSet set{.mode = mode, .library = library ? library : Library::builtIn()};
   if (mode) {
     if (*mode < 0 || *mode > 3)
       fail("there is no mode {}; the modes are 0, 1, 2 and 3", *mode);
     std::string path = formatted("passes/modes/mode{}.rules", *mode);
-    addFile(set, makeSource(path, std::string(embeddedFile(path))), /*fromMode=*/true);
+    addFile(set, makeSource(path, std::string(embeddedFile(path))), /*fromMode=*/true, {},
+            unwanted);
   }
   for (const auto &file : files)
-    addFile(set, file, /*fromMode=*/false);
+    addFile(set, file, /*fromMode=*/false, constants, names);
   return set;
 }
 

@@ -1,9 +1,7 @@
 #include "tools/fusec/Options.h"
 
-#include "ir/language/Library.h"
 #include "runtime/files/Files.h"
 #include "runtime/train/Trainer.h"
-#include "runtime/verify/Verify.h"
 #include "tools/fusec/Terminal.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -64,7 +62,7 @@ ModelFlags::ModelFlags()
       rules("rules", cl::value_desc("file"), cl::desc("Apply a rule file; may be repeated"),
             cl::cat(modelCategory)),
       constants("set", cl::value_desc("name=value"),
-                cl::desc("Override one of the model's constants; may be repeated"),
+                cl::desc("Override a constant of the model or a rule file; may be repeated"),
                 cl::cat(modelCategory)),
       batch("batch", "n", "Override the model's batch size", modelCategory) {}
 
@@ -98,37 +96,16 @@ std::vector<std::shared_ptr<const SourceFile>> ModelFlags::ruleFiles() const {
   return files;
 }
 
-LoadedModel ModelFlags::load(const std::string &path) const {
-  std::optional<int> number = chosenMode();
-  LoadedModel model;
-  model.fuse = chosenFuse().value_or(!number        ? FuseLevel::All
-                                     : *number == 0 ? FuseLevel::None
-                                                    : FuseLevel::Rules);
-  ModelOptions options = modelOptions();
-  std::vector<std::string> warnings;
-  options.warnings = &warnings;
-  model.graph = parseModel(readSource(path), options);
-  llvm::for_each(warnings, printDiagnostic);
-  RuleSet ruleSet = parseRules(number, ruleFiles(), model.graph.library);
-  requireSoundRewrites(ruleSet);
-  model.rules = applyRules(model.graph, ruleSet);
-  for (const RuleReport::Miss &miss : model.rules.missed)
-    printDiagnostic(miss.warning);
+ModelRequest ModelFlags::request(const std::string &path) const {
+  ModelRequest request{.options = modelOptions(), .mode = chosenMode(), .fuse = chosenFuse()};
+  request.source = readSource(path);
+  request.rules = ruleFiles();
+  return request;
+}
 
-  model.files = {path};
-  llvm::append_range(model.files, rules);
-  for (const auto &entry : ruleSet.library->definitions)
-    if (const auto &file = entry.second->location.file;
-        file && !llvm::is_contained(model.files, file->path))
-      model.files.push_back(file->path);
-  std::vector<std::string> words;
-  if (number)
-    words.push_back("--mode " + *mode);
-  for (const std::string &file : rules)
-    words.push_back("--rules " + file);
-  for (const std::string &assignment : constants)
-    words.push_back("--set " + assignment);
-  model.options = llvm::join(words, " ");
+LoadedModel ModelFlags::load(const std::string &path) const {
+  LoadedModel model = loadModel(request(path));
+  llvm::for_each(model.warnings, printDiagnostic);
   return model;
 }
 

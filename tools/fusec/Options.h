@@ -1,9 +1,7 @@
 // Groups of options that several commands share. A command declares them, then calls parse().
 #pragma once
 
-#include "ir/language/Model.h"
-#include "passes/Planner.h"
-#include "passes/Rules.h"
+#include "runtime/train/LoadModel.h"
 #include "tools/fusec/Command.h"
 
 #include <llvm/Support/CommandLine.h>
@@ -34,15 +32,6 @@ std::optional<int> choice(const Option<std::string> &option, const std::vector<s
 /// The path, or "". Throws an Error now if it could not be written later.
 std::string outputPath(const Option<std::string> &option);
 
-/// A model with its rules applied.
-struct LoadedModel {
-  Graph graph;
-  RuleReport rules;
-  FuseLevel fuse = FuseLevel::All;
-  std::vector<std::string> files; ///< That it was read from.
-  std::string options;            ///< Those that changed it: "--mode 1 --set channels=32".
-};
-
 const char *nameOf(FuseLevel level);
 const char *nameOf(Precision precision);
 
@@ -50,6 +39,7 @@ struct ModelFlags {
   ModelFlags();
   /// Prints the warnings of rules that never fired.
   [[nodiscard]] LoadedModel load(const std::string &path) const;
+  [[nodiscard]] ModelRequest request(const std::string &path) const;
 
   [[nodiscard]] ModelOptions modelOptions() const;
   [[nodiscard]] std::optional<int> chosenMode() const;

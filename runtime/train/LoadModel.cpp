@@ -1,0 +1,51 @@
+#include "runtime/train/LoadModel.h"
+
+#include "ir/language/Library.h"
+#include "runtime/verify/Verify.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+namespace fusec {
+
+static std::string describeOptions(const ModelRequest &request) {
+  std::vector<std::string> words;
+  if (request.mode)
+    words.push_back(formatted("--mode {}", *request.mode));
+  for (const auto &file : request.rules)
+    words.push_back("--rules " + file->path);
+  for (const auto &[name, value] : request.options.constants)
+    words.push_back(formatted("--set {}={}", name, value));
+  return llvm::join(words, " ");
+}
+
+LoadedModel loadModel(const ModelRequest &request) {
+  LoadedModel model;
+  model.fuse = request.fuse.value_or(!request.mode        ? FuseLevel::All
+                                     : *request.mode == 0 ? FuseLevel::None
+                                                          : FuseLevel::Rules);
+  std::vector<std::string> declared;
+  ModelOptions options = request.options;
+  options.warnings = &model.warnings;
+  options.declared = options.declared ? options.declared : &declared;
+  model.graph = parseModel(request.source, options);
+  RuleSet rules = parseRules(request.mode, request.rules, model.graph.library, options.constants,
+                             options.declared);
+  if (!request.options.declared)
+    checkOverrides(options.constants, declared);
+  requireSoundRewrites(rules);
+  model.rules = applyRules(model.graph, rules);
+  for (const RuleReport::Miss &miss : model.rules.missed)
+    model.warnings.push_back(miss.warning);
+
+  model.files = {request.source->path};
+  for (const auto &file : request.rules)
+    model.files.push_back(file->path);
+  for (const auto &entry : rules.library->definitions)
+    if (const auto &file = entry.second->location.file;
+        file && !llvm::is_contained(model.files, file->path))
+      model.files.push_back(file->path);
+  model.options = describeOptions(request);
+  return model;
+}
+
+} // namespace fusec

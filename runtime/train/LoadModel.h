@@ -1,0 +1,31 @@
+// From the files that a user names to the graph that is trained.
+#pragma once
+
+#include "ir/language/Model.h"
+#include "passes/Planner.h"
+#include "passes/Rules.h"
+
+namespace fusec {
+
+struct ModelRequest {
+  std::shared_ptr<const SourceFile> source;
+  ModelOptions options; ///< Its constants are the model's and the rule files'.
+  std::optional<int> mode;
+  std::vector<std::shared_ptr<const SourceFile>> rules;
+  std::optional<FuseLevel> fuse; ///< If not the mode's.
+};
+
+/// A model with its rules applied.
+struct LoadedModel {
+  Graph graph;
+  RuleReport rules;
+  FuseLevel fuse = FuseLevel::All;
+  std::vector<std::string> warnings; ///< Of the parser, and of rules that never fired.
+  std::vector<std::string> files; ///< That it was read from.
+  std::string options;            ///< Those that changed it: "--mode 1 --set channels=32".
+};
+
+/// Refuses a `rewrite` that is unsound.
+LoadedModel loadModel(const ModelRequest &request);
+
+} // namespace fusec
