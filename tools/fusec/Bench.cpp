@@ -293,15 +293,6 @@ Study runStudy(const BenchFlags &flags, const Invocation &invocation) {
   return study;
 }
 
-void print(const Table &table) {
-  if (table.rows.size() < 2)
-    return;
-  printLine("\n{}:", table.title);
-  printTable(table.rows, table.alignments, 2);
-  for (const std::string &note : table.notes)
-    printLine("  {}", note);
-}
-
 void printStudy(const Study &study, bool withKernels) {
   printLine("model     {}\ndevice    {}, {}\ndata      {}", study.model, study.device,
             study.precision, study.data);

@@ -2,16 +2,11 @@
 #pragma once
 
 #include "tools/fusec/bench/Study.h"
+#include "tools/fusec/page/Page.h"
 
 namespace fusec::bench {
 
-/// The terminal and the page show the same tables.
-struct Table {
-  std::string title;
-  std::string alignments;                     ///< As for printTable().
-  std::vector<std::vector<std::string>> rows; ///< The headings first; they may be all there is.
-  std::vector<std::string> notes;
-};
+using namespace page;
 
 Table runsTable(const Study &study);
 Table kernelsTable(const Study &study, const Run &run);
@@ -35,8 +30,5 @@ std::string speedUpGrid(const Study &study, const std::string &over);
 std::string scalingPlot(const Study &study, bool byBatch);
 std::string timelinePlot(const Study &study);
 std::string rooflinePlot(const Study &study);
-
-/// Text that stays text in HTML and XML.
-std::string escape(std::string_view text);
 
 } // namespace fusec::bench

@@ -53,14 +53,6 @@ double normalizationMicroseconds(const Run &run) {
   return sum;
 }
 
-/// A spreadsheet would run a cell that starts like a formula.
-std::string csvText(const std::string &text) {
-  std::string cell = text.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
-  for (char c : text)
-    cell.append(c == '"' ? 2 : 1, c);
-  return cell + '"';
-}
-
 std::string csvInterval(const std::optional<Interval> &interval) {
   return interval
              ? formatted("{:.4f},{:.4f},{:.4f}", interval->median, interval->low, interval->high)
