@@ -2,8 +2,8 @@
 
 #include "codegen/Names.h"
 #include "codegen/Persistent.h"
+#include "codegen/Prelude.h"
 #include "codegen/VectorLoop.h"
-#include "ir/support/Embedded.h"
 #include "ir/support/Feed.h"
 #include "ir/support/Index.h"
 
@@ -72,20 +72,30 @@ bool opensMailbox(const std::vector<Statement> &statements, const std::string &a
   });
 }
 
+std::vector<std::string> sharersOf(const Kernel &kernel, const Module &module) {
+  std::vector<std::string> names;
+  for (const Kernel &other : module.kernels)
+    if (other.sameAs == kernel.name)
+      names.push_back(other.name);
+  return names;
+}
+
 class KernelPrinter : ScalarPrinter {
 public:
   KernelPrinter(const Kernel &kernel, const Target &target, std::string &text)
       : kernel(kernel), cuda(target.cuda), manyModels(target.models > 1), text(text),
         names(kernel) {}
 
-  void print() {
+  void print(const std::vector<std::string> &sharers) {
     text += "\n";
     line("// " + llvm::join(kernel.operators, ", "), "// ");
+    if (!sharers.empty())
+      line("// It is also launched, on other buffers, as " + llvm::join(sharers, ", "), "// ");
     cuda ? printCudaHead() : printCpuHead();
     printBody();
   }
 
-  /// The body as a function, and an ordinary kernel that calls it.
+  /// The body as a function of the grid that it runs in.
   void printPhase() {
     isPhase = true;
     text += "\n";
@@ -95,6 +105,10 @@ public:
                    kernel.name, argumentsOf(kernel, "float *")));
     printIndices("grid.block", "grid.thread");
     printBody();
+  }
+
+  /// An ordinary kernel that calls that function.
+  void printLaunchOfPhase() {
     text += "\n";
     printSignature();
     depth = 1;
@@ -363,25 +377,32 @@ private:
 
 } // namespace
 
-std::string printSource(const Module &module) {
-  const Target &target = module.target;
-  std::string text =
-      formatted("// Written by fusec {} for {}. The kernels follow the helpers.\n\n", FUSEC_VERSION,
-                target.cuda ? formatted("sm_{}", target.arch) : "the CPU");
-  if (target.cuda)
-    text += std::string(embeddedFile("codegen/prelude/cuda_hardware.inc")) + "\n";
-  text += embeddedFile(target.cuda ? "codegen/prelude/cuda.inc" : "codegen/prelude/cpu.inc");
-  std::string_view feed = embeddedFile("ir/support/Feed.h");
-  text += "\n" + std::string(feed.substr(feed.find("namespace fusec")));
-  if (module.persistent)
-    text += "\n" + std::string(embeddedFile("codegen/prelude/cuda_persistent.inc"));
+PrintedModule printKernels(const Module &module) {
+  PrintedModule printed;
   for (const Kernel &kernel : module.kernels) {
-    KernelPrinter printer(kernel, target, text);
-    module.persistent ? printer.printPhase() : printer.print();
+    if (!kernel.sameAs.empty())
+      continue;
+    if (module.persistent)
+      KernelPrinter(kernel, module.target, printed.phases).printPhase();
+    KernelPrinter printer(kernel, module.target, printed.kernels.emplace_back());
+    module.persistent ? printer.printLaunchOfPhase() : printer.print(sharersOf(kernel, module));
   }
   if (module.persistent)
-    KernelPrinter(persistentKernel(module), target, text).printSteps(module.kernels);
-  return text;
+    KernelPrinter(persistentKernel(module), module.target, printed.kernels.emplace_back())
+        .printSteps(module.kernels);
+  return printed;
+}
+
+std::string withHelpers(const std::string &code, const Module &module) {
+  const Target &target = module.target;
+  return formatted("// Written by fusec {} for {}. The kernels follow the helpers.\n\n{}{}",
+                   FUSEC_VERSION, target.cuda ? formatted("sm_{}", target.arch) : "the CPU",
+                   preludeFor(code, module), code);
+}
+
+std::string printSource(const Module &module) {
+  PrintedModule printed = printKernels(module);
+  return withHelpers(printed.phases + llvm::join(printed.kernels, ""), module);
 }
 
 std::vector<std::string> compilerFlags(const Target &target) {

@@ -3,6 +3,7 @@
 #include "passes/cost/Estimate.h"
 #include "passes/fuse/Anchors.h"
 #include "passes/fuse/Prepare.h"
+#include "passes/kernel/Passes.h"
 #include "passes/lower/Lower.h"
 #include "passes/schedule/Scheduler.h"
 
@@ -86,7 +87,7 @@ const std::vector<TuningChoice> &tuningChoices() {
   return choices;
 }
 
-Plan planKernels(StageProgram program, const PlanOptions &options) {
+ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options) {
   isolateUpdates(program);
   inlineWithinOperators(program);
   snapshotOldValues(program);
@@ -101,14 +102,29 @@ Plan planKernels(StageProgram program, const PlanOptions &options) {
   auto shared = persistentConstraints(fusion, dataflow, options.target);
   if (shared && wholeStepOnGpu && !options.stageClocks &&
       asked.value_or(mayGainFromPersistence(fusion))) {
-    Plan plan = lowerFusion(program, dataflow, fusion, options, shared);
+    ScheduledProgram phases{options.target, program,
+                            scheduleKernels(program, dataflow, fusion, options, shared), true,
+                            fusion.refusedRules};
+    Plan plan = emitKernels(phases, false);
     bool fits = llvm::all_of(plan.module.kernels, [&](const Kernel &kernel) {
       return kernel.blocks <= shared->mostBlocks;
     });
     if (fits && asked.value_or(keepsActivations(plan)))
-      return plan;
+      return phases;
   }
-  return lowerFusion(program, dataflow, fusion, options);
+  std::vector<KernelSchedule> kernels = scheduleKernels(program, dataflow, fusion, options);
+  return {options.target, std::move(program), std::move(kernels), false, fusion.refusedRules};
+}
+
+Plan lowerSchedule(const ScheduledProgram &program, bool stageClocks) {
+  Plan plan = emitKernels(program, stageClocks);
+  for (const KernelPass &pass : kernelPasses())
+    pass.run(plan.module);
+  return plan;
+}
+
+Plan planKernels(StageProgram program, const PlanOptions &options) {
+  return lowerSchedule(scheduleStages(std::move(program), options), options.stageClocks);
 }
 
 } // namespace fusec

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/kernel/Kernel.h"
-#include "ir/stage/Stage.h"
+#include "ir/schedule/Schedule.h"
 
 namespace fusec {
 
@@ -63,6 +63,17 @@ struct Plan {
   std::vector<std::string> refusedRules;
 };
 
+/// Fuses and schedules. The result holds the stages as fusion has prepared them.
+ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options);
+
+/// Decides nothing that the schedule could say. `program` has passed verifySchedule(); this throws
+/// an Error at the first split or mapping that does not suit its stages.
+Plan lowerSchedule(const ScheduledProgram &program, bool stageClocks = false);
+
+/// Both of them.
 Plan planKernels(StageProgram program, const PlanOptions &options);
+
+/// A hash of the source code that plans depend on.
+const char *plannerFingerprint();
 
 } // namespace fusec

@@ -43,16 +43,18 @@ std::string printStep(Module module, const std::string &step, const Layout &layo
   std::string launches;
   for (Kernel &kernel : module.kernels) {
     kernel.name = step + "_" + kernel.name;
+    if (!kernel.sameAs.empty())
+      kernel.sameAs = step + "_" + kernel.sameAs;
     auto allow = [&](const char *attribute, int64_t value) {
-      launches += formatted("  cudaFuncSetAttribute({}, cudaFuncAttribute{}, {});\n", kernel.name,
-                            attribute, value);
+      launches += formatted("  cudaFuncSetAttribute({}, cudaFuncAttribute{}, {});\n",
+                            kernel.function(), attribute, value);
     };
     if (kernel.sharedBytes > usualSharedBytes)
       allow("MaxDynamicSharedMemorySize", kernel.sharedBytes);
     if (kernel.cluster > usualCluster)
       allow("NonPortableClusterSizeAllowed", 1);
     launches += formatted("  {}<<<{}, {}, {}, stream>>>(\n      (const fusec::Feed *)feed, 0",
-                          kernel.name, kernel.blocks, kernel.threads, kernel.sharedBytes);
+                          kernel.function(), kernel.blocks, kernel.threads, kernel.sharedBytes);
     for (const std::string &name : kernel.arguments)
       launches += formatted(",\n      memory + {} /* {} */", layout.offsets.at(name), name);
     launches += ");\n  if (cudaError_t error = cudaGetLastError()) return error;\n";

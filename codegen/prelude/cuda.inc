@@ -1,6 +1,8 @@
 FUSEC_INLINE float sigmoid(float x) { return 1.0f / (1.0f + fast_exp(-x)); }
+
 FUSEC_INLINE float softplus(float x) { return x > 20.0f ? x : log1pf(fast_exp(x)); }
 FUSEC_INLINE float min_nan(float a, float b) { return -max_nan(-a, -b); }
+
 FUSEC_INLINE int imin(int a, int b) { return a < b ? a : b; }
 
 // Adds N values over the G lanes that differ only in the bits of MASK. Each step halves the values

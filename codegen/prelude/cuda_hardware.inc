@@ -9,10 +9,13 @@
 FUSEC_INLINE int thread_index() { return threadIdx.x; }
 FUSEC_INLINE int block_index() { return blockIdx.x; }
 FUSEC_INLINE int model_index() { return blockIdx.y; }
+
 FUSEC_INLINE int cycle_count() { return clock(); }
 FUSEC_INLINE void block_barrier() { __syncthreads(); }
+
 FUSEC_INLINE float lane_value(float value, int lane) { return __shfl_sync(~0u, value, lane); }
 FUSEC_INLINE float lane_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
 FUSEC_INLINE float fast_exp(float x) { return __expf(x); }
 FUSEC_INLINE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
@@ -79,6 +82,7 @@ template <int K> FUSEC_INLINE void await_copies() {
 }
 
 #if __CUDA_ARCH__ >= 800 || !defined(__CUDA_ARCH__)
+
 // One warp: sums (16x8) += a (16x8) * b (8x8), in the fragment layouts of PTX's mma.m16n8k8.
 // The operands go in as f32 bits, to save a cvt for each. PTX does not define what becomes of the
 // low 13; tensor cores ignore them, which cuts the operands to TF32's 10 bits of mantissa.
@@ -102,9 +106,11 @@ FUSEC_INLINE void mma_bf16(float *sums, const float *a, const float *b) {
       : "r"(pack_bf16(a[0], a[4])), "r"(pack_bf16(a[1], a[5])), "r"(pack_bf16(a[2], a[6])),
         "r"(pack_bf16(a[3], a[7])), "r"(pack_bf16(b[0], b[2])), "r"(pack_bf16(b[1], b[3])));
 }
+
 #endif
 
 #if __CUDA_ARCH__ >= 900 || !defined(__CUDA_ARCH__) // nvcc also parses kernels for the host.
+
 // Waits until the kernel before this one has finished, and lets the next one start its prologue.
 FUSEC_INLINE void await_previous_kernel() {
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
@@ -165,5 +171,7 @@ FUSEC_INLINE void await_mailbox(float *mailbox) {
   while (!open);
 #endif
 }
+
 #endif
+
 #endif // FUSEC_HOST_RUN

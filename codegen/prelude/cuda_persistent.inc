@@ -7,6 +7,7 @@ FUSEC_INLINE void await_previous_kernel(OwnGrid &) { await_previous_kernel(); }
 template <typename... Mailboxes> FUSEC_INLINE void close_mailboxes(OwnGrid &, Mailboxes...) {}
 
 #ifndef FUSEC_HOST_RUN
+
 // The grid of a cooperative launch that runs the phases in turn. Its barrier has two halves, so that
 // a phase's prologue hides the latency. The last thread serves it: prologues load with the first.
 template <int BLOCKS, int THREADS> struct SharedGrid {
@@ -69,4 +70,5 @@ FUSEC_INLINE void close_mailboxes(SharedGrid<BLOCKS, THREADS> &grid, Mailboxes..
   block_barrier();
   if (grid.thread == 0) (close_mailbox(mailboxes), ...);
 }
+
 #endif // FUSEC_HOST_RUN

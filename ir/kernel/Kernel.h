@@ -1,4 +1,4 @@
-// Level 3: loops bound to hardware, buffers with a memory space, and explicit barriers.
+// Level 4: loops bound to hardware, buffers with a memory space, and explicit barriers.
 #pragma once
 
 #include "ir/support/Error.h"
@@ -74,6 +74,11 @@ struct Kernel {
   int64_t bytes = 0; ///< Of the buffers that it reads, plus those that it writes.
   int64_t flops = 0;
   std::vector<Statement> body;
+  /// An earlier kernel whose code it runs on its own arguments. It then has no body.
+  std::string sameAs;
+
+  /// What the printed source calls its code.
+  [[nodiscard]] const std::string &function() const { return sameAs.empty() ? name : sameAs; }
 };
 
 /// One step: its kernels run in order.

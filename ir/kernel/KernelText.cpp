@@ -1,29 +1,18 @@
 // The text of a module: its printer and its parser.
 #include "ir/kernel/Kernel.h"
-#include "ir/support/ExprParser.h"
+#include "ir/support/SettingsText.h"
 
 #include <llvm/ADT/StringExtras.h>
-
-#include <algorithm>
-#include <limits>
-#include <span>
 
 namespace fusec {
 namespace {
 
 using Kind = Statement::Kind;
-using Words = std::span<const std::string_view>;
 
 // In the order of the enumerators.
-constexpr std::string_view precisions[] = {"f32", "tf32", "bf16"};
 constexpr std::string_view loops[] = {"serial", "unrolled", "vector"};
-constexpr std::string_view devices[] = {"cpu", "cuda"};
 
 constexpr int maxNesting = 200;
-
-template <typename Enum> std::string_view wordFor(Words words, Enum value) {
-  return words[static_cast<size_t>(value)];
-}
 
 template <typename Items, typename Print> std::string joined(const Items &items, Print print) {
   std::string text;
@@ -58,20 +47,21 @@ std::string printBuffer(const Buffer &buffer) {
 std::string printKernel(const Kernel &kernel) {
   std::string text = formatted(
       "\nkernel {}({})\n    {} operators=[{}]\n"
-      "    blocks={} threads={} cluster={}{} shared={} bytes={} flops={}{} {{\n",
+      "    blocks={} threads={} cluster={}{} shared={} bytes={} flops={}{}{} {{\n",
       kernel.name, llvm::join(kernel.arguments, ", "), wordFor(directionNames, kernel.direction),
       joined(kernel.operators, [](const std::string &name) { return '"' + name + '"'; }),
       kernel.blocks, kernel.threads, kernel.cluster,
       kernel.resident > 1 ? formatted(" resident={}", kernel.resident) : "", kernel.sharedBytes,
-      kernel.bytes, kernel.flops, kernel.overlapsPrevious ? " overlaps" : "");
+      kernel.bytes, kernel.flops, kernel.overlapsPrevious ? " overlaps" : "",
+      kernel.sameAs.empty() ? "" : " same_as=" + kernel.sameAs);
   printBody(kernel.body, "  ", text);
   return text + "}\n";
 }
 
 /// Settings come in the printer's order, and any may be left out.
-class ModuleParser {
+class ModuleParser : SettingsParser {
 public:
-  explicit ModuleParser(const std::shared_ptr<const SourceFile> &source) : reader(source) {}
+  explicit ModuleParser(const std::shared_ptr<const SourceFile> &source) : SettingsParser(source) {}
 
   Module module() {
     Module module{target()};
@@ -92,66 +82,11 @@ public:
 private:
   using Variables = std::map<std::string, Type>;
 
-  template <typename Enum> bool acceptWord(Words words, Enum &value) {
-    auto word = std::ranges::find_if(words, [&](auto known) { return reader.accept(known); });
-    if (word != words.end())
-      value = static_cast<Enum>(word - words.begin());
-    return word != words.end();
-  }
-
-  template <typename Enum> void expectWord(Words words, Enum &value) {
-    if (!acceptWord(words, value))
-      reader.failExpecting("one of " +
-                           joined(words, [](std::string_view word) { return std::string(word); }));
-  }
-
-  bool acceptKey(std::string_view key) {
-    bool found = reader.accept(key);
-    if (found)
-      reader.expect("=");
-    return found;
-  }
-
-  template <typename Integer> void setting(std::string_view key, Integer &value) {
-    if (!acceptKey(key))
-      return;
-    Location at = reader.location();
-    int64_t number = reader.integer();
-    if (number < 0 || number > std::numeric_limits<Integer>::max())
-      failAt(at, "'{}' is out of range", key);
-    value = static_cast<Integer>(number);
-  }
-
-  void list(std::string_view open, std::string_view close, llvm::function_ref<void()> item) {
-    reader.expect(open);
-    for (bool first = true; !reader.accept(close); first = false) {
-      if (!first)
-        reader.expect(",");
-      item();
-    }
-  }
-
   int64_t extent() {
     reader.expect("[");
     int64_t value = reader.integer();
     reader.expect("]");
     return value;
-  }
-
-  Target target() {
-    reader.expect("target");
-    bool cuda = false;
-    expectWord(devices, cuda);
-    int arch = cuda ? 90 : 0;
-    setting("arch", arch);
-    Target target = cuda ? Target::typicalCuda(arch) : Target::cpu();
-    setting("processors", target.processors);
-    setting("shared", target.sharedBytes);
-    setting("cluster", target.maxCluster);
-    if (acceptKey("precision"))
-      expectWord(precisions, target.precision);
-    setting("models", target.models);
-    return target;
   }
 
   Buffer buffer() {
@@ -182,6 +117,8 @@ private:
     setting("bytes", kernel.bytes);
     setting("flops", kernel.flops);
     kernel.overlapsPrevious = reader.accept("overlaps");
+    if (acceptKey("same_as"))
+      kernel.sameAs = reader.name();
     kernel.body = body({}, 0);
     return kernel;
   }
@@ -255,8 +192,6 @@ private:
     list("(", ")", [&] { s.args.push_back(reader.expression(variables)); });
     return s;
   }
-
-  IrReader reader;
 };
 
 } // namespace
@@ -287,12 +222,8 @@ std::string printStatement(const Statement &s) {
 }
 
 std::string printModule(const Module &module) {
-  const Target &target = module.target;
-  std::string text = formatted(
-      "target {} arch={} processors={} shared={} cluster={} precision={}{}\nworkspace {}\n",
-      wordFor(devices, target.cuda), target.arch, target.processors, target.sharedBytes,
-      target.maxCluster, wordFor(precisions, target.precision),
-      target.models > 1 ? formatted(" models={}", target.models) : "", module.workspaceElements);
+  std::string text =
+      formatted("{}\nworkspace {}\n", printTarget(module.target), module.workspaceElements);
   if (module.persistent)
     text += module.keptFloats > 0 ? formatted("persistent keeps {}\n", module.keptFloats)
                                   : "persistent\n";

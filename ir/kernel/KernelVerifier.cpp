@@ -6,6 +6,7 @@
 #include <llvm/ADT/StringSet.h>
 
 #include <algorithm>
+#include <tuple>
 
 namespace fusec {
 namespace {
@@ -196,6 +197,20 @@ void verifyBuffer(const Buffer &buffer, int64_t workspaceElements) {
     fail("the buffer '{}' lies outside the workspace of {} floats", buffer.name, workspaceElements);
 }
 
+void verifySharing(const Kernel &kernel, const Kernel *original, const Module &module) {
+  if (module.persistent)
+    fail("the phase '{}' cannot share another's code", kernel.name);
+  if (!original || !original->sameAs.empty())
+    fail("the kernel '{}' is the same as '{}', which is no earlier kernel with code of its own",
+         kernel.name, kernel.sameAs);
+  auto launch = [](const Kernel &k) {
+    return std::tuple(k.arguments.size(), k.blocks, k.threads, k.cluster, k.sharedBytes);
+  };
+  if (!kernel.body.empty() || launch(kernel) != launch(*original))
+    fail("the kernel '{}' is the same as '{}', so it must be launched alike and have no body",
+         kernel.name, kernel.sameAs);
+}
+
 void verifyPhases(const Module &module) {
   const Target &target = module.target;
   if (!target.cuda || target.arch < oldestArch("await_previous_kernel") || module.kernels.empty())
@@ -231,9 +246,11 @@ void verifyModule(const Module &module) {
       fail("there are two buffers named '{}'", buffer.name);
     verifyBuffer(buffer, module.workspaceElements);
   }
-  llvm::StringSet<> kernels;
+  llvm::StringMap<const Kernel *> kernels;
   for (const Kernel &kernel : module.kernels) {
-    if (!kernels.insert(kernel.name).second)
+    if (!kernel.sameAs.empty())
+      verifySharing(kernel, kernels.lookup(kernel.sameAs), module);
+    if (!kernels.try_emplace(kernel.name, &kernel).second)
       fail("there are two kernels named '{}'", kernel.name);
     KernelVerifier(kernel, module.target).verify(buffers);
   }

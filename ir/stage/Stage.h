@@ -43,6 +43,21 @@ struct Stage {
   bool boundary = false;
 };
 
+/// Whether it is a result or an update, which has to reach global memory.
+inline bool outlivesStep(const Stage &stage) {
+  return stage.role != Role::Temporary || !stage.updates.empty();
+}
+
+/// Calls `visitor` on every load of a stage.
+inline void visitLoads(const Stage &stage, llvm::function_ref<void(const Expr &)> visitor) {
+  for (const Expr &e : {stage.body, stage.finish})
+    if (e)
+      visit(e, [&](const Expr &part) {
+        if (part->prim == Prim::Load)
+          visitor(part);
+      });
+}
+
 struct StageProgram {
   std::vector<Source> sources;
   std::vector<Stage> stages; ///< Producers come first.
@@ -52,6 +67,9 @@ struct StageProgram {
 std::string printStage(const Stage &stage);
 std::string printStages(const StageProgram &program);
 StageProgram parseStages(const std::shared_ptr<const SourceFile> &source);
+class IrReader;
+/// Reads up to the end, or to the word `schedule`.
+StageProgram parseStages(IrReader &reader);
 /// Throws an Error that names the first malformed stage.
 void verifyStages(const StageProgram &program);
 

@@ -40,10 +40,10 @@ std::string printSource(const Source &source) {
 
 class StageParser {
 public:
-  explicit StageParser(const std::shared_ptr<const SourceFile> &source) : reader(source) {}
+  explicit StageParser(IrReader &reader) : reader(reader) {}
 
   StageProgram run() {
-    while (!reader.atEnd()) {
+    while (!reader.atEnd() && !reader.at("schedule")) {
       if (reader.accept("operator")) {
         parseOperator();
         continue;
@@ -158,7 +158,7 @@ private:
     program.stages.push_back(std::move(stage));
   }
 
-  IrReader reader;
+  IrReader &reader;
   StageProgram program;
 };
 
@@ -204,7 +204,13 @@ std::string printStages(const StageProgram &program) {
 }
 
 StageProgram parseStages(const std::shared_ptr<const SourceFile> &source) {
-  return StageParser(source).run();
+  IrReader reader(source);
+  StageProgram program = parseStages(reader);
+  if (!reader.atEnd())
+    failAt(reader.location(), "this text is a schedule, and stages alone were expected");
+  return program;
 }
+
+StageProgram parseStages(IrReader &reader) { return StageParser(reader).run(); }
 
 } // namespace fusec

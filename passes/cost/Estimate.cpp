@@ -180,10 +180,6 @@ void Estimator::estimate(Partition &partition) const {
   const Machine &machine = target.cuda ? gpu : cpu;
   BlockLoad load = loadOfBlock(partition);
   double capacity = static_cast<double>(target.sharedBytes);
-  if (load.exchanged > capacity / 4) {
-    partition.cycles = INFINITY;
-    return;
-  }
   load.footprint += load.exchanged;
   load.traffic += 4 * load.exchanged;
   if (load.footprint > capacity) {

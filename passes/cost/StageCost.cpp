@@ -257,7 +257,8 @@ double matrixCycles(const TensorInfo &tensor, const BlockSchedule &schedule, con
   return std::max(throughput, latency) + 0.25 * std::min(throughput, latency) + barrierCycles;
 }
 
-/// Orders the reduction so that little of each instruction is padding.
+} // namespace
+
 MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Precision precision) {
   constexpr int64_t mostUnrolledQuads = 36;
   MatrixTiling best;
@@ -271,7 +272,6 @@ MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Prec
       if (axis != quadAxis)
         tiling.outerAxes.push_back(axis);
     while (true) {
-
       int64_t score =
           matrixSteps(tiling, extents, precision) * (extents[quadAxis] % 4 == 0 ? 16 : 17);
       if (score < fewest) {
@@ -287,8 +287,6 @@ MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Prec
   }
   return best;
 }
-
-} // namespace
 
 Access ownAccess(const TensorInfo &tensor) {
   Access own{-1};
@@ -381,20 +379,20 @@ int bankConflicts(const LaneAddresses &addresses) {
 }
 
 std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule &schedule,
-                                          int stage, Precision precision) {
+                                          int stage, const Target &target) {
   const TensorInfo &tensor = part[stage];
   const Sizes &extents = schedule.tensors[stage].extents;
-  if (precision == Precision::F32 || !tensor.isMatrixProduct() ||
-      schedule.tensors[stage].crossesCluster || tensor.iterations < 16 * tensor.elements)
+  Precision precision = target.precision;
+  if (whyNotOnTensorCores(tensor, schedule.tensors[stage].crossesCluster, target))
     return {};
   Mapping best{Mapping::Kind::Matrix};
   double fastest = INFINITY;
   MatrixTiling tiling = orderReduction(tensor, extents, precision);
   int mostTiles = schedule.threads * schedule.resident > 512 ? 8 : 16;
   for (tiling.rowOperand = 0; tiling.rowOperand < 2; ++tiling.rowOperand)
-    for (tiling.rowTiles = 1; tiling.rowTiles <= 4; ++tiling.rowTiles)
-      for (tiling.columnTiles = 1;
-           tiling.columnTiles <= 8 && tiling.rowTiles * tiling.columnTiles <= mostTiles;
+    for (tiling.rowTiles = 1; tiling.rowTiles <= mostRowTiles; ++tiling.rowTiles)
+      for (tiling.columnTiles = 1; tiling.columnTiles <= mostColumnTiles &&
+                                   tiling.rowTiles * tiling.columnTiles <= mostTiles;
            ++tiling.columnTiles)
         if (double cycles = matrixCycles(tensor, schedule, extents, tiling, precision);
             cycles < fastest) {

@@ -28,8 +28,4 @@ std::vector<Anchor> findAnchors(const StageProgram &program, const Dataflow &dat
 /// The label of a stage that is no part of the update.
 int fusionLabel(const StageProgram &program, const Origin &origin, FuseLevel level);
 
-inline bool outlivesStep(const Stage &stage) {
-  return stage.role != Role::Temporary || !stage.updates.empty();
-}
-
 } // namespace fusec::planning

@@ -97,15 +97,6 @@ int arithmeticCost(const Expr &e) {
   return cost;
 }
 
-void visitLoads(const Stage &stage, llvm::function_ref<void(const Expr &)> visitor) {
-  for (const Expr &e : {stage.body, stage.finish})
-    if (e)
-      visit(e, [&](const Expr &part) {
-        if (part->prim == Prim::Load)
-          visitor(part);
-      });
-}
-
 Dataflow::Dataflow(const StageProgram &program)
     : stageCount(static_cast<int>(program.stages.size())) {
   auto append = [&](const std::string &name, const Stage *stage, const Shape &shape) {
@@ -155,7 +146,7 @@ Subgraph::Subgraph(const Dataflow &dataflow, llvm::ArrayRef<int> stages)
 
   std::vector<int> first(size() + 1);
   for (int i = 0; i < size(); ++i)
-    first[i + 1] = first[i] + (*this)[i].axisCount();
+    first[i + 1] = first[i] + (i < stageCount ? (*this)[i].axisCount() : (*this)[i].rank);
   llvm::IntEqClasses joined(first.back());
   for (int i = 0; i < stageCount; ++i)
     for (size_t a = 0; a < operands[i].size(); ++a) {

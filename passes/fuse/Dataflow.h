@@ -43,6 +43,10 @@ struct TensorInfo {
   bool contraction = false; ///< A sum of accesses[0] * accesses[1].
 
   [[nodiscard]] int axisCount() const { return static_cast<int>(axes.size()); }
+  /// Its own name, or that of the source that it updates.
+  [[nodiscard]] const std::string &buffer() const {
+    return stage && !stage->updates.empty() ? stage->updates : name;
+  }
   [[nodiscard]] bool reduces() const { return stage && stage->combiner != Combiner::None; }
   /// A contraction in which each operand has output axes of its own, so that both are reused.
   [[nodiscard]] bool isMatrixProduct() const;
@@ -73,9 +77,6 @@ template <typename Ids> void sortUnique(Ids &ids) {
 
 /// Instructions for the floating-point work of `e`, without its loads.
 int arithmeticCost(const Expr &e);
-
-/// Calls `visitor` on every load of a stage.
-void visitLoads(const Stage &stage, llvm::function_ref<void(const Expr &)> visitor);
 
 /// Some stages and the tensors that they read, numbered from 0, with their axes sorted into
 /// classes: two axes are in one class when a load runs along both, as the channels do through a

@@ -3,6 +3,7 @@
 #include "passes/cost/Estimate.h"
 #include "passes/fuse/Anchors.h"
 #include "passes/fuse/Inline.h"
+#include "passes/fuse/Signature.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -44,6 +45,27 @@ double totalCycles(const Fusion &fusion) {
   return cycles;
 }
 
+/// The best partition of a group, which is searched for once for all that are equal but for names.
+class Partitioner {
+public:
+  Partitioner(const Dataflow &dataflow, const Target &target)
+      : dataflow(dataflow), target(target), signatures(dataflow) {}
+
+  const Partition &bestFor(const Group &group) {
+    Subgraph subgraph(dataflow, group.stages);
+    auto [known, added] = best.try_emplace(signatures.of(subgraph, group.ownership));
+    if (added)
+      known->second = findPartitions(subgraph, group.ownership, target).front();
+    return known->second;
+  }
+
+private:
+  const Dataflow &dataflow;
+  const Target &target;
+  Signatures signatures;
+  std::map<Signature, Partition> best;
+};
+
 /// A group while it grows.
 struct Draft {
   std::vector<const Anchor *> anchors;
@@ -54,10 +76,9 @@ struct Draft {
 class Fuser {
 public:
   Fuser(const StageProgram &program, const Dataflow &dataflow, FuseLevel level,
-        const Target &target, bool recomputeProducts, bool eager)
-      : program(program), dataflow(dataflow), level(level), target(target), eager(eager),
-        anchors(findAnchors(program, dataflow, level, recomputeProducts)),
-        owner(dataflow.size(), -1), users(dataflow.size()) {
+        const std::vector<Anchor> &anchors, Partitioner &partitioner, bool eager)
+      : program(program), dataflow(dataflow), level(level), anchors(anchors),
+        partitioner(partitioner), eager(eager), owner(dataflow.size(), -1), users(dataflow.size()) {
     for (const Anchor &anchor : anchors)
       for (int input : anchor.inputs)
         users[input].push_back(anchor.stage);
@@ -84,14 +105,9 @@ private:
       if (outlivesStep(*dataflow[anchor->stage].stage) ||
           llvm::any_of(users[anchor->stage], [&](int user) { return !ownership.contains(user); }))
         ownership[anchor->stage] = Ownership::Stored;
-    Draft made{std::move(members)};
+    Draft made{std::move(members), groupOf(ownership)};
     made.group.isUpdate = made.first().isUpdate;
-    for (auto [stage, kind] : ownership) {
-      made.group.stages.push_back(stage);
-      made.group.ownership.push_back(kind);
-    }
-    made.group.partition =
-        findPartitions(Subgraph(dataflow, made.group.stages), made.group.ownership, target).front();
+    made.group.partition = partitioner.bestFor(made.group);
     return made;
   }
 
@@ -160,17 +176,40 @@ private:
                      reduces ? "reduces over" : "reads across", across, subgraph[stage].name);
   }
 
+  /// The cycles of `to` and `alone` as two kernels, for comparison with `merged`.
+  static double cyclesApart(const Group &to, const Group &alone, const Group &merged) {
+    // The layers that follow will want their owners by sample again, so the launch is not saved.
+    bool savesLaunch =
+        alone.isUpdate || !spreadsBatchOverCluster(merged) || spreadsBatchOverCluster(to);
+    return to.partition.cycles + alone.partition.cycles - (savesLaunch ? 0 : launchCycles);
+  }
+
+  /// The cycles that a merge saves. `reads` says that the anchor needs the group's results.
+  double gainOf(const Anchor &anchor, const Group &merged, double apart, bool reads) {
+    bool ruled = reads && !ruleOf(anchor).empty();
+    double gain = apart * (ruled ? worstSlowdownOfRule : 1) - merged.partition.cycles;
+    bool closeCall = gain <= 0 && merged.partition.cycles < closeCallRatio * apart && reads &&
+                     ownsBySample(merged) && !anchor.isUpdate;
+    sawCloseCall |= closeCall;
+    return closeCall && eager ? 1 : gain;
+  }
+
+  /// The first group that an anchor may join, which holds what it reads, and the last two.
+  [[nodiscard]] std::set<int> groupsToTry(int earliest) const {
+    int count = static_cast<int>(drafts.size());
+    std::set<int> indices{earliest, count - 2, count - 1};
+    std::erase_if(indices, [&](int index) { return index < earliest || index >= count; });
+    return indices;
+  }
+
   /// Adds an anchor to the group where it saves the most time, or starts a group with it.
   void place(const Anchor &anchor) {
     Draft alone = draft({&anchor});
     std::set<int> before = predecessors(anchor);
     int earliest = before.empty() ? 0 : *before.rbegin();
-    int count = static_cast<int>(drafts.size());
     std::optional<Draft> best;
     double bestGain = 0;
-    for (int index : std::set{earliest, count - 2, count - 1}) {
-      if (index < earliest || index >= count)
-        continue;
+    for (int index : groupsToTry(earliest)) {
       const Draft &to = drafts[index];
       if (std::string reason = refusal(to, anchor); !reason.empty()) {
         if (index == earliest)
@@ -178,33 +217,23 @@ private:
         continue;
       }
       Draft merged = joined(to, anchor);
-      double apart = to.group.partition.cycles + alone.group.partition.cycles;
-      // The layers that follow will want their owners by sample again, so the launch is not saved.
-      if (spreadsBatchOverCluster(merged.group) && !spreadsBatchOverCluster(to.group) &&
-          !anchor.isUpdate)
-        apart -= launchCycles;
-      bool ordered = !ruleOf(anchor).empty() && before.contains(index);
-      double gain = apart * (ordered ? worstSlowdownOfRule : 1) - merged.group.partition.cycles;
-      bool closeCall = gain <= 0 && merged.group.partition.cycles < closeCallRatio * apart &&
-                       before.contains(index) && ownsBySample(merged.group) && !anchor.isUpdate;
-      sawCloseCall |= closeCall;
-      if (closeCall && eager)
-        gain = 1;
-      if (gain > bestGain) {
+      double apart = cyclesApart(to.group, alone.group, merged.group);
+      bool reads = before.contains(index);
+      if (double gain = gainOf(anchor, merged.group, apart, reads); gain > bestGain) {
         bestGain = gain;
         best = std::move(merged);
         owner[anchor.stage] = index;
       } else if (index == earliest) {
         alone.group.cut = explainCut(to, merged, apart);
-        if (ordered)
+        if (std::string rule = ruleOf(anchor); reads && !rule.empty())
           result.refusedRules.push_back(
-              formatted("rule '{}' cannot make one kernel: {}", ruleOf(anchor), alone.group.cut));
+              formatted("rule '{}' cannot make one kernel: {}", rule, alone.group.cut));
       }
     }
     if (best) {
       drafts[owner[anchor.stage]] = std::move(*best);
     } else {
-      owner[anchor.stage] = count;
+      owner[anchor.stage] = static_cast<int>(drafts.size());
       drafts.push_back(std::move(alone));
     }
   }
@@ -229,29 +258,35 @@ private:
     return related ? "" : "they have no tensor in common";
   }
 
+  /// The first kernel that comes after all that a group needs. Only an update goes back further
+  /// than to the last kernel so far.
+  [[nodiscard]] size_t earliestKernel(size_t index, const std::vector<size_t> &kernelOf) const {
+    const Draft &made = drafts[index];
+    size_t kernel = made.group.isUpdate || result.kernels.empty() ? 0 : result.kernels.size() - 1;
+    for (const Anchor *anchor : made.anchors)
+      for (size_t predecessor : predecessors(*anchor))
+        if (predecessor < index)
+          kernel = std::max(kernel, kernelOf[predecessor] + 1);
+    return kernel;
+  }
+
+  static bool mayRunBeside(const Group &group, const KernelGroups &others) {
+    return group.isUpdate == others[0].isUpdate && others.size() < mostGroupsPerKernel &&
+           (group.isUpdate || (!needsOwnKernel(group) && !needsOwnKernel(others[0])));
+  }
+
   /// Puts each group in the first kernel where it can run beside the others.
   void pack() {
-    std::vector<int> kernelOf(drafts.size());
-    std::vector<const Anchor *> leaders;
-    for (int index = 0; index < static_cast<int>(drafts.size()); ++index) {
+    std::vector<size_t> kernelOf(drafts.size());
+    std::vector<int> labels; // Per kernel.
+    for (size_t index = 0; index < drafts.size(); ++index) {
       Draft &made = drafts[index];
-      int count = static_cast<int>(leaders.size());
-      int kernel = made.first().isUpdate ? 0 : std::max(count - 1, 0);
-      for (const Anchor *anchor : made.anchors)
-        for (int predecessor : predecessors(*anchor))
-          if (predecessor < index)
-            kernel = std::max(kernel, kernelOf[predecessor] + 1);
-      auto fits = [&](int k) {
-        const KernelGroups &groups = result.kernels[k];
-        bool loner = needsOwnKernel(made.group) || needsOwnKernel(groups[0]);
-        return leaders[k]->label == made.first().label &&
-               leaders[k]->isUpdate == made.first().isUpdate &&
-               groups.size() < mostGroupsPerKernel && (made.first().isUpdate || !loner);
-      };
-      while (kernel < count && !fits(kernel))
+      size_t kernel = earliestKernel(index, kernelOf);
+      while (kernel < labels.size() && !(labels[kernel] == made.first().label &&
+                                         mayRunBeside(made.group, result.kernels[kernel])))
         ++kernel;
-      if (kernel == count) {
-        leaders.push_back(&made.first());
+      if (kernel == labels.size()) {
+        labels.push_back(made.first().label);
         result.kernels.emplace_back();
       }
       kernelOf[index] = kernel;
@@ -265,9 +300,9 @@ private:
   const StageProgram &program;
   const Dataflow &dataflow;
   FuseLevel level;
-  const Target &target;
-  bool eager; ///< It takes the merges that lose only a little.
-  std::vector<Anchor> anchors;
+  const std::vector<Anchor> &anchors;
+  Partitioner &partitioner;
+  bool eager;                          ///< It takes the merges that lose only a little.
   std::vector<int> owner;              ///< Per anchor's stage: its draft.
   std::vector<std::vector<int>> users; ///< Per tensor: the anchors that have it as an input.
   std::vector<Draft> drafts;
@@ -275,6 +310,15 @@ private:
 };
 
 } // namespace
+
+Group groupOf(const std::map<int, Ownership> &stages) {
+  Group group;
+  for (auto [stage, ownership] : stages) {
+    group.stages.push_back(stage);
+    group.ownership.push_back(ownership);
+  }
+  return group;
+}
 
 void inlineWithinOperators(StageProgram &program) {
   // Operators' results stay for now: they may become anchors, and reports name them.
@@ -285,12 +329,14 @@ void inlineWithinOperators(StageProgram &program) {
 
 Fusion fuseStages(const StageProgram &program, const Dataflow &dataflow, FuseLevel level,
                   const Target &target, bool recomputeProducts) {
-  Fuser greedy(program, dataflow, level, target, recomputeProducts, false);
+  std::vector<Anchor> anchors = findAnchors(program, dataflow, level, recomputeProducts);
+  Partitioner partitioner(dataflow, target);
+  Fuser greedy(program, dataflow, level, anchors, partitioner, false);
   Fusion fusion = greedy.run();
   if (!greedy.sawCloseCall || level != FuseLevel::All)
     return fusion;
   // A merge that loses a little may keep on chip what the backward pass would have to read again.
-  Fusion eager = Fuser(program, dataflow, level, target, recomputeProducts, true).run();
+  Fusion eager = Fuser(program, dataflow, level, anchors, partitioner, true).run();
   return totalCycles(eager) < totalCycles(fusion) ? eager : fusion;
 }
 

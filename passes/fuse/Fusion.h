@@ -11,9 +11,13 @@ struct Group {
   std::vector<int> stages; ///< Ascending. A recomputed stage may be in several groups.
   std::vector<Ownership> ownership;
   Partition partition;
-  bool isUpdate = false; ///< It updates parameters or statistics.
-  std::string cut;       ///< Why it did not join the group before it.
+  bool isUpdate = false;         ///< It updates parameters or statistics.
+  bool repeatsQuotients = false; ///< See PartSchedule. The scheduler sets it.
+  std::string cut;               ///< Why it did not join the group before it.
 };
+
+/// With no partition yet.
+Group groupOf(const std::map<int, Ownership> &stages);
 
 /// The groups of one kernel do not depend on each other, and run side by side.
 using KernelGroups = std::vector<Group>;

@@ -1,8 +1,6 @@
 #include "passes/fuse/Part.h"
 
-#include "passes/cost/Estimate.h"
 #include "passes/fuse/Inline.h"
-#include "passes/schedule/BlockSchedule.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -22,14 +20,6 @@ bool dividesIndices(const Stage &stage) {
   return found;
 }
 
-bool hasRegistersToSpare(const Subgraph &subgraph, const Partition &partition) {
-  int64_t largest = 0;
-  for (int i = 0; i < subgraph.stageCount; ++i)
-    if (!subgraph[i].reduces())
-      largest = std::max(largest, volume(partition.extents(subgraph, i)));
-  return largest * partition.resident <= elementsInRegisters;
-}
-
 StageProgram extract(const Dataflow &whole, const Group &group, const Target &target) {
   Subgraph subgraph(whole, group.stages);
   StageProgram program;
@@ -46,8 +36,8 @@ StageProgram extract(const Dataflow &whole, const Group &group, const Target &ta
     return ownershipOf(whole, group, stage.name) != Ownership::Stored &&
            (target.cuda || !dividesIndices(stage));
   };
-  bool roomy = target.cuda && hasRegistersToSpare(subgraph, group.partition);
-  inlineStages(program, mayVanish, roomy ? Repeat::Arithmetic : Repeat::AlsoQuotients);
+  inlineStages(program, mayVanish,
+               group.repeatsQuotients ? Repeat::AlsoQuotients : Repeat::Arithmetic);
   if (target.cuda) {
     foldEpilogues(program, [&](const Stage &stage) {
       return ownershipOf(whole, group, stage.name) == Ownership::Owned &&
@@ -80,10 +70,15 @@ bool Part::isLog(int tensor) const {
   return stage && stage->role == Role::Log;
 }
 
-std::string Part::buffer(int tensor) const {
-  const TensorInfo &original = whole[whole.ids.at(subgraph[tensor].name)];
-  return original.stage && !original.stage->updates.empty() ? original.stage->updates
-                                                            : original.name;
+int Part::find(const std::string &name) const {
+  for (int i = 0; i < size(); ++i)
+    if (subgraph[i].name == name)
+      return i;
+  return -1;
+}
+
+const std::string &Part::buffer(int tensor) const {
+  return whole[whole.ids.at(subgraph[tensor].name)].buffer();
 }
 
 } // namespace fusec::planning

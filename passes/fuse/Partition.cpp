@@ -6,7 +6,6 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <bit>
-#include <cmath>
 #include <set>
 
 namespace fusec::planning {
@@ -66,8 +65,16 @@ void prune(std::vector<Partition> &partitions) {
   std::map<std::pair<int, int>, int> kept;
   std::erase_if(partitions, [&](const Partition &partition) {
     int magnitude = static_cast<int>(std::bit_width(static_cast<uint64_t>(partition.blocks())));
-    return std::isinf(partition.cycles) || ++kept[{magnitude, partition.cluster()}] > 2;
+    return ++kept[{magnitude, partition.cluster()}] > 2;
   });
+}
+
+bool slicesAnAxisTwice(const Subgraph &subgraph, const Partition &partition, const Split &split) {
+  for (const auto &other : partition.splits)
+    for (int i = 0; i < subgraph.stageCount; ++i)
+      if (split.slices[i].axis >= 0 && split.slices[i].axis == other->slices[i].axis)
+        return true;
+  return false;
 }
 
 /// The owned stage with the most work.
@@ -117,12 +124,54 @@ Sizes Partition::extents(const Subgraph &subgraph, int tensor) const {
   return sizes;
 }
 
-bool slicesAnAxisTwice(const Subgraph &subgraph, const Partition &partition, const Split &split) {
-  for (const auto &other : partition.splits)
-    for (int i = 0; i < subgraph.stageCount; ++i)
-      if (split.slices[i].axis >= 0 && split.slices[i].axis == other->slices[i].axis)
-        return true;
-  return false;
+bool Partition::crossesCluster(const Subgraph &subgraph, int stage) const {
+  return llvm::any_of(
+      splits, [&](const auto &split) { return split->slices[stage].axis >= subgraph[stage].rank; });
+}
+
+double Partition::exchangedBytes(const Subgraph &subgraph) const {
+  double floats = 0;
+  for (int i = 0; i < subgraph.stageCount && cluster() > 1; ++i)
+    if (crossesCluster(subgraph, i))
+      floats += static_cast<double>(
+          volume(llvm::ArrayRef<int64_t>(extents(subgraph, i)).take_front(subgraph[i].rank)));
+  return 4 * floats * cluster();
+}
+
+bool exchangesFit(const Subgraph &subgraph, const Partition &partition, const Target &target) {
+  return partition.exchangedBytes(subgraph) <= static_cast<double>(target.sharedBytes) / 4;
+}
+
+const char *whyNotSplit(const Subgraph &subgraph, const Partition &partition, const Split &split,
+                        const Target &target) {
+  if (split.conflict >= 0)
+    return "a stage needs what another block computes or overwrites";
+  if (split.count > split.longestAxis)
+    return "it has more shares than the axis has indices";
+  if (slicesAnAxisTwice(subgraph, partition, split))
+    return "another split already cuts the same axis";
+  if (!split.cluster)
+    return nullptr;
+  if (split.count < 2 || split.count > target.maxCluster ||
+      !std::has_single_bit(static_cast<uint64_t>(split.count)))
+    return "a cluster has 2, 4 or 8 blocks, and needs a GPU that has clusters";
+  if (partition.cluster() > 1)
+    return "only one split can be a cluster";
+  for (int i = 0; i < subgraph.stageCount; ++i)
+    if (split.slices[i].axis >= subgraph[i].rank)
+      return nullptr;
+  return "a cluster is only for sharing the terms of a sum";
+}
+
+const char *whyNotOnTensorCores(const TensorInfo &stage, bool crossesCluster,
+                                const Target &target) {
+  if (!target.cuda || target.arch < 80 || target.precision == Precision::F32)
+    return "they need sm_80 or newer, and a precision of tf32 or bf16";
+  if (!stage.isMatrixProduct())
+    return "it is no product in which each factor has output axes of its own";
+  if (stage.iterations < 16 * stage.elements)
+    return "its sums have fewer than 16 terms";
+  return crossesCluster ? "its sums are split over a cluster" : nullptr;
 }
 
 Split splitAlong(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership, int axisClass,
@@ -133,6 +182,8 @@ Split splitAlong(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership, 
     const TensorInfo &tensor = subgraph[i];
     Slice &slice = split.slices[i];
     int axis = subgraph.axisIn(i, axisClass);
+    if (axis >= 0)
+      split.longestAxis = std::max(split.longestAxis, tensor.axes[axis].size);
     bool owned = ownership[i] != Ownership::Recomputed;
     if (owned && (slice.axis >= 0 || (axis >= 0 && axis < tensor.rank))) {
       if (neediest[i] < 0)
@@ -181,19 +232,15 @@ std::vector<Partition> findPartitions(const Subgraph &subgraph, llvm::ArrayRef<O
     auto extend = [&](int64_t count, bool cluster) {
       auto split =
           std::make_shared<Split>(splitAlong(subgraph, ownership, axisClass, count, cluster));
-      bool sums = false;
-      for (int i = 0; i < subgraph.stageCount; ++i)
-        sums |= split->slices[i].axis >= subgraph[i].rank;
-      if (split->conflict >= 0 || (cluster && !sums))
-        return;
       split->even = subgraph[lead].axes[axis].size % count == 0;
       split->axisName = subgraph[lead].axes[axis].name;
       for (size_t i = 0; i < before; ++i) {
-        if ((cluster && partitions[i].cluster() > 1) ||
-            slicesAnAxisTwice(subgraph, partitions[i], *split))
+        if (whyNotSplit(subgraph, partitions[i], *split, target))
           continue;
         Partition extended = partitions[i];
         extended.splits.push_back(split);
+        if (!exchangesFit(subgraph, extended, target))
+          continue;
         estimator.estimate(extended);
         partitions.push_back(std::move(extended));
       }

@@ -1,7 +1,7 @@
 // How a set of stages is shared out among blocks, and whether it can be.
 #pragma once
 
-#include "ir/support/Target.h"
+#include "ir/schedule/Schedule.h"
 #include "passes/fuse/Dataflow.h"
 
 namespace fusec::planning {
@@ -23,9 +23,17 @@ struct Split {
   std::vector<Slice> slices; ///< Per tensor of the subgraph.
   /// If it is not legal: a stage that needs what another share computes.
   int conflict = -1;
+  int64_t longestAxis = 1; ///< Of those that it cuts.
 };
 
 using Sizes = llvm::SmallVector<int64_t, 8>;
+
+inline int64_t volume(llvm::ArrayRef<int64_t> extents) {
+  int64_t result = 1;
+  for (int64_t extent : extents)
+    result *= extent;
+  return result;
+}
 
 struct Partition {
   llvm::SmallVector<std::shared_ptr<const Split>, 4> splits;
@@ -36,22 +44,26 @@ struct Partition {
   [[nodiscard]] int cluster() const;
   /// How many blocks apart a split's shares are. The blocks of a cluster are neighbours.
   [[nodiscard]] int64_t blockStride(size_t split) const;
+  /// Whether the blocks of a cluster each add some of a stage's terms.
+  [[nodiscard]] bool crossesCluster(const Subgraph &subgraph, int stage) const;
+  /// Of the partial sums that each block of a cluster receives.
+  [[nodiscard]] double exchangedBytes(const Subgraph &subgraph) const;
   /// The extents of what one block computes or reads of a tensor, reduction axes included.
   [[nodiscard]] Sizes extents(const Subgraph &subgraph, int tensor) const;
-};
-
-/// What a kernel must do with one of its stages.
-enum class Ownership {
-  Recomputed, ///< Each block computes what it needs, whatever the others do.
-  Owned,      ///< Each element is computed by one block, or the whole by all of them.
-  Stored,     ///< Owned, and written to global memory.
 };
 
 Split splitAlong(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership, int axisClass,
                  int64_t count, bool cluster);
 
-/// Whether `split` cuts an axis of a stage that `partition` has cut already.
-bool slicesAnAxisTwice(const Subgraph &subgraph, const Partition &partition, const Split &split);
+/// Why `split` may not be added to `partition`, or null.
+const char *whyNotSplit(const Subgraph &subgraph, const Partition &partition, const Split &split,
+                        const Target &target);
+
+/// Whether the partial sums that a cluster's blocks send each other leave room for the rest.
+bool exchangesFit(const Subgraph &subgraph, const Partition &partition, const Target &target);
+
+/// Why a stage cannot run on tensor cores, or null.
+const char *whyNotOnTensorCores(const TensorInfo &stage, bool crossesCluster, const Target &target);
 
 /// The legal partitions that look best, fastest first. There is always one: a single block.
 std::vector<Partition> findPartitions(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership,

@@ -4,12 +4,26 @@
 #include "ir/kernel/Kernel.h"
 #include "ir/stage/Stage.h"
 
+#include <span>
+
 namespace fusec::planning {
+
+struct KernelPass {
+  std::string_view name;
+  std::string_view summary;
+  void (*run)(Module &);
+};
+
+/// In the order in which they run.
+std::span<const KernelPass> kernelPasses();
+
+void shareKernels(Module &module);
+void allocateWorkspace(Module &module);
+
+/// Gives `kernel` the code and the launch of `original`. It keeps its name and its arguments.
+void runAs(Kernel &kernel, const Kernel &original);
 
 /// Adds blocks to `kernel` that bring the next step's images into the cache while this step ends.
 void prefetchBatch(const StageProgram &program, Kernel &kernel);
-
-/// Gives each Temporary its offset in the workspace. Those that are never live together share it.
-void allocateWorkspace(Module &module);
 
 } // namespace fusec::planning

@@ -1,135 +1,175 @@
 #include "passes/lower/Lower.h"
 
 #include "passes/cost/Estimate.h"
+#include "passes/fuse/Signature.h"
 #include "passes/kernel/Passes.h"
 #include "passes/lower/Emit.h"
 #include "passes/lower/Report.h"
-#include "passes/schedule/Scheduler.h"
+#include "passes/schedule/Contents.h"
+#include "passes/schedule/Directives.h"
+#include "passes/schedule/Phases.h"
 
 #include <llvm/ADT/STLExtras.h>
 
 namespace fusec::planning {
 namespace {
 
-/// Emits the kernels one by one, and collects the buffers that they need.
-class KernelLowering {
-public:
-  KernelLowering(const StageProgram &program, const Dataflow &dataflow, const PlanOptions &options,
-                 std::optional<Constraints> persistent)
-      : dataflow(dataflow), program(program), options(options), persistent(persistent),
-        reporter(program, dataflow) {
-    plan.module.target = options.target;
-    plan.module.persistent = persistent.has_value();
-    for (const Source &source : program.sources)
-      addBuffer({source.name, elementCount(source.shape), source.role, source.storage});
-  }
+std::string scratchName(const Kernel &kernel, size_t part) {
+  return formatted("{}.scratch{}", kernel.name, part);
+}
 
-  Plan run(const Fusion &fusion) {
-    for (const KernelGroups &groups : fusion.kernels)
-      plan.reports.push_back(reporter.introduce(groups, plan.module.kernels.emplace_back()));
-    std::vector<ScheduledKernel> kernels =
-        scheduleKernels(dataflow, fusion, options, persistent, plan.reports);
-    if (persistent)
-      plan.module.keptFloats = keepOnChip(kernels, options.target);
-    for (size_t i = 0; i < kernels.size(); ++i) {
-      size_t previous = (i == 0 ? kernels.size() : i) - 1;
-      buildKernel(kernels[i], buffersWritten(fusion.kernels[previous]), plan.module.kernels[i],
-                  plan.reports[i]);
-    }
-    if (options.target.cuda && !fusion.kernels.empty() && fusion.kernels.back()[0].isUpdate)
-      prefetchBatch(program, plan.module.kernels.back());
-    if (clocks > 0)
-      addBuffer({clocksBuffer, clocks, Role::Result});
-    allocateWorkspace(plan.module);
-    plan.refusedRules = fusion.refusedRules;
-    return std::move(plan);
-  }
-
-private:
-  void addBuffer(Buffer buffer) {
-    if (buffer.elements > maxTensorElements)
-      fail("'{}' would have {} elements, and a tensor may have {}", buffer.name, buffer.elements,
-           maxTensorElements);
-    if (known.insert(buffer.name).second)
-      plan.module.buffers.push_back(std::move(buffer));
-  }
-
-  [[nodiscard]] std::set<std::string> buffersWritten(const KernelGroups &groups) const {
-    std::set<std::string> written;
-    for (const Group &group : groups)
-      for (size_t i = 0; i < group.stages.size(); ++i)
-        if (const Stage &stage = *dataflow[group.stages[i]].stage;
-            group.ownership[i] == Ownership::Stored)
-          written.insert(stage.updates.empty() ? stage.name : stage.updates);
-    return written;
-  }
-
-  void addArguments(const Part &part, Kernel &kernel) {
+/// Sets the arguments, and the bytes and operations that reports count.
+void setArguments(Kernel &kernel, const ScheduledKernel &parts) {
+  std::set<std::pair<std::string, bool>> counted; // Buffer, and whether it is read.
+  for (size_t p = 0; p < parts.size(); ++p) {
+    const Part &part = *parts[p].part;
     for (int i = 0; i < part.size(); ++i) {
       if (!part.isInput(i))
         kernel.flops += part[i].iterations * (part[i].contraction ? 2 : part[i].bodyCost);
       if (!part.isInput(i) && !part.isStored(i))
         continue;
-      if (part.isStored(i))
-        addBuffer({part.buffer(i), part[i].elements, part[i].stage->role});
-      bool listed = llvm::is_contained(kernel.arguments, part.buffer(i));
-      if (!listed)
+      if (!llvm::is_contained(kernel.arguments, part.buffer(i)))
         kernel.arguments.push_back(part.buffer(i));
-      bool counted = llvm::is_contained(bytesCounted, std::pair(part.buffer(i), part.isInput(i)));
-      if (!counted) {
-        bytesCounted.emplace_back(part.buffer(i), part.isInput(i));
+      if (counted.emplace(part.buffer(i), part.isInput(i)).second)
         kernel.bytes += 4 * part[i].elements;
-      }
+    }
+    if (parts[p].schedule.scratchFloats > 0)
+      kernel.arguments.push_back(scratchName(kernel, p));
+  }
+}
+
+void setLaunch(Kernel &kernel, const ScheduledKernel &parts, bool exclusive, const Target &target) {
+  kernel.blocks = 0;
+  kernel.overlapsPrevious = target.cuda && target.arch >= 90;
+  kernel.threads = parts[0].schedule.threads;
+  kernel.cluster = parts[0].schedule.partition.cluster();
+  kernel.resident = parts[0].schedule.resident;
+  for (const ScheduledPart &part : parts) {
+    kernel.blocks += part.schedule.partition.blocks();
+    kernel.sharedBytes = std::max(kernel.sharedBytes, 4 * part.schedule.sharedFloats);
+  }
+  if (parts.size() > 1) // The parts together have more blocks than each expects.
+    kernel.resident = static_cast<int>(
+        std::clamp<int64_t>(std::min(ceilDiv(kernel.blocks, target.processors),
+                                     target.sharedBytes / (kernel.sharedBytes + 1024)),
+                            1, std::max(768 / kernel.threads, 1)));
+  if (exclusive)
+    kernel.sharedBytes = std::max(kernel.sharedBytes, roundUp(target.sharedBytes / 2 + 1024, 1024));
+}
+
+class KernelLowering {
+public:
+  KernelLowering(const ScheduledProgram &program, bool stageClocks)
+      : program(program), target(program.target), dataflow(program.stages), signatures(dataflow),
+        clocked(stageClocks && target.cuda) {
+    for (const KernelSchedule &kernel : program.kernels) {
+      groups.emplace_back();
+      for (const PartSchedule &part : kernel.parts)
+        groups.back().push_back(resolveGroup(dataflow, part));
     }
   }
 
-  void buildKernel(const ScheduledKernel &parts, const std::set<std::string> &pending,
-                   Kernel &kernel, KernelReport &report) {
-    const Target &target = options.target;
-    kernel.blocks = 0;
-    kernel.overlapsPrevious = target.cuda && target.arch >= 90;
-    kernel.threads = parts[0].schedule.threads;
-    kernel.cluster = parts[0].schedule.partition.cluster();
-    kernel.resident = parts[0].schedule.resident;
-    bytesCounted.clear();
-    for (size_t i = 0; i < parts.size(); ++i) {
-      const auto &[group, part, schedule] = parts[i];
-      reporter.describePart(*group, *part, schedule, target.cuda, report);
-      report.estimatedMicroseconds =
-          std::max(report.estimatedMicroseconds, schedule.cycles / cyclesPerMicrosecond);
-      addArguments(*part, kernel);
-      kernel.blocks += schedule.partition.blocks();
-      kernel.sharedBytes = std::max(kernel.sharedBytes, 4 * schedule.sharedFloats);
-      if (schedule.scratchFloats > 0) {
-        kernel.arguments.push_back(scratchName(kernel, i));
-        addBuffer({kernel.arguments.back(), schedule.scratchFloats * schedule.partition.blocks()});
-      }
+  Plan run() {
+    module.target = target;
+    module.persistent = program.persistent;
+    plan.refusedRules = program.refusedRules;
+    for (const Source &source : program.stages.sources)
+      addBuffer({source.name, elementCount(source.shape), source.role, source.storage});
+    introduceKernels();
+    program.persistent ? lowerPhases() : lowerKernels();
+    if (clocks > 0)
+      addBuffer({clocksBuffer, clocks, Role::Result});
+    return std::move(plan);
+  }
+
+private:
+  void introduceKernels() {
+    for (const KernelContents &contents : findContents(dataflow, groups)) {
+      const KernelSchedule &stated = program.kernels[plan.reports.size()];
+      module.kernels.push_back(
+          {stated.name, contents.labels(program.stages), *contents.directions.begin()});
+      KernelReport report{stated.name, contents.operators()};
+      report.cut = stated.cut;
+      report.candidates = stated.candidates;
+      for (const PartSchedule &part : stated.parts)
+        report.estimatedMicroseconds = std::max(
+            report.estimatedMicroseconds, static_cast<double>(part.cycles) / cyclesPerMicrosecond);
+      plan.reports.push_back(std::move(report));
     }
-    if (parts.size() > 1) // The parts together have more blocks than each expects.
-      kernel.resident = static_cast<int>(
-          std::clamp<int64_t>(std::min(ceilDiv(kernel.blocks, target.processors),
-                                       target.sharedBytes / (kernel.sharedBytes + 1024)),
-                              1, std::max(768 / kernel.threads, 1)));
-    if (parts.size() == 1 && !persistent && kernel.overlapsPrevious)
-      keepBlocksApart(kernel, parts[0].schedule);
-    emitParts(parts, pending, kernel, report);
   }
 
-  /// Blocks that start while the kernel before still runs crowd onto the multiprocessors that are
-  /// free, and stay there. A long kernel prevents that by asking for over half the shared memory.
-  void keepBlocksApart(Kernel &kernel, const BlockSchedule &schedule) const {
-    if (kernel.blocks <= options.target.processors && schedule.cycles > 4 * cyclesPerMicrosecond)
-      kernel.sharedBytes =
-          std::max(kernel.sharedBytes, roundUp(options.target.sharedBytes / 2 + 1024, 1024));
+  /// Phases share their blocks' memory, so all are placed before any is emitted.
+  void lowerPhases() {
+    std::vector<ScheduledKernel> phases;
+    phases.reserve(groups.size());
+    for (size_t k = 0; k < groups.size(); ++k)
+      phases.push_back(resolve(k));
+    module.keptFloats = keepOnChip(phases, target);
+    for (size_t k = 0; k < phases.size(); ++k)
+      lower(k, phases[k]);
   }
 
-  static std::string scratchName(const Kernel &kernel, size_t part) {
-    return formatted("{}.scratch{}", kernel.name, part);
+  void lowerKernels() {
+    std::map<std::pair<Signature, std::string>, size_t> lowered;
+    for (size_t k = 0; k < groups.size(); ++k) {
+      auto [first, added] = lowered.try_emplace(withoutNames(k), k);
+      added || clocked ? lower(k, resolve(k)) : repeat(k, first->second);
+    }
+  }
+
+  [[nodiscard]] ScheduledKernel resolve(size_t k) const {
+    ScheduledKernel parts;
+    for (const PartSchedule &stated : program.kernels[k].parts) {
+      auto part = std::make_unique<Part>(dataflow, groups[k][parts.size()], target);
+      BlockSchedule schedule = resolveSchedule(*part, stated, target);
+      parts.push_back({std::move(part), std::move(schedule)});
+    }
+    return parts;
+  }
+
+  void addBuffer(Buffer buffer) {
+    if (buffer.elements > maxTensorElements)
+      fail("'{}' would have {} elements, and a tensor may have {}", buffer.name, buffer.elements,
+           maxTensorElements);
+    if (bufferElements.try_emplace(buffer.name, buffer.elements).second)
+      module.buffers.push_back(std::move(buffer));
+  }
+
+  void addStoredBuffers(const Group &group) {
+    for (size_t i = 0; i < group.stages.size(); ++i)
+      if (const TensorInfo &tensor = dataflow[group.stages[i]];
+          group.ownership[i] == Ownership::Stored)
+        addBuffer({tensor.buffer(), tensor.elements, tensor.stage->role});
+  }
+
+  /// The buffers that the kernel before writes, which for the first is the last of the step before.
+  [[nodiscard]] std::set<std::string> pendingAt(size_t k) const {
+    std::set<std::string> written;
+    for (const Group &group : groups[(k == 0 ? groups.size() : k) - 1])
+      for (size_t i = 0; i < group.stages.size(); ++i)
+        if (group.ownership[i] == Ownership::Stored)
+          written.insert(dataflow[group.stages[i]].buffer());
+    return written;
+  }
+
+  void lower(size_t k, const ScheduledKernel &parts) {
+    Kernel &kernel = module.kernels[k];
+    for (size_t p = 0; p < parts.size(); ++p) {
+      const auto &[part, schedule] = parts[p];
+      reportPart(groups[k][p], *part, schedule, target.cuda, plan.reports[k]);
+      addStoredBuffers(groups[k][p]);
+      if (schedule.scratchFloats > 0)
+        addBuffer({scratchName(kernel, p), schedule.scratchFloats * schedule.partition.blocks()});
+    }
+    setArguments(kernel, parts);
+    setLaunch(kernel, parts, program.kernels[k].exclusive, target);
+    emitParts(parts, pendingAt(k), kernel, plan.reports[k]);
+    if (program.kernels[k].prefetches)
+      prefetchBatch(program.stages, kernel);
   }
 
   void emitParts(const ScheduledKernel &parts, const std::set<std::string> &pending, Kernel &kernel,
                  KernelReport &report) {
-    bool clocked = options.stageClocks && options.target.cuda;
     if (clocked)
       kernel.arguments.push_back(clocksBuffer);
     report.firstClock = static_cast<int>(clocks);
@@ -143,36 +183,86 @@ private:
       out.when(both(lessEqual(integer(first), block), less(block, integer(first + count))), [&] {
         EmitRequest request{*parts[i].part,
                             parts[i].schedule,
-                            options.target,
-                            program.operators,
+                            target,
+                            program.stages.operators,
                             parts.size() == 1 ? block : out.let("index", block - first, count),
                             scratchName(kernel, i),
                             pending,
                             clocked && i == 0 ? &report.clockLabels : nullptr,
                             report.firstClock};
-        options.target.cuda ? emitForGpu(request, out) : emitForCpu(request, out);
+        target.cuda ? emitForGpu(request, out) : emitForCpu(request, out);
       });
       first += count;
     }
     clocks += static_cast<int64_t>(report.clockLabels.size());
   }
 
-  const Dataflow &dataflow;
-  const StageProgram &program;
-  const PlanOptions &options;
-  std::optional<Constraints> persistent; ///< What all kernels share, to be phases of one.
-  Reporter reporter;
+  /// All that a kernel's code depends on, with each name replaced by a number.
+  [[nodiscard]] std::pair<Signature, std::string> withoutNames(size_t k) const {
+    const KernelSchedule &stated = program.kernels[k];
+    Signature signature{stated.exclusive, stated.prefetches};
+    std::string directives;
+    std::set<std::string> pending = pendingAt(k);
+    std::map<std::string, int> buffers;
+    for (size_t p = 0; p < stated.parts.size(); ++p) {
+      Subgraph subgraph(dataflow, groups[k][p].stages);
+      llvm::append_range(signature, signatures.of(subgraph, groups[k][p].ownership));
+      Renaming numbers;
+      for (int i = 0; i < subgraph.size(); ++i) {
+        const std::string &buffer = subgraph[i].buffer();
+        numbers[subgraph[i].name] = std::to_string(i);
+        signature.push_back(buffers.try_emplace(buffer, buffers.size()).first->second);
+        signature.push_back(pending.contains(buffer));
+      }
+      directives += printPart(renamed(stated.parts[p], numbers));
+    }
+    return {std::move(signature), std::move(directives)};
+  }
+
+  /// Makes a kernel run the code of the earlier one that it equals but for names.
+  void repeat(size_t k, size_t earlier) {
+    Kernel &kernel = module.kernels[k];
+    const Kernel &original = module.kernels[earlier];
+    Renaming buffers;
+    const KernelReport &model = plan.reports[earlier];
+    KernelReport &report = plan.reports[k];
+    report.schedule = model.schedule;
+    report.bytesSaved = model.bytesSaved;
+    report.values = model.values;
+    auto value = report.values.begin();
+    for (size_t p = 0; p < groups[k].size(); ++p) {
+      Subgraph from(dataflow, groups[earlier][p].stages), to(dataflow, groups[k][p].stages);
+      for (int i = 0; i < to.size(); ++i) {
+        buffers[from[i].buffer()] = to[i].buffer();
+        if (i < to.stageCount && value != report.values.end() && value->name == from[i].name)
+          (value++)->name = to[i].name;
+      }
+      addStoredBuffers(groups[k][p]);
+      if (auto scratch = bufferElements.find(scratchName(original, p));
+          scratch != bufferElements.end())
+        addBuffer({buffers[scratch->first] = scratchName(kernel, p), scratch->second});
+    }
+    for (const std::string &argument : original.arguments)
+      kernel.arguments.push_back(buffers.at(argument));
+    runAs(kernel, original);
+  }
+
+  const ScheduledProgram &program;
+  const Target &target;
+  Dataflow dataflow;
+  Signatures signatures;
+  bool clocked;
+  std::vector<KernelGroups> groups;
   Plan plan;
-  std::set<std::string> known;
-  std::vector<std::pair<std::string, bool>> bytesCounted; ///< Buffer, and whether it is read.
+  Module &module = plan.module;
+  std::map<std::string, int64_t> bufferElements;
   int64_t clocks = 0;
 };
 
 } // namespace
 
-Plan lowerFusion(const StageProgram &program, const Dataflow &dataflow, const Fusion &fusion,
-                 const PlanOptions &options, std::optional<Constraints> persistent) {
-  return KernelLowering(program, dataflow, options, persistent).run(fusion);
+Plan emitKernels(const ScheduledProgram &program, bool stageClocks) {
+  return KernelLowering(program, stageClocks).run();
 }
 
 } // namespace fusec::planning

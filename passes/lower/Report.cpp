@@ -1,6 +1,5 @@
 #include "passes/lower/Report.h"
 
-#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
 namespace fusec::planning {
@@ -41,62 +40,8 @@ const char *placeName(const Part &part, const BlockSchedule &schedule, int stage
 
 } // namespace
 
-std::string Reporter::uniqueName(const std::vector<int> &operators,
-                                 const std::set<Direction> &directions) {
-  constexpr const char *verbs[] = {"forward", "backward", "update"};
-  std::string base = directions.size() > 1 ? "train" : verbs[static_cast<int>(*directions.begin())];
-  std::vector<std::string> names;
-  names.reserve(operators.size());
-  for (int op : operators)
-    names.push_back(program.operators[op].name);
-  if (names.size() > 4)
-    names = {names.front(), "to", names.back()};
-  for (const std::string &name : names)
-    base += "_" + name;
-  std::ranges::replace_if(
-      base, [](char c) { return !llvm::isAlnum(c); }, '_');
-  std::string name = base;
-  for (int i = 2; !kernelNames.insert(name).second; ++i)
-    name = formatted("{}_{}", base, i);
-  return name;
-}
-
-KernelReport Reporter::introduce(const KernelGroups &groups, Kernel &kernel) {
-  std::set<std::pair<Direction, int>> held;
-  std::set<Direction> directions;
-  std::set<int> operators;
-  for (const Group &group : groups)
-    for (size_t i = 0; i < group.stages.size(); ++i) {
-      const Stage &stage = *dataflow[group.stages[i]].stage;
-      bool owned = group.ownership[i] != Ownership::Recomputed;
-      bool fresh = introduced.insert(group.stages[i]).second;
-      if (!owned && !(fresh && stage.boundary))
-        continue;
-      Direction direction = group.isUpdate ? Direction::Update : stage.origin.direction;
-      if (owned)
-        directions.insert(direction);
-      if (stage.origin.op >= 0) {
-        held.insert(
-            {direction, direction == Direction::Backward ? -stage.origin.op : stage.origin.op});
-        operators.insert(stage.origin.op);
-      }
-    }
-  constexpr const char *suffixes[] = {"", " backward", " update"};
-  for (auto [direction, op] : held)
-    kernel.operators.push_back(program.operators[std::abs(op)].name +
-                               suffixes[static_cast<int>(direction)]);
-  KernelReport report{{}, {operators.begin(), operators.end()}};
-  report.name = kernel.name = uniqueName(report.operators, directions);
-  kernel.direction = *directions.begin();
-  auto explained = llvm::find_if(groups, [](const Group &group) { return !group.cut.empty(); });
-  if (kernelNames.size() > 1)
-    report.cut =
-        explained != groups.end() ? explained->cut : "it needs the results of the kernel before";
-  return report;
-}
-
-void Reporter::describePart(const Group &group, const Part &part, const BlockSchedule &schedule,
-                            bool onGpu, KernelReport &report) const {
+void reportPart(const Group &group, const Part &part, const BlockSchedule &schedule, bool onGpu,
+                KernelReport &report) {
   report.schedule += (report.schedule.empty() ? "" : "; beside ") + describeBlocks(schedule, onGpu);
   if (!schedule.teams.empty())
     report.schedule += ": " + describeTeam(schedule.teams.front());
@@ -104,12 +49,10 @@ void Reporter::describePart(const Group &group, const Part &part, const BlockSch
     report.schedule += ", on tensor cores";
 
   for (int id : group.stages) {
-    const TensorInfo &tensor = dataflow[id];
-    auto kept = part.subgraph.dataflow.ids.find(tensor.name);
-    const char *place = kept == part.subgraph.dataflow.ids.end()
-                            ? "recomputed"
-                            : placeName(part, schedule, kept->second);
-    if (tensor.stage->boundary || kept != part.subgraph.dataflow.ids.end())
+    const TensorInfo &tensor = part.whole[id];
+    int stage = part.find(tensor.name);
+    const char *place = stage < 0 ? "recomputed" : placeName(part, schedule, stage);
+    if (tensor.stage->boundary || stage >= 0)
       report.values.push_back({tensor.name, place, 4 * tensor.elements});
     if (tensor.stage->boundary && std::string_view(place) != "global" &&
         std::string_view(place) != "kept")

@@ -9,8 +9,6 @@
 
 namespace fusec::planning {
 
-constexpr int warpSize = 32;
-
 /// A way to lay a block's threads over classes of axes. Stages that use the same team find each
 /// other's values in their own registers.
 struct Team {
@@ -126,7 +124,14 @@ struct Constraints {
 std::vector<BlockSchedule> scheduleForGpu(const Part &part, const Target &target,
                                           const Constraints &constraints, size_t wanted);
 
-BlockSchedule scheduleForCpu(const Part &part, const Target &target);
+/// With the shares that `partition` gives, every stage flat and every input in global memory.
+BlockSchedule startSchedule(const Part &part, const Partition &partition);
+
+/// Finds which reads come from the thread's own registers. What others read goes to shared memory.
+void routeValues(const Part &part, BlockSchedule &schedule);
+
+/// A task's values live in a scratch buffer, which stays in its thread's cache.
+void placeValuesOnCpu(const Part &part, BlockSchedule &schedule);
 
 /// Places values, derives the intervals and lays out shared memory, once the stages are mapped.
 void placeValues(const Part &part, const Target &target, BlockSchedule &schedule);
@@ -139,12 +144,5 @@ void layOutSharedMemory(const Part &part, const Target &target, BlockSchedule &s
 bool mayCopyInBulk(const TensorSchedule &input, const Target &target);
 
 Sizes denseStrides(llvm::ArrayRef<int64_t> extents);
-
-inline int64_t volume(llvm::ArrayRef<int64_t> extents) {
-  int64_t result = 1;
-  for (int64_t extent : extents)
-    result *= extent;
-  return result;
-}
 
 } // namespace fusec::planning

@@ -15,7 +15,10 @@ std::optional<Mapping> mapOntoTeam(const Part &part, const BlockSchedule &schedu
 
 /// The best tiling for tensor cores, if the stage is a product that suits them.
 std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule &schedule,
-                                          int stage, Precision precision);
+                                          int stage, const Target &target);
+
+/// Orders the reduction so that little of each instruction is padding.
+MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Precision precision);
 
 /// Whether each thread of `stage` reads, through this access, only what it computed itself.
 bool staysInThread(const Part &part, const BlockSchedule &schedule, int stage, int access);

@@ -114,15 +114,13 @@ std::optional<Partition> partitionLike(const ScheduledPart &leader, const Part &
   for (const auto &model : splits) {
     std::shared_ptr<Split> split;
     for (int i = 0; i < leader.part->size() && !split; ++i) {
-      auto same = part.subgraph.dataflow.ids.find((*leader.part)[i].name);
-      int axis = model->slices[i].axis;
-      if (same == part.subgraph.dataflow.ids.end() || axis < 0 || axis >= (*leader.part)[i].rank)
+      int local = part.find((*leader.part)[i].name), axis = model->slices[i].axis;
+      if (local < 0 || axis < 0 || axis >= (*leader.part)[i].rank)
         continue;
-      auto local = llvm::find(part.subgraph.tensors, same->second) - part.subgraph.tensors.begin();
       split = std::make_shared<Split>(splitAlong(
           part.subgraph, part.ownership, part.subgraph.classes[local][axis], model->count, false));
     }
-    if (!split || split->conflict >= 0 || slicesAnAxisTwice(part.subgraph, partition, *split))
+    if (!split || whyNotSplit(part.subgraph, partition, *split, target))
       return {};
     split->axisName = model->axisName;
     split->even = model->even;

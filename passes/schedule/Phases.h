@@ -6,7 +6,6 @@
 namespace fusec::planning {
 
 struct ScheduledPart {
-  const Group *group;
   std::unique_ptr<Part> part;
   BlockSchedule schedule;
 };

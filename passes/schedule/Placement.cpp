@@ -143,6 +143,32 @@ bool flattenLargestExchange(const Part &part, BlockSchedule &schedule) {
 
 } // namespace
 
+BlockSchedule startSchedule(const Part &part, const Partition &partition) {
+  BlockSchedule schedule{partition};
+  schedule.tensors.resize(part.size());
+  for (int i = 0; i < part.size(); ++i) {
+    TensorSchedule &plan = schedule.tensors[i];
+    plan.extents = partition.extents(part.subgraph, i);
+    plan.crossesCluster = partition.crossesCluster(part.subgraph, i);
+    plan.fromRegister.resize(part[i].accesses.size());
+    plan.place = part.isInput(i) ? Place::Global : Place::Register;
+  }
+  return schedule;
+}
+
+void routeValues(const Part &part, BlockSchedule &schedule) {
+  for (int i = 0; i < part.stageCount(); ++i) {
+    TensorSchedule &plan = schedule.tensors[i];
+    plan.place = Place::Register;
+    for (size_t a = 0; a < plan.fromRegister.size(); ++a) {
+      plan.fromRegister[a] = staysInThread(part, schedule, i, static_cast<int>(a));
+      if (int operand = part.subgraph.operands[i][a];
+          !plan.fromRegister[a] && !part.isInput(operand))
+        schedule.tensors[operand].place = Place::Shared;
+    }
+  }
+}
+
 bool mayCopyInBulk(const TensorSchedule &input, const Target &target) {
   constexpr int64_t leastFloats = 4096;
   return target.maxCluster > 1 && input.place == Place::Shared && !input.kept &&
@@ -210,16 +236,11 @@ void placeValues(const Part &part, const Target &target, BlockSchedule &schedule
   schedule.resident = static_cast<int>(std::min<int64_t>(schedule.resident, fitting));
 }
 
-BlockSchedule scheduleForCpu(const Part &part, const Target &target) {
+void placeValuesOnCpu(const Part &part, BlockSchedule &schedule) {
   constexpr int64_t vectorFloats = 16;
-  BlockSchedule schedule{findPartitions(part.subgraph, part.ownership, target).front()};
-  schedule.cycles = schedule.partition.cycles;
-  schedule.tensors.resize(part.size());
   std::vector<LiveRange> ranges;
   for (int i = 0; i < part.size(); ++i) {
     TensorSchedule &plan = schedule.tensors[i];
-    plan.extents = schedule.partition.extents(part.subgraph, i);
-    plan.fromRegister.resize(part[i].accesses.size());
     plan.place = part.isInput(i) || part[i].readers.empty() ? Place::Global : Place::Shared;
     plan.strides = denseStrides(outputExtents(part, schedule, i));
     // A vector loop may read past the end of a row, for lanes that it then ignores.
@@ -228,7 +249,6 @@ BlockSchedule scheduleForCpu(const Part &part, const Target &target) {
       ranges.push_back({plan.floats, i, part[i].readers.back(), &plan.offset});
   }
   schedule.sharedFloats = allocateRanges(ranges, vectorFloats);
-  return schedule;
 }
 
 } // namespace fusec::planning

@@ -1,5 +1,13 @@
 #include "passes/schedule/Scheduler.h"
 
+#include "passes/cost/Estimate.h"
+#include "passes/fuse/Signature.h"
+#include "passes/schedule/Contents.h"
+#include "passes/schedule/Directives.h"
+#include "passes/schedule/Phases.h"
+
+#include <llvm/ADT/STLExtras.h>
+
 #include <numeric>
 
 namespace fusec::planning {
@@ -12,59 +20,137 @@ int64_t workOf(const Dataflow &dataflow, const Group &group) {
   return iterations;
 }
 
-Constraints constraintsOf(const Dataflow &dataflow, const KernelGroups &groups, const Group &group,
-                          const std::optional<Constraints> &persistent) {
-  if (groups.size() == 1)
-    return persistent.value_or(Constraints{});
-  if (!persistent)
-    return {threadsSideBySide, 1};
-  // The parts of a phase share out the blocks by their work.
-  int64_t total = 0;
-  for (const Group &other : groups)
-    total += workOf(dataflow, other);
-  int64_t spare = persistent->mostBlocks - 2 * static_cast<int64_t>(groups.size() + 1);
-  return {persistent->threads, 1,
-          2 + std::max<int64_t>(spare, 0) * workOf(dataflow, group) / total};
+bool hasRegistersToSpare(const Subgraph &subgraph, const Partition &partition) {
+  int64_t largest = 0;
+  for (int i = 0; i < subgraph.stageCount; ++i)
+    if (!subgraph[i].reduces())
+      largest = std::max(largest, volume(partition.extents(subgraph, i)));
+  return largest * partition.resident <= elementsInRegisters;
 }
 
-BlockSchedule schedulePart(const Part &part, const PlanOptions &options,
-                           const Constraints &constraints, KernelReport &report) {
-  if (!options.target.cuda)
-    return scheduleForCpu(part, options.target);
-  auto rank = options.tuning.ranks.find(report.name);
-  size_t chosen = rank == options.tuning.ranks.end() ? 0 : rank->second;
-  bool counts = rank != options.tuning.ranks.end() && chosen == 0;
-  std::vector<BlockSchedule> candidates =
-      scheduleForGpu(part, options.target, constraints, counts ? SIZE_MAX : chosen + 1);
-  report.candidates = std::max(report.candidates, static_cast<int>(candidates.size()));
-  BlockSchedule &schedule = candidates[std::min(chosen, candidates.size() - 1)];
-  placeValues(part, options.target, schedule);
-  return std::move(schedule);
+/// Blocks that start while the kernel before still runs crowd onto the multiprocessors that are
+/// free, and stay there. That costs a long kernel more than the overlap gains.
+bool needsProcessorsToItself(const PartSchedule &part, const Target &target) {
+  int64_t blocks = 1;
+  for (const SplitSchedule &split : part.splits)
+    blocks *= split.count;
+  return target.arch >= 90 && blocks <= target.processors &&
+         static_cast<double>(part.cycles) > 4 * cyclesPerMicrosecond;
 }
+
+class Scheduler {
+public:
+  Scheduler(const Dataflow &dataflow, const PlanOptions &options,
+            const std::optional<Constraints> &persistent)
+      : dataflow(dataflow), signatures(dataflow), options(options), target(options.target),
+        persistent(persistent) {}
+
+  void schedule(const KernelGroups &groups, KernelSchedule &kernel) {
+    auto rank = options.tuning.ranks.find(kernel.name);
+    for (const Group &group : groups) {
+      const auto &[part, candidates] =
+          chooseOnce(group, constraintsOf(groups, group), groups.size() == 1,
+                     rank == options.tuning.ranks.end() ? -1 : std::max(rank->second, 0));
+      kernel.parts.push_back(part);
+      kernel.candidates = std::max(kernel.candidates, candidates);
+    }
+    kernel.exclusive =
+        groups.size() == 1 && !persistent && needsProcessorsToItself(kernel.parts[0], target);
+  }
+
+private:
+  struct Choice {
+    PartSchedule part;
+    int candidates = 1;
+  };
+
+  [[nodiscard]] Constraints constraintsOf(const KernelGroups &groups, const Group &group) const {
+    if (groups.size() == 1)
+      return persistent.value_or(Constraints{});
+    if (!persistent)
+      return {threadsSideBySide, 1};
+    // The parts of a phase share out the blocks by their work.
+    int64_t total = 0;
+    for (const Group &other : groups)
+      total += workOf(dataflow, other);
+    int64_t spare = persistent->mostBlocks - 2 * static_cast<int64_t>(groups.size() + 1);
+    return {persistent->threads, 1,
+            2 + std::max<int64_t>(spare, 0) * workOf(dataflow, group) / total};
+  }
+
+  /// A group that is an earlier one under other names takes that one's schedule.
+  Choice chooseOnce(Group group, const Constraints &constraints, bool alone, int rank) {
+    Subgraph subgraph(dataflow, group.stages);
+    group.repeatsQuotients = !target.cuda || !hasRegistersToSpare(subgraph, group.partition);
+    if (persistent)
+      return choose(group, constraints, alone, rank);
+    auto [known, added] =
+        chosen.try_emplace({signatures.of(subgraph, group.ownership), alone, rank});
+    auto &[tensors, choice] = known->second;
+    if (added) {
+      tensors = subgraph.tensors;
+      choice = choose(group, constraints, alone, rank);
+    }
+    Renaming names;
+    for (int i = 0; i < subgraph.size(); ++i)
+      names[dataflow[tensors[i]].name] = subgraph[i].name;
+    return {renamed(choice.part, names), choice.candidates};
+  }
+
+  /// `rank` is the tuner's, or -1. With 0 the candidates are counted.
+  Choice choose(const Group &group, Constraints constraints, bool alone, int rank) {
+    auto part = std::make_unique<Part>(dataflow, group, target);
+    if (!target.cuda) {
+      BlockSchedule schedule =
+          startSchedule(*part, findPartitions(part->subgraph, part->ownership, target).front());
+      schedule.cycles = schedule.partition.cycles;
+      return {stateSchedule(*part, group, schedule)};
+    }
+    if (leader && alone && !group.isUpdate)
+      constraints.preferred = partitionLike(*leader, *part, target);
+    size_t wanted = rank == 0 ? SIZE_MAX : std::max(rank, 0) + 1;
+    std::vector<BlockSchedule> candidates = scheduleForGpu(*part, target, constraints, wanted);
+    const BlockSchedule &schedule = rank > 0 ? candidates.back() : candidates.front();
+    Choice choice{stateSchedule(*part, group, schedule), static_cast<int>(candidates.size())};
+    if (persistent && !leader)
+      leader = {std::move(part), schedule};
+    return choice;
+  }
+
+  const Dataflow &dataflow;
+  Signatures signatures;
+  const PlanOptions &options;
+  const Target &target;
+  const std::optional<Constraints> &persistent;
+  std::optional<ScheduledPart> leader; ///< The phase that the others share out their work like.
+  /// By signature, whether it has its kernel to itself, and rank: whose it was, and the result.
+  std::map<std::tuple<Signature, bool, int>, std::pair<std::vector<int>, Choice>> chosen;
+};
 
 } // namespace
 
-std::vector<ScheduledKernel> scheduleKernels(const Dataflow &dataflow, const Fusion &fusion,
-                                             const PlanOptions &options,
-                                             const std::optional<Constraints> &persistent,
-                                             std::vector<KernelReport> &reports) {
-  // The longest phase goes first, so that the others can share out their work as it does.
-  std::vector<size_t> order(fusion.kernels.size());
+std::vector<KernelSchedule> scheduleKernels(const StageProgram &program, const Dataflow &dataflow,
+                                            const Fusion &fusion, const PlanOptions &options,
+                                            const std::optional<Constraints> &persistent) {
+  std::vector<KernelSchedule> kernels;
+  for (std::string &name : nameKernels(program, findContents(dataflow, fusion.kernels)))
+    kernels.push_back({std::move(name)});
+  // The longest goes first: as a phase, it leads the others.
+  std::vector<size_t> order(kernels.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(),
                            [&](size_t k) { return fusion.kernels[k][0].partition.cycles; });
-  std::vector<ScheduledKernel> kernels(order.size());
+  Scheduler scheduler(dataflow, options, persistent);
   for (size_t k : order) {
     const KernelGroups &groups = fusion.kernels[k];
-    for (const Group &group : groups) {
-      auto part = std::make_unique<Part>(dataflow, group, options.target);
-      Constraints constraints = constraintsOf(dataflow, groups, group, persistent);
-      if (persistent && k != order[0] && groups.size() == 1 && !group.isUpdate)
-        constraints.preferred = partitionLike(kernels[order[0]][0], *part, options.target);
-      BlockSchedule schedule = schedulePart(*part, options, constraints, reports[k]);
-      kernels[k].push_back({&group, std::move(part), std::move(schedule)});
-    }
+    scheduler.schedule(groups, kernels[k]);
+    auto explained = llvm::find_if(groups, [](const Group &group) { return !group.cut.empty(); });
+    if (k > 0)
+      kernels[k].cut =
+          explained != groups.end() ? explained->cut : "it needs the results of the kernel before";
   }
+  if (options.target.cuda && !kernels.empty())
+    kernels.back().prefetches = fusion.kernels.back()[0].isUpdate;
   return kernels;
 }
 

@@ -1,7 +1,7 @@
 // Chooses a schedule for each part of each kernel of a fusion.
 #pragma once
 
-#include "passes/schedule/Phases.h"
+#include "passes/schedule/BlockSchedule.h"
 
 namespace fusec::planning {
 
@@ -9,9 +9,8 @@ namespace fusec::planning {
 constexpr int threadsSideBySide = 256;
 
 /// With `persistent`, all the kernels agree on it, so that they can be the phases of one.
-std::vector<ScheduledKernel> scheduleKernels(const Dataflow &dataflow, const Fusion &fusion,
-                                             const PlanOptions &options,
-                                             const std::optional<Constraints> &persistent,
-                                             std::vector<KernelReport> &reports);
+std::vector<KernelSchedule> scheduleKernels(const StageProgram &program, const Dataflow &dataflow,
+                                            const Fusion &fusion, const PlanOptions &options,
+                                            const std::optional<Constraints> &persistent = {});
 
 } // namespace fusec::planning

@@ -79,14 +79,8 @@ class TeamSearch {
 public:
   TeamSearch(const Part &part, const Target &target, const Partition &partition, int threads,
              llvm::ArrayRef<int> uncopied)
-      : part(part), target(target), freeThreads(threads == 0), settled(part.stageCount()) {
-    best.partition = partition;
-    best.tensors.resize(part.size());
-    for (int i = 0; i < part.size(); ++i) {
-      best.tensors[i].extents = partition.extents(part.subgraph, i);
-      for (const auto &split : partition.splits)
-        best.tensors[i].crossesCluster |= split->slices[i].axis >= part[i].rank;
-    }
+      : part(part), target(target), freeThreads(threads == 0), settled(part.stageCount()),
+        best(startSchedule(part, partition)) {
     chooseCopies();
     for (int input : uncopied)
       best.tensors[input].place = Place::Global;
@@ -146,7 +140,7 @@ private:
   }
 
   void useTensorCores(int stage) {
-    auto mapping = mapOntoTensorCores(part, best, stage, target.precision);
+    auto mapping = mapOntoTensorCores(part, best, stage, target);
     if (!mapping)
       return;
     best.tensors[stage].mapping = *mapping;
@@ -160,17 +154,16 @@ private:
     }
   }
 
-  void route(BlockSchedule &schedule, int stage) const {
-    auto &fromRegister = schedule.tensors[stage].fromRegister;
-    fromRegister.resize(part[stage].accesses.size());
-    for (size_t a = 0; a < fromRegister.size(); ++a)
-      fromRegister[a] = staysInThread(part, schedule, stage, static_cast<int>(a));
-  }
-
   /// The most tiles' worth of registers in use at once. Between two sums across threads the CUDA
   /// compiler interleaves elementwise stages, so their tiles hardly exist.
-  [[nodiscard]] int64_t liveRegisters(const BlockSchedule &schedule,
-                                      const std::vector<int> &lastUse) const {
+  [[nodiscard]] int64_t liveRegisters(const BlockSchedule &schedule) const {
+    std::vector<int> lastUse(part.stageCount());
+    for (int i = 0; i < part.stageCount(); ++i) {
+      lastUse[i] = i;
+      for (size_t a = 0; a < part.subgraph.operands[i].size(); ++a)
+        if (schedule.tensors[i].fromRegister[a])
+          lastUse[part.subgraph.operands[i][a]] = i;
+    }
     std::vector<int> sumsBefore(part.stageCount() + 1);
     for (int i = 0; i < part.stageCount(); ++i) {
       const Mapping &mapping = schedule.tensors[i].mapping;
@@ -198,23 +191,13 @@ private:
 
   /// Sets the places that follow from the mappings, and the time of all the part's blocks.
   void evaluate(BlockSchedule &schedule) const {
-    std::vector<int> lastUse(part.stageCount());
-    for (int i = 0; i < part.stageCount(); ++i) {
-      schedule.tensors[i].place = Place::Register;
-      lastUse[i] = i;
-      route(schedule, i);
-      for (size_t a = 0; a < part.subgraph.operands[i].size(); ++a)
-        if (int operand = part.subgraph.operands[i][a]; schedule.tensors[i].fromRegister[a])
-          lastUse[operand] = i;
-        else if (!part.isInput(operand))
-          schedule.tensors[operand].place = Place::Shared;
-    }
+    routeValues(part, schedule);
     double cycles = 0;
     for (int i = 0; i < part.stageCount(); ++i)
       cycles += stageCycles(part, schedule, i, target.precision);
     int threads = schedule.threads * schedule.resident;
-    int64_t spilled = liveRegisters(schedule, lastUse) + workingRegisters -
-                      std::min(255, registersPerProcessor / threads);
+    int64_t spilled =
+        liveRegisters(schedule) + workingRegisters - std::min(255, registersPerProcessor / threads);
     cycles += static_cast<double>(std::max<int64_t>(spilled, 0) * threads) / 3;
     cycles += 1500 + threads / 2.0; // Blocks start, load and drain.
     auto waves = static_cast<double>(ceilDiv(schedule.partition.blocks(), target.processors));

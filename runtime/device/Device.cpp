@@ -1,5 +1,6 @@
 #include "runtime/device/Device.h"
 
+#include "codegen/Printers.h"
 #include "runtime/device/Host.h"
 #include "runtime/device/Timing.h"
 
@@ -56,6 +57,10 @@ Memory::Memory(Device &device, int64_t bytes, const std::string &purpose) : size
     device.usedBytes -= padded;
     device.release(released);
   });
+}
+
+std::unique_ptr<Executable> Device::build(const Module &module) {
+  return compile(module, printSource(module));
 }
 
 void *Device::allocate(int64_t bytes) { return std::aligned_alloc(bufferAlignment, bytes); }

@@ -91,6 +91,8 @@ public:
 
   /// `source` is printSource(module), or an edit of it. Threads may call this at the same time.
   virtual std::unique_ptr<Executable> compile(const Module &module, const std::string &source) = 0;
+  /// The same for a module as it is printed, which a device may print and compile piece by piece.
+  virtual std::unique_ptr<Executable> build(const Module &module);
 
   /// Aligned to bufferAlignment, or null when there is no room. Memory wraps this pair.
   virtual void *allocate(int64_t bytes);

@@ -1,7 +1,9 @@
 #include "runtime/train/Compile.h"
 
 #include "codegen/Printers.h"
+#include "ir/support/SettingsText.h"
 #include "runtime/train/LoadedStep.h"
+#include "runtime/train/PlanCache.h"
 
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/CRC.h>
@@ -13,6 +15,30 @@ PlannedStep planStep(const Graph &model, StepKind kind, const PlanOptions &optio
   StageProgram program = buildStep(model, kind, observer);
   std::vector<Operator> operators = program.operators;
   return {planKernels(std::move(program), options), std::move(operators)};
+}
+
+PlannedStep planStepOnce(const Graph &model, StepKind kind, const PlanOptions &options) {
+  StageProgram program = buildStep(model, kind);
+  std::vector<Operator> operators = program.operators;
+  return {planThroughCache(std::move(program), options, Cache::user()), std::move(operators)};
+}
+
+/// An edit may change how the step is computed, but not what is computed, nor for which device.
+static PlannedStep planAsEdited(const Graph &model, StepKind kind, const PlanOptions &options,
+                                const SourceFile &edited) {
+  ScheduledProgram given = parseSchedule(std::make_shared<const SourceFile>(edited));
+  verifySchedule(given);
+  ScheduledProgram own = scheduleStages(buildStep(model, kind), options);
+  if (printTarget(given.target) != printTarget(own.target))
+    failAt(given.location, "this schedule is not for the device, which is '{}'",
+           printTarget(own.target));
+  if (printStages(given.stages) != printStages(own.stages))
+    fail("{} has other stages than this step; start from what --dump-ir=schedule prints for the "
+         "same model and options",
+         edited.path);
+  Plan plan = lowerSchedule(given, options.stageClocks);
+  verifyModule(plan.module);
+  return {std::move(plan), std::move(own.stages.operators)};
 }
 
 /// A checksum of what an edit cannot change: the buffers, and how the kernels are launched.
@@ -33,17 +59,23 @@ std::string editableSource(const Module &module) {
 
 CompiledStep compileStep(Device &device, const Graph &model, StepKind kind,
                          const PlanOptions &options, const SourceFile *edited) {
-  CompiledStep step{planStep(model, kind, options), nullptr};
+  bool isSchedule = edited && edited->path.ends_with(".schedule");
+  CompiledStep step{isSchedule ? planAsEdited(model, kind, options, *edited)
+                               : planStepOnce(model, kind, options),
+                    nullptr};
   const Module &module = step.plan.module;
   LoadedStep::checkFits(device, module);
-  if (edited && edited->text.find(planLine(module)) == std::string::npos)
+  if (!edited || isSchedule) {
+    step.executable = device.build(module);
+    return step;
+  }
+  if (edited->text.find(planLine(module)) == std::string::npos)
     fail("{} is not an edit of this plan: it lacks the line '{}'; start from what --dump-{} prints "
          "for the same model, options and device",
          edited->path, planLine(module), module.target.cuda ? "cuda" : "cpp");
   // With #line, the compiler's messages point into the user's file.
   step.executable =
-      device.compile(module, edited ? formatted("#line 1 {:?}\n{}", edited->path, edited->text)
-                                    : printSource(module));
+      device.compile(module, formatted("#line 1 {:?}\n{}", edited->path, edited->text));
   return step;
 }
 

@@ -21,8 +21,11 @@ struct CompiledStep : PlannedStep {
 PlannedStep planStep(const Graph &model, StepKind kind, const PlanOptions &options,
                      const PassObserver &observer = {});
 
-/// Compiles `edited`, if there is one, in place of the printed source. Threads may call this at the
-/// same time.
+/// The same through the user's cache.
+PlannedStep planStepOnce(const Graph &model, StepKind kind, const PlanOptions &options);
+
+/// If there is an `edited` file, it takes the place of the printed source or, if its name ends in
+/// ".schedule", of the schedule. Threads may call this at the same time.
 CompiledStep compileStep(Device &device, const Graph &model, StepKind kind,
                          const PlanOptions &options, const SourceFile *edited = nullptr);
 

@@ -1,7 +1,5 @@
 #include "runtime/train/LoadedStep.h"
 
-#include "codegen/Printers.h"
-
 namespace fusec {
 
 template <typename Range> static int64_t bytesOf(const Range &values) {
@@ -63,7 +61,7 @@ LoadedStep::LoadedStep(Device &device, Module module, Options options)
   PersistentBuffers &shared = options.shared ? *options.shared : own;
   checkFits(device, loaded, maxSteps, shared);
   if (!executable)
-    executable = device.compile(loaded, printSource(loaded));
+    executable = device.build(loaded);
   allocateBuffers(shared);
 
   std::vector<float> zeros(size_t{settingsPerStep} * maxSteps);

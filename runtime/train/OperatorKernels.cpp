@@ -1,6 +1,5 @@
 #include "runtime/train/OperatorKernels.h"
 
-#include "codegen/Printers.h"
 #include "ir/language/Model.h"
 #include "passes/Planner.h"
 #include "passes/step/Passes.h"
@@ -55,7 +54,7 @@ OperatorKernels::OperatorKernels(Device &device, Graph graph, bool training) {
   forward = {0, last + 1};
   backward = {last + 1, module.kernels.size()};
   placeArguments(module, renamed);
-  executable = device.compile(module, printSource(module));
+  executable = device.build(module);
 }
 
 void OperatorKernels::placeArguments(const Module &module,

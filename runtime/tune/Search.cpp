@@ -119,7 +119,7 @@ void Search::prepare(std::span<Trial> wave) {
   inParallel(wave.size(), [&](size_t i) {
     try {
       wave[i].plan = planWith(wave[i].tuning);
-      wave[i].executable = device.compile(wave[i].plan.module, printSource(wave[i].plan.module));
+      wave[i].executable = device.build(wave[i].plan.module);
     } catch (const Error &error) {
       wave[i].skipped = "does not compile: " + firstLine(error);
     }

@@ -49,7 +49,7 @@ void checkTuning(const Graph &model, const PlanOptions &options) {
   PlanOptions counting = options;
   for (auto &[name, rank] : counting.tuning.ranks)
     rank = 0;
-  for (const KernelReport &report : planStep(model, StepKind::Train, counting).plan.reports)
+  for (const KernelReport &report : planStepOnce(model, StepKind::Train, counting).plan.reports)
     counts[report.name] = report.candidates;
   check(options.tuning.ranks);
 }
@@ -70,7 +70,7 @@ StoredTuning::StoredTuning(const Device &device, const Graph &graph, const PlanO
 std::string StoredTuning::fingerprint(const Tuning &tuning) const {
   PlanOptions tuned = options;
   tuned.tuning = tuning;
-  return sha256(printSource(planStep(model, StepKind::Train, tuned).plan.module)).substr(0, 32);
+  return sha256(printSource(planStepOnce(model, StepKind::Train, tuned).plan.module)).substr(0, 32);
 }
 
 std::optional<Tuning> StoredTuning::load() const {

@@ -133,7 +133,7 @@ public:
               std::span<float *const> arguments) override {
     const Kernel &kernel = module.kernels.at(index);
     Launch launch{&kernel, nullptr, feed, slot, arguments.data(), regions(kernel, feed, arguments)};
-    library.find(launch.entry, "host_" + kernel.name);
+    library.find(launch.entry, "host_" + kernel.function());
     launch.arch = device.target.arch;
     launch.reverse = device.options.reverse;
     launch.followsSameModule = std::exchange(device.lastLaunched, this) == this;
@@ -225,7 +225,8 @@ std::unique_ptr<Executable> HostDevice::compile(const Module &module, const std:
   std::string text = formatted("{}\n#line 1 \"{}\"\n{}\n", hardwareText, sourceName.data(), source);
   int64_t flops = 0;
   for (const Kernel &kernel : module.kernels) {
-    text += entryFor(kernel, module.target.models > 1);
+    if (kernel.sameAs.empty())
+      text += entryFor(kernel, module.target.models > 1);
     flops += kernel.flops;
   }
   constexpr int64_t worthOptimizing = 5'000'000;

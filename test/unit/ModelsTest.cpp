@@ -29,11 +29,11 @@ TEST_P(ShippedModels, CompileWithNvrtc) {
     Module module =
         planStep(parseModel(readSource(file.path())), StepKind::Train, {target}).plan.module;
     verifyModule(module);
-    std::vector<std::string> images = compileCuda(printSource(module), target).images;
+    std::vector<std::string> images = compileShards(shardModule(module), target).images;
     for (const Kernel &kernel : module.kernels)
       EXPECT_EQ(std::ranges::count_if(images,
                                       [&](const std::string &image) {
-                                        return image.find(".text." + kernel.name + '\0') !=
+                                        return image.find(".text." + kernel.function() + '\0') !=
                                                std::string::npos;
                                       }),
                 1)

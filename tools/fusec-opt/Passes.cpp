@@ -4,6 +4,7 @@
 #include "passes/Rules.h"
 #include "passes/fuse/Fusion.h"
 #include "passes/fuse/Prepare.h"
+#include "passes/kernel/Passes.h"
 
 #include <llvm/Support/raw_ostream.h>
 
@@ -64,7 +65,11 @@ PassTable<StageProgram> passesOnStages() {
          planning::splitSums(program, options.plan.target);
          return program;
        }},
-      {"plan", "The four passes above, then fuse and schedule stages into kernels",
+      {"schedule", "The four passes above, then fuse the stages and schedule each kernel",
+       [](StageProgram program, const PassOptions &options) {
+         return scheduleStages(std::move(program), options.plan);
+       }},
+      {"plan", "schedule, then lower",
        [](StageProgram program, const PassOptions &options) {
          return planKernels(std::move(program), options.plan).module;
        }},
@@ -72,11 +77,25 @@ PassTable<StageProgram> passesOnStages() {
   return withPipeline(stagePasses(), passes);
 }
 
-PassTable<Module> passesOnKernels() {
+PassTable<ScheduledProgram> passesOnSchedules() {
   return {
-      {"emit", "Print CUDA or C++, as the module's target says",
-       [](const Module &module, const PassOptions &) { return printSource(module); }},
+      {"lower", "Emit the kernels, and run every pass on them",
+       [](const ScheduledProgram &program, const PassOptions &) {
+         return lowerSchedule(program).module;
+       }},
   };
+}
+
+PassTable<Module> passesOnKernels() {
+  PassTable<Module> passes;
+  for (const planning::KernelPass &pass : planning::kernelPasses())
+    passes.push_back({pass.name, pass.summary, [&pass](Module module, const PassOptions &) {
+                        pass.run(module);
+                        return module;
+                      }});
+  passes.push_back({"emit", "Print CUDA or C++, as the module's target says",
+                    [](const Module &module, const PassOptions &) { return printSource(module); }});
+  return passes;
 }
 
 } // namespace fusec

@@ -10,7 +10,7 @@
 namespace fusec {
 
 /// The IR at one of its levels, or text that no pass can take any further.
-using Program = std::variant<Graph, StageProgram, Module, std::string>;
+using Program = std::variant<Graph, StageProgram, ScheduledProgram, Module, std::string>;
 
 /// What the command line says.
 struct PassOptions {
@@ -30,6 +30,7 @@ template <typename Input> using PassTable = std::vector<NamedPass<Input>>;
 
 PassTable<Graph> passesOnGraphs();
 PassTable<StageProgram> passesOnStages();
+PassTable<ScheduledProgram> passesOnSchedules();
 PassTable<Module> passesOnKernels();
 
 } // namespace fusec

@@ -12,17 +12,19 @@ namespace {
 
 namespace cl = llvm::cl;
 
-enum class Level { ByExtension, Model, Graph, Stages, Kernels };
+enum class Level { ByExtension, Model, Graph, Stages, Schedule, Kernels };
 
 cl::OptionCategory category("fusec-opt options");
 cl::opt<std::string> inputPath(cl::Positional, cl::desc("<input>"), cl::init("-"),
                                cl::cat(category));
-cl::opt<Level> inputLevel("from", cl::desc("What the input holds (default: by its extension)"),
-                          cl::values(clEnumValN(Level::Model, "model", "A model (.cnn)"),
-                                     clEnumValN(Level::Graph, "graph", "A graph (.graph)"),
-                                     clEnumValN(Level::Stages, "stages", "Stages (.stages)"),
-                                     clEnumValN(Level::Kernels, "kernels", "Kernels (.kernels)")),
-                          cl::init(Level::ByExtension), cl::cat(category));
+cl::opt<Level>
+    inputLevel("from", cl::desc("What the input holds (default: by its extension)"),
+               cl::values(clEnumValN(Level::Model, "model", "A model (.cnn)"),
+                          clEnumValN(Level::Graph, "graph", "A graph (.graph)"),
+                          clEnumValN(Level::Stages, "stages", "Stages (.stages)"),
+                          clEnumValN(Level::Schedule, "schedule", "A schedule (.schedule)"),
+                          clEnumValN(Level::Kernels, "kernels", "Kernels (.kernels)")),
+               cl::init(Level::ByExtension), cl::cat(category));
 cl::list<std::string> passNames("passes", cl::desc("The passes to run, in order"),
                                 cl::value_desc("a,b,..."), cl::CommaSeparated, cl::cat(category));
 cl::opt<bool> listPasses("list-passes", cl::desc("List the passes of each level"),
@@ -98,6 +100,8 @@ Program readProgram() {
     return parseGraph(readSource(inputPath));
   if (holds(Level::Stages, ".stages"))
     return parseStages(readSource(inputPath));
+  if (holds(Level::Schedule, ".schedule"))
+    return parseSchedule(readSource(inputPath));
   if (holds(Level::Kernels, ".kernels"))
     return parseModule(readSource(inputPath));
   fail("say with --from what '{}' holds", inputPath.getValue());
@@ -108,6 +112,8 @@ void verify(const Program &program) {
     verifyGraph(*graph);
   else if (const auto *stages = std::get_if<StageProgram>(&program))
     verifyStages(*stages);
+  else if (const auto *schedule = std::get_if<ScheduledProgram>(&program))
+    verifySchedule(*schedule);
   else if (const auto *module = std::get_if<Module>(&program))
     verifyModule(*module);
 }
@@ -117,6 +123,8 @@ std::string print(const Program &program) {
     return printGraph(*graph);
   if (const auto *stages = std::get_if<StageProgram>(&program))
     return printStages(*stages);
+  if (const auto *schedule = std::get_if<ScheduledProgram>(&program))
+    return printSchedule(*schedule);
   if (const auto *module = std::get_if<Module>(&program))
     return printModule(*module);
   return std::get<std::string>(program);
@@ -139,6 +147,8 @@ Program runPass(const std::string &name, Program program, const PassOptions &opt
     return runFrom(passesOnGraphs(), "a graph", name, std::move(*graph), options);
   if (auto *stages = std::get_if<StageProgram>(&program))
     return runFrom(passesOnStages(), "stages", name, std::move(*stages), options);
+  if (auto *schedule = std::get_if<ScheduledProgram>(&program))
+    return runFrom(passesOnSchedules(), "a schedule", name, std::move(*schedule), options);
   if (auto *module = std::get_if<Module>(&program))
     return runFrom(passesOnKernels(), "kernels", name, std::move(*module), options);
   fail("'{}' follows a pass that ends the pipeline", name);
@@ -154,6 +164,7 @@ void run() {
   if (listPasses) {
     describe("graph", passesOnGraphs());
     describe("stages", passesOnStages());
+    describe("schedule", passesOnSchedules());
     describe("kernels", passesOnKernels());
     return;
   }

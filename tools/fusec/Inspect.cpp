@@ -13,8 +13,8 @@ InspectFlags::InspectFlags()
       explain("explain", "", "Say which rules fired, what each kernel holds, and why",
               inspectCategory),
       ir("dump-ir", "level",
-         "Print the IR: graph, stages, kernels, a pass's name, or all for every pass (default: the "
-         "three levels)",
+         "Print the IR: graph, stages, schedule, kernels, a pass's name, or all for every pass "
+         "(default: the four levels)",
          inspectCategory),
       step("step", "train|evaluate", "The step to print (default: train)", inspectCategory) {
   ir.setValueExpectedFlag(llvm::cl::ValueOptional);
@@ -29,7 +29,7 @@ static std::vector<std::string> irLevels() {
   levels.emplace_back("lower");
   for (const auto &pass : stagePasses())
     levels.emplace_back(pass.name);
-  levels.insert(levels.end(), {"stages", "kernels", "all"});
+  levels.insert(levels.end(), {"stages", "schedule", "kernels", "all"});
   return levels;
 }
 
@@ -53,6 +53,7 @@ static void printIr(const std::string &level, const Graph &model, StepKind kind,
                         }};
   StageProgram program = buildStep(model, kind, observer);
   show("stages", true, [&] { return printStages(program); });
+  show("schedule", true, [&] { return printSchedule(scheduleStages(program, options)); });
   show("kernels", true, [&] { return printModule(planKernels(program, options).module); });
 }
 

@@ -97,7 +97,7 @@ Tuning scheduleByHand(const TrainFlags &flags) {
     throw UsageError(
         "--tune cannot go with --untuned, --schedule, --source, --explain or --dump-*; "
         "a tuned run prints the --schedule that gives its plan");
-  return parseSchedule(std::vector(flags.schedule.begin(), flags.schedule.end()));
+  return parseTuning(std::vector(flags.schedule.begin(), flags.schedule.end()));
 }
 
 ChosenTuning chooseTuning(const TrainFlags &flags, const LoadedModel &model,

@@ -8,7 +8,7 @@ namespace json = llvm::json;
 
 namespace fusec {
 
-Tuning parseSchedule(llvm::ArrayRef<std::string> assignments) {
+Tuning parseTuning(llvm::ArrayRef<std::string> assignments) {
   Tuning tuning;
   for (llvm::StringRef assignment : assignments) {
     auto [name, digits] = assignment.split('=');

@@ -32,6 +32,6 @@ struct SearchFlags {
 };
 
 /// --schedule's NAME=VALUE words.
-Tuning parseSchedule(llvm::ArrayRef<std::string> assignments);
+Tuning parseTuning(llvm::ArrayRef<std::string> assignments);
 
 } // namespace fusec

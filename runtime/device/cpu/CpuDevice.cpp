@@ -18,7 +18,7 @@ public:
     int64_t sharedBytes = 0;
     for (const Kernel &kernel : module.kernels) {
       Entry &entry = entries.emplace_back(Entry{nullptr, static_cast<int>(kernel.blocks)});
-      library.find(entry.function, kernel.name);
+      library.find(entry.function, kernel.function());
       sharedBytes = std::max(sharedBytes, kernel.sharedBytes);
     }
     linesPerThread = sharedBytes / sizeof(CacheLine) + 1;

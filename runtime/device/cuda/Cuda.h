@@ -2,7 +2,7 @@
 // missing and how to get it.
 #pragma once
 
-#include "ir/support/Target.h"
+#include "ir/kernel/Kernel.h"
 
 #include <string>
 #include <vector>
@@ -16,8 +16,11 @@ std::string describeCupti();
 /// The one that compiles for sm_<arch>, which need not be the first that is found.
 std::string describeNvrtcFor(int arch);
 
-/// Copies of the source, each with the same line numbers and some of its kernels. They depend on
-/// nothing but the source.
+/// Sources that each hold some of the kernels, to be compiled side by side.
+std::vector<std::string> shardModule(const Module &module);
+
+/// The same for an edited file: copies of it, each with the same line numbers and some of its
+/// kernels. They depend on nothing but the source.
 std::vector<std::string> shardSource(const std::string &source);
 
 struct Cubins {
@@ -27,6 +30,7 @@ struct Cubins {
 
 /// Compiles for target.arch through the user's cache. It needs NVRTC, but no driver.
 Cubins compileCuda(const std::string &source, const Target &target);
+Cubins compileShards(const std::vector<std::string> &shards, const Target &target);
 
 class Executable;
 

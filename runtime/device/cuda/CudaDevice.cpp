@@ -25,12 +25,10 @@ public:
   }
 
   std::unique_ptr<Executable> compile(const Module &module, const std::string &source) override {
-    Target native = module.target;
-    native.arch = nativeArch;
-    Cubins cubins = compileCuda(source, native);
-    std::unique_ptr<Executable> executable = loadCubins(queue, module, cubins.images);
-    executable->cached = cubins.cached;
-    return executable;
+    return load(module, shardSource(source));
+  }
+  std::unique_ptr<Executable> build(const Module &module) override {
+    return load(module, shardModule(module));
   }
 
   void *allocate(int64_t bytes) override {
@@ -85,6 +83,15 @@ public:
   [[nodiscard]] bool isDiscrete() const override { return true; }
 
 private:
+  std::unique_ptr<Executable> load(const Module &module, const std::vector<std::string> &shards) {
+    Target native = module.target;
+    native.arch = nativeArch;
+    Cubins cubins = compileShards(shards, native);
+    std::unique_ptr<Executable> executable = loadCubins(queue, module, cubins.images);
+    executable->cached = cubins.cached;
+    return executable;
+  }
+
   static constexpr int64_t stagingBytes = int64_t{8} << 20;
 
   /// Pinned bytes that no queued copy uses.

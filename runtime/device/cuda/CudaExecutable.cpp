@@ -58,7 +58,7 @@ public:
 
 private:
   struct Entry {
-    std::string name;
+    std::string name, functionName;
     CUfunction function;
     unsigned blocks, threads, sharedBytes;
     bool overlaps;
@@ -145,6 +145,7 @@ CudaExecutable::CudaExecutable(const CudaQueue &queue, const Module &module,
 
 CudaExecutable::Entry CudaExecutable::loadKernel(const Kernel &kernel) const {
   Entry entry{kernel.name,
+              kernel.function(),
               nullptr,
               static_cast<unsigned>(kernel.blocks),
               static_cast<unsigned>(kernel.threads),
@@ -155,8 +156,9 @@ CudaExecutable::Entry CudaExecutable::loadKernel(const Kernel &kernel) const {
   CUresult found = CUDA_ERROR_NOT_FOUND;
   // compute-sanitizer reports a failed look-up, so only shards with the name in them are asked.
   for (size_t i = 0; i < shards.size() && found == CUDA_ERROR_NOT_FOUND; ++i)
-    if (shards.size() == 1 || images[i].find(".text." + kernel.name + '\0') != std::string::npos)
-      found = driver.ModuleGetFunction(&entry.function, shards[i].get(), kernel.name.c_str());
+    if (shards.size() == 1 ||
+        images[i].find(".text." + kernel.function() + '\0') != std::string::npos)
+      found = driver.ModuleGetFunction(&entry.function, shards[i].get(), kernel.function().c_str());
   driver.check(found, formatted("find the kernel '{}'", kernel.name));
   if (kernel.sharedBytes > int64_t{48} * 1024)
     driver.check(driver.FuncSetAttribute(entry.function,
@@ -358,10 +360,16 @@ std::vector<double> CudaExecutable::timeWithCupti(const Addresses &addresses, in
     queue.wait();
   });
   std::vector<double> medians;
+  std::map<std::string, size_t> turns; // Kernels that share a function take turns in its records.
   for (const Entry &entry : entries) {
-    if (durations[entry.name].empty())
+    const std::vector<double> &all = durations[entry.functionName];
+    size_t sharers = std::ranges::count(entries, entry.functionName, &Entry::functionName);
+    if (all.empty() || all.size() % sharers != 0)
       fail("CUPTI did not record '{}'", entry.name);
-    medians.push_back(median(durations[entry.name]));
+    std::vector<double> own;
+    for (size_t i = turns[entry.functionName]++; i < all.size(); i += sharers)
+      own.push_back(all[i]);
+    medians.push_back(median(own));
   }
   return medians;
 }

@@ -43,12 +43,15 @@ struct Cupti {
 
   KernelDurations takeDurations() {
     std::lock_guard lock(mutex);
-    return std::exchange(durations, {});
+    KernelDurations ordered;
+    for (const auto &[start, run] : std::exchange(runs, {}))
+      ordered[run.first].push_back(run.second);
+    return ordered;
   }
 
   SharedLibrary library = openCudaLibrary("cupti");
   std::mutex mutex; ///< Records arrive on a thread of CUPTI's.
-  KernelDurations durations;
+  std::multimap<uint64_t, std::pair<std::string, double>> runs; ///< By their start.
 #define FUSEC_DECLARE(name) decltype(&cupti##name) name = nullptr;
   FUSEC_CUPTI_FUNCTIONS(FUSEC_DECLARE)
 #undef FUSEC_DECLARE
@@ -69,8 +72,9 @@ void CUPTIAPI readBuffer(CUcontext, uint32_t, uint8_t *buffer, size_t, size_t fi
     const auto *kernel = reinterpret_cast<const CUpti_ActivityKernel9 *>(record);
     if (record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL && kernel->name &&
         kernel->start != 0 && kernel->end > kernel->start)
-      cupti.durations[kernel->name].push_back(static_cast<double>(kernel->end - kernel->start) /
-                                              1e3);
+      cupti.runs.emplace(
+          kernel->start,
+          std::pair(kernel->name, static_cast<double>(kernel->end - kernel->start) / 1e3));
   }
   std::free(buffer);
 }

@@ -8,7 +8,7 @@
 
 namespace fusec {
 
-/// The microseconds of each run, by kernel name.
+/// The microseconds of each run in their order, by the name of its function.
 using KernelDurations = std::map<std::string, std::vector<double>>;
 
 /// Records the kernels that `work` launches and waits for. Throws an Error if CUPTI is missing, or

@@ -128,8 +128,12 @@ std::string describeNvrtc() { return describeNvrtcFor(0); }
 std::string describeNvrtcFor(int arch) { return Nvrtc::get(arch).description; }
 
 Cubins compileCuda(const std::string &source, const Target &target) {
+  return compileShards(shardSource(source), target);
+}
+
+Cubins compileShards(const std::vector<std::string> &shards, const Target &target) {
   const Nvrtc &nvrtc = Nvrtc::get(target.arch);
-  std::vector<std::string> flags = nvrtc.flags(target), shards = shardSource(source);
+  std::vector<std::string> flags = nvrtc.flags(target);
   std::vector<std::string> images(shards.size());
   std::atomic<bool> cached = true;
   inParallel(shards.size(), [&](size_t i) {

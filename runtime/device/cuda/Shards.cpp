@@ -1,10 +1,12 @@
 // NVRTC compiles a source on one core, so a large one is cut into several.
 #include "codegen/Persistent.h"
+#include "codegen/Printers.h"
 #include "runtime/device/cuda/Cuda.h"
 
 #include <llvm/ADT/StringRef.h>
 
 #include <algorithm>
+#include <numeric>
 
 namespace fusec {
 namespace {
@@ -12,9 +14,33 @@ namespace {
 /// About a second of compiling, which is long beside the cost of starting NVRTC again.
 constexpr size_t shardBytes = 32'000;
 
-/// From the line with FUSEC_KERNEL to the next line that is a lone closing brace.
+/// The persistent kernel's text is short, but all the others' code is inlined into it.
+size_t weightOf(llvm::StringRef kernel) {
+  return kernel.contains(persistentKernelName) ? shardBytes : kernel.size();
+}
+
+/// The kernels of each shard, ascending. The first shards get the largest, and so start first.
+std::vector<std::vector<size_t>> assignShards(const std::vector<size_t> &weights) {
+  std::vector<size_t> order(weights.size()), loads;
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t kernel) { return weights[kernel]; });
+  std::vector<std::vector<size_t>> shards;
+  for (size_t kernel : order) {
+    size_t shard = 0;
+    while (shard < loads.size() && loads[shard] + weights[kernel] > shardBytes)
+      ++shard;
+    loads.resize(std::max(loads.size(), shard + 1));
+    shards.resize(loads.size());
+    loads[shard] += weights[kernel];
+    shards[shard].insert(std::ranges::upper_bound(shards[shard], kernel), kernel);
+  }
+  return shards;
+}
+
+/// In an edited file: from the line with FUSEC_KERNEL to the next line that is a lone closing
+/// brace.
 struct KernelText {
-  size_t begin, end, weight, shard = 0;
+  size_t begin, end;
 };
 
 std::vector<KernelText> findKernels(const std::string &source) {
@@ -23,29 +49,10 @@ std::vector<KernelText> findKernels(const std::string &source) {
     size_t brace = source.find("\n}\n", at);
     if (brace == std::string::npos)
       break;
-    // The persistent kernel's text is short, but all the others' code is inlined into it.
-    llvm::StringRef text = llvm::StringRef(source).slice(at, brace);
-    kernels.push_back(
-        {at, brace + 2, text.contains(persistentKernelName) ? shardBytes : text.size()});
+    kernels.push_back({at, brace + 2});
     at = brace + 2;
   }
   return kernels;
-}
-
-/// Returns the number of shards. The first ones get the largest kernels, and so start first.
-size_t assignShards(std::vector<KernelText> &kernels) {
-  std::ranges::stable_sort(kernels, std::greater(), &KernelText::weight);
-  std::vector<size_t> loads;
-  for (KernelText &kernel : kernels) {
-    auto room = std::ranges::find_if(
-        loads, [&](size_t load) { return load + kernel.weight <= shardBytes; });
-    kernel.shard = room - loads.begin();
-    if (room == loads.end())
-      loads.push_back(0);
-    loads[kernel.shard] += kernel.weight;
-  }
-  std::ranges::sort(kernels, {}, &KernelText::begin);
-  return loads.size();
 }
 
 /// An edit may add a variable that kernels share, or a directive that reaches beyond its kernel.
@@ -61,22 +68,40 @@ bool areIndependent(llvm::StringRef source, const std::vector<KernelText> &kerne
 
 } // namespace
 
+std::vector<std::string> shardModule(const Module &module) {
+  PrintedModule printed = printKernels(module);
+  std::vector<size_t> weights(printed.kernels.size());
+  std::ranges::transform(printed.kernels, weights.begin(), weightOf);
+  std::vector<std::string> shards;
+  for (const std::vector<size_t> &members : assignShards(weights)) {
+    std::string code = printed.phases;
+    for (size_t kernel : members)
+      code += printed.kernels[kernel];
+    shards.push_back(withHelpers(code, module));
+  }
+  return shards;
+}
+
 std::vector<std::string> shardSource(const std::string &source) {
   std::vector<KernelText> kernels = findKernels(source);
-  std::vector<std::string> shards(assignShards(kernels));
-  if (shards.size() < 2 || !areIndependent(source, kernels))
+  auto textOf = [&](const KernelText &k) { return llvm::StringRef(source).slice(k.begin, k.end); };
+  std::vector<size_t> weights(kernels.size());
+  std::ranges::transform(kernels, weights.begin(), weightOf, textOf);
+  std::vector<std::vector<size_t>> assigned = assignShards(weights);
+  if (assigned.size() < 2 || !areIndependent(source, kernels))
     return {source};
-  for (size_t shard = 0; shard < shards.size(); ++shard) {
+  std::vector<std::string> shards;
+  for (const std::vector<size_t> &members : assigned) {
+    std::string &shard = shards.emplace_back();
     size_t copied = 0;
-    for (const KernelText &kernel : kernels) {
-      if (kernel.shard == shard)
+    for (size_t i = 0; i < kernels.size(); ++i) {
+      if (std::ranges::binary_search(members, i))
         continue;
-      shards[shard].append(source, copied, kernel.begin - copied);
-      shards[shard].append(llvm::StringRef(source).slice(kernel.begin, kernel.end).count('\n'),
-                           '\n');
-      copied = kernel.end;
+      shard.append(source, copied, kernels[i].begin - copied);
+      shard.append(textOf(kernels[i]).count('\n'), '\n');
+      copied = kernels[i].end;
     }
-    shards[shard].append(source, copied);
+    shard.append(source, copied);
   }
   return shards;
 }

@@ -16,6 +16,9 @@ std::string describeDriver() { failWithout("cuda.h and nvrtc.h"); }
 std::string describeNvrtc() { failWithout("cuda.h and nvrtc.h"); }
 std::string describeNvrtcFor(int) { failWithout("cuda.h and nvrtc.h"); }
 Cubins compileCuda(const std::string &, const Target &) { failWithout("cuda.h and nvrtc.h"); }
+Cubins compileShards(const std::vector<std::string> &, const Target &) {
+  failWithout("cuda.h and nvrtc.h");
+}
 Persistence persistenceOf(const Executable &) { return {}; }
 std::unique_ptr<Device> openCudaDevice(int) { failWithout("cuda.h and nvrtc.h"); }
 std::unique_ptr<Device> openNthCudaDevice(int) { failWithout("cuda.h and nvrtc.h"); }
