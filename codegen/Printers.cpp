@@ -93,6 +93,9 @@ public:
       line("// It is also launched, on other buffers, as " + llvm::join(sharers, ", "), "// ");
     cuda ? printCudaHead() : printCpuHead();
     printBody();
+    for (size_t i = 0; i < sharers.size() && !cuda; ++i)
+      line(formatted("extern \"C\" decltype({0}) {1} __attribute__((alias(\"{0}\")));", kernel.name,
+                     sharers[i]));
   }
 
   /// The body as a function of the grid that it runs in.

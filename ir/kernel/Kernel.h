@@ -77,7 +77,7 @@ struct Kernel {
   /// An earlier kernel whose code it runs on its own arguments. It then has no body.
   std::string sameAs;
 
-  /// What the printed source calls its code.
+  /// What printed CUDA calls its code. For the CPU, its own name is an alias.
   [[nodiscard]] const std::string &function() const { return sameAs.empty() ? name : sameAs; }
 };
 

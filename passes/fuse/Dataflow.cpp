@@ -163,6 +163,14 @@ Subgraph::Subgraph(const Dataflow &dataflow, llvm::ArrayRef<int> stages)
       classes[i].push_back(static_cast<int>(joined.findLeader(axis)));
 }
 
+int Subgraph::overwrittenBy(int stage) const {
+  const std::string &source = (*this)[stage].stage->updates;
+  for (int i = stageCount; i < size() && !source.empty(); ++i)
+    if ((*this)[i].name == source)
+      return i;
+  return -1;
+}
+
 int Subgraph::axisIn(int local, int axisClass) const {
   for (size_t axis = 0; axis < classes[local].size(); ++axis)
     if (classes[local][axis] == axisClass && (*this)[local].axes[axis].size > 1)

@@ -87,6 +87,8 @@ struct Subgraph {
   [[nodiscard]] int size() const { return static_cast<int>(tensors.size()); }
   /// The first axis of a tensor that is in a class, or -1.
   [[nodiscard]] int axisIn(int local, int axisClass) const;
+  /// The input that a stage overwrites, or -1.
+  [[nodiscard]] int overwrittenBy(int stage) const;
 
   const Dataflow &dataflow;
   int stageCount;

@@ -214,6 +214,10 @@ Split splitAlong(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership, 
       neediest[operand] = passesOn ? neediest[i] : i;
     }
   }
+  // No block may read old values beyond those that it overwrites itself, as a weight's norm would.
+  for (int i = 0; i < subgraph.stageCount; ++i)
+    if (int old = subgraph.overwrittenBy(i); old >= 0 && split.slices[old] != split.slices[i])
+      split.conflict = i;
   return split;
 }
 

@@ -10,6 +10,7 @@ namespace fusec::planning {
 struct Slice {
   int axis = -1; ///< With none, every share is the whole tensor.
   int64_t step = 0, offset = 0, extent = 0;
+  bool operator==(const Slice &) const = default;
 };
 
 /// One class of axes, cut into shares.

@@ -60,6 +60,7 @@ Signature Signatures::of(const Subgraph &subgraph, llvm::ArrayRef<Ownership> own
       continue;
     signature.push_back(formulas[subgraph.tensors[i]]);
     signature.push_back(static_cast<int>(ownership[i]));
+    signature.push_back(subgraph.overwrittenBy(i));
     llvm::append_range(signature, subgraph.operands[i]);
   }
   return signature;

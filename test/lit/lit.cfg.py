@@ -6,7 +6,7 @@ import lit.formats
 
 config.name = "fusec"
 config.test_format = lit.formats.ShTest(execute_external=True)
-config.suffixes = [".cnn", ".rules", ".graph", ".stages", ".kernels", ".test"]
+config.suffixes = [".cnn", ".rules", ".graph", ".stages", ".schedule", ".kernels", ".test"]
 config.excludes = ["Inputs"]
 config.test_source_root = os.path.dirname(__file__)
 

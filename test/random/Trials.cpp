@@ -1,5 +1,6 @@
 #include "test/random/Trials.h"
 
+#include "codegen/Printers.h"
 #include "ir/language/Model.h"
 #include "test/host/HostDevice.h"
 
@@ -57,7 +58,10 @@ Mismatch runTrial(StepCheck &check, const Trial &trial, uint64_t seed) {
   std::unique_ptr<Device> device = openDevice(trial);
   PlanOptions options{device->target, trial.fuse};
   options.target.precision = trial.precision;
-  Plan plan = planKernels(check.program(), options);
+  ScheduledProgram schedule = parseSchedule(
+      makeSource("printed.schedule", printSchedule(scheduleStages(check.program(), options))));
+  verifySchedule(schedule);
+  Plan plan = lowerSchedule(schedule);
   if (trial.retuned) {
     Dice dice(seed, "ranks");
     for (const TuningChoice &choice : tuningChoices())
@@ -69,8 +73,10 @@ Mismatch runTrial(StepCheck &check, const Trial &trial, uint64_t seed) {
     plan = planKernels(check.program(), options);
   }
   verifyModule(plan.module);
-  std::string text = printModule(plan.module);
-  verifyModule(parseModule(makeSource("printed.kernels", text)));
+  // A plan from the cache has been through this text.
+  if (printSource(parseModule(makeSource("printed.kernels", printModule(plan.module)))) !=
+      printSource(plan.module))
+    fail("the kernels read back as other code");
   return check.compare(*device, std::move(plan.module));
 }
 

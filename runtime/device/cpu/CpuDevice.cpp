@@ -18,7 +18,7 @@ public:
     int64_t sharedBytes = 0;
     for (const Kernel &kernel : module.kernels) {
       Entry &entry = entries.emplace_back(Entry{nullptr, static_cast<int>(kernel.blocks)});
-      library.find(entry.function, kernel.function());
+      library.find(entry.function, kernel.name);
       sharedBytes = std::max(sharedBytes, kernel.sharedBytes);
     }
     linesPerThread = sharedBytes / sizeof(CacheLine) + 1;
