@@ -13,6 +13,7 @@ std::span<const Pass<Graph>> graphPasses() {
   static constexpr Pass<Graph> passes[] = {
       {"expand", "Replace each definition by its body, and create the parameters",
        [](Graph &graph, StepKind) { graph = expandDefinitions(graph); }},
+      {"freeze", "Take the tensors of frozen groups out of training", freezeTensors},
       {"choose-mode", "Keep what training needs, or what evaluation needs", chooseMode},
       {"loss", "Replace softmax by each sample's cross-entropy, or by the logits", addLoss},
       {"absorb-flatten", "Let linear layers read what was flattened", absorbFlatten},

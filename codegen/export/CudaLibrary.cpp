@@ -115,8 +115,8 @@ std::map<std::string, std::string> printCudaLibrary(const Graph &model, Module t
   values["MEMORY"] = std::to_string(layout.size);
 
   llvm::StringRef feed = embeddedFile("ir/support/Feed.h");
-  size_t start = feed.find("struct Feed {");
-  values["FEED"] = feed.slice(start, feed.find("};", start) + 2).str();
+  size_t end = feed.find("};", feed.find("struct Feed {")) + 2;
+  values["FEED"] = feed.slice(feed.find("enum Setting"), end).str();
   for (const char *name : {"model.h", "model.cu", "example.c", "Makefile"})
     files[name] = fillTemplate(std::string("cuda/") + name, values);
   return files;

@@ -1,6 +1,7 @@
 // Level 1: named operators on static shapes.
 #pragma once
 
+#include "ir/graph/Recipe.h"
 #include "ir/support/Error.h"
 #include "ir/support/Tensor.h"
 
@@ -65,7 +66,7 @@ enum class Op {
   Softmax, ///< Only as the model's output.
 
   // Made by passes, never written in a model.
-  Setting,    ///< {which}: a Setting of ir/support/Feed.h.
+  Setting,    ///< {which}: a column of the Feed's settings.
   BatchSize,  ///< The real samples of this step.
   RealSample, ///< [n]: 0 for the samples that fill up a last, smaller batch, else 1.
   OneHot,     ///< [n, c]: 1 where c is the sample's label.
@@ -108,21 +109,6 @@ struct Node {
   [[nodiscard]] int64_t integer(const std::string &key) const;
   [[nodiscard]] const std::string &text(const std::string &key) const;
 };
-
-/// What the `train` statement says.
-struct Recipe {
-  enum class Optimizer { Sgd, Adam, AdamW };
-  enum class Schedule { Constant, Cosine, OneCycle };
-  Optimizer optimizer = Optimizer::Sgd;
-  Schedule schedule = Schedule::Constant;
-  double lr = 1e-3, momentum = 0, weightDecay = 0, beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
-  bool nesterov = false;
-  double labelSmoothing = 0;
-  int64_t batch = 64, epochs = 1;
-};
-
-/// The definitions in scope: the built-in ones and the model's own.
-class Library;
 
 struct Graph {
   /// After the step, the Stored node `target` holds `value`.

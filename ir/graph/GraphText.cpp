@@ -52,6 +52,8 @@ public:
                     }).library;
     if (!sawVersion)
       failAt({source, 0}, "a graph starts with 'graph {}'", formatVersion);
+    for (const ModelStatement &train : trains)
+      amendRecipe(graph.recipe, train, {}, graph.library);
     if (graph.operators.empty())
       assignOperators(graph);
     verifyGraph(graph);
@@ -72,7 +74,7 @@ private:
       ModelStatement train = parser->statement();
       if (train.kind != ModelStatement::Kind::Train)
         failAt(train.location, "expected the settings of 'train'");
-      graph.recipe = readRecipe(train, {});
+      trains.push_back(std::move(train));
     } else if (parser->accept("operator")) {
       readOperator();
     } else if (parser->accept("update")) {
@@ -225,6 +227,7 @@ private:
 
   Parser *parser = nullptr;
   Graph graph;
+  std::vector<ModelStatement> trains;
   llvm::StringMap<int> nodes, operators;
   bool sawVersion = false;
 };
@@ -233,7 +236,8 @@ private:
 
 std::string printGraph(const Graph &graph) {
   std::string text = formatted("graph {}\n", formatVersion);
-  if (graph.library && llvm::any_of(graph.nodes, [](auto &node) { return node.op == Op::Call; }))
+  if (graph.library && (graph.recipe.library ||
+                        llvm::any_of(graph.nodes, [](auto &node) { return node.op == Op::Call; })))
     for (const auto &[name, definition] : graph.library->definitions)
       if (!definition->builtIn)
         text += printDefinition(*definition);

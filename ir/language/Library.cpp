@@ -53,9 +53,11 @@ Definition parseSignature(Parser &parser) {
   for (bool more = parser.accept(":"); more; more = parser.accept(",")) {
     Location at = parser.location();
     std::string kind = parser.name("a kind, such as 'activation'");
-    if (!llvm::is_contained(operatorKinds(), kind))
-      failAt(at, "unknown kind '{}' (the kinds are {}){}", kind, llvm::join(operatorKinds(), ", "),
-             suggestion(kind, operatorKinds()));
+    std::vector<std::string> known = operatorKinds();
+    known.insert(known.end(), {"optimizer", "schedule"});
+    if (!llvm::is_contained(known, kind))
+      failAt(at, "unknown kind '{}' (the kinds are {}){}", kind, llvm::join(known, ", "),
+             suggestion(kind, known));
     definition.kinds.push_back(kind);
   }
   return definition;

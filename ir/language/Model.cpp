@@ -37,7 +37,7 @@ const ModelStatement *findOnly(const std::vector<ModelStatement> &statements,
                                ModelStatement::Kind kind) {
   const ModelStatement *only = nullptr;
   for (const ModelStatement &statement : statements) {
-    if (statement.kind != kind)
+    if (statement.kind != kind || (kind == Train && isGroup(statement)))
       continue;
     if (only)
       failAt(statement.location, "a model has one '{}' statement; the first is on line {}",
@@ -94,7 +94,7 @@ void defineLine(const ModelStatement &statement, const std::vector<ModelStatemen
 Graph finish(Graph graph) {
   removeDeadNodes(graph);
   assignOperators(graph);
-  expandDefinitions(graph);
+  checkGroups(expandDefinitions(graph));
   return graph;
 }
 
@@ -122,8 +122,10 @@ Graph parseModel(const std::shared_ptr<const SourceFile> &source, const ModelOpt
       [&](Parser &parser) { statements.push_back(parser.statement()); }, options.constants,
       options.declared);
   Graph graph{.library = library};
-  if (const ModelStatement *train = findOnly(statements, Train))
-    graph.recipe = readRecipe(*train, constants);
+  findOnly(statements, Train);
+  for (const ModelStatement &statement : statements)
+    if (statement.kind == Train)
+      amendRecipe(graph.recipe, statement, constants, library);
   graph.recipe.batch = options.batch.value_or(graph.recipe.batch);
   if (graph.recipe.batch < 1)
     fail("the batch size must be at least 1, not {}", graph.recipe.batch);

@@ -2,7 +2,9 @@
 
 #include "ir/language/Evaluator.h"
 #include "ir/language/Model.h"
+#include "ir/language/UpdateRules.h"
 
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
 #include <cmath>
@@ -10,126 +12,390 @@
 namespace fusec {
 namespace {
 
-// In the order of the enums in Recipe. The defaults are PyTorch's.
-const char *const optimizers[] = {
-    "sgd(lr=1e-3, momentum=0, weight_decay=0, nesterov=false)",
-    "adam(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0)",
-    "adamw(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.01)"};
-const char *const schedules[] = {"constant()", "cosine()", "onecycle()"};
+// In the order of the enumerators.
+const std::vector<std::string> fieldOptimizers = {"sgd", "adam", "adamw"};
+const std::vector<std::string> fieldSchedules = {"constant()", "cosine()", "onecycle()"};
+const std::vector<std::string> precisionWords = {"f32", "tf32", "bf16"};
 
-Definition signature(const char *text) {
-  Parser parser(makeSource("train", text));
-  return parseSignature(parser);
+const std::map<std::string, double Recipe::*> settingFields = {
+    {"lr", &Recipe::lr},       {"momentum", &Recipe::momentum},
+    {"beta1", &Recipe::beta1}, {"beta2", &Recipe::beta2},
+    {"eps", &Recipe::eps},     {"weight_decay", &Recipe::weightDecay}};
+
+int positionOf(const std::string &word, const std::vector<std::string> &words) {
+  return static_cast<int>(llvm::find(words, word) - words.begin());
 }
 
-/// Which of the signatures a setting calls.
-size_t choose(const Syntax &setting, llvm::ArrayRef<const char *> choices, const char *what) {
-  std::vector<std::string> names;
-  for (const char *choice : choices)
-    names.push_back(signature(choice).name);
-  size_t index = llvm::find(names, setting.name) - names.begin();
-  if (index == names.size())
-    failAt(setting.location, "unknown {} '{}' (there are {}){}", what,
-           setting.name.empty() ? printSyntax(setting) : setting.name, llvm::join(names, ", "),
-           suggestion(llvm::StringRef(setting.name).lower(), names));
-  return index;
+void storeOptimizer(Recipe &recipe, const OptimizerCall &call, bool builtIn) {
+  recipe.optimizer = builtIn
+                         ? static_cast<Recipe::Optimizer>(positionOf(call.name, fieldOptimizers))
+                         : Recipe::Optimizer::Other;
+  recipe.otherOptimizer = recipe.optimizer == Recipe::Optimizer::Other ? call : OptimizerCall();
+  const Recipe defaults;
+  for (const auto &[name, field] : settingFields)
+    recipe.*field = call.settings.contains(name) ? call.settings.at(name) : defaults.*field;
+  recipe.nesterov = call.settings.contains("nesterov") && call.settings.at("nesterov") != 0;
 }
 
 class RecipeReader {
 public:
-  explicit RecipeReader(const Constants &constants) : scope(constants.begin(), constants.end()) {}
+  RecipeReader(Recipe &recipe, const Constants &constants,
+               const std::shared_ptr<const Library> &library)
+      : recipe(recipe), scope(constants.begin(), constants.end()),
+        library(library ? library : Library::builtIn()) {}
 
-  Recipe read(const Syntax &train) {
-    for (const Syntax &arg : train.args)
-      if (arg.keyword.empty())
-        failAt(arg.location, "a setting of 'train' is written name=value");
-    auto given = bindArguments(
-        signature("train(optimizer, batch, epochs, schedule, label_smoothing)"), train);
-    if (given[0])
-      readOptimizer(*given[0]);
-    if (given[1])
-      recipe.batch = count(*given[1], "batch");
-    if (given[2])
-      recipe.epochs = count(*given[2], "epochs");
-    if (given[3]) {
-      size_t index = choose(*given[3], schedules, "schedule");
-      bindArguments(signature(schedules[index]), *given[3]);
-      recipe.schedule = static_cast<Recipe::Schedule>(index);
+  void readSettings(const Syntax &train) {
+    Given given = bind("train(optimizer, batch, epochs, schedule, label_smoothing, clip_norm, "
+                       "clip_value, average, validation, patience, evaluate, views, precision)",
+                       train);
+    if (const Syntax *call = given["optimizer"])
+      storeOptimizer(recipe, optimizer(*call), choose(*call, "optimizer").builtIn);
+    if (const Syntax *expression = given["schedule"]) {
+      std::string text = schedule(*expression);
+      int position = positionOf(text, fieldSchedules);
+      bool hasField =
+          position < std::ssize(fieldSchedules) && choose(*expression, "schedule").builtIn;
+      recipe.schedule =
+          hasField ? static_cast<Recipe::Schedule>(position) : Recipe::Schedule::Other;
+      recipe.otherSchedule = hasField ? "" : text;
     }
-    if (given[4]) {
-      recipe.labelSmoothing = number(*given[4]);
+    count(given["batch"], 1, recipe.batch);
+    count(given["epochs"], 1, recipe.epochs);
+    count(given["patience"], 0, recipe.patience);
+    count(given["views"], 1, recipe.views);
+    amount(given["clip_norm"], recipe.clipNorm);
+    amount(given["clip_value"], recipe.clipValue);
+    share(given["average"], recipe.average);
+    share(given["validation"], recipe.validation);
+    if (const Syntax *smoothing = given["label_smoothing"]) {
+      recipe.labelSmoothing = number(*smoothing);
       if (recipe.labelSmoothing < 0 || recipe.labelSmoothing > 1)
-        failAt(given[4]->location, "'label_smoothing' must be from 0 to 1");
+        failAt(smoothing->location, "'label_smoothing' must be from 0 to 1");
     }
-    return recipe;
+    if (const Syntax *when = given["evaluate"])
+      recipe.evaluatesEachEpoch = word(*when, {"epoch", "end"}) == 0;
+    if (const Syntax *precision = given["precision"])
+      recipe.precision = static_cast<Precision>(word(*precision, precisionWords));
+  }
+
+  void readGroup(Syntax train) {
+    ParameterGroup group{.location = train.location};
+    for (; !train.args.empty() && train.args[0].keyword.empty();
+         train.args.erase(train.args.begin()))
+      group.patterns.push_back(text(train.args[0]));
+    Given given = bind("train(optimizer, schedule, lr_scale, frozen)", train);
+    if (const Syntax *call = given["optimizer"])
+      group.optimizer = optimizer(*call);
+    if (const Syntax *expression = given["schedule"])
+      group.schedule = schedule(*expression);
+    amount(given["lr_scale"], group.lrScale);
+    group.frozen = given["frozen"] && number(*given["frozen"]) != 0;
+    recipe.groups.push_back(std::move(group));
   }
 
 private:
-  double number(const Syntax &syntax) const {
+  using Given = std::map<std::string, const Syntax *>;
+
+  static Given bind(const char *signature, const Syntax &train) {
+    for (const Syntax &arg : train.args)
+      if (arg.keyword.empty())
+        failAt(arg.location, "a setting of 'train' is written name=value");
+    Parser parser(makeSource("train", signature));
+    Given given;
+    for (const Syntax *setting : bindArguments(parseSignature(parser), train))
+      if (setting)
+        given[setting->keyword] = setting;
+    return given;
+  }
+
+  [[nodiscard]] double number(const Syntax &syntax, const Scope &names) const {
     Graph scratch;
     GraphBuilder builder(scratch);
-    return Evaluator(builder, *Library::builtIn()).number(syntax, scope);
+    return Evaluator(builder, *library).number(syntax, names);
+  }
+  [[nodiscard]] double number(const Syntax &syntax) const { return number(syntax, scope); }
+
+  [[nodiscard]] std::string text(const Syntax &syntax) const {
+    if (syntax.kind == Syntax::Kind::Literal || scope.contains(syntax.name))
+      if (Attribute value = evaluateConstant(syntax, scope, *library);
+          const auto *string = std::get_if<std::string>(&value))
+        return *string;
+    failAt(syntax.location, "{}",
+           syntax.keyword.empty()
+               ? "a setting of 'train' is written name=value, and a group's pattern in quotes"
+               : formatted("'{}' takes a word in quotes", syntax.keyword));
   }
 
-  int64_t count(const Syntax &syntax, const char *name) const {
-    double value = number(syntax);
-    if (value < 1 || value > maxTensorElements || value != std::floor(value))
-      failAt(syntax.location, "'{}' must be a whole number from 1 to {}, not {}", name,
-             maxTensorElements, value);
-    return static_cast<int64_t>(value);
+  [[nodiscard]] int word(const Syntax &setting, const std::vector<std::string> &words) const {
+    int position = positionOf(text(setting), words);
+    if (position == std::ssize(words))
+      failAt(setting.location, "'{}' is one of \"{}\"", setting.keyword,
+             llvm::join(words, "\", \""));
+    return position;
   }
 
-  void readOptimizer(const Syntax &call) {
-    size_t index = choose(call, optimizers, "optimizer");
-    recipe.optimizer = static_cast<Recipe::Optimizer>(index);
-    Definition definition = signature(optimizers[index]);
-    std::vector<const Syntax *> given = bindArguments(definition, call);
-    double nesterov = 0;
-    const std::map<std::string, double *> fields = {{"lr", &recipe.lr},
-                                                    {"momentum", &recipe.momentum},
-                                                    {"beta1", &recipe.beta1},
-                                                    {"beta2", &recipe.beta2},
-                                                    {"eps", &recipe.eps},
-                                                    {"nesterov", &nesterov},
-                                                    {"weight_decay", &recipe.weightDecay}};
-    for (size_t i = 0; i < given.size(); ++i) {
-      const auto &[name, fallback] = definition.arguments[i];
-      const Syntax &syntax = given[i] ? *given[i] : *fallback;
-      double value = *fields.at(name) = number(syntax);
-      if (value < 0)
-        failAt(syntax.location, "'{}' cannot be negative", name);
-      if (name.starts_with("beta") && value >= 1)
-        failAt(syntax.location, "'{}' must be below 1", name);
+  void count(const Syntax *setting, int64_t least, int64_t &field) const {
+    if (!setting)
+      return;
+    double value = number(*setting);
+    if (value < static_cast<double>(least) || value > maxTensorElements ||
+        value != std::floor(value))
+      failAt(setting->location, "'{}' must be a whole number from {} to {}, not {}",
+             setting->keyword, least, maxTensorElements, value);
+    field = static_cast<int64_t>(value);
+  }
+
+  void amount(const Syntax *setting, double &field) const {
+    if (!setting)
+      return;
+    field = number(*setting);
+    if (field < 0)
+      failAt(setting->location, "'{}' cannot be negative", setting->keyword);
+  }
+
+  void share(const Syntax *setting, double &field) const {
+    amount(setting, field);
+    if (setting && field >= 1)
+      failAt(setting->location, "'{}' must be below 1", setting->keyword);
+  }
+
+  const Definition &choose(const Syntax &call, const std::string &kind) {
+    const Definition *definition = findOfKind(library.get(), call.name, kind);
+    if (!definition) {
+      std::set<std::string> names;
+      for (const Library *among : {library.get(), Library::builtIn().get()})
+        for (const auto &[name, other] : among->definitions)
+          if (other->is(kind))
+            names.insert(other->name);
+      failAt(call.location, "unknown {} '{}' (there are {}){}", kind,
+             call.name.empty() ? printSyntax(call) : call.name, llvm::join(names, ", "),
+             suggestion(llvm::StringRef(call.name).lower(), {names.begin(), names.end()}));
     }
-    recipe.nesterov = nesterov != 0;
-    if (recipe.nesterov && recipe.momentum == 0)
-      failAt(call.location, "'nesterov' needs a momentum above 0");
+    if (!definition->builtIn)
+      recipe.library = library;
+    return *definition;
   }
 
+  OptimizerCall optimizer(const Syntax &syntax) {
+    const Definition &definition = choose(syntax, "optimizer");
+    if (definition.findArgument("lr") < static_cast<int>(optimizerOperands))
+      failAt(definition.location,
+             "an optimizer takes a parameter, its gradient and the step, and then its settings, "
+             "of which one is 'lr': def {}(p, g, step, lr=1e-3, ...)",
+             definition.name);
+    Definition signature = settingsOf(definition);
+    std::vector<const Syntax *> given = bindArguments(signature, syntax);
+    OptimizerCall call{definition.name};
+    for (size_t i = 0; i < given.size(); ++i) {
+      const auto &[name, fallback] = signature.arguments[i];
+      if (!given[i] && !fallback)
+        failAt(syntax.location, "{} needs the argument '{}'", call.name, name);
+      call.settings[name] =
+          given[i] ? number(*given[i])
+                   : number(*fallback, Scope(call.settings.begin(), call.settings.end()));
+    }
+    checkSettings(definition, call, syntax.location);
+    return call;
+  }
+
+  /// Leaves an expression that means the same without the model's constants.
+  void closeSchedule(Syntax &syntax, bool isFactor) {
+    bool isCall = syntax.kind == Syntax::Kind::Call, isName = syntax.kind == Syntax::Kind::Name;
+    bool isSchedule = findOfKind(library.get(), syntax.name, "schedule");
+    if (isName && scope.contains(syntax.name) && !(isSchedule && isFactor)) {
+      syntax.literal = scope.at(syntax.name).attribute;
+      syntax.kind = Syntax::Kind::Literal;
+    } else if (isSchedule || (isName && isFactor && !isClockName(syntax.name)) ||
+               (isCall && !isOperatorSymbol(syntax.name) && !library->find(syntax.name))) {
+      choose(syntax, "schedule");
+      syntax.kind = Syntax::Kind::Call;
+    } else if (const Definition *callee = isCall ? library->find(syntax.name) : nullptr;
+               callee && !callee->builtIn) {
+      recipe.library = library;
+    }
+    for (Syntax &arg : syntax.args)
+      closeSchedule(arg, /*isFactor=*/false);
+  }
+
+  std::string schedule(Syntax expression) {
+    closeSchedule(expression, /*isFactor=*/true);
+    checkSchedule(expression, *library);
+    return printSyntax(expression);
+  }
+
+  Recipe &recipe;
   Scope scope;
-  Recipe recipe;
+  std::shared_ptr<const Library> library;
 };
+
+void appendSetting(std::string &text, const char *name, double value, double usual = 0) {
+  if (value != usual)
+    text += formatted(", {}={}", name, value);
+}
 
 } // namespace
 
+bool isGroup(const ModelStatement &train) { return train.value.args.at(0).keyword.empty(); }
+
+void amendRecipe(Recipe &recipe, const ModelStatement &train, const Constants &constants,
+                 const std::shared_ptr<const Library> &library) {
+  RecipeReader reader(recipe, constants, library);
+  if (isGroup(train))
+    reader.readGroup(train.value);
+  else
+    reader.readSettings(train.value);
+}
+
 Recipe readRecipe(const ModelStatement &train, const Constants &constants) {
-  return RecipeReader(constants).read(train.value);
+  Recipe recipe;
+  amendRecipe(recipe, train, constants, nullptr);
+  return recipe;
+}
+
+std::string printOptimizer(const OptimizerCall &call) {
+  std::string text = formatted("{}(lr={}", call.name, call.settings.at("lr"));
+  for (const auto &[name, value] : call.settings)
+    if (name != "lr")
+      text += name == "nesterov" ? formatted(", {}={}", name, value != 0)
+                                 : formatted(", {}={}", name, value);
+  return text + ")";
+}
+
+std::string printTreatment(const Recipe &recipe) {
+  std::string text;
+  appendSetting(text, "clip_norm", recipe.clipNorm);
+  appendSetting(text, "clip_value", recipe.clipValue);
+  appendSetting(text, "average", recipe.average);
+  return text;
+}
+
+std::string printGroup(const ParameterGroup &group) {
+  std::string text = "train \"" + llvm::join(group.patterns, "\", \"") + "\"";
+  if (group.optimizer)
+    text += ", optimizer=" + printOptimizer(*group.optimizer);
+  if (!group.schedule.empty())
+    text += ", schedule=" + group.schedule;
+  appendSetting(text, "lr_scale", group.lrScale, 1);
+  return text + (group.frozen ? ", frozen=true" : "");
 }
 
 std::string printRecipe(const Recipe &recipe) {
-  std::string settings =
-      recipe.optimizer == Recipe::Optimizer::Sgd
-          ? formatted("momentum={}, nesterov={}", recipe.momentum, recipe.nesterov)
-          : formatted("beta1={}, beta2={}, eps={}", recipe.beta1, recipe.beta2, recipe.eps);
-  std::string text =
-      formatted("train optimizer={}(lr={}, {}, weight_decay={}), batch={}, epochs={}",
-                signature(optimizers[static_cast<int>(recipe.optimizer)]).name, recipe.lr, settings,
-                recipe.weightDecay, recipe.batch, recipe.epochs);
+  std::string text = formatted("train optimizer={}, batch={}, epochs={}",
+                               printOptimizer(optimizerOf(recipe)), recipe.batch, recipe.epochs);
   if (recipe.schedule != Recipe::Schedule::Constant)
-    text += formatted(", schedule={}", schedules[static_cast<int>(recipe.schedule)]);
-  if (recipe.labelSmoothing != 0)
-    text += formatted(", label_smoothing={}", recipe.labelSmoothing);
+    text += ", schedule=" + scheduleOf(recipe);
+  appendSetting(text, "label_smoothing", recipe.labelSmoothing);
+  text += printTreatment(recipe);
+  appendSetting(text, "validation", recipe.validation);
+  appendSetting(text, "patience", static_cast<double>(recipe.patience));
+  appendSetting(text, "views", static_cast<double>(recipe.views), 1);
+  if (!recipe.evaluatesEachEpoch)
+    text += ", evaluate=\"end\"";
+  if (recipe.precision)
+    text += formatted(", precision=\"{}\"", precisionWords.at(static_cast<int>(*recipe.precision)));
+  for (const ParameterGroup &group : recipe.groups)
+    text += "\n" + printGroup(group);
   return text;
+}
+
+OptimizerCall optimizerOf(const Recipe &recipe) {
+  OptimizerCall call = recipe.otherOptimizer;
+  if (recipe.optimizer != Recipe::Optimizer::Other) {
+    call = {fieldOptimizers.at(static_cast<int>(recipe.optimizer))};
+    for (const auto &[name, fallback] :
+         settingsOf(*findOfKind(nullptr, call.name, "optimizer")).arguments)
+      call.settings[name] = name == "nesterov" ? static_cast<double>(recipe.nesterov)
+                                               : recipe.*settingFields.at(name);
+  }
+  call.settings["lr"] = recipe.lr;
+  return call;
+}
+
+std::string scheduleOf(const Recipe &recipe) {
+  return recipe.schedule == Recipe::Schedule::Other
+             ? recipe.otherSchedule
+             : fieldSchedules.at(static_cast<int>(recipe.schedule));
+}
+
+void setOptimizerSetting(Recipe &recipe, const std::string &name, double value) {
+  OptimizerCall call = optimizerOf(recipe);
+  if (!call.settings.contains(name))
+    fail("{} has no setting '{}'", printOptimizer(call), name);
+  call.settings[name] = value;
+  const Definition &definition = *findOfKind(recipe.library.get(), call.name, "optimizer");
+  checkSettings(definition, call, {});
+  storeOptimizer(recipe, call, definition.builtIn);
+}
+
+const Definition *findOfKind(const Library *library, const std::string &name,
+                             const std::string &kind) {
+  for (const Library *among : {library, Library::builtIn().get()})
+    if (const Definition *found = among ? among->find(name) : nullptr; found && found->is(kind))
+      return found;
+  return nullptr;
+}
+
+Definition settingsOf(const Definition &definition) {
+  size_t operands = definition.is("optimizer") ? optimizerOperands : scheduleOperands;
+  if (definition.arguments.size() < operands)
+    failAt(definition.location,
+           "a schedule takes the step and the number of steps, and then its settings: "
+           "def {}(step, steps, ...)",
+           definition.name);
+  return {definition.name, definition.location,
+          llvm::ArrayRef<Definition::Argument>(definition.arguments).drop_front(operands).vec()};
+}
+
+bool namesTensor(std::string_view pattern, std::string_view name) {
+  // fits[i]: whether the pattern so far can stand for the name's first i characters.
+  std::vector<bool> fits(name.size() + 1);
+  fits[0] = true;
+  for (char letter : pattern) {
+    std::vector<bool> next(fits.size());
+    for (size_t i = 0; i < fits.size(); ++i)
+      next[i] = letter == '*' ? fits[i] || (i > 0 && next[i - 1])
+                              : i > 0 && fits[i - 1] && name[i - 1] == letter;
+    fits = std::move(next);
+  }
+  for (size_t i = 0; i < name.size(); ++i)
+    if (fits[i] && name[i] == '.')
+      return true;
+  return fits.back();
+}
+
+const ParameterGroup *groupOf(const Recipe &recipe, const std::string &name) {
+  for (const ParameterGroup &group : recipe.groups)
+    for (const std::string &pattern : group.patterns)
+      if (namesTensor(pattern, name))
+        return &group;
+  return nullptr;
+}
+
+bool isFrozen(const Recipe &recipe, const std::string &name) {
+  const ParameterGroup *group = groupOf(recipe, name);
+  return group && group->frozen;
+}
+
+void checkGroups(const Graph &expanded) {
+  std::vector<std::string> names;
+  for (const Node &node : expanded.nodes)
+    if (isPersistent(node.role))
+      names.push_back(node.name);
+  for (const ParameterGroup &group : expanded.recipe.groups)
+    for (const std::string &pattern : group.patterns) {
+      auto isNamed = [&](const std::string &name) { return namesTensor(pattern, name); };
+      auto first = llvm::find_if(names, isNamed);
+      if (first == names.end())
+        failAt(group.location, "\"{}\" names none of the model's tensors, such as '{}'{}", pattern,
+               names.empty() ? "conv.weight" : names[0], suggestion(pattern, names));
+      if (llvm::none_of(names, [&](const std::string &name) {
+            return isNamed(name) && groupOf(expanded.recipe, name) == &group;
+          }))
+        failAt(group.location,
+               "earlier groups have all that \"{}\" names, as line {} has '{}'; put the narrower "
+               "group first",
+               pattern, groupOf(expanded.recipe, *first)->location.line(), *first);
+    }
 }
 
 } // namespace fusec

@@ -128,7 +128,8 @@ private:
     if (name == "step_index" || name == "batch_size")
       return name == "step_index" ? step_index(step) : batch_size(step);
     if (name == "setting") {
-      require(step.feed.settings && arg(0) >= 0 && arg(0) < settingsPerStep);
+      require(step.feed.settings && arg(0) >= 0 &&
+              arg(0) < (step.feed.settingsStride > 0 ? step.feed.settingsStride : mostSettings));
       return setting(step, arg(0));
     }
     require(step.feed.order && step.size > 0 && arg(0) >= 0);

@@ -8,22 +8,28 @@
 
 namespace fusec {
 
+/// Numbers that change from step to step are a row of settings. The corrections are Adam's
+/// 1 / (1 - beta^t). Other recipes have other columns after the first, and up to `mostSettings`.
+enum Setting { learningRate, firstCorrection, secondCorrection, settingsPerStep };
+constexpr int mostSettings = 1024;
+
 /// One pass over a data set, or over a part of it. It lives in the device's memory.
 struct Feed {
   const unsigned char *pixels; ///< [sample][c][h][w]; null when `reals` holds the images.
   const float *reals;          ///< Images that are already on the 0..1 scale.
   const int *labels;           ///< [sample]
   const int *order;            ///< [samples]: the pass visits these, `batch` at a time.
-  const float *settings;       ///< [step][settingsPerStep]
+  const float *settings;       ///< [step][settingsStride]
   int firstStep;               ///< The step of this pass that slot 0 stands for.
   int samples;
   int batch;
   unsigned seed;        ///< Of the run.
   unsigned stepsBefore; ///< Steps of the run that came before this pass.
+  int settingsStride = settingsPerStep;
+  const float *fields = nullptr; ///< [sample][value]: further inputs and targets.
+  /// Beside `order`, the samples' numbers in their data set. Null if they are the same.
+  const int *numbers = nullptr;
 };
-
-/// Numbers that change from step to step. The corrections are Adam's 1 / (1 - beta^t).
-enum Setting { learningRate, firstCorrection, secondCorrection, settingsPerStep };
 
 struct Step {
   Feed feed;
@@ -41,7 +47,7 @@ FUSEC_INLINE int step_index(const Step &step) { return step.index; }
 FUSEC_INLINE int batch_size(const Step &step) { return step.size; }
 
 FUSEC_INLINE float setting(const Step &step, int which) {
-  return step.feed.settings[step.index * settingsPerStep + which];
+  return step.feed.settings[step.index * step.feed.settingsStride + which];
 }
 
 FUSEC_INLINE int sampleAt(const Step &step, int n) {

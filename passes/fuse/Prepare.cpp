@@ -142,6 +142,39 @@ std::set<std::string> updatedSources(const StageProgram &program) {
   return updated;
 }
 
+static bool readsOwnElement(const TensorInfo &reader, int tensor) {
+  return !reader.reduces() && llvm::all_of(reader.accesses, [&](const Access &access) {
+    return access.tensor != tensor ||
+           std::ranges::equal(access.load->args, reader.axes, [](const Expr &at, const Axis &axis) {
+             return axis.size == 1 || sameExpr(at, variable(axis.name));
+           });
+  });
+}
+
+static bool isNeededFor(const Dataflow &dataflow, int stage, const std::string &updated) {
+  std::set<int> later = {stage};
+  for (int id : later) {
+    if (dataflow[id].stage->updates == updated)
+      return true;
+    later.insert(dataflow[id].readers.begin(), dataflow[id].readers.end());
+  }
+  return false;
+}
+
+/// Whether a stage of an optimizer, wherever it is inlined, reads an element of a source before
+/// that is overwritten: it goes element by element into the source's update, or into earlier ones.
+static bool readsBeforeUpdate(const Dataflow &dataflow, int stage, const std::string &source) {
+  std::set<std::pair<int, int>> reads = {{stage, dataflow.ids.at(source)}};
+  for (auto [id, tensor] : reads) {
+    bool updates = !dataflow[id].stage->updates.empty();
+    if (!readsOwnElement(dataflow[id], tensor) || (updates && !isNeededFor(dataflow, id, source)))
+      return false;
+    for (int reader : updates ? std::vector<int>() : dataflow[id].readers)
+      reads.emplace(reader, id);
+  }
+  return true;
+}
+
 void snapshotOldValues(StageProgram &program) {
   Dataflow dataflow(program);
   std::vector<bool> isUpdate = findUpdateStages(dataflow);
@@ -151,7 +184,9 @@ void snapshotOldValues(StageProgram &program) {
   for (int id = 0; id < dataflow.stageCount; ++id) {
     Stage stage = program.stages[id];
     auto snapshotOf = [&](const std::string &name) {
-      if (!updated.contains(name) || name == stage.updates)
+      if (!updated.contains(name) ||
+          (stage.origin.direction == Direction::Update ? readsBeforeUpdate(dataflow, id, name)
+                                                       : name == stage.updates))
         return name;
       auto [snapshot, added] = snapshots.try_emplace(name, freshName(name + ".old", dataflow));
       if (added) { // A result is stored by a kernel before the updates.
@@ -160,8 +195,7 @@ void snapshotOldValues(StageProgram &program) {
       }
       return snapshot->second;
     };
-    // An optimizer reads only its own tensors, before it writes them.
-    if (isUpdate[id] && stage.origin.direction != Direction::Update)
+    if (isUpdate[id])
       redirectLoads(stage, snapshotOf);
     stages.push_back(std::move(stage));
   }

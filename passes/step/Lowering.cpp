@@ -184,7 +184,7 @@ Stage Lowering::formula(NodeId id) {
   case Op::Constant:
     return each(real(node.number("value")));
   case Op::Setting:
-    if (node.integer("which") < 0 || node.integer("which") >= settingsPerStep)
+    if (node.integer("which") < 0 || node.integer("which") >= mostSettings)
       failAt(node.location, "there is no setting {}", node.integer("which"));
     return each(call("setting", {integer(node.integer("which"))}));
   case Op::BatchSize:

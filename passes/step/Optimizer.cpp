@@ -1,74 +1,144 @@
-// The optimizers, as ordinary elementwise operators in each parameter's own shape.
-#include "ir/support/Feed.h"
+// The passes that carry out a recipe: frozen tensors, clipping, the optimizers and the average.
+#include "ir/language/Recipe.h"
+#include "ir/language/UpdateRules.h"
 #include "passes/step/Builder.h"
 #include "passes/step/Passes.h"
 
 #include <algorithm>
+#include <set>
 
 namespace fusec::step {
 namespace {
 
-Value stepSetting(Builder &builder, Setting which) {
-  return builder.add(Op::Setting, {}, {{"which", static_cast<double>(which)}});
-}
+struct Trained {
+  Value parameter, gradient;
+};
 
 Value update(Value target, Value next) {
   target.builder->graph.updates.push_back({target.id, next.id});
   return target.builder->named(next, target->name + ".next");
 }
 
-/// A state that starts at zero and becomes `state * decay + term`, which is returned.
-Value accumulate(Value parameter, const std::string &suffix, double decay, Value term) {
+/// What the output needs, with the updates of the states among that.
+std::vector<bool> neededNodes(const Graph &rule) {
+  std::vector<bool> needed(rule.nodes.size());
+  for (std::vector<NodeId> open = {rule.outputs[0].value}; !open.empty();) {
+    NodeId id = open.back();
+    open.pop_back();
+    if (needed[id])
+      continue;
+    needed[id] = true;
+    open.insert(open.end(), rule[id].inputs.begin(), rule[id].inputs.end());
+    for (const Graph::Update &change : rule.updates)
+      if (change.target == id)
+        open.push_back(change.value);
+  }
+  return needed;
+}
+
+/// Copies a graph from UpdateRules::updateOf into the step. Returns the parameter's new value.
+Value applyRule(Graph rule, const Trained &trained) {
+  Builder &builder = *trained.parameter.builder;
+  expandStatistics(rule, StepKind::Train);
+  std::vector<bool> needed = neededNodes(rule);
+  std::vector<Value> moved = {trained.parameter, trained.gradient};
+  moved.resize(needed.size());
+  for (NodeId id = 2; id < std::ssize(moved); ++id) {
+    if (!needed[id])
+      continue;
+    Node node = rule[id];
+    for (NodeId &input : node.inputs)
+      input = moved[input].id;
+    if (node.op == Op::Stored)
+      node.origin = trained.parameter->origin;
+    else
+      node.name.clear();
+    moved[id] = builder.add(std::move(node));
+  }
+  for (const Graph::Update &change : rule.updates)
+    if (needed[change.target])
+      update(moved[change.target], moved[change.value]);
+  return update(trained.parameter, moved[rule.outputs[0].value]);
+}
+
+/// As clip_grad_value_ and then clip_grad_norm_ do.
+void clip(Builder &builder, std::vector<Trained> &all) {
+  const Recipe &recipe = builder.graph.recipe;
+  Value squares = builder.constant(0);
+  for (auto &[parameter, g] : all) {
+    builder.workFor(parameter.id, Direction::Backward);
+    if (recipe.clipValue > 0)
+      g = apply(Op::Min, apply(Op::Max, g, -recipe.clipValue), recipe.clipValue);
+    if (recipe.clipNorm == 0 || g->shape.empty()) {
+      squares = recipe.clipNorm == 0 ? squares : squares + g * g;
+      continue;
+    }
+    // Row by row, so that the blocks that compute a gradient can each sum their own part.
+    Reduction whole{axesOf(g->shape)}, rows{axesOf({g->shape[0]})};
+    squares = squares + reduce(Op::Sum, reduce(Op::Sum, g * g, whole.without(rows.over)), rows);
+  }
+  if (recipe.clipNorm == 0 || all.empty())
+    return;
+  Value norm = builder.named(apply(Op::Sqrt, squares), "gradient_norm");
+  Value factor = apply(Op::Min, recipe.clipNorm / (norm + 1e-6), 1);
+  for (auto &[parameter, g] : all) {
+    builder.workFor(parameter.id, Direction::Update);
+    g = g * factor;
+  }
+}
+
+void addAverage(Value parameter, Value next, int column) {
   Builder &builder = *parameter.builder;
   Node node = builder.graph[parameter.id];
-  node.name += suffix;
+  node.name += averageSuffix;
   node.role = Role::Optimizer;
-  node.storage.fill = node.storage.bound = 0;
-  Value state = builder.add(std::move(node));
-  return update(state, state * decay + term);
-}
-
-Value sgd(Value parameter, Value g, Value lr, const Recipe &recipe) {
-  if (recipe.momentum != 0) {
-    Value velocity = accumulate(parameter, ".momentum", recipe.momentum, g);
-    g = recipe.nesterov ? g + velocity * recipe.momentum : velocity;
-  }
-  return g * lr;
-}
-
-Value adam(Value parameter, Value g, Value lr, const Recipe &recipe) {
-  Builder &builder = *parameter.builder;
-  Value first = accumulate(parameter, ".exp_avg", recipe.beta1, g * (1 - recipe.beta1));
-  Value second = accumulate(parameter, ".exp_avg_sq", recipe.beta2, g * g * (1 - recipe.beta2));
-  Value spread = apply(Op::Sqrt, second * stepSetting(builder, secondCorrection)) + recipe.eps;
-  return first * (lr * stepSetting(builder, firstCorrection)) / spread;
-}
-
-void optimize(Value parameter, Value g, const Recipe &recipe) {
-  Value lr = stepSetting(*parameter.builder, learningRate), decayed = parameter;
-  if (recipe.weightDecay != 0 && recipe.optimizer == Recipe::Optimizer::AdamW)
-    decayed = parameter * (1 - lr * recipe.weightDecay);
-  else if (recipe.weightDecay != 0)
-    g = g + parameter * recipe.weightDecay;
-  auto *method = recipe.optimizer == Recipe::Optimizer::Sgd ? sgd : adam;
-  update(parameter, decayed - method(parameter, g, lr, recipe));
+  node.storage = {node.storage.savedShape};
+  Value average = builder.add(std::move(node));
+  Value kept = builder.add(Op::Setting, {}, {{"which", static_cast<double>(column)}});
+  update(average, next + (average - next) * kept);
 }
 
 } // namespace
+
+void freezeTensors(Graph &graph, StepKind) {
+  std::set<int> resting; // Operators whose running statistics are frozen.
+  std::erase_if(graph.updates, [&](const Graph::Update &change) {
+    bool frozen = isFrozen(graph.recipe, graph[change.target].name);
+    if (frozen)
+      resting.insert(graph[change.target].origin.op);
+    return frozen;
+  });
+  for (Node &node : graph.nodes) {
+    if (node.role == Role::Parameter && isFrozen(graph.recipe, node.name))
+      node.role = Role::Statistic;
+    if (node.op == Op::IfTraining && resting.contains(node.origin.op)) {
+      node.op = Op::Broadcast;
+      node.inputs = {node.inputs[1]};
+    }
+  }
+}
 
 void addOptimizer(Graph &graph, StepKind kind) {
   if (kind != StepKind::Train)
     return;
   Builder builder(graph);
+  std::vector<Trained> all;
   for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     if (graph[id].role != Role::Parameter)
       continue;
     auto output = std::ranges::find(graph.outputs, graph[id].name + ".grad", &Graph::Output::name);
     if (output == graph.outputs.end())
       fail("'{}' has no gradient yet: run the pass 'gradients' first", graph[id].name);
-    builder.workFor(id, Direction::Update);
-    optimize(builder[id], builder[output->value], graph.recipe);
+    all.push_back({builder[id], builder[output->value]});
     graph.outputs.erase(output);
+  }
+  clip(builder, all);
+  UpdateRules rules(graph.recipe);
+  for (const Trained &trained : all) {
+    builder.workFor(trained.parameter.id, Direction::Update);
+    Value next = applyRule(rules.updateOf(graph[trained.parameter.id]), trained);
+    if (rules.averageColumn >= 0)
+      addAverage(trained.parameter, next, rules.averageColumn);
   }
   builder.finish();
 }

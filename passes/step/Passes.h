@@ -5,6 +5,7 @@
 
 namespace fusec::step {
 
+void freezeTensors(Graph &graph, StepKind kind);
 void chooseMode(Graph &graph, StepKind kind);
 void addLoss(Graph &graph, StepKind kind);
 void absorbFlatten(Graph &graph, StepKind kind);

@@ -66,20 +66,19 @@ Samples toSamples(const HostArray<nb::ndim<4>> &images, std::vector<int32_t> lab
   return samples;
 }
 
-/// The recipe, with other values for some settings of its `train` statement.
-Recipe withSettings(const Recipe &recipe, const Words &settings) {
-  ModelStatement train = Parser(makeSource("train", printRecipe(recipe))).statement();
+/// Gives other values to some settings of the `train` statement.
+void amendSettings(Graph &model, const Words &settings) {
+  ModelStatement train{.kind = ModelStatement::Kind::Train, .value = {.name = "train"}};
   for (const auto &[name, text] : settings) {
     Parser parser(makeSource("<" + name + ">", text));
     Syntax value = parser.expression();
     if (parser.skipLineEnds())
       parser.failExpecting("the end of the setting");
     value.keyword = name;
-    std::erase_if(train.value.args,
-                  [&](const Syntax &old) { return old.keyword == value.keyword; });
     train.value.args.push_back(std::move(value));
   }
-  return readRecipe(train, {});
+  if (!settings.empty())
+    amendRecipe(model.recipe, train, {}, model.library);
 }
 
 /// A model with its rules applied.
@@ -170,9 +169,8 @@ void bindModels(nb::module_ &module) {
       .def(
           "set_recipe",
           [](Model &model, const Words &settings, std::optional<double> lr) {
-            Recipe &recipe = model.graph.recipe;
-            recipe = withSettings(recipe, settings);
-            recipe.lr = lr.value_or(recipe.lr);
+            amendSettings(model.graph, settings);
+            model.graph.recipe.lr = lr.value_or(model.graph.recipe.lr);
           },
           nb::arg("settings"), nb::arg("lr").none());
   nb::class_<Backend>(module, "Backend")

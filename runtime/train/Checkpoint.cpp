@@ -1,6 +1,7 @@
 // A checkpoint is a safetensors file of every persistent tensor, with the run's place as metadata.
 // The order of the samples, the schedule and dropout all follow from the seed and the step.
 #include "ir/graph/Ops.h"
+#include "ir/language/Recipe.h"
 #include "runtime/train/Trainer.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -10,7 +11,9 @@
 
 namespace fusec {
 
-constexpr int checkpointVersion = 1;
+/// Version 2 adds the best epoch. A run without one still writes version 1.
+constexpr int checkpointVersion = 2;
+static const std::string bestPrefix = "best/";
 
 template <typename Range> static uint32_t checksum(const Range &values, uint32_t before = 0) {
   if (values.empty())
@@ -41,7 +44,8 @@ const std::map<std::string, std::string> &Trainer::identity() {
   if (identityParts.empty())
     identityParts = {
         {"model", formatted("{:08x}", checksum(modelText))},
-        {"data", formatted("{} samples, {:08x}", train.count,
+        {"data", formatted("{} samples{}, {:08x}", train.count,
+                           heldOut.empty() ? "" : formatted(" ({} for validation)", heldOut.size()),
                            checksum(train.labels, checksum(train.reals, checksum(train.pixels))))},
         {"batch", formatted("{}", schedule.recipe.batch)},
         {"seed", formatted("{}", options.seed)},
@@ -52,28 +56,39 @@ const std::map<std::string, std::string> &Trainer::identity() {
 /// What a user may change on purpose when resuming.
 static std::string describeRecipe(const RunSchedule &schedule) {
   const Recipe &recipe = schedule.recipe;
-  std::string text = recipe.optimizer == Recipe::Optimizer::Sgd
-                         ? formatted("sgd(lr={}, momentum={}, nesterov={}", recipe.lr,
-                                     recipe.momentum, recipe.nesterov)
-                         : formatted("{}(lr={}, beta1={}, beta2={}, eps={}",
-                                     recipe.optimizer == Recipe::Optimizer::Adam ? "adam" : "adamw",
-                                     recipe.lr, recipe.beta1, recipe.beta2, recipe.eps);
-  text += formatted(", weight_decay={}), label_smoothing={}", recipe.weightDecay,
-                    recipe.labelSmoothing);
-  if (recipe.schedule != Recipe::Schedule::Constant)
+  // The released order of the settings, which an earlier checkpoint is compared with.
+  std::string text =
+      recipe.optimizer == Recipe::Optimizer::Other ? printOptimizer(optimizerOf(recipe))
+      : recipe.optimizer == Recipe::Optimizer::Sgd
+          ? formatted("sgd(lr={}, momentum={}, nesterov={}, weight_decay={})", recipe.lr,
+                      recipe.momentum, recipe.nesterov, recipe.weightDecay)
+          : formatted("{}(lr={}, beta1={}, beta2={}, eps={}, weight_decay={})",
+                      optimizerOf(recipe).name, recipe.lr, recipe.beta1, recipe.beta2, recipe.eps,
+                      recipe.weightDecay);
+  text += formatted(", label_smoothing={}{}", recipe.labelSmoothing, printTreatment(recipe));
+  if (std::string name = scheduleOf(recipe); recipe.schedule != Recipe::Schedule::Constant)
     text += formatted(", {} over {} steps",
-                      recipe.schedule == Recipe::Schedule::Cosine ? "cosine" : "onecycle",
+                      recipe.schedule == Recipe::Schedule::Other ? name
+                                                                 : name.substr(0, name.find('(')),
                       schedule.totalSteps);
+  for (const ParameterGroup &group : recipe.groups)
+    text += "; " + printGroup(group);
   return text;
 }
 
 SavedTensors Trainer::checkpoint() {
   SavedTensors saved = readForSaving(Contents::Everything);
   saved.metadata.insert(identity().begin(), identity().end());
-  saved.metadata.insert({{"fusec_checkpoint", formatted("{}", checkpointVersion)},
+  saved.metadata.insert({{"fusec_checkpoint", best.epoch > 0 ? "2" : "1"},
                          {"step", formatted("{}", doneSteps)},
                          {"epoch_loss", formatted("{}", epochLoss)},
                          {"recipe", describeRecipe(schedule)}});
+  if (best.epoch == 0)
+    return saved;
+  saved.metadata["best_epoch"] = formatted("{}", best.epoch);
+  saved.metadata["best_loss"] = formatted("{}", best.loss);
+  for (const auto &[name, tensor] : best.weights.tensors)
+    saved.tensors[bestPrefix + name] = tensor;
   return saved;
 }
 
@@ -111,7 +126,16 @@ std::vector<std::string> Trainer::resume(const SavedTensors &saved, const std::s
   int64_t step = number("step", int64_t{0});
   double loss = number("epoch_loss", 0.0);
   std::string recipe = entry("recipe");
+  BestEpoch earlier;
+  if (saved.metadata.contains("best_epoch")) {
+    earlier = {number("best_epoch", int64_t{0}), number("best_loss", 0.0)};
+    for (const auto &[name, tensor] : saved.tensors)
+      if (name.starts_with(bestPrefix))
+        earlier.weights.tensors[name.substr(bestPrefix.size())] = tensor;
+    checkTensors(training->module(), Contents::Weights, earlier.weights, path);
+  }
   writeTensors(*training, Contents::Everything, saved, path);
+  best = std::move(earlier);
   doneSteps = step;
   epochLoss = loss;
   if (recipe == describeRecipe(schedule))

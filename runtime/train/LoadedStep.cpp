@@ -1,5 +1,7 @@
 #include "runtime/train/LoadedStep.h"
 
+#include <algorithm>
+
 namespace fusec {
 
 template <typename Range> static int64_t bytesOf(const Range &values) {
@@ -64,12 +66,12 @@ LoadedStep::LoadedStep(Device &device, Module module, Options options)
     executable = device.build(loaded);
   allocateBuffers(shared);
 
-  std::vector<float> zeros(size_t{settingsPerStep} * maxSteps);
+  std::vector<float> zeros(std::max<int64_t>(int64_t{settingsPerStep} * maxSteps, mostSettings));
   settingsMemory = Memory(device, bytesOf(zeros), "the schedule");
   device.upload(settingsMemory.as<void>(), zeros.data(), bytesOf(zeros));
   feedMemory = Memory(device, sizeof(Feed), "the feed");
   addresses.feed = feedMemory.as<Feed>();
-  setFeed({.settings = settingsMemory.as<float>(), .samples = 1, .batch = 1});
+  setFeed({.settings = settingsMemory.as<float>(), .samples = 1, .batch = 1, .settingsStride = 0});
 
   for (const Kernel &kernel : loaded.kernels) {
     std::vector<float *> &arguments = addresses.arguments.emplace_back();
@@ -136,15 +138,19 @@ void LoadedStep::write(const std::string &name, std::span<const float> values) {
 void LoadedStep::setFeed(const Feed &feed) { device.upload(addresses.feed, &feed, sizeof feed); }
 
 void LoadedStep::beginPass(const ResidentSamples &samples, const DataPass &pass) {
-  if (pass.steps() > maxSteps || bytesOf(pass.settings) > settingsMemory.bytes())
+  if (pass.steps() > maxSteps)
     fail("a pass of {} steps was given to a step that was loaded for {}", pass.steps(), maxSteps);
   passSteps = pass.steps();
   reserveBatch(pass.batch);
+  if (settingsMemory.bytes() < bytesOf(pass.settings)) {
+    device.wait(); // Queued steps may still read the old table.
+    settingsMemory = Memory(device, bytesOf(pass.settings), "the schedule");
+  }
   device.upload(orderMemory.as<void>(), pass.order.data(), bytesOf(pass.order));
   device.upload(settingsMemory.as<void>(), pass.settings.data(), bytesOf(pass.settings));
   setFeed({samples.pixels, samples.reals, samples.labels, orderMemory.as<int>(),
            settingsMemory.as<float>(), 0, static_cast<int>(pass.order.size()), pass.batch,
-           pass.seed, pass.stepsBefore});
+           pass.seed, pass.stepsBefore, pass.settingsStride});
 }
 
 void LoadedStep::reserveBatch(int batch) {

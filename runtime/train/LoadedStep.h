@@ -28,9 +28,10 @@ private:
 /// The host's side of a Feed.
 struct DataPass {
   std::vector<int> order;
-  std::vector<float> settings; ///< [step][settingsPerStep]; may be empty if no kernel reads them.
+  std::vector<float> settings; ///< [step][settingsStride]; may be empty if no kernel reads them.
   int batch = 1;
   unsigned seed = 0, stepsBefore = 0;
+  int settingsStride = settingsPerStep; ///< 0: all steps read one row of `mostSettings`.
 
   [[nodiscard]] int steps() const { return (static_cast<int>(order.size()) + batch - 1) / batch; }
 };

@@ -1,12 +1,12 @@
-// What changes from step to step of a run: the samples, the learning rate and Adam's corrections.
+// What changes from step to step of a run: the samples, and the optimizers' settings.
 #pragma once
 
-#include "ir/graph/Graph.h"
+#include "ir/language/UpdateRules.h"
 #include "runtime/train/LoadedStep.h"
 
 namespace fusec {
 
-/// PyTorch's, for `step` (from 0) of `totalSteps`.
+/// That of the `train` statement, for `step` (from 0) of `totalSteps`.
 double learningRateAt(const Recipe &recipe, int64_t step, int64_t totalSteps);
 
 /// Every epoch is a function of these alone, so a run can resume at any step.
@@ -22,6 +22,8 @@ struct RunSchedule {
   }
   /// From 0.
   [[nodiscard]] DataPass epoch(int64_t index) const;
+  /// The same with the recipe's table at hand.
+  [[nodiscard]] DataPass epoch(int64_t index, const SettingsTable &table) const;
 };
 
 } // namespace fusec

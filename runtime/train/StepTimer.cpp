@@ -64,9 +64,9 @@ DataPass SampleStream::next(int steps, int batch) {
   DataPass pass{.order = std::vector<int>(static_cast<size_t>(steps) * batch), .batch = batch};
   for (int &sample : pass.order)
     sample = order[position++ % order.size()];
-  pass.settings.assign(static_cast<size_t>(steps) * settingsPerStep, 1);
-  for (int i = 0; i < steps; ++i)
-    pass.settings[i * settingsPerStep + learningRate] = 0;
+  // Every learning rate is 0, so the weights stay as they are.
+  pass.settings.resize(mostSettings);
+  pass.settingsStride = 0;
   return pass;
 }
 

@@ -1,6 +1,5 @@
 #include "runtime/train/Trainer.h"
 
-#include "runtime/device/Timing.h"
 #include "runtime/train/Provenance.h"
 
 #include <algorithm>
@@ -31,11 +30,9 @@ static void checkSamples(const Samples &samples, const DataRequest &request, con
 
 Trainer::Trainer(Device &device, const Graph &model, const Dataset &data, TrainOptions chosen)
     : device(device), data(data), options(std::move(chosen)),
-      request(dataRequest(model)), schedule{model.recipe,
-                                            options.subset.empty() ? data.train.count
-                                                                   : std::ssize(options.subset),
-                                            0, options.seed, options.shuffle},
-      modelText(describeComputation(model)), networkText(describeNetwork(model)) {
+      request(dataRequest(model)), schedule{model.recipe, 0, 0, options.seed, options.shuffle},
+      settings(UpdateRules(model.recipe).table), modelText(describeComputation(model)),
+      networkText(describeNetwork(model)) {
   if (!supports(device.target, options.precision))
     fail("{} computes only in f32", device.name);
   checkSamples(data.train, request, "training");
@@ -44,6 +41,13 @@ Trainer::Trainer(Device &device, const Graph &model, const Dataset &data, TrainO
       fail("the subset has sample {}, but there are {}", sample, data.train.count);
   if (options.evaluates)
     checkSamples(data.test, request, "test");
+  schedule.samples = options.subset.empty() ? data.train.count : std::ssize(options.subset);
+  if (int64_t count = validationCount(model.recipe, schedule.samples)) {
+    for (int sample = 0; std::ssize(options.subset) < schedule.samples; ++sample)
+      options.subset.push_back(sample);
+    heldOut = drawValidation(options.subset, count);
+    schedule.samples -= count;
+  }
   int64_t recipeSteps = model.recipe.epochs * stepsPerEpoch();
   lastStep = options.steps.value_or(recipeSteps);
   schedule.totalSteps = std::max(lastStep, recipeSteps);
@@ -54,8 +58,10 @@ Trainer::Trainer(Device &device, const Graph &model, const Dataset &data, TrainO
   if (evaluation)
     initializeTensors(*evaluation, options.seed);
   initializeTensors(*training, options.seed);
+  restartAverages();
   placeData();
   device.wait();
+  running = Stopwatch();
 }
 
 void Trainer::compile(const Graph &model) {
@@ -66,32 +72,38 @@ void Trainer::compile(const Graph &model) {
                            : compileStep(device, model, kind, chosen, edited);
   };
   std::future<CompiledStep> forward;
-  if (options.evaluates)
+  if (options.evaluates || !heldOut.empty())
     forward = std::async(std::launch::async, compileOne, StepKind::Evaluate, planOptions, nullptr);
   planOptions.tuning = options.tuning;
   planOptions.stageClocks = options.stageClocks;
   CompiledStep train = compileOne(StepKind::Train, planOptions, options.source.get());
-  CompiledStep evaluate = options.evaluates ? forward.get() : CompiledStep();
+  CompiledStep evaluate = forward.valid() ? forward.get() : CompiledStep();
 
   auto batch = static_cast<int>(model.recipe.batch);
-  auto load = [&](CompiledStep &compiled, int64_t samples) {
+  auto load = [&](CompiledStep &compiled, int64_t samples, PersistentBuffers &buffers) {
     auto steps = static_cast<int>((samples + batch - 1) / batch);
     auto step = std::make_unique<LoadedStep>(
         device, compiled.plan.module,
-        LoadedStep::Options{steps, &persistent, std::move(compiled.executable)});
+        LoadedStep::Options{steps, &buffers, std::move(compiled.executable)});
     step->reserveBatch(batch);
     return step;
   };
-  training = load(train, schedule.samples);
-  if (options.evaluates)
-    evaluation = load(evaluate, data.test.count);
+  training = load(train, schedule.samples, persistent);
+  PersistentBuffers averaged = persistent;
+  for (auto &[name, memory] : averaged)
+    if (auto average = persistent.find(name + averageSuffix);
+        model.recipe.average > 0 && average != persistent.end())
+      memory = average->second;
+  if (evaluate.executable)
+    evaluation =
+        load(evaluate, std::max(options.evaluates ? data.test.count : 0, ssize(heldOut)), averaged);
   trainingPlan = {std::move(train.plan), std::move(train.operators)};
 }
 
 void Trainer::placeData() {
   auto batch = static_cast<int>(schedule.recipe.batch);
   int64_t budget = options.dataBytes > 0 ? options.dataBytes : Feeder::defaultBudget(device);
-  if (evaluation) {
+  if (options.evaluates) {
     int64_t share = std::min(Feeder::bytesOf(data.test),
                              std::max(budget - Feeder::bytesOf(data.train), budget / 8));
     testFeeder = std::make_unique<Feeder>(device, data.test, batch, share);
@@ -103,7 +115,7 @@ void Trainer::placeData() {
 const DataPass &Trainer::passOf(int64_t epoch) {
   if (epoch == preparedEpoch)
     return prepared;
-  prepared = schedule.epoch(epoch);
+  prepared = schedule.epoch(epoch, settings);
   if (!options.subset.empty())
     for (int &sample : prepared.order)
       sample = options.subset[sample];
@@ -116,15 +128,20 @@ const DataPass &Trainer::passOf(int64_t epoch) {
       formatted("training diverged: {}; try a smaller --lr, or add a normalization", when));
 }
 
-void Trainer::addLosses(int first, int count) {
+void Trainer::addLosses(int first, int count, EpochResult &result) {
   int64_t batch = schedule.recipe.batch, start = first * batch;
   std::vector<float> losses(std::min(count * batch, schedule.samples - start));
   training->read("loss", start, losses);
-  for (int64_t i = 0; i < std::ssize(losses); ++i) {
-    if (!std::isfinite(losses[i]))
-      failDiverged(formatted("the loss is not finite at step {} (epoch {})",
-                             doneSteps + i / batch + 1, doneSteps / stepsPerEpoch() + 1));
-    epochLoss += losses[i];
+  for (int64_t step = 0; step < count; ++step) {
+    int64_t size = std::min(batch, std::ssize(losses) - step * batch);
+    double sum = 0;
+    for (float loss : std::span(losses).subspan(step * batch, size))
+      sum += loss;
+    if (!std::isfinite(sum))
+      failDiverged(formatted("the loss is not finite at step {} (epoch {})", doneSteps + step + 1,
+                             doneSteps / stepsPerEpoch() + 1));
+    epochLoss += sum;
+    result.stepLosses.push_back(static_cast<float>(sum / static_cast<double>(size)));
   }
 }
 
@@ -142,13 +159,16 @@ EpochResult Trainer::trainEpoch(const Progress &progress) {
     auto first = static_cast<int>(doneSteps - epochStart);
     auto count = static_cast<int>(std::min(chunk, end - doneSteps));
     Stopwatch watch;
-    trainFeeder->run(*training, passOf(epoch), first, count);
+    const DataPass &pass = passOf(epoch);
+    trainFeeder->run(*training, pass, first, count);
+    for (int64_t step = first; step < first + count; ++step)
+      result.stepRates.push_back(pass.settings[step * pass.settingsStride + learningRate]);
     if (doneSteps + count == end && end < lastStep)
       passOf(epoch + 1); // While the device works.
     device.wait();
     result.seconds += watch.seconds();
 
-    addLosses(first, count);
+    addLosses(first, count, result);
     doneSteps += count;
     result.steps += count;
     result.complete = first + count == stepsPerEpoch();
@@ -159,25 +179,77 @@ EpochResult Trainer::trainEpoch(const Progress &progress) {
     double perStep = result.seconds / static_cast<double>(result.steps);
     chunk = static_cast<int64_t>(std::clamp(secondsPerReport / perStep, 1.0, 1e6));
   }
+  if (doneSteps == end && result.steps > 0 && !heldOut.empty())
+    endEpoch(result);
   return result;
+}
+
+void Trainer::endEpoch(EpochResult &result) {
+  const Recipe &recipe = schedule.recipe;
+  if (recipe.evaluatesEachEpoch || recipe.patience > 0 || finished())
+    result.validation = validate();
+  if (recipe.patience > 0 && result.complete &&
+      (best.epoch == 0 || result.validation->loss < best.loss))
+    best = {result.epoch, result.validation->loss, weights()};
+}
+
+bool Trainer::stoppedEarly() const {
+  return schedule.recipe.patience > 0 && best.epoch > 0 &&
+         doneSteps / stepsPerEpoch() - best.epoch >= schedule.recipe.patience;
+}
+
+int64_t Trainer::restoreBest() {
+  if (best.epoch == 0 || schedule.recipe.patience == 0)
+    return 0;
+  load(best.weights, "the best epoch");
+  return best.epoch;
 }
 
 Scores Trainer::scores(bool ofTraining) {
-  if (!evaluation)
+  if (!evaluation || !(ofTraining || testFeeder))
     fail("this trainer was made without an evaluation step");
   return classify(*evaluation, ofTraining ? *trainFeeder : *testFeeder,
-                  static_cast<int>(schedule.recipe.batch), request.classes);
+                  static_cast<int>(schedule.recipe.batch), request.classes, schedule.recipe.views);
+}
+
+Evaluation Trainer::evaluateOn(Feeder &feeder, std::span<const int> chosen, const char *split) {
+  Logs logs = runForward(*evaluation, feeder, static_cast<int>(schedule.recipe.batch),
+                         schedule.recipe.views, chosen);
+  std::vector<int32_t> labels;
+  for (int sample : feeder.samples.labels.empty() ? std::span<const int>() : chosen)
+    labels.push_back(feeder.samples.labels[sample]);
+  Evaluation result = evaluateLogs(logs, chosen.empty() ? feeder.samples.labels : labels);
+  if (!std::isfinite(result.loss))
+    failDiverged(formatted("the {} loss is not finite after step {}", split, doneSteps));
+  return result;
 }
 
 Evaluation Trainer::evaluate() {
-  Evaluation result = evaluateScores(scores(), data.test.labels);
-  if (!std::isfinite(result.loss))
-    failDiverged(formatted("the test loss is not finite after step {}", doneSteps));
-  return result;
+  if (!testFeeder)
+    fail("this trainer was made without an evaluation step");
+  return evaluateOn(*testFeeder, {}, "test");
+}
+
+Evaluation Trainer::validate() {
+  if (heldOut.empty())
+    fail("the recipe holds out no samples for validation");
+  return evaluateOn(*trainFeeder, heldOut, "validation");
+}
+
+void Trainer::restartAverages() {
+  if (schedule.recipe.average == 0)
+    return;
+  for (const Buffer &buffer : training->module().buffers)
+    if (buffer.role == Role::Parameter)
+      training->write(buffer.name + averageSuffix, training->read(buffer.name));
 }
 
 SavedTensors Trainer::readForSaving(Contents contents) const {
   SavedTensors saved = readTensors(*training, contents);
+  if (contents == Contents::Weights && schedule.recipe.average > 0)
+    for (const Buffer &buffer : training->module().buffers)
+      if (buffer.role == Role::Parameter)
+        saved.tensors[buffer.name].values = training->read(buffer.name + averageSuffix);
   // The losses do not show what the last step did, nor what an activation hides.
   for (const auto &[name, tensor] : saved.tensors)
     if (!std::ranges::all_of(tensor.values, [](float value) { return std::isfinite(value); }))
@@ -196,7 +268,17 @@ std::vector<std::string> Trainer::load(const SavedTensors &saved, const std::str
     notes.push_back(formatted("{} holds '{}', which this model does not have", path, name));
   if (std::optional<std::string> difference = compareNetworks(networkText, saved, path))
     notes.push_back(*difference);
+  restartAverages();
   return notes;
+}
+
+std::vector<std::string> Trainer::loadPart(const SavedTensors &saved, const std::string &path,
+                                           const std::vector<std::string> &patterns) {
+  PartialLoad part = choosePart(training->module(), saved, path, patterns);
+  for (const auto &[name, tensor] : part.taken.tensors)
+    training->write(name, tensor.values);
+  restartAverages();
+  return part.notes;
 }
 
 /// Leaves the first batch in the Feed and the run as it was. Returns the seconds of that step.

@@ -1,9 +1,11 @@
 // A training run: compiles a model for a device, trains it epoch by epoch, and evaluates it.
 #pragma once
 
+#include "runtime/device/Timing.h"
 #include "runtime/train/Compile.h"
 #include "runtime/train/Evaluation.h"
 #include "runtime/train/Schedule.h"
+#include "runtime/train/Validation.h"
 #include "runtime/train/Weights.h"
 
 #include <optional>
@@ -24,7 +26,7 @@ struct TrainOptions {
   std::shared_ptr<const SourceFile> source;
   /// The most that the samples may take on the device; more are streamed. 0: as much as is free.
   int64_t dataBytes = 0;
-  bool evaluates = true;   ///< If not, the evaluation step is not compiled.
+  bool evaluates = true;   ///< Whether there are test samples.
   std::vector<int> subset; ///< The training samples to learn from. Empty: all.
   /// Stands in for compileStep(), for runs that share their code.
   std::function<CompiledStep(const Graph &, StepKind, const PlanOptions &)> compile;
@@ -44,6 +46,9 @@ struct EpochResult {
   bool complete = false; ///< Whether they reached the epoch's end.
   double loss = 0;       ///< The mean over the epoch's samples so far.
   double seconds = 0;    ///< Wall time of the steps, with shuffling and batch assembly.
+  std::vector<float> stepLosses, stepRates;
+  /// With a validation split, at the end of the epochs for which the recipe wants it.
+  std::optional<Evaluation> validation;
 };
 
 /// Whether a target has the tensor cores for a precision.
@@ -63,18 +68,29 @@ public:
   EpochResult trainEpoch(const Progress &progress = {});
   /// On the test samples. Throws an Error if the loss is not finite.
   Evaluation evaluate();
+  /// The same on the samples that Recipe::validation holds out.
+  Evaluation validate();
   /// Of every test sample, or of every training sample, in the subset or not.
   Scores scores(bool ofTraining = false);
 
-  [[nodiscard]] bool finished() const { return doneSteps >= lastStep; }
+  [[nodiscard]] bool finished() const { return doneSteps >= lastStep || stoppedEarly(); }
+  /// Whether the recipe's patience has run out.
+  [[nodiscard]] bool stoppedEarly() const;
+  /// With patience, goes back to the weights of the epoch with the lowest validation loss. Returns
+  /// its number, or 0 if there is none. A checkpoint to go on from has to be taken before.
+  int64_t restoreBest();
   [[nodiscard]] int64_t stepsDone() const { return doneSteps; }
   [[nodiscard]] int64_t stepsInRun() const { return lastStep; }
   [[nodiscard]] int stepsPerEpoch() const { return schedule.stepsPerEpoch(); }
 
-  /// These and checkpoint() throw an Error if a value is not finite.
+  /// With Recipe::average, the averages, as in evaluation. This and checkpoint() throw an Error if
+  /// a value is not finite.
   [[nodiscard]] SavedTensors weights() const;
   /// Returns notes for the user. `path` is for messages.
   std::vector<std::string> load(const SavedTensors &saved, const std::string &path);
+  /// Takes what fits, and what the patterns name if there are any. The notes list the rest.
+  std::vector<std::string> loadPart(const SavedTensors &saved, const std::string &path,
+                                    const std::vector<std::string> &patterns = {});
   /// All that the run needs to go on bit for bit.
   [[nodiscard]] SavedTensors checkpoint();
   /// Refuses a checkpoint of another model, data set, batch size or seed. Returns notes.
@@ -90,6 +106,8 @@ public:
   [[nodiscard]] bool streams() const { return trainFeeder->streams(); }
   /// Planning, compiling and loading the steps, without moving the data.
   [[nodiscard]] double compileSeconds() const { return compileTime; }
+  /// Since the data reached the device.
+  [[nodiscard]] double secondsRunning() const { return running.seconds(); }
 
 private:
   void compile(const Graph &model);
@@ -97,7 +115,10 @@ private:
   static std::string describeComputation(const Graph &model);
   [[nodiscard]] SavedTensors readForSaving(Contents contents) const;
   const DataPass &passOf(int64_t epoch);
-  void addLosses(int first, int count);
+  void addLosses(int first, int count, EpochResult &result);
+  void endEpoch(EpochResult &result);
+  Evaluation evaluateOn(Feeder &feeder, std::span<const int> chosen, const char *split);
+  void restartAverages();
   double rehearse();
   /// What has to be the same to resume, by the name that messages use.
   const std::map<std::string, std::string> &identity();
@@ -106,7 +127,9 @@ private:
   const Dataset &data;
   TrainOptions options;
   DataRequest request;
+  std::vector<int> heldOut; ///< Of the training samples. `options.subset` then has the rest.
   RunSchedule schedule;
+  SettingsTable settings;
   int64_t lastStep = 0;
 
   PlannedStep trainingPlan;
@@ -121,6 +144,8 @@ private:
   double epochLoss = 0; ///< The sum over the current epoch's samples.
   int64_t preparedEpoch = -1;
   DataPass prepared;
+  BestEpoch best;
+  Stopwatch running;
 };
 
 } // namespace fusec

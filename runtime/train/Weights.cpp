@@ -1,5 +1,6 @@
 #include "runtime/train/Weights.h"
 
+#include "ir/language/Recipe.h"
 #include "runtime/train/Random.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -77,8 +78,9 @@ std::vector<std::string> checkTensors(const Module &module, Contents contents,
       if (std::string problem = mismatch(buffer, saved, unused); !problem.empty())
         problems += formatted("\n  '{}' {}", buffer.name, problem);
   if (!problems.empty())
-    fail("{} does not fit this model; was it saved with the same --mode and --set?{}", path,
-         problems);
+    fail("{} does not fit this model; was it saved with the same --mode and --set? Training can "
+         "take a part of it with --partial{}",
+         path, problems);
   return unused;
 }
 
@@ -89,6 +91,44 @@ std::vector<std::string> writeTensors(LoadedStep &step, Contents contents,
     if (isIncluded(buffer, contents))
       step.write(buffer.name, saved.tensors.at(buffer.name).values);
   return unused;
+}
+
+PartialLoad choosePart(const Module &module, const SavedTensors &saved, const std::string &path,
+                       const std::vector<std::string> &patterns) {
+  PartialLoad part;
+  std::string left, unused;
+  for (const Buffer &buffer : module.buffers) {
+    if (!isIncluded(buffer, Contents::Weights))
+      continue;
+    bool wanted = patterns.empty() || llvm::any_of(patterns, [&](const std::string &pattern) {
+                    return namesTensor(pattern, buffer.name);
+                  });
+    std::string problem = wanted ? mismatch(buffer, saved, {}) : "is not asked for";
+    if (problem.empty())
+      part.taken.tensors[buffer.name] = saved.tensors.at(buffer.name);
+    else
+      left += formatted("\n  '{}' {}", buffer.name, problem);
+  }
+  for (const std::string &pattern : patterns)
+    if (llvm::none_of(part.taken.tensors,
+                      [&](const auto &entry) { return namesTensor(pattern, entry.first); }))
+      fail("{} has nothing for this model that '{}' names{}", path, pattern, left);
+  if (part.taken.tensors.empty())
+    fail("nothing in {} fits this model{}", path, left);
+  for (const auto &[name, tensor] : saved.tensors)
+    if (tensor.isFloatingPoint() && !part.taken.tensors.contains(name))
+      unused += formatted("{}'{}'", unused.empty() ? "" : ", ", name);
+  if (!left.empty())
+    part.notes.push_back(formatted("these are not taken from {}, and start anew:{}", path, left));
+  if (!unused.empty())
+    part.notes.push_back(formatted("left in {}: {}", path, unused));
+  return part;
+}
+
+void preferAverages(SavedTensors &saved) {
+  for (auto &[name, tensor] : saved.tensors)
+    if (auto average = saved.tensors.extract(name + averageSuffix))
+      tensor = std::move(average.mapped());
 }
 
 void saveClassNames(SavedTensors &saved, const std::vector<std::string> &names) {

@@ -25,6 +25,18 @@ std::vector<std::string> checkTensors(const Module &module, Contents contents,
 std::vector<std::string> writeTensors(LoadedStep &step, Contents contents,
                                       const SavedTensors &saved, const std::string &path);
 
+/// What to take of a file that need not hold the whole model.
+struct PartialLoad {
+  SavedTensors taken; ///< Those that fit one of the step's weights, and that a pattern names.
+  std::vector<std::string> notes; ///< For the user: each tensor that is left, on either side.
+};
+/// No patterns name every tensor. Throws an Error if a pattern, or the file, gives nothing.
+PartialLoad choosePart(const Module &module, const SavedTensors &saved, const std::string &path,
+                       const std::vector<std::string> &patterns);
+
+/// Puts each parameter's moving average, where there is one, in its place.
+void preferAverages(SavedTensors &saved);
+
 /// Saved weights remember the names of the classes, where the data set has any.
 void saveClassNames(SavedTensors &saved, const std::vector<std::string> &names);
 /// A name for each class: the saved one, or else its number.

@@ -60,6 +60,8 @@ StoredTuning::StoredTuning(const Device &device, const Graph &graph, const PlanO
   model.recipe.lr = 0;
   model.recipe.epochs = 1;
   model.recipe.schedule = Recipe::Schedule::Constant;
+  model.recipe.validation = 0;
+  model.recipe.patience = 0;
   for (Operator &op : model.operators)
     op.line = 0;
   std::string key = formatted("{}\n{} {}\n{}", deviceName, static_cast<int>(options.fuse),

@@ -46,6 +46,9 @@ double noiseFor(double value, uint64_t salt) {
 StepInputs::StepInputs(const StageProgram &program, uint64_t seed)
     // A large learning rate makes the update show the gradient.
     : pass{.order = {0}, .settings = {0.5F, 1.25F, 1.5F}, .seed = static_cast<unsigned>(seed)} {
+  for (int column = settingsPerStep; column < mostSettings; ++column)
+    pass.settings.push_back(0.25F + static_cast<float>(column % 16) / 32);
+  pass.settingsStride = 0;
   samples = {.shape = {1, 1, 1}, .count = 1, .pixels = {0}, .labels = {0}};
   for (const Source &source : program.sources) {
     Random random(seed, source.name);
@@ -81,7 +84,8 @@ Feed StepInputs::feed() const {
           .settings = pass.settings.data(),
           .samples = static_cast<int>(pass.order.size()),
           .batch = pass.batch,
-          .seed = pass.seed};
+          .seed = pass.seed,
+          .settingsStride = pass.settingsStride};
 }
 
 Rounding Rounding::of(Precision precision) {

@@ -1,6 +1,7 @@
 """Fixtures that run the built command. $FUSEC names it, if it is not build/bin/fusec."""
 
 import importlib.util
+import json
 import os
 import subprocess
 import sys
@@ -68,3 +69,31 @@ def noise_data(tmp_path_factory):
             head = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
             (folder / f"{split}-{name}-ubyte").write_bytes(head + array.astype("u1").tobytes())
     return folder
+
+
+@pytest.fixture(params=["cpu", "host"])
+def trained(request, tmp_path):
+    """Trains a model's text without shuffling, from given weights, on the CPU or in the host run
+    of its CUDA. Returns the weights, in float64, and the JSON report."""
+    safetensors = pytest.importorskip("safetensors.torch")
+    np = pytest.importorskip("numpy")
+    program = Path(os.environ.get("FUSEC", ROOT / "build/bin/fusec"))
+    if request.param == "host":
+        program = program.with_name("fusec-host")
+        if not program.exists():
+            pytest.skip("fusec-host is not built")
+
+    def train(text, arrays, weights, *options):
+        (tmp_path / "model.cnn").write_text(text)
+        np.savez(tmp_path / "data.npz", **arrays)
+        start = {name: value.detach().float().contiguous() for name, value in weights.items()}
+        safetensors.save_file(start, tmp_path / "start")
+        command = [program, "model.cnn", "--device", request.param, "--data", "data.npz"]
+        command += ["--no-shuffle", "--load", "start", "--save", "end", "--json", "report"]
+        result = subprocess.run([*command, *options], capture_output=True, text=True, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        end = safetensors.load_file(tmp_path / "end")
+        report = json.loads((tmp_path / "report").read_text())
+        return {name: value.double() for name, value in end.items()}, report
+
+    return train

@@ -2,6 +2,7 @@
 #include "tools/fusec/Export.h"
 
 #include "codegen/export/Export.h"
+#include "ir/language/Recipe.h"
 #include "runtime/files/Files.h"
 #include "runtime/train/Compile.h"
 #include "runtime/train/Provenance.h"
@@ -126,6 +127,12 @@ int exportCommand(const Invocation &invocation) {
   LoadedModel model = flags.model.load(flags.path);
   if (format != Format::Cuda)
     Outputs({&flags.output}).spare(model);
+  if (const Recipe &recipe = model.graph.recipe;
+      format != Format::Onnx &&
+      (recipe.optimizer == Recipe::Optimizer::Other || recipe.schedule == Recipe::Schedule::Other ||
+       !recipe.groups.empty() || !printTreatment(recipe).empty()))
+    fail("this export cannot train with '{}'", printRecipe(recipe));
+  flags.device.follow(model.graph.recipe);
   SavedTensors weights;
   if (flags.load.given()) {
     weights = weightsFor(model.graph, readSafetensors(*flags.load), *flags.load);

@@ -137,15 +137,21 @@ int DeviceFlags::chosenArch() const {
   return number;
 }
 
-static Precision askedPrecision(const Option<std::string> &option) {
-  return static_cast<Precision>(
-      choice(option, {precisionNames.begin(), precisionNames.end()}).value_or(0));
+static Precision askedPrecision(const Option<std::string> &option, Precision otherwise) {
+  std::optional<int> chosen = choice(option, {precisionNames.begin(), precisionNames.end()});
+  return chosen ? static_cast<Precision>(*chosen) : otherwise;
+}
+
+void DeviceFlags::follow(const Recipe &recipe) {
+  modelPrecision = recipe.precision.value_or(Precision::F32);
 }
 
 Precision DeviceFlags::precisionOn(const Target &target) const {
-  if (supports(target, askedPrecision(precision)))
-    return askedPrecision(precision);
-  printNote(formatted("--precision {} needs a GPU of sm_80 or newer; using f32", *precision));
+  Precision asked = askedPrecision(precision, modelPrecision);
+  if (supports(target, asked))
+    return asked;
+  printNote(formatted("{}precision {} needs a GPU of sm_80 or newer; using f32",
+                      precision.given() ? "--" : "the model's ", nameOf(asked)));
   return Precision::F32;
 }
 
@@ -154,7 +160,7 @@ void DeviceFlags::validate(const Invocation &invocation) const {
   for (const DeviceKind &kind : invocation.devices)
     names.push_back(kind.name);
   choice(device, names);
-  askedPrecision(precision);
+  askedPrecision(precision, modelPrecision);
   if (chosenArch() != 0 && *device == "cpu")
     throw UsageError("--arch names a GPU, so it cannot go with --device cpu");
 }

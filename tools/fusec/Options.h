@@ -70,6 +70,8 @@ struct DeviceFlags {
   DeviceFlags();
   /// Throws a UsageError for a bad value, without touching any device.
   void validate(const Invocation &invocation) const;
+  /// Takes the precision that a model states, unless --precision is given.
+  void follow(const Recipe &recipe);
   [[nodiscard]] OpenedDevice open(const Invocation &invocation) const;
   /// What to plan for when nothing runs: no device and no compiler has to be there.
   [[nodiscard]] Target target(const Invocation &invocation, std::optional<bool> cuda = {}) const;
@@ -79,6 +81,7 @@ struct DeviceFlags {
   [[nodiscard]] Precision precisionOn(const Target &target) const;
 
   Option<std::string> device, arch, precision;
+  Precision modelPrecision = Precision::F32;
 };
 
 } // namespace fusec

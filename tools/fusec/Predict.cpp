@@ -119,6 +119,7 @@ json::Object resultsJson(const Results &results) {
 Results predict(const OpenedDevice &opened, const LoadedModel &model, const Outputs &outputs,
                 const std::string &weightsPath, const std::vector<std::string> &inputs) {
   SavedTensors weights = readSafetensors(weightsPath);
+  preferAverages(weights);
   DataRequest request = dataRequest(model.graph);
   if (weights.metadata.contains("class.0"))
     request.classNames = savedClassNames(weights, request.classes);
@@ -149,7 +150,8 @@ Results predict(const OpenedDevice &opened, const LoadedModel &model, const Outp
     if (request.classNames.empty() && std::ssize(loaded[i].classNames) == request.classes)
       results.classNames = loaded[i].classNames;
     Feeder feeder(device, loaded[i], batch, Feeder::defaultBudget(device));
-    results.add(inputs[i], loaded[i], classify(step, feeder, batch, request.classes));
+    results.add(inputs[i], loaded[i],
+                classify(step, feeder, batch, request.classes, model.graph.recipe.views));
   }
   return results;
 }
@@ -173,6 +175,7 @@ int predictCommand(const Invocation &invocation) {
     throw UsageError("predict needs --load FILE, and images, folders or data sets to classify");
   deviceFlags.validate(invocation);
   LoadedModel model = modelFlags.load(path);
+  deviceFlags.follow(model.graph.recipe);
   bool csvToStdout = *csv == "-";
   Outputs outputs = csvToStdout ? Outputs({&json}) : Outputs({&csv, &json});
   outputs.spare(model);

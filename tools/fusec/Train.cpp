@@ -1,12 +1,16 @@
 // fusec MODEL: compiles, trains, evaluates and reports.
 #include "runtime/device/Timing.h"
 #include "runtime/device/cuda/Cuda.h"
+#include "runtime/files/Files.h"
 #include "runtime/train/Trainer.h"
+#include "tools/fusec/Curves.h"
 #include "tools/fusec/Inspect.h"
 #include "tools/fusec/Outputs.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
 #include "tools/fusec/Tune.h"
+
+#include <llvm/ADT/STLExtras.h>
 
 #include <cmath>
 #include <csignal>
@@ -30,10 +34,19 @@ struct TrainFlags {
   Option<unsigned long long> seed{"seed", "n", "Of the weights, order and dropout (default: 0)"};
   Option<bool> noShuffle{"no-shuffle", "", "Visit the samples in their stored order"};
   Option<std::string> load{"load", "file", "Start from the weights in a safetensors file"};
+  Option<bool> partial{"partial", "", "Take only what fits of --load, and list the rest"};
+  cl::list<std::string> loadOnly{"load-only", cl::value_desc("pattern,..."), cl::CommaSeparated,
+                                 cl::desc("Like --partial, for the tensors that these name"),
+                                 cl::cat(commandCategory)};
+  Option<double> validation{"validation", "share", "Hold out this share of the training samples"};
+  Option<long long> patience{"patience", "epochs",
+                             "Stop when validation has not improved for so long; keep the best"};
   Option<std::string> save{"save", "file", "Write the final weights as safetensors"};
   Option<std::string> checkpoint{"checkpoint", "file",
                                  "Save the run after each epoch, and resume it if the file exists"};
   Option<std::string> json{"json", "file", "Write the results as JSON"};
+  Option<std::string> csv{"csv", "file", "Write each step's loss and each epoch's metrics"};
+  Option<std::string> html{"html", "file", "Draw them on a page"};
   Option<std::string> source{"source", "file", "Run an edited copy of --dump-cuda or --dump-cpp"};
   Option<bool> stageTimes{"stage-times", "", "Also time the stages within each kernel"};
   SearchFlags search;
@@ -61,10 +74,10 @@ void catchStopSignals() {
 
 /// Everything that can be found wrong before any work is done.
 Outputs checkOutputs(const TrainFlags &flags, const LoadedModel &model) {
-  Outputs outputs({&flags.checkpoint, &flags.save, &flags.json});
+  Outputs outputs({&flags.checkpoint, &flags.save, &flags.json, &flags.csv, &flags.html});
   outputs.spare(model);
   outputs.spare("the source", *flags.source);
-  Outputs({&flags.json}).spare("the weights", *flags.load);
+  Outputs({&flags.json, &flags.csv, &flags.html}).spare("the weights", *flags.load);
   return outputs;
 }
 
@@ -72,10 +85,18 @@ LoadedModel loadModel(const TrainFlags &flags) {
   std::optional<int64_t> epochs = bounded(flags.epochs, 0);
   if (flags.lr.given() && !(std::isfinite(*flags.lr) && *flags.lr >= 0))
     throw UsageError(formatted("--lr must be 0 or more, not {}", *flags.lr));
+  if (flags.validation.given() && !(*flags.validation >= 0 && *flags.validation < 1))
+    throw UsageError(
+        formatted("--validation must be from 0 to below 1, not {}", *flags.validation));
+  if ((*flags.partial || !flags.loadOnly.empty()) && !flags.load.given())
+    throw UsageError("--partial and --load-only need --load FILE");
   LoadedModel model = flags.model.load(flags.path);
   Recipe &recipe = model.graph.recipe;
   recipe.epochs = epochs.value_or(recipe.epochs);
   recipe.lr = flags.lr.given() ? *flags.lr : recipe.lr;
+  recipe.validation = flags.validation.given() ? *flags.validation : recipe.validation;
+  bool dropsValidation = flags.validation.given() && recipe.validation == 0;
+  recipe.patience = bounded(flags.patience, 0).value_or(dropsValidation ? 0 : recipe.patience);
   return model;
 }
 
@@ -113,6 +134,24 @@ ChosenTuning chooseTuning(const TrainFlags &flags, const LoadedModel &model,
   return flags.search.find(*device.device, model.graph, options);
 }
 
+/// Each after `separator`: "test loss 0.0412", "test accuracy 98.70%".
+std::string describeFigures(const Figures &figures, const char *separator) {
+  std::string text;
+  for (auto [name, value] : figures) {
+    name[name.find('_')] = ' ';
+    text += name.ends_with("accuracy") ? formatted("{}{} {:.2f}%", separator, name, 100 * value)
+            : std::abs(value) < 0.01   ? formatted("{}{} {:.3g}", separator, name, value)
+                                       : formatted("{}{} {:.4f}", separator, name, value);
+  }
+  return text;
+}
+
+/// JSON has no NaN.
+void addFigures(json::Object &object, const Figures &figures) {
+  for (const auto &[name, value] : figures)
+    object[name] = std::isfinite(value) ? json::Value(value) : nullptr;
+}
+
 class Run {
 public:
   Run(const TrainFlags &flags, const LoadedModel &model, const OpenedDevice &device,
@@ -125,7 +164,12 @@ public:
   void report(double compileSeconds, const ChosenTuning &tuning);
 
 private:
+  void recordEpoch(const EpochResult &epoch);
   void writeCheckpoint();
+  void writeCurves();
+  [[nodiscard]] int64_t lastEpoch() const {
+    return (trainer.stepsInRun() + trainer.stepsPerEpoch() - 1) / trainer.stepsPerEpoch();
+  }
 
   const TrainFlags &flags;
   const LoadedModel &model;
@@ -133,9 +177,11 @@ private:
   Trainer &trainer;
 
   json::Array epochs;
-  std::optional<Evaluation> evaluation;
-  int64_t steps = 0, checkpointedStep = -1;
-  double seconds = 0;
+  Curves curves;
+  std::optional<Evaluation> test, validation; ///< Of the weights as they are.
+  int64_t steps = 0, checkpointedStep = -1, bestEpoch = 0;
+  double seconds = 0, totalSeconds = 0;
+  Stopwatch sinceCurves;
 };
 
 void Run::resume() {
@@ -145,6 +191,8 @@ void Run::resume() {
   for (const std::string &note : trainer.resume(readSafetensors(path), path))
     printNote(note);
   checkpointedStep = trainer.stepsDone();
+  if (flags.csv.given() && std::filesystem::is_regular_file(*flags.csv))
+    curves.resume(*flags.csv, trainer.stepsDone());
   printLine("resumed   {} after step {} of {}{}", path, trainer.stepsDone(), trainer.stepsInRun(),
             flags.load.given() ? ", in place of --load" : "");
 }
@@ -155,50 +203,101 @@ void Run::writeCheckpoint() {
   checkpointedStep = trainer.stepsDone();
 }
 
+void Run::writeCurves() {
+  if (flags.csv.given())
+    writeFile(*flags.csv, curves.csv());
+  if (flags.html.given())
+    writeFile(*flags.html, curves.page("Training " + flags.path, device.device->name));
+  sinceCurves = Stopwatch();
+}
+
+void Run::recordEpoch(const EpochResult &epoch) {
+  validation = epoch.validation;
+  // Evaluating first keeps weights that have diverged out of the checkpoint.
+  if (model.graph.recipe.evaluatesEachEpoch || trainer.finished()) {
+    test = trainer.evaluate();
+    totalSeconds = trainer.secondsRunning();
+  }
+  Figures figures = validation ? figuresOf("validation", *validation) : Figures();
+  if (test)
+    llvm::append_range(figures, figuresOf("test", *test));
+  std::string described = describeFigures(figures, "  ");
+  steps += epoch.steps;
+  seconds += epoch.seconds;
+  json::Object entry{{"epoch", epoch.epoch}, {"steps", epoch.steps},
+                     {"loss", epoch.loss},   {"seconds", epoch.seconds},
+                     {"test_loss", nullptr}, {"test_accuracy", nullptr}};
+  addFigures(entry, figures);
+  epochs.push_back(std::move(entry));
+  figures.insert(figures.begin(), {"train_loss", epoch.loss});
+  curves.add(epoch, trainer.stepsDone(), figures);
+  // A file can be watched while it grows, and has to reach as far as a checkpoint. A pipe gets
+  // the table once.
+  auto canBeRewritten = [](const std::string &path) {
+    return !std::filesystem::exists(path) || std::filesystem::is_regular_file(path);
+  };
+  if ((flags.checkpoint.given() || sinceCurves.seconds() > 1) && canBeRewritten(*flags.csv) &&
+      canBeRewritten(*flags.html))
+    writeCurves();
+  writeCheckpoint();
+  printLine("epoch {}/{}  loss {:.4f}{}  {}{}", epoch.epoch, lastEpoch(), epoch.loss, described,
+            formatSeconds(epoch.seconds),
+            epoch.steps == trainer.stepsPerEpoch() ? "" : " for " + counted(epoch.steps, "step"));
+}
+
 void Run::train() {
   int64_t perEpoch = trainer.stepsPerEpoch();
-  int64_t lastEpoch = (trainer.stepsInRun() + perEpoch - 1) / perEpoch;
   auto progress = [&](const EpochResult &epoch) {
     int64_t done = trainer.stepsDone() - (epoch.epoch - 1) * perEpoch;
-    showProgress(formatted("epoch {}/{}", epoch.epoch, lastEpoch),
+    showProgress(formatted("epoch {}/{}", epoch.epoch, lastEpoch()),
                  static_cast<double>(done) / static_cast<double>(perEpoch),
                  formatted("loss {:.4f}", epoch.loss));
     return caughtSignal == 0;
   };
-  while (!trainer.finished() && caughtSignal == 0) {
-    EpochResult epoch = trainer.trainEpoch(progress);
-    if (caughtSignal != 0)
-      return;
-    // Evaluating first keeps weights that have diverged out of the checkpoint.
-    evaluation = trainer.evaluate();
-    writeCheckpoint();
-    printLine("epoch {}/{}  loss {:.4f}  test loss {:.4f}  test accuracy {:.2f}%  {}{}",
-              epoch.epoch, lastEpoch, epoch.loss, evaluation->loss, 100 * evaluation->accuracy,
-              formatSeconds(epoch.seconds),
-              epoch.steps == perEpoch ? "" : " for " + counted(epoch.steps, "step"));
-    steps += epoch.steps;
-    seconds += epoch.seconds;
-    epochs.push_back(json::Object{{"epoch", epoch.epoch},
-                                  {"steps", epoch.steps},
-                                  {"loss", epoch.loss},
-                                  {"test_loss", evaluation->loss},
-                                  {"test_accuracy", evaluation->accuracy},
-                                  {"seconds", epoch.seconds}});
+  try {
+    while (!trainer.finished() && caughtSignal == 0) {
+      EpochResult epoch = trainer.trainEpoch(progress);
+      if (caughtSignal == 0)
+        recordEpoch(epoch);
+      else
+        curves.add(epoch, trainer.stepsDone(), {});
+    }
+  } catch (const Diverged &) {
+    writeCurves(); // They show how it came to that.
+    throw;
   }
 }
 
 void Run::save() {
-  SavedTensors weights = trainer.weights(); // Fails a run that diverged, saved or not.
+  // Reading them fails a run that diverged, saved or not.
+  SavedTensors weights = trainer.weights();
+  std::optional<SavedTensors> state;
+  if (flags.checkpoint.given() && checkpointedStep != trainer.stepsDone())
+    state = trainer.checkpoint();
+  if ((bestEpoch = trainer.restoreBest()) > 0) {
+    weights = trainer.weights();
+    test = validation = std::nullopt;
+    printLine("best      epoch {}, whose weights are kept{}", bestEpoch,
+              trainer.stoppedEarly() ? "; the run stopped early" : "");
+  }
   if (flags.save.given())
     writeSafetensors(*flags.save, weights);
-  writeCheckpoint();
+  if (state)
+    writeSafetensors(*flags.checkpoint, *state);
+  writeCurves();
 }
 
 void Run::report(double compileSeconds, const ChosenTuning &tuning) {
-  Evaluation test = evaluation ? *evaluation : trainer.evaluate();
+  Figures figures;
+  if (model.graph.recipe.validation > 0)
+    figures = figuresOf("validation", validation ? *validation : trainer.validate());
+  if (!test) {
+    test = trainer.evaluate();
+    totalSeconds = trainer.secondsRunning();
+  }
+  llvm::append_range(figures, figuresOf("test", *test));
   double stepMicroseconds = steps > 0 ? seconds * 1e6 / static_cast<double>(steps) : 0;
-  printLine("result    test loss {:.4f}, test accuracy {:.2f}%{}, peak device memory {}", test.loss,
-            100 * test.accuracy,
+  printLine("result    {}{}, peak device memory {}", describeFigures(figures, ", ").substr(2),
             steps > 0 ? formatted(", {:.1f} us per step", stepMicroseconds) : "",
             formatBytes(static_cast<double>(device.device->peakBytes)));
   const Plan &plan = trainer.planned().plan;
@@ -218,8 +317,8 @@ void Run::report(double compileSeconds, const ChosenTuning &tuning) {
                       {"steps", steps},
                       {"train_s", seconds},
                       {"step_us", stepMicroseconds},
-                      {"test_loss", test.loss},
-                      {"test_accuracy", test.accuracy},
+                      {"total_s", totalSeconds},
+                      {"test_accuracy", nullptr},
                       {"peak_device_bytes", device.device->peakBytes},
                       {"streamed", trainer.streams()},
                       {"epochs", std::move(epochs)},
@@ -227,6 +326,9 @@ void Run::report(double compileSeconds, const ChosenTuning &tuning) {
                       {"kernel_timer", times.method},
                       {"kernels", kernelsJson(plan.module, times, trainer.step().code())},
                       {"explain", explanationJson(model, trainer.planned())}};
+  addFigures(result, figures);
+  if (bestEpoch > 0)
+    result["best_epoch"] = bestEpoch;
   if (*flags.stageTimes && plan.module.target.cuda) {
     std::vector<double> clocks = trainer.stageClocks();
     printStageTimes(plan, clocks);
@@ -245,9 +347,10 @@ int train(const TrainFlags &flags, const Outputs &outputs, const LoadedModel &mo
   Dataset data = loadData(flags, model.graph);
   outputs.spare("the data", data.files);
   const Recipe &recipe = model.graph.recipe;
+  int64_t learnt = data.train.count - validationCount(recipe, data.train.count);
   if (options.steps && flags.epochs.given())
-    options.steps = std::min(*options.steps,
-                             recipe.epochs * RunSchedule{recipe, data.train.count}.stepsPerEpoch());
+    options.steps =
+        std::min(*options.steps, recipe.epochs * RunSchedule{recipe, learnt}.stepsPerEpoch());
 
   ChosenTuning tuning = chooseTuning(flags, model, device);
   tuning.print();
@@ -270,7 +373,10 @@ int train(const TrainFlags &flags, const Outputs &outputs, const LoadedModel &mo
   if (trainer.streams())
     printNote("the samples do not fit in the device's memory, so they are streamed");
   if (start)
-    for (const std::string &note : trainer.load(*start, *flags.load))
+    for (const std::string &note :
+         *flags.partial || !flags.loadOnly.empty()
+             ? trainer.loadPart(*start, *flags.load, {flags.loadOnly.begin(), flags.loadOnly.end()})
+             : trainer.load(*start, *flags.load))
       printNote(note);
 
   Run run(flags, model, device, trainer);
@@ -304,6 +410,7 @@ int trainCommand(const Invocation &invocation) {
   Stopwatch watch;
   LoadedModel model = loadModel(flags);
   double parseSeconds = watch.seconds();
+  flags.device.follow(model.graph.recipe);
   Outputs outputs = checkOutputs(flags, model);
   if (flags.inspect.any()) {
     flags.inspect.run(

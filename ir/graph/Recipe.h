@@ -1,0 +1,66 @@
+// What a model's `train` statements say. ir/language/Recipe.h reads and prints them.
+#pragma once
+
+#include "ir/support/Error.h"
+#include "ir/support/Target.h"
+
+#include <map>
+#include <optional>
+#include <set>
+
+namespace fusec {
+
+/// The definitions in scope: the built-in ones and the model's own.
+class Library;
+
+/// A definition of the kind `optimizer`, with a value for each of its settings.
+struct OptimizerCall {
+  std::string name;
+  std::map<std::string, double> settings;
+};
+
+/// `train "pattern", ...`: the tensors that are trained in another way than the rest.
+struct ParameterGroup {
+  std::vector<std::string> patterns;
+  bool frozen = false;
+  std::optional<OptimizerCall> optimizer; ///< If not the recipe's.
+  std::string schedule;                   ///< An expression, if not the recipe's.
+  double lrScale = 1;
+  Location location;
+};
+
+/// After a parameter's name, that of its moving average.
+inline const std::string averageSuffix = ".average";
+
+struct Recipe {
+  /// The library's commonest have their settings as fields. optimizerOf() and scheduleOf() give
+  /// all of them in one form.
+  enum class Optimizer { Sgd, Adam, AdamW, Other };
+  enum class Schedule { Constant, Cosine, OneCycle, Other };
+  Optimizer optimizer = Optimizer::Sgd;
+  Schedule schedule = Schedule::Constant;
+  double lr = 1e-3, momentum = 0, weightDecay = 0, beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
+  bool nesterov = false;
+  double labelSmoothing = 0;
+  int64_t batch = 64, epochs = 1;
+
+  OptimizerCall otherOptimizer; ///< Its rate is `lr`.
+  std::string otherSchedule;
+  std::vector<ParameterGroup> groups;     ///< A tensor is in the first that names it.
+  std::shared_ptr<const Library> library; ///< Null if the built-in definitions are enough.
+  /// Settings of the optimizer that a step reads from its Feed, as it does `lr`, so that recipes
+  /// which differ only in them share their kernels.
+  std::set<std::string> varied;
+
+  // For each of these, 0 is off.
+  double clipNorm = 0, clipValue = 0;
+  double average = 0;    ///< The decay of the weights' moving average.
+  double validation = 0; ///< The share of the training samples that is held out.
+  int64_t patience = 0;  ///< Epochs without a lower validation loss that end the run.
+
+  bool evaluatesEachEpoch = true;
+  int64_t views = 1; ///< Passes over the test samples whose outputs are averaged.
+  std::optional<Precision> precision;
+};
+
+} // namespace fusec
