@@ -40,7 +40,14 @@ function(fusec_find_data_library name header package)
 endfunction()
 fusec_find_data_library(png png.h libpng-dev)
 fusec_find_data_library(jpeg jpeglib.h libjpeg-dev)
-fusec_find_data_library(minizip minizip/unzip.h libminizip-dev)
+fusec_find_data_library(exif libexif/exif-data.h libexif-dev)
+fusec_find_data_library(archive archive.h libarchive-dev)
+if(FUSEC_archive_LIBRARY MATCHES "\\.a$") # What the formats that fusec enables need of it.
+  fusec_find_data_library(nettle nettle/aes.h nettle-dev)
+  fusec_find_data_library(bz2 bzlib.h libbz2-dev)
+  fusec_find_data_library(lzma lzma.h liblzma-dev)
+  fusec_find_data_library(zstd zstd.h libzstd-dev)
+endif()
 fusec_find_data_library(z zlib.h zlib1g-dev)
 
 # Only its header: the library is opened when `fusec fetch` runs.

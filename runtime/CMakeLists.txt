@@ -9,7 +9,7 @@ add_library(fusec_runtime STATIC ${sources})
 target_link_libraries(fusec_runtime PUBLIC fusec_codegen)
 target_include_directories(fusec_runtime SYSTEM PRIVATE ${FUSEC_DATA_INCLUDES})
 target_link_libraries(fusec_runtime PRIVATE "$<BUILD_INTERFACE:${FUSEC_DATA_LIBRARIES}>"
-                      "$<INSTALL_INTERFACE:png;jpeg;minizip;z>" ${CMAKE_DL_LIBS})
+                      "$<INSTALL_INTERFACE:png;jpeg;exif;archive;z>" ${CMAKE_DL_LIBS})
 
 # Linking to this gives a target NVIDIA's headers, if they were found.
 add_library(fusec_cuda_headers INTERFACE)

@@ -5,8 +5,9 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-build_packages=(g++ cmake ninja-build llvm-dev libfmt-dev zlib1g-dev libzstd-dev libminizip-dev
-                libpng-dev libjpeg-dev libcurl4-openssl-dev)
+build_packages=(g++ cmake ninja-build llvm-dev libfmt-dev zlib1g-dev libzstd-dev libarchive-dev
+                nettle-dev libbz2-dev liblzma-dev libexif-dev libpng-dev libjpeg-dev
+                libcurl4-openssl-dev)
 # NVRTC 12 compiles for sm_75 and newer, and its code loads on drivers for CUDA 12 and 13.
 cuda_wheels=(nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12 nvidia-cuda-nvcc-cu12 nvidia-cuda-cupti-cu12)
 

@@ -65,8 +65,27 @@ class Trainer:
     def weights(self) -> dict[str, NDArray[np.float32]]: ...
     def load(self, weights: _Weights, name: str, /) -> list[str]: ...
 
+class DataOptions:
+    def __init__(
+        self,
+        scale: float = ...,
+        layout: int = ...,
+        label_column: str = ...,
+        train_split: str = ...,
+        test_split: str = ...,
+        resize: bool = ...,
+        /,
+    ) -> None: ...
+
 def load_dataset(
-    name: str, channels: int, height: int, width: int, classes: int, seed: int, /
+    name: str,
+    channels: int,
+    height: int,
+    width: int,
+    classes: int,
+    seed: int,
+    options: DataOptions,
+    /,
 ) -> Dataset: ...
 def predict(
     backend: Backend, model: Model, weights: _Weights, name: str, images: NDArray[Any], /

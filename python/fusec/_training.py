@@ -146,7 +146,7 @@ def make_dataset(model: _core.Model, data: Any, test: Any, seed: int) -> _core.D
     splits = [] if test is None else [("test", pair(test, "test"))]
     if data is None or isinstance(data, str | os.PathLike):
         name = model.data if data is None else os.fspath(data)
-        dataset = _core.load_dataset(name, *model.shape, model.classes, seed)
+        dataset = _core.load_dataset(name, *model.shape, model.classes, seed, _core.DataOptions())
     else:
         dataset = _core.Dataset()
         splits.append(("training", pair(data, "data")))
@@ -298,14 +298,31 @@ def predict(
 
 
 def load_data(
-    data: Path, shape: tuple[int, int, int], classes: int, *, seed: int = 0
+    data: Path,
+    shape: tuple[int, int, int],
+    classes: int,
+    *,
+    seed: int = 0,
+    scale: float | None = None,
+    layout: Literal["chw", "hwc"] | None = None,
+    label_column: str | int = "",
+    train_split: str = "",
+    test_split: str = "",
+    resize: bool = False,
 ) -> tuple[Samples, Samples]:
     """The training and the test samples of a data set, by path or name, as the command reads it.
 
     `shape` is one image's [c, h, w]. `seed` picks the hold-out of a set that has no test split.
+    The other arguments are the command's --scale, --layout and so on.
     """
     if len(shape) != 3 or min(*shape, classes) < 1:
         raise Error(f"expected a shape (c, h, w) and a number of classes, not {shape}, {classes}")
-    dataset = _core.load_dataset(os.fspath(data), *shape, classes, seed)
+    layouts = [None, "chw", "hwc"]
+    if layout not in layouts or not (scale is None or 0 < scale < math.inf):
+        raise Error(f"expected a layout 'chw' or 'hwc' and a scale above 0, not {layout}, {scale}")
+    options = _core.DataOptions(
+        scale or 0, layouts.index(layout), str(label_column), train_split, test_split, resize
+    )
+    dataset = _core.load_dataset(os.fspath(data), *shape, classes, seed, options)
     warn(dataset.notes)
     return Samples(*dataset.get(False)), Samples(*dataset.get(True))

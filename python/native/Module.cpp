@@ -1,14 +1,14 @@
 #include "python/native/Bindings.h"
 #include "runtime/device/Device.h"
+#include "runtime/files/Python.h"
 
 #include <cstdio>
 
-// Debian's libpng.a and libjpeg.a are compiled for executables, and expect `stderr` within the
-// binary that holds them. The linker's --wrap sends them to this copy.
-// NOLINTBEGIN
+// Debian's static libraries are compiled for executables, and expect the standard streams within
+// the binary that holds them. The linker's --wrap sends them to these copies. NOLINTBEGIN
 extern "C" {
-extern FILE *__real_stderr;
-FILE *__wrap_stderr = __real_stderr;
+extern FILE *__real_stdin, *__real_stdout, *__real_stderr;
+FILE *__wrap_stdin = __real_stdin, *__wrap_stdout = __real_stdout, *__wrap_stderr = __real_stderr;
 }
 // NOLINTEND
 
@@ -17,6 +17,8 @@ NB_MODULE(_core, module) {
   // PyTorch's registry of operators keeps compiled kernels alive until the process ends.
   nb::set_leak_warnings(false);
   module.attr("version") = FUSEC_VERSION;
+  if (nb::object python = nb::module_::import_("sys").attr("executable"); !python.is_none())
+    fusec::setDefaultPython(nb::cast<std::string>(python));
 
   nb::object error = nb::steal(PyErr_NewExceptionWithDoc(
       "fusec.Error", "Bad input, or a run that failed.", PyExc_RuntimeError, nullptr));

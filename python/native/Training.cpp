@@ -203,11 +203,20 @@ void bindData(nb::module_ &module) {
                      const HostArray<int32_t> &labels) {
         (test ? data.test : data.train) = toSamples(images, copyOf<int32_t>(labels));
       });
+  // The layouts are in the order of the enumerators.
+  nb::class_<DataOptions>(module, "DataOptions")
+      .def(nb::init<>())
+      .def("__init__", [](DataOptions *options, double scale, int layout,
+                          const std::string &labelColumn, const std::string &trainSplit,
+                          const std::string &testSplit, bool resize) {
+        new (options) DataOptions{
+            scale, static_cast<PixelLayout>(layout), labelColumn, trainSplit, testSplit, resize};
+      });
   module.def(
       "load_dataset",
       [](const std::string &name, int64_t channels, int64_t height, int64_t width, int64_t classes,
-         uint64_t seed) {
-        return loadDataset(name, {{channels, height, width}, classes, seed});
+         uint64_t seed, const DataOptions &options) {
+        return loadDataset(name, {{channels, height, width}, classes, seed, {}, options});
       },
       WithoutGil());
 }

@@ -1,7 +1,6 @@
 #include "runtime/data/Collection.h"
 
 #include "ir/support/Error.h"
-#include "runtime/data/Pixels.h"
 #include "runtime/data/Rows.h"
 #include "runtime/files/Files.h"
 
@@ -10,6 +9,8 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <functional>
+#include <optional>
 #include <set>
 
 namespace fusec::data {
@@ -18,21 +19,24 @@ namespace {
 namespace fs = std::filesystem;
 
 /// A file that holds, or by its name should hold, images or labels.
-struct Part {
+struct Entry {
   Source source;
   FileName name;
   std::optional<Content> content; ///< Nothing if it cannot be read: see source.fault.
 
   [[nodiscard]] bool hasImages() const { return content && content != Content::Labels; }
   [[nodiscard]] bool hasLabels() const { return content && content != Content::Images; }
+  [[nodiscard]] bool isEmnist() const {
+    return source.format != Format::Npy && FileName(fileName()).has("emnist");
+  }
   [[nodiscard]] std::string fileName() const { return fs::path(source.path).filename(); }
 };
 
-using Parts = std::vector<Part>;
+using Entries = std::vector<Entry>;
 
 struct Inventory {
-  Parts parts;
-  std::vector<Source> images, archives, texts;
+  Entries entries;
+  std::vector<Source> images, archives, foreign, classLists;
 };
 
 std::optional<Content> inspect(Source &source, const DataRequest &request) {
@@ -51,64 +55,78 @@ std::optional<Content> inspect(Source &source, const DataRequest &request) {
 
 void sortOut(std::vector<Source> sources, const DataRequest &request, Inventory &inventory) {
   for (Source &source : sources) {
-    FileName name(source.name);
-    if (source.format == Format::Png || source.format == Format::Jpeg || name.suggestsImage()) {
+    FileName name(source.name, request.options);
+    Format format = source.format;
+    if (format == Format::Png || format == Format::Jpeg || format == Format::OtherImage ||
+        name.suggestsImage())
       inventory.images.push_back(std::move(source));
-    } else if (source.format == Format::Zip || source.format == Format::Tar) {
-      inventory.archives.push_back(std::move(source));
-    } else if (auto content = inspect(source, request);
-               content || name.suggestsData() || sources.size() == 1) {
-      inventory.parts.push_back({std::move(source), name, content});
-    } else if (source.format == Format::Text) {
-      inventory.texts.push_back(std::move(source));
-    }
-  }
-}
-
-void openArchives(const DataRequest &request, Inventory &inventory) {
-  // An archive beside what was unpacked from it is left alone.
-  bool isUnpacked =
-      llvm::any_of(inventory.parts, [](const Part &part) { return part.hasImages(); }) ||
-      llvm::any_of(inventory.images,
-                   [](const Source &image) { return image.name.find('/') != std::string::npos; });
-  for (Source &archive : std::exchange(inventory.archives, {})) {
-    FileName name(archive.name);
-    bool isOnlyCopy = name.extension == "npz" || name.split != Split::None;
-    try {
-      if (!isUnpacked || isOnlyCopy)
-        sortOut(listArchive(archive), request, inventory);
-    } catch (const Error &error) {
-      archive.fault = causeOf(error);
-      inventory.parts.push_back({archive, name});
-    }
+    else if (format == Format::Zip || format == Format::Tar || format == Format::Foreign)
+      (format == Format::Foreign ? inventory.foreign : inventory.archives)
+          .push_back(std::move(source));
+    else if (source.name.ends_with("label_names.txt") || source.name.ends_with("batches.meta.txt"))
+      inventory.classLists.push_back(std::move(source));
+    else if (auto content = inspect(source, request);
+             name.split != Split::Unused && (content || name.suggestsData() || sources.size() == 1))
+      inventory.entries.push_back({std::move(source), name, content});
   }
 }
 
 Inventory takeInventory(std::vector<Source> sources, const DataRequest &request) {
   Inventory inventory;
+  auto setAside = [&](Source source, const std::string &fault) {
+    source.fault = fault;
+    inventory.entries.push_back({source, FileName(source.name, request.options)});
+  };
+  auto hasSplit = [&](const Source &file) {
+    return FileName(file.name, request.options).split != Split::None;
+  };
+  auto hasArrays = [&] { return std::ranges::any_of(inventory.entries, &Entry::hasImages); };
   sortOut(std::move(sources), request, inventory);
   // Twice, for a download that is a zip archive around an .npz.
-  openArchives(request, inventory);
-  openArchives(request, inventory);
-  for (Source &nested : inventory.archives) {
-    nested.fault = nested.path + ": this archive lies inside two others; unpack them first";
-    inventory.parts.push_back({nested, FileName(nested.name)});
+  for (int depth = 0; depth < 2; ++depth) {
+    // An archive beside what was unpacked from it is left alone.
+    bool isUnpacked = hasArrays() || llvm::any_of(inventory.foreign, hasSplit) ||
+                      llvm::any_of(inventory.images, [](const Source &image) {
+                        return image.name.find('/') != std::string::npos;
+                      });
+    for (const Source &archive : std::exchange(inventory.archives, {}))
+      try {
+        if (!isUnpacked || hasSplit(archive) || FileName(archive.name).extension == "npz")
+          sortOut(listArchive(archive), request, inventory);
+      } catch (const Error &error) {
+        setAside(archive, causeOf(error));
+      }
   }
+  for (const Source &nested : inventory.archives)
+    setAside(nested, nested.path + ": this archive lies inside two others; unpack them first");
+
+  // Beside a set in another form, such files are usually a saved model.
+  if (!hasArrays() && !inventory.foreign.empty() &&
+      (inventory.images.size() < 2 ||
+       (llvm::any_of(inventory.foreign, hasSplit) && llvm::none_of(inventory.images, hasSplit)))) {
+    inventory.images.clear();
+    std::ranges::sort(inventory.foreign, naturallyBefore, &Source::name);
+    sortOut(convertInPython(std::exchange(inventory.foreign, {}), request), request, inventory);
+  }
+  for (const Source &other : inventory.foreign)
+    setAside(other,
+             other.path + ": it lies beside data in another format; use one format for all splits");
   return inventory;
 }
 
 /// The file, with the ones beside it that complete it: its labels and, for training, its test
 /// split.
-std::vector<Source> withCompanions(const fs::path &path, Purpose purpose) {
+std::vector<Source> withCompanions(const fs::path &path, const DataOptions &options,
+                                   Purpose purpose) {
   std::vector<Source> sources = {fileSource(path, path.filename())};
-  FileName own(path.filename());
+  FileName own(path.filename(), options);
   std::set<fs::path> beside;
   std::error_code error;
   for (fs::directory_iterator at(path.has_parent_path() ? path.parent_path() : ".", error), end;
        !error && at != end; at.increment(error))
     beside.insert(path.parent_path() / at->path().filename());
   for (const fs::path &other : own.suggestsData() ? beside : std::set<fs::path>()) {
-    FileName name(other.filename());
+    FileName name(other.filename(), options);
     bool isAlike = name.set == own.set &&
                    (own.has("ubyte") ? name.has("ubyte") : name.extension == own.extension);
     bool isOtherHalf = name.split == own.split && name.role != own.role &&
@@ -122,110 +140,145 @@ std::vector<Source> withCompanions(const fs::path &path, Purpose purpose) {
   return sources;
 }
 
-/// Parts with the same slot compete for it. CIFAR's numbered batches each have their own.
-auto slotOf(const Part &part) {
-  std::string batch = part.source.format == Format::Cifar ? part.fileName() : "";
-  return std::tuple(part.name.split, part.hasImages(), batch.substr(0, batch.find('.')));
+/// Entries with the same slot compete for it. CIFAR's numbered batches each have their own.
+auto slotOf(const Entry &entry) {
+  std::string batch = entry.source.format == Format::Cifar ? entry.fileName() : "";
+  return std::tuple(entry.name.split, entry.hasImages(), batch.substr(0, batch.find('.')));
 }
 
-bool haveDistinctSlots(const Parts &parts) {
-  std::set<decltype(slotOf(parts.front()))> slots;
-  return llvm::all_of(
-      parts, [&](const Part &part) { return !part.content || slots.insert(slotOf(part)).second; });
+bool haveDistinctSlots(const Entries &entries) {
+  std::set<decltype(slotOf(entries.front()))> slots;
+  return llvm::all_of(entries, [&](const Entry &entry) {
+    return !entry.content || slots.insert(slotOf(entry)).second;
+  });
 }
 
 /// Keeps one of each group of copies, such as a file and its .gz.
-Parts withoutCopies(const Parts &parts) {
-  Parts kept;
-  for (const Part &part : parts) {
+Entries withoutCopies(const Entries &entries) {
+  Entries kept;
+  for (const Entry &entry : entries) {
     auto twin =
-        llvm::find_if(kept, [&](const Part &other) { return slotOf(other) == slotOf(part); });
+        llvm::find_if(kept, [&](const Entry &other) { return slotOf(other) == slotOf(entry); });
     if (twin == kept.end())
-      kept.push_back(part);
-    else if (!haveSameContent(twin->source, part.source))
+      kept.push_back(entry);
+    else if (!haveSameContent(twin->source, entry.source))
       fail("{} and {} both look like the same {}, but differ; remove one, or name the files "
            "x_train, y_train, x_test and y_test",
-           twin->source.path, part.source.path, part.hasImages() ? "images" : "labels");
+           twin->source.path, entry.source.path, entry.hasImages() ? "images" : "labels");
   }
   return kept;
 }
 
-Samples readPart(const Part &part, const DataRequest &request) {
-  Samples samples = part.source.format == Format::Text ? readTable(part.source, request)
-                                                       : readArray(part.source, request);
-  FileName own(part.fileName());
-  if (!own.has("emnist") || part.source.format == Format::Npy)
-    return samples;
-  if (part.hasImages() && request.shape.height == request.shape.width) {
-    int64_t side = request.shape.width;
+StoredSamples readEntry(const Entry &entry, const DataRequest &request) {
+  StoredSamples samples = (entry.source.format == Format::Text ? readStoredTable : readStoredArray)(
+      entry.source, request);
+  if (int64_t side = request.shape.width;
+      entry.isEmnist() && entry.hasImages() && request.shape.height == side) {
     reorder(samples, {request.shape.size(), side * side, 1, side});
-    samples.notes.push_back(part.source.path +
+    samples.notes.push_back(entry.source.path +
                             ": EMNIST stores its images transposed; they are turned upright");
-  }
-  if (part.hasLabels() && own.has("letters") && !llvm::is_contained(samples.labels, 0)) {
-    for (int32_t &label : samples.labels)
-      --label;
-    samples.notes.push_back(part.source.path +
-                            ": EMNIST numbers its letters from 1; here A is class 0");
   }
   return samples;
 }
 
-Samples readPair(const Part &images, const Part &labelled, const DataRequest &request) {
-  Samples labels = readPart(labelled, request), samples = readPart(images, request);
+StoredSamples readPair(const Entry &images, const Entry &labelled, const DataRequest &request) {
+  StoredSamples labels = readEntry(labelled, request), samples = readEntry(images, request);
   // pandas heads a bare column with its number, which reads as one more label.
   if (labelled.source.format == Format::Text && labels.count == samples.count + 1 &&
       labels.classNames.empty() && labels.labels.front() == 0) {
     labels.labels.erase(labels.labels.begin());
-    labels.notes.push_back(labelled.source.path + ": the 0 in the first row is taken as a header");
+    samples.notes.push_back(labelled.source.path + ": the 0 in the first row is taken as a header");
   }
   if (std::ssize(labels.labels) != samples.count)
     fail("{} has {} labels, but {} has {} images", labelled.source.path, labels.labels.size(),
          images.source.path, samples.count);
   samples.labels = std::move(labels.labels);
   samples.classNames = std::move(labels.classNames);
-  llvm::append_range(samples.notes, labels.notes);
   return samples;
 }
 
-SplitFiles describeBatches(const Parts &parts, const DataRequest &request,
-                           std::vector<std::string> &notes) {
+SplitFiles describeBatches(const Entries &entries, std::vector<std::string> &notes) {
   std::vector<Source> batches;
-  for (const Part &part : parts) {
-    if (part.source.format != Format::Cifar)
-      fail("{} lies among CIFAR batches of the same split; move it away", part.source.path);
-    batches.push_back(part.source);
+  for (const Entry &entry : entries) {
+    if (entry.source.format != Format::Cifar)
+      fail("{} lies among CIFAR batches of the same split; move it away", entry.source.path);
+    batches.push_back(entry.source);
   }
   std::ranges::sort(batches, naturallyBefore, &Source::path);
-  std::string path = batches.size() == 1 ? batches.front().path
-                                         : fs::path(batches.front().path).parent_path().string();
-  if (parts.front().name.isCifarBatch() && parts.front().name.split == Split::Train &&
-      batches.size() < 5)
+  std::string path =
+      batches.size() == 1 ? batches[0].path : fs::path(batches[0].path).parent_path().string();
+  if (const FileName &name = entries[0].name;
+      name.isCifarBatch() && name.split == Split::Train && batches.size() < 5)
     notes.push_back(
         formatted("{}: found only {} of CIFAR-10's 5 training batches", path, batches.size()));
-  return {path, path, [batches, request] { return readCifar(batches, request); }};
+  return {path, path, [=](const DataRequest &request) {
+            return StoredSamples{readCifar(batches, request), path};
+          }};
 }
 
-/// Nothing if there are no images. `parts` are the readable ones of one split.
-std::optional<SplitFiles> describeSplit(const Parts &given, const DataRequest &request,
-                                        std::vector<std::string> &notes) {
-  Parts parts = withoutCopies(given);
-  if (llvm::any_of(parts, [](const Part &part) { return part.source.format == Format::Cifar; }))
-    return describeBatches(parts, request, notes);
-  auto images = std::ranges::find_if(parts, &Part::hasImages);
-  auto labels = std::ranges::find_if(parts, &Part::hasLabels);
-  if (images == parts.end())
+/// Nothing if there are no images. `given` are the readable entries of one split.
+std::optional<SplitFiles> describeSplit(const Entries &given, std::vector<std::string> &notes) {
+  Entries entries = withoutCopies(given);
+  if (llvm::any_of(entries,
+                   [](const Entry &entry) { return entry.source.format == Format::Cifar; }))
+    return describeBatches(entries, notes);
+  auto images = std::ranges::find_if(entries, &Entry::hasImages);
+  auto labels = std::ranges::find_if(entries, &Entry::hasLabels);
+  if (images == entries.end())
     return std::nullopt;
-  if (labels == parts.end() || images->hasLabels())
+  if (labels == entries.end() || images->hasLabels())
     return SplitFiles{images->source.path, images->hasLabels() ? images->source.path : "",
-                      [part = *images, request] { return readPart(part, request); }};
-  return SplitFiles{
-      images->source.path, labels->source.path,
-      [images = *images, labels = *labels, request] { return readPair(images, labels, request); }};
+                      std::bind_front(readEntry, *images)};
+  return SplitFiles{images->source.path, labels->source.path,
+                    std::bind_front(readPair, *images, *labels)};
+}
+
+fs::path folderOf(const Entry &entry) { return fs::path(entry.source.name).parent_path(); }
+
+/// Each file is a class, or each folder.
+StoredSamples readClassFiles(const Entries &entries, bool byFolder, const DataRequest &request) {
+  StoredSamples all{{request.shape}, fs::path(entries[0].source.path).parent_path()};
+  PixelReader pixels(all, all.path);
+  std::vector<std::string> names;
+  for (const Entry &entry : entries) {
+    StoredSamples some = readEntry(entry, request);
+    pixels.addBytes({reinterpret_cast<const char *>(some.pixels.data()), some.pixels.size()});
+    llvm::for_each(some.reals, [&](float value) { pixels.add(value); });
+    std::string stem =
+        llvm::StringRef(entry.fileName()).rsplit("." + entry.name.extension).first.str();
+    FileName own(stem, request.options);
+    names.resize(all.count += some.count, byFolder ? folderOf(entry).filename().string()
+                                          : own.split == Split::None || own.set.empty() ? stem
+                                                                                        : own.set);
+    all.isUint16 = some.isUint16;
+  }
+  setNamedLabels(all, names);
+  all.notes.push_back(
+      formatted("{} has no labels, so each {} is a class", all.path, byFolder ? "folder" : "file"));
+  return all;
+}
+
+Collection describeClassFiles(const std::string &path, const Entries &entries,
+                              const DataRequest &request) {
+  std::map<Split, Entries> bySplit;
+  for (const Entry &entry : entries) {
+    FileName own(entry.fileName(), request.options), folder(folderOf(entry), request.options);
+    if (entry.content) // "train.npy" is a class like any other.
+      bySplit[own.set.empty() ? folder.split : entry.name.split].push_back(entry);
+    else if (entry.name.extension ==
+             llvm::find_if(entries, std::mem_fn(&Entry::hasImages))->name.extension)
+      fail("{}", entry.source.fault);
+  }
+  Collection collection;
+  const Entries &first = bySplit.begin()->second;
+  bool byFolder = folderOf(first.front()) != folderOf(first.back());
+  for (const auto &[split, files] : bySplit)
+    collection.splits[split] = {path, path, std::bind_front(readClassFiles, files, byFolder)};
+  return collection;
 }
 
 /// An unreadable file matters unless the set is whole without it.
-void checkNothingIsLost(const Parts &parts, const Collection &collection) {
+void checkNothingIsLost(const Entries &entries, const Collection &collection) {
   auto isWhole = [&](Split split) {
     return collection.splits.contains(split) && !collection.splits.at(split).labelsPath.empty();
   };
@@ -236,67 +289,68 @@ void checkNothingIsLost(const Parts &parts, const Collection &collection) {
     return !isWhole(split) && !hasStandIn;
   };
   std::set<std::string> sets = {""};
-  for (const Part &part : parts)
-    if (part.content)
-      sets.insert(part.name.set);
-  for (const Part &part : parts)
-    if (!part.content && (part.name.isCifarBatch() || collection.splits.empty() ||
-                          (sets.contains(part.name.set) && isNeeded(part.name.split))))
-      fail("{}", part.source.fault);
-  for (const Part &part : parts)
-    if (part.content && !collection.splits.contains(part.name.split) && isNeeded(part.name.split))
-      fail("{} holds labels, but no file beside it holds their images", part.source.path);
+  for (const Entry &entry : entries)
+    if (entry.content)
+      sets.insert(entry.name.set);
+  for (const Entry &entry : entries)
+    if (!entry.content && (entry.name.isCifarBatch() || collection.splits.empty() ||
+                           (sets.contains(entry.name.set) && isNeeded(entry.name.split))))
+      fail("{}", entry.source.fault);
+  for (const Entry &entry : entries)
+    if (entry.content && !collection.splits.contains(entry.name.split) &&
+        isNeeded(entry.name.split))
+      fail("{} holds labels, but no file beside it holds their images", entry.source.path);
 }
 
-Collection describeSet(const Parts &parts, const DataRequest &request) {
-  std::map<Split, Parts> bySplit;
-  for (const Part &part : parts)
-    if (part.content)
-      bySplit[part.name.split].push_back(part);
+Collection describeSet(const Entries &entries) {
+  std::map<Split, Entries> bySplit;
+  for (const Entry &entry : entries)
+    if (entry.content)
+      bySplit[entry.name.split].push_back(entry);
   Collection collection;
   for (const auto &[split, members] : bySplit)
-    if (std::optional<SplitFiles> files = describeSplit(members, request, collection.notes))
+    if (std::optional<SplitFiles> files = describeSplit(members, collection.notes))
       collection.splits[split] = *files;
-  checkNothingIsLost(parts, collection);
+  checkNothingIsLost(entries, collection);
+  collection.isNumberedFromOne = llvm::any_of(
+      entries, [](const Entry &entry) { return entry.isEmnist() && entry.name.has("letters"); });
   return collection;
 }
 
-bool holdTheSameData(const Collection &a, const Collection &b) {
-  auto isSame = [](const auto &first, const auto &second) {
-    if (first.first != second.first)
-      return false;
-    Samples x = first.second.read(), y = second.second.read();
-    return x.labels == y.labels && x.pixels == y.pixels && x.reals == y.reals;
+bool holdTheSameData(const Entries &a, const Entries &b, const DataRequest &request) {
+  auto contentOf = [&](const auto &split) {
+    Samples samples = scaledAlone(split.second.readStored(request), request);
+    return std::tuple(split.first, samples.labels, samples.pixels, samples.reals);
   };
-  return std::ranges::equal(a.splits, b.splits, isSame);
+  return std::ranges::equal(describeSet(a).splits, describeSet(b).splits, {}, contentOf, contentOf);
 }
 
 /// Files that do not compete are one set, whatever their names. Others are grouped by name and
 /// format.
-Parts chooseSet(const std::string &path, const Parts &parts, const DataRequest &request) {
-  if (haveDistinctSlots(parts))
-    return parts;
-  std::map<std::pair<std::string, Format>, Parts> groups;
-  for (const Part &part : parts)
-    if (part.content)
-      groups[{part.name.set, part.source.format}].push_back(part);
-  std::vector<Parts> sets;
+Entries chooseSet(const std::string &path, const Entries &entries, const DataRequest &request) {
+  if (haveDistinctSlots(entries))
+    return entries;
+  std::map<std::pair<std::string, Format>, Entries> groups;
+  for (const Entry &entry : entries)
+    if (entry.content)
+      groups[{entry.name.set, entry.source.format}].push_back(entry);
+  std::vector<Entries> sets;
   for (auto &[key, group] : groups) {
-    for (const Part &part : parts)
-      if (!part.content && part.name.set == key.first)
-        group.push_back(part);
-    if (std::ranges::any_of(group, &Part::hasImages) &&
-        std::ranges::any_of(group, &Part::hasLabels))
+    for (const Entry &entry : entries)
+      if (!entry.content && entry.name.set == key.first)
+        group.push_back(entry);
+    if (std::ranges::any_of(group, &Entry::hasImages) &&
+        std::ranges::any_of(group, &Entry::hasLabels))
       sets.push_back(group);
   }
   if (sets.empty())
-    return parts;
-  for (const Parts &other : llvm::drop_begin(sets))
-    if (!holdTheSameData(describeSet(sets.front(), request), describeSet(other, request))) {
+    return entries;
+  for (const Entries &other : llvm::drop_begin(sets))
+    if (!holdTheSameData(sets.front(), other, request)) {
       std::string list;
-      for (const Parts &set : sets)
-        list += "\n  " + std::ranges::min(set, {}, [](const Part &part) {
-                           return std::pair(!part.hasImages(), part.name.split != Split::Train);
+      for (const Entries &set : sets)
+        list += "\n  " + std::ranges::min(set, {}, [](const Entry &entry) {
+                           return std::pair(!entry.hasImages(), entry.name.split != Split::Train);
                          }).source.path;
       fail("{} holds {} different data sets; give the folder or the training file of one:{}", path,
            sets.size(), list);
@@ -304,49 +358,59 @@ Parts chooseSet(const std::string &path, const Parts &parts, const DataRequest &
   return sets.front();
 }
 
-std::vector<std::string> findClassNames(const std::vector<Source> &texts) {
+/// CIFAR-100 has two lists.
+std::vector<std::string> findClassNames(const std::vector<Source> &lists, int64_t classes) {
   std::vector<std::string> names;
-  for (const Source &text : texts)
-    if (fs::path(text.name).filename() == "batches.meta.txt" && names.empty())
-      for (RowReader rows(text); rows.next();)
+  for (const Source &list : lists)
+    if (std::ssize(names) != classes) {
+      names.clear();
+      for (RowReader rows(list); rows.next();)
         names.push_back(rows.text());
+    }
   return names;
+}
+
+Collection describeInventory(const std::string &path, Inventory &inventory,
+                             const DataRequest &request, Purpose purpose) {
+  const Entries &entries = inventory.entries;
+  // A lone picture beside a damaged data file is not the data set.
+  bool expectsArrays = llvm::any_of(
+      entries, [](const Entry &entry) { return entry.content || entry.name.has("ubyte"); });
+  if (std::ranges::none_of(entries, &Entry::hasImages) && inventory.images.size() > expectsArrays)
+    return collectImageFolders(std::move(inventory.images), request, purpose);
+  bool areClasses = !haveDistinctSlots(entries) && llvm::none_of(entries, [](const Entry &entry) {
+    return entry.hasLabels() || FileName(entry.fileName()).role != Role::None;
+  });
+  Collection collection = areClasses ? describeClassFiles(path, entries, request)
+                                     : describeSet(chooseSet(path, entries, request));
+  if (collection.splits.empty())
+    fail("{}: found no IDX, CSV, NumPy, CIFAR, Parquet, HDF5 or image files here", path);
+  if (inventory.images.size() > 1)
+    collection.notes.push_back(formatted("left out {} image files, such as {}",
+                                         inventory.images.size(), inventory.images.front().path));
+  return collection;
 }
 
 } // namespace
 
 Collection collect(const std::string &path, const DataRequest &request, Purpose purpose) {
   std::error_code error;
-  std::vector<Source> sources =
-      fs::is_directory(path, error) ? listFolder(path) : withCompanions(path, purpose);
+  std::vector<Source> sources = fs::is_directory(path, error)
+                                    ? listFolder(path)
+                                    : withCompanions(path, request.options, purpose);
   std::vector<std::string> files;
   for (const Source &source : sources)
     if (source.format != Format::Unknown && source.format != Format::Text)
       files.push_back(source.path);
   Inventory inventory = takeInventory(std::move(sources), request);
-  for (const Part &part : inventory.parts)
-    if (part.content)
-      files.push_back(part.source.path);
-  bool hasArrays = std::ranges::any_of(inventory.parts,
-                                       [](const Part &part) { return part.content.has_value(); });
-  bool hasImageArrays = std::ranges::any_of(inventory.parts, &Part::hasImages);
-  // A lone picture beside a damaged data file is not the data set.
-  bool expectsArrays = hasArrays || std::ranges::any_of(inventory.parts, [](const Part &part) {
-                         return part.name.has("ubyte");
-                       });
-  if (!hasImageArrays && inventory.images.size() > expectsArrays) {
-    Collection images = collectImageFolders(std::move(inventory.images), request, purpose);
-    images.files = std::move(files);
-    return images;
-  }
-  Collection collection = describeSet(chooseSet(path, inventory.parts, request), request);
-  if (collection.splits.empty())
-    fail("{}: found no IDX, CSV, .npy, .npz, CIFAR, PNG or JPEG files here", path);
-  if (inventory.images.size() > 1)
-    collection.notes.push_back(formatted("left out {} image files, such as {}",
-                                         inventory.images.size(), inventory.images.front().path));
+  Collection collection = describeInventory(path, inventory, request, purpose);
+  for (auto &split : collection.splits)
+    split.second.request = request;
+  for (const Entry &entry : inventory.entries)
+    if (entry.content)
+      files.push_back(entry.source.path);
   collection.files = std::move(files);
-  collection.classNames = findClassNames(inventory.texts);
+  collection.classNames = findClassNames(inventory.classLists, request.classes);
   return collection;
 }
 

@@ -1,10 +1,9 @@
 // Finds the data set among the files that a path leads to.
 #pragma once
 
-#include "runtime/data/Readers.h"
+#include "runtime/data/Pixels.h"
 
 #include <map>
-#include <optional>
 
 namespace fusec::data {
 
@@ -12,13 +11,17 @@ namespace fusec::data {
 struct SplitFiles {
   std::string imagesPath; ///< A file or a folder.
   std::string labelsPath; ///< The same or another; empty without labels.
-  std::function<Samples()> read;
+  std::function<StoredSamples(const DataRequest &)> readStored;
+  DataRequest request;
+
+  [[nodiscard]] Samples read() const { return scaledAlone(readStored(request), request); }
 };
 
 struct Collection {
   std::map<Split, SplitFiles> splits;
   std::vector<std::string> classNames; ///< From a list that comes with the set.
   std::vector<std::string> notes, files;
+  bool isNumberedFromOne = false; ///< Known to be, whichever labels occur.
 };
 
 enum class Purpose { Training, Prediction };
@@ -27,7 +30,7 @@ enum class Purpose { Training, Prediction };
 /// as its labels or its test split are included.
 Collection collect(const std::string &path, const DataRequest &request, Purpose purpose);
 
-/// PNG and JPEG files, in a folder per class, in a folder per split or not.
+/// Image files, in a folder per class, in a folder per split or not.
 Collection collectImageFolders(std::vector<Source> files, const DataRequest &request,
                                Purpose purpose);
 

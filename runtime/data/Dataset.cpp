@@ -7,10 +7,8 @@
 
 #include <algorithm>
 #include <filesystem>
-
 #include <random>
 #include <set>
-#include <span>
 #include <utility>
 
 namespace fusec {
@@ -29,21 +27,30 @@ const SplitFiles *firstOf(const Collection &collection, std::initializer_list<Sp
   return nullptr;
 }
 
-Samples readSplit(const SplitFiles &files) {
-  try {
-    return files.read();
-  } catch (const std::bad_alloc &) {
-    fail("{}: there is not enough free memory to hold these images", files.imagesPath);
+/// -1 for a name that is not one.
+int64_t numberOf(llvm::StringRef name) {
+  int32_t number = 0;
+  return name.getAsInteger(10, number) || number < 0 ? -1 : number;
+}
+
+StoredSamples readSplit(const Collection &collection, const SplitFiles &files,
+                        const DataRequest &request) try {
+  StoredSamples samples = files.readStored(request);
+  // Folders that are numbered, where a list has the names.
+  if (!collection.classNames.empty() && !samples.classNames.empty() &&
+      !llvm::is_contained(llvm::map_range(samples.classNames, numberOf), -1)) {
+    for (int32_t &label : samples.labels)
+      label = static_cast<int32_t>(numberOf(samples.classNames[label]));
+    samples.classNames.clear();
   }
+  return samples;
+} catch (const std::bad_alloc &) {
+  fail("{}: there is not enough free memory to hold these images", files.imagesPath);
 }
 
 /// Names that are all numbers stand for themselves. Others are numbered in sorted order, as in
 /// PyTorch.
 std::vector<std::string> numberClasses(std::vector<std::string> names, int64_t classes) {
-  auto numberOf = [](llvm::StringRef name) {
-    uint32_t number = 0;
-    return name.getAsInteger(10, number) ? -1 : int64_t{number};
-  };
   std::ranges::sort(names);
   std::set<int64_t> numbers;
   for (const std::string &name : names)
@@ -84,12 +91,6 @@ void relabel(Samples &samples, const std::vector<std::string> &classNames,
     label = numbers[label];
 }
 
-bool isNumberedFromOne(const std::vector<int32_t> &labels, int64_t classes) {
-  std::set<int32_t> distinct(labels.begin(), labels.end());
-  return std::ssize(distinct) == classes && classes > 0 && *distinct.begin() == 1 &&
-         *distinct.rbegin() == classes;
-}
-
 void checkLabels(Samples &samples, int32_t firstLabel, int64_t classes, const std::string &path) {
   for (int64_t i = 0; i < std::ssize(samples.labels); ++i) {
     int32_t label = samples.labels[i];
@@ -100,22 +101,21 @@ void checkLabels(Samples &samples, int32_t firstLabel, int64_t classes, const st
   }
 }
 
-int32_t findFirstLabel(const Samples &samples, int64_t classes, const std::string &path,
-                       std::vector<std::string> &notes) {
-  if (!isNumberedFromOne(samples.labels, classes))
-    return 0;
-  notes.push_back(
-      formatted("{}: the labels run from 1 to {}; here label 1 is class 0", path, classes));
-  return 1;
+int32_t findFirstLabel(const Collection &collection, const Samples &samples, int64_t classes) {
+  std::set<int32_t> distinct(samples.labels.begin(), samples.labels.end());
+  return !distinct.empty() && *distinct.begin() >= 1 &&
+         (collection.isNumberedFromOne ||
+          (std::ssize(distinct) == classes && *distinct.rbegin() == classes));
 }
 
 /// Gives each of the model's classes a name, or none if their numbers say it all.
-std::vector<std::string> completeNames(std::vector<std::string> names, int64_t classes) {
+std::vector<std::string> completeNames(std::vector<std::string> names, int64_t classes,
+                                       int32_t firstLabel = 0) {
   names.resize(classes);
   bool saysMore = false;
   for (int64_t i = 0; i < classes; ++i) {
-    saysMore |= !names[i].empty() && names[i] != std::to_string(i);
-    names[i] = names[i].empty() ? std::to_string(i) : names[i];
+    names[i] = names[i].empty() ? std::to_string(i + firstLabel) : names[i];
+    saysMore |= names[i] != std::to_string(i);
   }
   return saysMore ? names : std::vector<std::string>();
 }
@@ -123,14 +123,12 @@ std::vector<std::string> completeNames(std::vector<std::string> names, int64_t c
 /// The model's classes in order, or nothing if `names` cannot be placed among them for certain.
 std::vector<std::string> matchClasses(const std::vector<std::string> &names,
                                       const DataRequest &request) {
-  if (names.empty())
-    return {};
-  if (!request.classNames.empty()) {
-    auto isKnown = [&](const std::string &name) {
-      return llvm::is_contained(request.classNames, name);
-    };
-    return llvm::all_of(names, isKnown) ? request.classNames : std::vector<std::string>();
-  }
+  auto isKnown = [&](const std::string &name) {
+    return llvm::is_contained(request.classNames, name);
+  };
+  if (names.empty() || !request.classNames.empty())
+    return !names.empty() && llvm::all_of(names, isKnown) ? request.classNames
+                                                          : std::vector<std::string>();
   std::vector<std::string> numbered = numberClasses(names, request.classes);
   bool areNumbers =
       std::ssize(numbered) <= request.classes && completeNames(numbered, request.classes).empty();
@@ -138,41 +136,56 @@ std::vector<std::string> matchClasses(const std::vector<std::string> &names,
                                                                : std::vector<std::string>();
 }
 
-/// Moves the chosen samples' elements out, and closes the gaps.
-template <typename T>
-std::vector<T> extract(std::vector<T> &values, const std::vector<bool> &isChosen) {
-  std::vector<T> chosen;
-  size_t size = values.size() / isChosen.size(), kept = 0;
-  for (size_t at = 0; at < values.size(); at += size) {
-    auto sample = std::span(values).subspan(at, size);
-    if (isChosen[at / size]) {
-      chosen.insert(chosen.end(), sample.begin(), sample.end());
-      continue;
-    }
-    if (kept != at)
-      std::ranges::copy(sample, &values[kept]);
-    kept += size;
-  }
-  values.resize(kept);
+/// Moves the samples that `from.splits` puts in a split out, and closes the gaps.
+StoredSamples extract(StoredSamples &from, Split split) {
+  StoredSamples chosen{{from.shape, llvm::count(from.splits, split)}};
+  auto move = [&, splits = from.splits](auto &values, auto &to) {
+    size_t size = values.size() / splits.size(), kept = 0;
+    for (size_t at = 0; at < values.size(); ++at)
+      if (splits[at / size] == split)
+        to.push_back(values[at]);
+      else
+        values[kept++] = values[at];
+    values.resize(kept);
+  };
+  move(from.pixels, chosen.pixels);
+  move(from.reals, chosen.reals);
+  move(from.labels, chosen.labels);
+  move(from.names, chosen.names);
+  move(from.splits, chosen.splits);
+  from.count -= chosen.count;
   return chosen;
 }
 
-Samples holdOut(Samples &train, uint64_t seed, const std::string &path) {
+StoredSamples holdOut(StoredSamples &train, uint64_t seed, const std::string &path) {
   if (train.count < 2)
     fail("{}: one sample is too few to train on and to test with", path);
-  Samples test{train.shape, std::max<int64_t>(1, train.count / samplesPerHeldOut)};
+  int64_t wanted = std::max<int64_t>(1, train.count / samplesPerHeldOut);
+  train.notes.push_back(
+      formatted("there is no test split, so {} of the {} samples are held out for "
+                "testing (a hold-out chosen by seed {})",
+                wanted, train.count, seed));
   // The standard fixes this generator's output, but not that of its distributions.
   std::mt19937_64 random(seed);
-  std::vector<bool> isChosen(train.count);
-  for (int64_t i = 0, wanted = test.count; i < train.count; ++i) {
-    isChosen[i] = static_cast<int64_t>(random() % (train.count - i)) < wanted;
-    wanted -= isChosen[i];
-  }
-  test.pixels = extract(train.pixels, isChosen);
-  test.reals = extract(train.reals, isChosen);
-  test.labels = extract(train.labels, isChosen);
-  test.names = extract(train.names, isChosen);
-  train.count -= test.count;
+  train.splits.assign(train.count, Split::Train);
+  for (int64_t i = 0; i < train.count; ++i)
+    if (static_cast<int64_t>(random() % (train.count - i)) < wanted)
+      train.splits[i] = Split::Test, --wanted;
+  return extract(train, Split::Test);
+}
+
+/// Takes out the rows that a table marks as not for training, and returns the best to test with.
+StoredSamples takeMarkedRows(StoredSamples &train) {
+  StoredSamples test;
+  for (Split split : {Split::Unused, Split::Validation, Split::Test})
+    if (llvm::is_contained(train.splits, Split::Train) && llvm::is_contained(train.splits, split)) {
+      StoredSamples marked = extract(train, split);
+      train.notes.push_back(formatted("{} marks {} rows as {}", train.path, marked.count,
+                                      split == Split::Test         ? "the test split"
+                                      : split == Split::Validation ? "the validation split"
+                                                                   : "another split"));
+      test = split == Split::Unused ? test : marked;
+    }
   return test;
 }
 
@@ -181,11 +194,11 @@ const SplitFiles &chooseTrainingSplit(const Collection &collection, const std::s
   const SplitFiles &any = collection.splits.begin()->second;
   // A file that the user names is what they want to train on, whatever it is called.
   if (std::error_code error; !train && std::filesystem::is_directory(path, error))
-    fail("{} has no training split, only {}", path, any.imagesPath);
+    fail("{} has no training split, only {}; --train-split can name one", path, any.imagesPath);
   train = train ? train : &any;
   if (train->labelsPath.empty())
-    fail("{}: these images have no labels; training needs a file of labels beside them, a 'label' "
-         "column, or a folder per class",
+    fail("{}: these images have no labels; training needs a file of labels beside them, a column "
+         "named 'label' or by --label-column, or a folder or file per class",
          train->imagesPath);
   return *train;
 }
@@ -210,69 +223,93 @@ const SplitFiles *chooseTestSplit(const Collection &collection, const SplitFiles
 Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
   std::string path = locateDataset(pathOrName);
   Collection collection = collect(path, request, Purpose::Training);
-  Dataset data{.notes = collection.notes, .files = collection.files};
-  const SplitFiles &train = chooseTrainingSplit(collection, path);
-  const SplitFiles *test = chooseTestSplit(collection, train, data.notes);
+  Dataset data{.notes = collection.notes, .files = collection.files, .options = request.options};
+  const SplitFiles &trainFiles = chooseTrainingSplit(collection, path);
+  const SplitFiles *testFiles = chooseTestSplit(collection, trainFiles, data.notes);
+  const std::string &labelsPath = trainFiles.labelsPath;
 
-  data.train = readSplit(train);
-  llvm::append_range(data.notes, std::exchange(data.train.notes, {}));
-  std::vector<std::string> names = numberClasses(data.train.classNames, request.classes);
+  StoredSamples train = readSplit(collection, trainFiles, request);
+  for (auto [name, split] :
+       {std::pair{data.options.trainSplit, Split::Train}, {data.options.testSplit, Split::Test}})
+    if (!isOneOf(name, {"", "."}) && !firstOf(collection, {split}, true) &&
+        !llvm::is_contained(train.splits, split))
+      fail("{} has no labelled split named '{}'", path, name);
+  std::vector<std::string> names = numberClasses(train.classNames, request.classes);
   if (std::ssize(names) > request.classes)
     fail("{} has {} classes ({}), but the model has {}; correct them, or change the features of "
          "its last layer",
-         train.labelsPath, names.size(), listNames(names), request.classes);
-  relabel(data.train, names, train.labelsPath);
-  int32_t firstLabel = findFirstLabel(data.train, request.classes, train.labelsPath, data.notes);
-  checkLabels(data.train, firstLabel, request.classes, train.labelsPath);
-  if (auto used = std::set(data.train.labels.begin(), data.train.labels.end()).size();
+         labelsPath, names.size(), listNames(names), request.classes);
+  relabel(train, names, labelsPath);
+  int32_t firstLabel = findFirstLabel(collection, train, request.classes);
+  if (firstLabel == 1)
+    train.notes.push_back(
+        formatted("{}: the labels run from 1 to {}; label 1 is the model's first class", labelsPath,
+                  request.classes));
+  checkLabels(train, firstLabel, request.classes, labelsPath);
+  if (auto used = std::set(train.labels.begin(), train.labels.end()).size();
       std::cmp_less(used, request.classes))
-    data.notes.push_back(formatted("{} has samples of only {} of the model's {} classes",
-                                   train.labelsPath, used, request.classes));
+    train.notes.push_back(formatted("{} has samples of only {} of the model's {} classes",
+                                    labelsPath, used, request.classes));
 
-  if (test) {
-    data.test = readSplit(*test);
-    llvm::append_range(data.notes, std::exchange(data.test.notes, {}));
-    relabel(data.test, names, test->labelsPath);
-    checkLabels(data.test, firstLabel, request.classes, test->labelsPath);
-  } else {
-    data.test = holdOut(data.train, request.seed, train.imagesPath);
-    data.notes.push_back(formatted("there is no test split, so {} of the {} samples are held out "
-                                   "for testing (a hold-out chosen by seed {})",
-                                   data.test.count, data.train.count + data.test.count,
-                                   request.seed));
+  StoredSamples test = takeMarkedRows(train);
+  DataRequest asTrained = request;
+  if (data.options.labelColumn.empty())
+    data.options.labelColumn = asTrained.trainedOptions.labelColumn = train.labelColumn;
+  if (testFiles) {
+    test = readSplit(collection, *testFiles, asTrained);
+    relabel(test, names, testFiles->labelsPath);
+    checkLabels(test, firstLabel, request.classes, testFiles->labelsPath);
   }
-  data.classNames = completeNames(names.empty() ? collection.classNames : names, request.classes);
-  data.description =
-      formatted("{} training and {} test images of {} from {}{}", data.train.count, data.test.count,
-                formatImageShape(request.shape), train.imagesPath,
-                test && test->imagesPath != train.imagesPath ? " and " + test->imagesPath : "");
+  data.options.scale = settleScale({&train, &test}, request);
+  if (test.count == 0)
+    test = holdOut(train, request.seed, trainFiles.imagesPath);
+  for (StoredSamples *split : {&train, &test})
+    llvm::append_range(data.notes, std::exchange(split->notes, {}));
+  data.classNames =
+      completeNames(names.empty() ? collection.classNames : names, request.classes, firstLabel);
+  data.description = formatted("{} training and {} test images of {} from {}{}", train.count,
+                               test.count, formatImageShape(request.shape), trainFiles.imagesPath,
+                               testFiles && testFiles->imagesPath != trainFiles.imagesPath
+                                   ? " and " + testFiles->imagesPath
+                                   : "");
+  data.train = std::move(train);
+  data.test = std::move(test);
   return data;
 }
 
 Samples loadSamples(const std::string &pathOrName, const DataRequest &request) {
   Collection collection = collect(locateDataset(pathOrName), request, Purpose::Prediction);
-  const SplitFiles *files =
-      firstOf(collection, {Split::Test, Split::Validation, Split::None, Split::Train});
-  Samples samples = readSplit(*files);
+  const SplitFiles *files = firstOf(
+      collection, {Split::Test, Split::Validation, Split::None, Split::Train, Split::Unused});
+  Samples samples = scaledAlone(readSplit(collection, *files, request), request);
   samples.files = collection.files;
   llvm::append_range(samples.notes, collection.notes);
   if (collection.splits.size() > 1)
     samples.notes.push_back("classifying " + files->imagesPath);
 
+  // The model's classes may be named by numbers, such as 1 to 10.
+  auto isClassName = [&](int32_t label) {
+    return llvm::is_contained(request.classNames, std::to_string(label));
+  };
+  if (samples.classNames.empty() && llvm::all_of(samples.labels, isClassName)) {
+    std::vector<std::string> numbers;
+    for (int32_t label : std::exchange(samples.labels, {}))
+      numbers.push_back(std::to_string(label));
+    setNamedLabels(samples, numbers);
+  }
   std::vector<std::string> names = matchClasses(samples.classNames, request);
   if (names.empty() && !samples.classNames.empty()) {
     samples.notes.push_back(
         formatted("the classes in {} ({}) are not the model's, so they are not used as labels",
-                  files->labelsPath, listNames(samples.classNames)));
+                  files->imagesPath, listNames(std::exchange(samples.classNames, {}))));
     samples.labels.clear();
-    samples.classNames.clear();
     return samples;
   }
   relabel(samples, names, files->labelsPath);
-  checkLabels(samples, findFirstLabel(samples, request.classes, files->labelsPath, samples.notes),
-              request.classes, files->labelsPath);
+  int32_t firstLabel = names.empty() ? findFirstLabel(collection, samples, request.classes) : 0;
+  checkLabels(samples, firstLabel, request.classes, files->labelsPath);
   samples.classNames =
-      completeNames(names.empty() ? collection.classNames : names, request.classes);
+      completeNames(names.empty() ? collection.classNames : names, request.classes, firstLabel);
   return samples;
 }
 

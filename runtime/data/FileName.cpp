@@ -6,6 +6,7 @@
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <set>
 
@@ -13,10 +14,6 @@ namespace fusec::data {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool isOneOf(llvm::StringRef word, std::initializer_list<const char *> choices) {
-  return llvm::is_contained(choices, word);
-}
 
 std::vector<std::string> splitWords(const std::string &text) {
   std::vector<std::string> words(1);
@@ -40,7 +37,9 @@ Split splitOf(llvm::StringRef word) {
     return Split::Train;
   if (isOneOf(word, {"test", "testing", "t10k"}))
     return Split::Test;
-  return isOneOf(word, {"val", "valid", "validation"}) ? Split::Validation : Split::None;
+  return isOneOf(word, {"val", "valid", "validation", "eval", "evaluation", "dev"})
+             ? Split::Validation
+             : Split::None;
 }
 
 Role roleOf(llvm::StringRef word) {
@@ -52,8 +51,9 @@ Role roleOf(llvm::StringRef word) {
 
 bool isFiller(llvm::StringRef word) {
   return llvm::all_of(word, llvm::isDigit) ||
-         isOneOf(word, {"data", "set", "raw", "arr", "batch", "ubyte", "idx", "idx1", "idx2",
-                        "idx3", "idx4", "gz", "csv", "tsv", "txt", "npy", "npz", "bin", "zip"});
+         isOneOf(word, {"data", "set",  "raw",  "arr", "batch", "ubyte",   "idx", "idx1",
+                        "idx2", "idx3", "idx4", "gz",  "csv",   "tsv",     "txt", "npy",
+                        "npz",  "bin",  "zip",  "h5",  "hdf5",  "parquet", "of"});
 }
 
 /// Cuts "xtrain" and "testset" in two.
@@ -73,8 +73,9 @@ std::vector<std::string> separate(const std::string &word) {
 /// "Fashion-MNIST", "FashionMNIST" and "fashion_mnist.npz" all give "fashionmnist".
 std::string plainName(const std::string &name) {
   std::vector<std::string> words = splitWords(name);
-  while (words.size() > 1 && isOneOf(words.back(), {"gz", "tgz", "tar", "zip", "npz", "csv", "bin",
-                                                    "binary", "batches"}))
+  while (words.size() > 1 &&
+         isOneOf(words.back(), {"gz", "tgz", "tar", "zip", "npz", "csv", "bin", "binary", "batches",
+                                "py", "python", "h5", "parquet"}))
     words.pop_back();
   return llvm::join(words, "");
 }
@@ -122,7 +123,7 @@ std::vector<std::string> searchedFolders() {
 
 } // namespace
 
-FileName::FileName(const std::string &relativePath) {
+FileName::FileName(const std::string &relativePath, const DataOptions &options) {
   std::vector<std::string> others;
   for (const std::string &joined : splitWords(relativePath))
     llvm::append_range(words, separate(joined));
@@ -141,6 +142,16 @@ FileName::FileName(const std::string &relativePath) {
   extension = llvm::StringRef(fs::path(unpacked.str()).extension()).ltrim('.').str();
   if (isCifarBatch())
     split = fs::path(lower).filename().string().starts_with("data_batch") ? Split::Train : split;
+  auto isNamed = [&](const std::string &stated) {
+    std::vector<std::string> wanted = splitWords(stated);
+    return !wanted.empty() &&
+           std::search(words.begin(), words.end(), wanted.begin(), wanted.end()) != words.end();
+  };
+  if (isNamed(options.testSplit) || isNamed(options.trainSplit))
+    split = isNamed(options.testSplit) ? Split::Test : Split::Train;
+  else if (split != Split::None &&
+           !(split == Split::Train ? options.trainSplit : options.testSplit).empty())
+    split = Split::Unused;
 }
 
 bool FileName::has(const std::string &word) const { return llvm::is_contained(words, word); }
@@ -154,8 +165,13 @@ bool FileName::suggestsImage() const {
 
 bool FileName::suggestsData() const {
   return isOneOf(extension, {"csv", "tsv", "npy", "npz", "idx", "idx1", "idx3", "zip", "tar", "tgz",
-                             "pkl", "h5", "parquet", "mat", "bz2", "xz", "7z"}) ||
-         has("batch") || (has("ubyte") && !isOneOf(extension, {"md5", "sha256"}));
+                             "pkl", "h5", "parquet", "mat", "bz2", "xz", "7z", "zst", "hdf5"}) ||
+         (extension == "bin" && split != Split::None) || has("batch") ||
+         (has("ubyte") && !isOneOf(extension, {"md5", "sha256"}));
+}
+
+bool isOneOf(std::string_view word, std::initializer_list<std::string_view> choices) {
+  return llvm::is_contained(choices, word);
 }
 
 bool naturallyBefore(const std::string &a, const std::string &b) {

@@ -1,17 +1,17 @@
 // What the name of a data file says about its part in a set.
 #pragma once
 
-#include <string>
-#include <vector>
+#include "runtime/data/Dataset.h"
 
 namespace fusec::data {
 
-enum class Split { None, Train, Validation, Test };
+/// Unused: named as a split for which the user has chosen another.
+enum class Split { None, Train, Validation, Test, Unused };
 enum class Role { None, Images, Labels };
 
 struct FileName {
   /// Words nearer the end of the path count more.
-  explicit FileName(const std::string &relativePath);
+  explicit FileName(const std::string &relativePath, const DataOptions &options = {});
 
   Split split = Split::None;
   Role role = Role::None;
@@ -25,6 +25,8 @@ struct FileName {
   /// Whether the name promises a table, an array or an archive.
   [[nodiscard]] bool suggestsData() const;
 };
+
+bool isOneOf(std::string_view word, std::initializer_list<std::string_view> choices);
 
 /// Orders runs of digits by value: "2.png" comes before "10.png".
 bool naturallyBefore(const std::string &a, const std::string &b);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <functional>
 #include <set>
 
 namespace fusec::data {
@@ -17,15 +18,22 @@ struct Image {
 
 using Images = std::vector<Image>;
 
-std::set<std::string> outerFolders(const Images &images) {
-  std::set<std::string> names;
+using Names = std::set<std::string>;
+
+Names foldersAt(const Images &images, size_t level = 0) {
+  Names names;
   for (const Image &image : images)
-    if (!image.folders.empty())
-      names.insert(image.folders.front());
+    if (level < image.folders.size())
+      names.insert(image.folders[level]);
   return names;
 }
 
-Split splitOfFolder(const std::string &name) { return FileName(name).split; }
+Images within(Images images, const std::string &folder) {
+  std::erase_if(images, [&](const Image &image) {
+    return image.folders.empty() || image.folders[0] != folder;
+  });
+  return images;
+}
 
 bool isLoose(const Image &image) { return image.folders.empty(); }
 
@@ -38,11 +46,11 @@ void leaveOutLoose(Images &images, std::vector<std::string> &notes) {
 }
 
 /// Passes folders that only wrap others, as in "archive/seg_train/seg_train/forest".
-void unwrap(Images &images, Split &split, std::vector<std::string> &notes) {
-  for (auto names = outerFolders(images); names.size() == 1; names = outerFolders(images)) {
-    Split named = splitOfFolder(*names.begin());
-    if (named == Split::None &&
-        std::ranges::none_of(images, [](const Image &image) { return image.folders.size() > 1; }))
+void unwrap(Images &images, Split &split, const DataOptions &options,
+            std::vector<std::string> &notes) {
+  for (Names names = foldersAt(images); names.size() == 1; names = foldersAt(images)) {
+    Split named = FileName(*names.begin(), options).split;
+    if (named == Split::None && foldersAt(images, 1).empty())
       return;
     split = named == Split::None ? split : named;
     leaveOutLoose(images, notes);
@@ -51,13 +59,17 @@ void unwrap(Images &images, Split &split, std::vector<std::string> &notes) {
   }
 }
 
-/// "train" may also be a class among many, as in CIFAR-100.
-bool areSplits(const std::set<std::string> &folders) {
+/// "train" may also be a class among many, as in CIFAR-100. Then it has no classes inside.
+bool areSplits(const Images &images, size_t level, const DataRequest &request) {
+  Names folders = foldersAt(images, level), inner;
   std::multiset<Split> splits;
   for (const std::string &name : folders)
-    splits.insert(splitOfFolder(name));
+    if (*splits.insert(FileName(name, request.options).split) == Split::Train && level == 0)
+      inner = foldersAt(within(images, name), 1);
   return splits.contains(Split::Train) &&
-         splits.size() - splits.count(Split::None) > splits.count(Split::Train);
+         (splits.size() - splits.count(Split::None) > splits.count(Split::Train) ||
+          (inner.size() > 1 &&
+           (std::ssize(inner) == request.classes || std::ssize(folders) != request.classes)));
 }
 
 /// The path up to the folders that are left.
@@ -68,36 +80,34 @@ std::string baseOf(const Image &image) {
   return base.empty() ? "." : base;
 }
 
-Samples readSplit(const Images &images, ImageShape shape, Misfit misfit, bool isLabelled) {
+StoredSamples readImageSplit(const Images &images, Misfit misfit, bool isLabelled,
+                             const DataRequest &request) {
   std::vector<const Source *> files;
-  for (const Image &image : images)
+  std::vector<std::string> classes;
+  for (const Image &image : images) {
     files.push_back(&image.source);
-  Samples samples = readImages(files, shape, misfit);
-  if (!isLabelled)
-    return samples;
-  std::set<std::string> classes = outerFolders(images);
-  samples.classNames.assign(classes.begin(), classes.end());
-  for (const Image &image : images)
-    samples.labels.push_back(
-        static_cast<int32_t>(std::ranges::lower_bound(samples.classNames, image.folders.front()) -
-                             samples.classNames.begin()));
+    if (isLabelled)
+      classes.push_back(image.folders.front());
+  }
+  StoredSamples samples{readImages(files, request.shape, misfit, request), {}, false, true};
+  setNamedLabels(samples, classes);
   return samples;
 }
 
-SplitFiles describeSplit(Images images, ImageShape shape, Purpose purpose,
-                         std::vector<std::string> &notes) {
+SplitFiles describeImageSplit(Images images, const DataRequest &request, Purpose purpose,
+                              std::vector<std::string> &notes) {
   // Whatever is given for prediction is classified, with labels only if each image has one.
-  bool isLabelled = purpose == Purpose::Training ? !outerFolders(images).empty()
+  bool isLabelled = purpose == Purpose::Training ? !foldersAt(images).empty()
                                                  : std::ranges::none_of(images, isLoose);
   if (isLabelled)
     leaveOutLoose(images, notes);
   // Files are usually numbered across the classes, and this restores their original order.
   std::ranges::stable_sort(images, naturallyBefore, &Image::fileName);
   std::string base = baseOf(images.front());
-  Misfit misfit = purpose == Purpose::Training ? Misfit::Refuse : Misfit::Adapt;
-  return {base, isLabelled ? base : "", [images = std::move(images), shape, misfit, isLabelled] {
-            return readSplit(images, shape, misfit, isLabelled);
-          }};
+  Misfit misfit =
+      purpose == Purpose::Training && !request.options.resize ? Misfit::Refuse : Misfit::Adapt;
+  return {base, isLabelled ? base : "",
+          std::bind_front(readImageSplit, std::move(images), misfit, isLabelled), request};
 }
 
 } // namespace
@@ -112,31 +122,46 @@ Collection collectImageFolders(std::vector<Source> files, const DataRequest &req
   }
   Collection collection;
   Split split = Split::None;
-  unwrap(images, split, collection.notes);
-  std::set<std::string> folders = outerFolders(images);
-  if (!areSplits(folders)) {
+  unwrap(images, split, request.options, collection.notes);
+  Names folders = foldersAt(images), inner = foldersAt(images, 1);
+  bool mayHoldSplits = request.options.trainSplit != ".";
+  if (mayHoldSplits && !areSplits(images, 0, request) && areSplits(images, 1, request))
+    for (Image &image : images)
+      if (image.folders.size() > 1) // As in cat/train/1.png.
+        std::swap(image.folders[0], image.folders[1]);
+  if (!mayHoldSplits || !areSplits(images, 0, request)) {
+    if (mayHoldSplits && purpose == Purpose::Training && split == Split::None &&
+        folders.size() > 1 && std::ssize(inner) == request.classes &&
+        foldersAt(within(images, *folders.begin()), 1) == inner)
+      fail("{}: '{}' and '{}' could be classes, or splits with the classes inside; name the splits "
+           "with "
+           "--train-split and --test-split, or give '--train-split .' if they are classes",
+           baseOf(images.front()), *folders.begin(), *folders.rbegin());
     collection.splits[split] =
-        describeSplit(std::move(images), request.shape, purpose, collection.notes);
+        describeImageSplit(std::move(images), request, purpose, collection.notes);
     return collection;
   }
-  for (const std::string &folder : folders) {
-    Images inside;
-    std::ranges::copy_if(images, std::back_inserter(inside), [&](const Image &image) {
-      return !image.folders.empty() && image.folders.front() == folder;
-    });
-    split = splitOfFolder(folder);
-    if (split == Split::None) {
-      collection.notes.push_back(formatted("left out {}/{}, which is not named as a split",
-                                           baseOf(inside.front()), folder));
+  std::map<Split, Names> classes;
+  for (const std::string &folder : foldersAt(images)) {
+    Images inside = within(images, folder);
+    split = FileName(folder, request.options).split;
+    if (split == Split::None || split == Split::Unused) {
+      collection.notes.push_back(
+          formatted("left out {}/{}, which is not named as a split; --test-split can name it",
+                    baseOf(inside.front()), folder));
       continue;
     }
-    unwrap(inside, split, collection.notes);
+    unwrap(inside, split, request.options, collection.notes);
     if (collection.splits.contains(split))
-      fail("{} and {} are named as the same split; move one of them away",
+      fail("{} and {} are named as the same split; choose one with --train-split or --test-split",
            collection.splits[split].imagesPath, baseOf(inside.front()));
+    classes[split] = foldersAt(inside);
     collection.splits[split] =
-        describeSplit(std::move(inside), request.shape, purpose, collection.notes);
+        describeImageSplit(std::move(inside), request, purpose, collection.notes);
   }
+  for (auto &[other, names] : classes) // As in test/images/1.png.
+    if (names.size() == 1 && !classes[Split::Train].contains(*names.begin()))
+      collection.splits[other].labelsPath.clear();
   return collection;
 }
 

@@ -1,152 +1,206 @@
 #include "runtime/data/Pixels.h"
 
 #include "ir/support/Error.h"
-#include "runtime/data/Readers.h"
 
 #include <algorithm>
 #include <cmath>
-#include <optional>
+#include <set>
 
 #include <unistd.h>
 
 namespace fusec::data {
 namespace {
 
-/// In 8-bit steps: how far k/255 moves when saved as float16 or with four decimals.
-constexpr double fractionTolerance = 0.07;
-/// Resampling overshoots 255 a little.
-constexpr double highestReal = 320;
 /// Standardized images stay below this; images on the 0..255 scale do not.
 constexpr double highestStandardized = 32;
 
-template <typename T>
-void reorderValues(std::vector<T> &values, const Samples &samples, Strides stored) {
-  if (values.empty())
-    return;
-  // Samples that lie one after another are reordered in place, one at a time.
-  ImageShape shape = samples.shape;
-  bool isInterleaved = stored.sample != shape.size();
-  std::vector<T> copy = isInterleaved ? values : std::vector<T>(shape.size());
-  T *to = values.data();
-  for (int64_t n = 0; n < samples.count; ++n) {
-    if (!isInterleaved)
-      std::copy_n(to, shape.size(), copy.begin());
-    const T *from = copy.data() + (isInterleaved ? n * stored.sample : 0);
-    for (int64_t c = 0; c < shape.channels; ++c)
-      for (int64_t h = 0; h < shape.height; ++h)
-        for (int64_t w = 0; w < shape.width; ++w)
-          *to++ = from[c * stored.channel + h * stored.row + w * stored.column];
+struct Range {
+  double lowest = INFINITY, highest = -INFINITY;
+  int64_t count = 0, negative = 0;
+  bool isWhole = true;
+
+  void add(double value, int64_t times = 1) {
+    lowest = std::min(lowest, value);
+    highest = std::max(highest, value);
+    count += times;
+    negative += value < 0 ? times : 0;
+    isWhole = isWhole && value == std::floor(value);
   }
+  void add(const Samples &samples) {
+    for (float value : samples.reals)
+      add(value);
+    // Plain 8-bit images need no closer look.
+    bool isPlain = std::ranges::any_of(samples.pixels, [](uint8_t pixel) { return pixel >= 128; });
+    for (uint8_t pixel : isPlain ? std::vector<uint8_t>{0, 255} : samples.pixels)
+      add(pixel, isPlain ? std::ssize(samples.pixels) / 2 : 1);
+  }
+};
+
+double chooseScale(const std::vector<StoredSamples *> &splits, const Range &range) {
+  // Resampling overshoots a little on both sides. One bad pixel does not make a signal.
+  bool isBright = range.highest > highestStandardized;
+  double limit = range.isWhole ? 255 : 320;
+  if (range.isWhole ? range.negative > (isBright ? range.count / 100 : 0)
+                    : range.lowest < -range.highest / 4)
+    return 1;
+  if (splits.front()->isUint16 && range.highest > 255)
+    return 65535;
+  for (const StoredSamples *split : splits)
+    for (size_t i = 0; i < split->reals.size(); ++i)
+      if (float value = split->reals[i]; value > limit || (range.isWhole && value < 0))
+        fail(
+            "{}: image {} has the pixel value {}; pixels must be in 0..255 or 0..1, unless --scale "
+            "states the value that stands for 1",
+            split->path, i / split->shape.size() + 1, value);
+  return isBright || (range.isWhole && range.highest > 1) ? 255 : 1;
+}
+
+/// The sum of the differences between neighbours in the first samples, if they lie that way.
+double roughness(const Samples &samples, int64_t count, Strides stored) {
+  auto [channels, height, width] = samples.shape;
+  auto value = [&](int64_t at) -> double {
+    return samples.reals.empty() ? samples.pixels[at] : samples.reals[at];
+  };
+  double sum = 0;
+  for (int64_t i = 0; i < count * samples.shape.size(); ++i) {
+    int64_t x = i % width, y = i / width % height, plane = i / width / height;
+    int64_t at = plane / channels * stored.sample + plane % channels * stored.channel +
+                 y * stored.row + x * stored.column;
+    sum += std::abs(value(at) - value(x > 0 ? at - stored.column : at)) +
+           std::abs(value(at) - value(y > 0 ? at - stored.row : at));
+  }
+  return sum;
 }
 
 } // namespace
 
-void PixelReader::read(Samples &samples, const std::string &path, bool isUint16,
-                       const std::function<void(PixelReader &)> &produce) {
-  checkFitsInMemory(path,
+PixelReader::PixelReader(Samples &samples, std::string path)
+    : samples(samples), path(std::move(path)) {
+  checkFitsInMemory(this->path,
                     static_cast<double>(samples.count) * static_cast<double>(samples.shape.size()));
   samples.pixels.reserve(samples.count * samples.shape.size());
-  std::optional<PixelReader> reader = PixelReader(samples, path);
-  produce(*reader);
-  if (isUint16 && reader->highest > 255) {
-    samples.notes.push_back(path + ": 16-bit pixels are scaled so that 65535 is 1");
-    samples.pixels.clear();
-    reader.emplace(PixelReader(samples, path)).divisor = 257;
-    produce(*reader);
-  }
-  if (reader->seen != samples.count * samples.shape.size())
-    fail("{}: the file changed while it was being read", path);
-  if (reader->scale == Scale::Other) {
-    reader->rereadAsReals(produce);
-  } else if (reader->scale == Scale::Bytes && reader->highest == 1) {
-    samples.notes.push_back(path + ": every pixel is 0 or 1, so 1 is taken as full intensity");
-    reader->stretchOnes();
-  }
+}
+
+void PixelReader::read(Samples &samples, const std::string &path, bool isUint16,
+                       const std::function<void(PixelReader &)> &produce) {
+  PixelReader reader(samples, path);
+  produce(reader);
+  samples = scaledAlone({std::move(samples), path, isUint16}, {});
 }
 
 void PixelReader::addBytes(std::string_view bytes) {
-  auto *begin = reinterpret_cast<const uint8_t *>(bytes.data());
-  samples.pixels.insert(samples.pixels.end(), begin, begin + bytes.size());
-  if (highest <= 1 && !bytes.empty())
-    highest = std::max<double>(highest, *std::max_element(begin, begin + bytes.size()));
-  seen += std::ssize(bytes);
+  const auto *begin = reinterpret_cast<const uint8_t *>(bytes.data());
+  if (samples.reals.empty())
+    samples.pixels.insert(samples.pixels.end(), begin, begin + bytes.size());
+  else
+    samples.reals.insert(samples.reals.end(), begin, begin + bytes.size());
 }
 
 void PixelReader::add(double value) {
-  if (divisor != 1)
-    value /= divisor;
-  if (scale == Scale::Reals) {
-    samples.reals.push_back(static_cast<float>(value));
+  if (samples.reals.empty() && value >= 0 && value <= 255 && value == static_cast<int>(value))
+    return samples.pixels.push_back(static_cast<uint8_t>(value));
+  if (samples.reals.empty()) {
+    checkFitsInMemory(path, static_cast<double>(samples.pixels.capacity()) * sizeof(float));
+    samples.reals.reserve(samples.pixels.capacity());
+    samples.reals.assign(samples.pixels.begin(), samples.pixels.end());
+    samples.pixels = std::vector<uint8_t>();
+  }
+  if (!(std::abs(value) <= std::numeric_limits<float>::max()))
+    fail("{}: image {} has a pixel that is {}", path,
+         samples.reals.size() / samples.shape.size() + 1, value);
+  samples.reals.push_back(static_cast<float>(value));
+}
+
+void rescale(Samples &samples, double scale) {
+  if (samples.reals.empty() && scale == 255)
+    return;
+  std::vector<float> values = std::exchange(samples.reals, {});
+  values.insert(values.end(), samples.pixels.begin(), samples.pixels.end());
+  samples.pixels = std::vector<uint8_t>();
+  // In 8-bit steps: how far k/255 moves when saved as float16 or with four decimals.
+  double tolerance = scale == 1 ? 0.07 : 0;
+  auto step = [&](double value) { return std::rint(value * 255 / scale); };
+  if (std::ranges::all_of(values, [&](double value) {
+        return value == 0 || (step(value) >= 1 && step(value) <= 255 &&
+                              std::abs(value * 255 / scale - step(value)) <= tolerance);
+      })) {
+    samples.pixels.resize(values.size());
+    std::ranges::transform(values, samples.pixels.begin(), step);
     return;
   }
-  if (!std::isfinite(value))
-    fail("{}: image {} has a pixel that is {}", path, seen / samples.shape.size() + 1, value);
-  if (value < lowest)
-    std::tie(lowest, lowestAt) = std::pair(value, seen);
-  if (value > highest)
-    std::tie(highest, highestAt) = std::pair(value, seen);
-  ++seen;
-  if (lowest < 0 || highest > 255)
-    scale = Scale::Other;
-  if (scale == Scale::Other)
-    allWhole = allWhole && value == std::floor(value);
-  else
-    addByte(value);
+  for (float &value : values)
+    value = static_cast<float>(value / scale);
+  samples.reals = std::move(values);
 }
 
-void PixelReader::addByte(double value) {
-  if (scale == Scale::Bytes) {
-    if (auto byte = static_cast<uint8_t>(value); byte == value) {
-      samples.pixels.push_back(byte);
-      return;
-    }
-    allWhole = false;
-    scale = Scale::Fractions;
-    stretchOnes();
+double settleScale(const std::vector<StoredSamples *> &splits, const DataRequest &request) {
+  if (splits.front()->isScaled)
+    return request.options.scale;
+  Range range;
+  for (const StoredSamples *split : splits)
+    range.add(*split);
+  double stated = request.options.scale, known = stated > 0 ? stated : request.trainedOptions.scale;
+  double scale = known > 0 ? known : chooseScale(splits, range);
+  bool isPlain = scale == 255 ? range.isWhole && range.lowest >= 0 && range.highest == 255
+                              : scale == 1 && range.lowest >= -0.25 && range.highest <= 1.25;
+  if (stated == 0 && !isPlain && range.count > 0)
+    splits.front()->notes.push_back(
+        formatted("{}: the values reach from {:.5g} to {:.5g}, and are {} before the model's mean "
+                  "and std apply; "
+                  "--scale states another divisor",
+                  splits.front()->path, range.lowest, range.highest,
+                  scale == 1 ? "left as they are" : formatted("divided by {}", scale)));
+  for (StoredSamples *split : splits) {
+    // As when only x_train was divided by 255 before it was saved.
+    bool isDivided = stated == 0 && scale >= 255 && !split->reals.empty() &&
+                     std::ranges::all_of(split->reals, [](float x) { return x >= 0 && x <= 1; });
+    if (isDivided)
+      split->notes.push_back(split->path + ": these values lie in 0..1, and are left as they are");
+    rescale(*split, isDivided ? 1 : scale);
   }
-  double nearest = std::rint(value * 255);
-  if (highest > 1 || std::abs(value * 255 - nearest) > fractionTolerance)
-    scale = Scale::Other;
-  else
-    samples.pixels.push_back(static_cast<uint8_t>(nearest));
+  return isPlain && stated == 0 ? 0 : scale;
 }
 
-void PixelReader::stretchOnes() {
-  for (uint8_t &pixel : samples.pixels)
-    pixel = pixel ? 255 : 0;
-}
-
-void PixelReader::rereadAsReals(const std::function<void(PixelReader &)> &produce) {
-  bool isOnByteScale = highest > highestStandardized || divisor != 1;
-  bool isTooHigh = highest > (allWhole ? 255 : highestReal);
-  bool isTooLow = lowest < 255 - highestReal || (allWhole && lowest < -1) ||
-                  (allWhole && isOnByteScale && lowest < 0);
-  if (isTooHigh || isTooLow)
-    fail("{}: image {} has the pixel value {}; pixels must be in 0..255 or 0..1", path,
-         (isTooHigh ? highestAt : lowestAt) / samples.shape.size() + 1,
-         isTooHigh ? highest : lowest);
-  if (lowest < 0 || highest > 1)
-    samples.notes.push_back(formatted("{}: the pixels range from {:.4g} to {:.4g}, and are {} "
-                                      "before the model's mean and std apply",
-                                      path, lowest, highest,
-                                      isOnByteScale ? "divided by 255" : "left as they are"));
-  checkFitsInMemory(path, static_cast<double>(seen) * sizeof(float));
-  samples.pixels = std::vector<uint8_t>();
-  samples.reals.reserve(seen);
-  divisor *= isOnByteScale ? 255 : 1;
-  scale = Scale::Reals;
-  produce(*this);
-  if (std::ssize(samples.reals) != seen)
-    fail("{}: the file changed while it was being read", path);
+Samples scaledAlone(StoredSamples samples, const DataRequest &request) {
+  settleScale({&samples}, request);
+  return std::move(static_cast<Samples &>(samples));
 }
 
 void reorder(Samples &samples, Strides stored) {
+  ImageShape shape = samples.shape;
+  auto reorderValues = [&](auto &values) {
+    auto copy = values;
+    auto to = values.begin();
+    for (int64_t n = 0; to != values.end(); ++n)
+      for (int64_t c = 0; c < shape.channels; ++c)
+        for (int64_t h = 0; h < shape.height; ++h)
+          for (int64_t w = 0; w < shape.width; ++w)
+            *to++ =
+                copy[n * stored.sample + c * stored.channel + h * stored.row + w * stored.column];
+  };
+  reorderValues(samples.pixels);
+  reorderValues(samples.reals);
+}
+
+void settleLayout(StoredSamples &samples, const DataRequest &request) {
   auto [channels, height, width] = samples.shape;
-  Strides wanted{samples.shape.size(), channels == 1 ? stored.channel : height * width, width, 1};
-  if (stored == wanted)
+  PixelLayout layout = request.options.layout != PixelLayout::Unstated
+                           ? request.options.layout
+                           : request.trainedOptions.layout;
+  if (layout == PixelLayout::ChannelsLast)
+    reorder(samples, channelsLast(samples.shape));
+  if (layout != PixelLayout::Unstated || channels == 1 || height * width == 1)
     return;
-  reorderValues(samples.pixels, samples, stored);
-  reorderValues(samples.reals, samples, stored);
+  int64_t count = std::min<int64_t>(samples.count, 200), size = samples.shape.size();
+  double chance = 4 / std::sqrt(static_cast<double>(count * size));
+  if (roughness(samples, count, channelsLast(samples.shape)) <
+      (0.9 - chance) * roughness(samples, count, {size, height * width, width, 1}))
+    fail("{}: the shape does not tell where the channels are, and they look interleaved (r, g, b, "
+         "r, ...); give --layout hwc if so, or --layout chw for one channel after another",
+         samples.path);
+  samples.notes.push_back(
+      samples.path +
+      ": the channels are taken to come one after another; --layout hwc reads them as interleaved");
 }
 
 std::string formatImageShape(ImageShape shape) {
@@ -163,8 +217,16 @@ void checkFitsInMemory(const std::string &path, double bytes) {
 
 int32_t wholeLabel(double value, const std::function<std::string()> &place) {
   if (!(value >= 0 && value <= INT32_MAX) || value != std::floor(value))
-    fail("{}: the label is {}, but labels are whole numbers from 0", place(), value);
+    fail("{}: the label is {}, but labels are names, or whole numbers from 0", place(), value);
   return static_cast<int32_t>(value);
+}
+
+void setNamedLabels(Samples &samples, const std::vector<std::string> &names) {
+  std::set<std::string> classes(names.begin(), names.end());
+  samples.classNames.assign(classes.begin(), classes.end());
+  for (const std::string &name : names)
+    samples.labels.push_back(static_cast<int32_t>(
+        std::ranges::lower_bound(samples.classNames, name) - samples.classNames.begin()));
 }
 
 } // namespace fusec::data

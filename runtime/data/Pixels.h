@@ -1,20 +1,16 @@
-// From numbers on any usual scale to the pixels of Samples.
+// From numbers on any scale and in any order to the pixels of Samples.
 #pragma once
 
-#include "runtime/data/Dataset.h"
-
-#include <functional>
-#include <limits>
-#include <string_view>
+#include "runtime/data/Readers.h"
 
 namespace fusec::data {
 
-/// Keeps 8-bit images as bytes whether they were saved as 0..255 or as 0..1, so that each form of
-/// a data set trains to the same weights, and anything else as floats.
+/// Gathers values as they are: as bytes for as long as they fit, and then as floats.
 class PixelReader {
 public:
-  /// Fills `samples`, whose count and shape are set. `produce` passes all values to add(), and is
-  /// called again if they turn out not to be 8-bit.
+  /// The count and shape of `samples` are set.
+  PixelReader(Samples &samples, std::string path);
+  /// Fills `samples` with what `produce` passes to add(), and scales them by themselves.
   static void read(Samples &samples, const std::string &path, bool isUint16,
                    const std::function<void(PixelReader &)> &produce);
 
@@ -22,21 +18,17 @@ public:
   void addBytes(std::string_view bytes);
 
 private:
-  enum class Scale { Bytes, Fractions, Other, Reals };
-
-  PixelReader(Samples &samples, const std::string &path) : samples(samples), path(path) {}
-  void addByte(double value);
-  void rereadAsReals(const std::function<void(PixelReader &)> &produce);
-  void stretchOnes();
-
   Samples &samples;
-  const std::string &path;
-  Scale scale = Scale::Bytes;
-  double divisor = 1;
-  int64_t seen = 0, lowestAt = 0, highestAt = 0;
-  double lowest = std::numeric_limits<double>::infinity(), highest = -lowest;
-  bool allWhole = true;
+  std::string path;
 };
+
+/// Divides by `scale`. 8-bit images become bytes on whatever scale they were saved, so that each
+/// form of a data set trains to the same weights.
+void rescale(Samples &samples, double scale);
+/// Rescales all splits alike, with a note in the first. Returns the scale that new data needs, or 0
+/// if these are plain images, whose usual forms are told apart without it.
+double settleScale(const std::vector<StoredSamples *> &splits, const DataRequest &request);
+Samples scaledAlone(StoredSamples samples, const DataRequest &request);
 
 /// Where the elements of the stored array lie.
 struct Strides {
@@ -44,7 +36,12 @@ struct Strides {
   bool operator==(const Strides &) const = default;
 };
 
+inline Strides channelsLast(ImageShape shape) {
+  return {shape.size(), 1, shape.width * shape.channels, shape.channels};
+}
 /// Brings stored pixels into [sample][c][h][w] order.
 void reorder(Samples &samples, Strides stored);
+/// The same for a file whose shape does not tell where the channels are.
+void settleLayout(StoredSamples &samples, const DataRequest &request);
 
 } // namespace fusec::data

@@ -28,29 +28,20 @@ std::string_view trimmed(std::string_view field) {
 } // namespace
 
 RowReader::RowReader(const Source &source) : path(source.path), stream(source.open()) {
-  buffer = stream->take(2);
-  isBigEndian = buffer == "\xfe\xff";
-  isUtf16 = isBigEndian || buffer == "\xff\xfe";
-  if (buffer == "\xef\xbb")
-    buffer += stream->take(1);
-  if (isUtf16 || buffer == "\xef\xbb\xbf")
+  buffer = stream->take(3);
+  if (llvm::hasUTF16ByteOrderMark({buffer.data(), buffer.size()})) {
+    std::string units = std::exchange(buffer, "") + stream->takeRest();
+    if (units.size() % 2 != 0 ||
+        !llvm::convertUTF16ToUTF8String(llvm::ArrayRef<char>(units.data(), units.size()), buffer))
+      fail("{}: the text is cut short or is not valid UTF-16", path);
+  } else if (buffer == "\xef\xbb\xbf") {
     buffer.clear();
+  }
 }
 
 bool RowReader::refill() {
   position = 0;
   buffer = stream->take(refillBytes);
-  if (isUtf16 && !buffer.empty()) {
-    constexpr int highSurrogate = 0xd8; // Its other half must be converted with it.
-    if (buffer.size() >= 2 &&
-        (buffer[buffer.size() - (isBigEndian ? 2 : 1)] & 0xfc) == highSurrogate)
-      buffer += stream->take(2);
-    std::string units = (isBigEndian ? "\xfe\xff" : "\xff\xfe") + buffer;
-    buffer.clear();
-    if (units.size() % 2 != 0 ||
-        !llvm::convertUTF16ToUTF8String(llvm::ArrayRef<char>(units.data(), units.size()), buffer))
-      fail("{}: the text is cut short or is not valid UTF-16", path);
-  }
   return !buffer.empty();
 }
 

@@ -31,7 +31,7 @@ private:
   std::vector<std::string_view> parts;
   size_t position = 0;
   int64_t line = 0, nextLine = 1;
-  bool isUtf16 = false, isBigEndian = false, followsReturn = false;
+  bool followsReturn = false;
 };
 
 /// A decimal number, with a point or a comma.

@@ -3,7 +3,6 @@
 #include "ir/support/Error.h"
 #include "runtime/data/FileName.h"
 #include "runtime/data/Readers.h"
-#include "runtime/files/Elements.h"
 #include "runtime/files/Files.h"
 
 #include <llvm/ADT/StringRef.h>
@@ -13,7 +12,6 @@
 #include <array>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <set>
 
 namespace fusec::data {
@@ -26,8 +24,11 @@ constexpr size_t headBytes = 512;
 
 class FileStream : public Stream {
 public:
-  explicit FileStream(const std::string &path)
-      : path(path), file(std::fopen(path.c_str(), "rbe"), std::fclose) {
+  /// With `bytes`, the path is only for messages.
+  explicit FileStream(const std::string &path, const std::shared_ptr<std::string> &bytes = {})
+      : path(path), bytes(bytes),
+        file(bytes ? fmemopen(bytes->data(), bytes->size(), "r") : std::fopen(path.c_str(), "rbe"),
+             std::fclose) {
     if (!file)
       fail("{}: {}", path, std::strerror(errno));
   }
@@ -41,24 +42,11 @@ public:
 
 private:
   std::string path;
+  std::shared_ptr<std::string> bytes;
   std::unique_ptr<FILE, int (*)(FILE *)> file;
 };
 
-class MemoryStream : public Stream {
-public:
-  explicit MemoryStream(std::shared_ptr<const std::string> bytes) : bytes(std::move(bytes)) {}
-
-  size_t read(char *into, size_t size) override {
-    size_t got = bytes->copy(into, size, position);
-    position += got;
-    return got;
-  }
-
-private:
-  std::shared_ptr<const std::string> bytes;
-  size_t position = 0;
-};
-
+/// libarchive would not compare the checksum.
 class GzipStream : public Stream {
 public:
   GzipStream(std::unique_ptr<Stream> packed, std::string path)
@@ -104,70 +92,55 @@ private:
   bool betweenMembers = false;
 };
 
-bool isGzip(std::string_view head) { return head.starts_with("\x1f\x8b\x08"); }
-
-/// The last four bytes of a gzip file state the unpacked size.
-uint64_t statedGzipSize(const std::string &path, uint64_t packedSize) {
-  std::array<char, 4> trailer = {};
-  std::ifstream(path, std::ios::binary).seekg(-4, std::ios::end).read(trailer.data(), 4);
-  auto size = static_cast<uint64_t>(ElementType{ElementType::Unsigned, 4}.decode(trailer.data()));
-  return size <= packedSize * maxDeflateRatio ? size : 0;
-}
-
-/// What people end up with in place of a data file; null if it is none of those.
-const char *describeImpostor(std::string_view head) {
-  static constexpr std::pair<std::string_view, const char *> known[] = {
-      {"version https://git-lfs", "this is a Git LFS pointer, not the data; run 'git lfs pull'"},
-      {"\x80\x02}", "this is a Python pickle; use CIFAR's binary version, or save it as .npz"},
-      {"\x80\x02(", "this is a Python pickle; save the arrays as .npz"},
-      {"\x80\x04\x95", "this is a Python pickle; save the arrays as .npz"},
-      {"\x89HDF", "HDF5 is not supported; save the arrays as .npz"},
-      {"MATLAB", "MATLAB files are not supported; save the arrays as .npz"},
-      {"PAR1", "Parquet is not supported; save the arrays as .npz"},
-      {"BZh", "it is compressed with bzip2; unpack it first"},
-      {"\3757zXZ", "it is compressed with xz; unpack it first"},
-      {"(\xb5/\xfd", "it is compressed with zstd; unpack it first"},
-      {"7z\xbc\xaf", "this is a 7-Zip archive; unpack it first"},
-      {"Rar!", "this is a RAR archive; unpack it first"}};
-  if (head.empty())
-    return "the file is empty";
-  for (auto [magic, description] : known)
-    if (head.starts_with(magic))
-      return description;
-  std::string start = llvm::StringRef(head).ltrim().lower();
-  if (start.starts_with("<!doctype") || start.starts_with("<html") || start.starts_with("<?xml"))
-    return "this is a web page, probably the error page of a failed download";
-  return nullptr;
-}
-
-bool isText(std::string_view head) {
-  return head.starts_with("\xff\xfe") || head.starts_with("\xfe\xff") ||
-         std::ranges::none_of(head, [](uint8_t c) { return c < '\t'; });
-}
-
 Format findFormat(const Source &source, std::string_view head) {
-  constexpr size_t tarMagicAt = 257;
-  if (const char *description = describeImpostor(head))
-    fail("{}: {}", source.path, description);
-  if (FileName(source.name).isCifarBatch()) // These have no header.
+  struct Signature {
+    std::string_view magic;
+    Format format;
+    size_t at = 0;
+  };
+  static constexpr Signature signatures[] = {
+      {"\x93NUMPY", Format::Npy},      {"\x89PNG", Format::Png},
+      {"\xff\xd8\xff", Format::Jpeg},  {"PK\3\4", Format::Zip},
+      {"PK\5\6", Format::Zip},         {"ustar", Format::Tar, 257},
+      {"1AY&SY", Format::Tar, 4},      {"\3757zXZ", Format::Tar},
+      {"(\xb5/\xfd", Format::Tar},     {"7z\xbc\xaf", Format::Tar},
+      {"PAR1", Format::Foreign},       {"\x89HDF", Format::Foreign},
+      {"\x80\2}", Format::Foreign},    {"\x80\3}", Format::Foreign},
+      {"\x80\4\x95", Format::Foreign}, {"\x80\5\x95", Format::Foreign},
+      {"GIF8", Format::OtherImage},    {"WEBPVP8", Format::OtherImage, 8},
+      {"II*", Format::OtherImage},     {{"MM\0*", 4}, Format::OtherImage}};
+  // What people end up with in place of a data file.
+  static constexpr std::pair<const char *, const char *> impostors[] = {
+      {"version https://git-lfs", "this is a Git LFS pointer, not the data; run 'git lfs pull'"},
+      {"\x80\2(", "this is a Python pickle, but not one of CIFAR's; save the arrays as .npz"},
+      {"matlab", "MATLAB files are not supported; save the arrays as .npz"},
+      {"rar!", "this is a RAR archive; unpack it first"}};
+  std::string start = llvm::StringRef(head).ltrim().lower();
+  if (head.empty())
+    fail("{}: the file is empty", source.path);
+  for (auto [magic, description] : impostors)
+    if (start.starts_with(magic))
+      fail("{}: {}", source.path, description);
+  if (start.starts_with("<!doctype") || start.starts_with("<html") || start.starts_with("<?xml"))
+    fail("{}: this is a web page, probably the error page of a failed download", source.path);
+
+  FileName name(source.name);
+  if (name.isCifarBatch() || // These have no header.
+      (name.extension == "bin" && startsLikeCifar(head, source.measure(source.statedSize))))
     return Format::Cifar;
-  if (head.starts_with("\x93NUMPY"))
-    return Format::Npy;
-  if (head.starts_with("\x89PNG"))
-    return Format::Png;
-  if (head.starts_with("\xff\xd8\xff"))
-    return Format::Jpeg;
-  if (head.starts_with("PK\3\4") || head.starts_with("PK\5\6"))
-    return Format::Zip;
-  if (head.size() > tarMagicAt && head.substr(tarMagicAt).starts_with("ustar"))
-    return Format::Tar;
+  for (auto [magic, format, at] : signatures)
+    if (at < head.size() && head.substr(at).starts_with(magic))
+      return format;
+  if (name.suggestsImage() && (head.starts_with("BM") || head.starts_with('P'))) // BMP and PGM.
+    return Format::OtherImage;
   if (startsLikeIdx(head))
     return Format::Idx;
-  if (isText(head))
+  if (head.starts_with("\xff\xfe") || head.starts_with("\xfe\xff") ||
+      std::ranges::none_of(head, [](uint8_t c) { return c < '\t'; }))
     return Format::Text;
   if (startsLikeCifar(head, source.statedSize))
     return Format::Cifar;
-  fail("{}: the content is not IDX, CSV, NumPy, a CIFAR batch, PNG or JPEG", source.path);
+  fail("{}: the content is not a whole array, table, CIFAR batch or image", source.path);
 }
 
 void listBelow(const fs::path &folder, const std::string &prefix, std::set<fs::path> ancestors,
@@ -218,14 +191,17 @@ uint64_t Source::measure(uint64_t expected) const {
   return expected != 0 && statedSize == expected ? expected : open()->skipRest();
 }
 
+bool Source::isOnDisk() const {
+  std::error_code error;
+  return fs::file_size(path, error) == statedSize;
+}
+
 Source identified(Source source) {
   try {
     std::string head = source.open()->take(headBytes);
     // Some servers compress a .gz file once more.
-    for (int layer = 0; layer < 2 && isGzip(head); ++layer) {
-      std::error_code error;
-      bool isOnDisk = layer == 0 && fs::is_regular_file(source.path, error);
-      source.statedSize = isOnDisk ? statedGzipSize(source.path, source.statedSize) : 0;
+    for (int layer = 0; layer < 2 && head.starts_with("\x1f\x8b\x08"); ++layer) {
+      source.statedSize = 0;
       source.open = [packed = source.open, path = source.path] {
         return std::make_unique<GzipStream>(packed(), path);
       };
@@ -248,9 +224,9 @@ Source fileSource(const std::string &path, const std::string &name) {
 }
 
 Source memorySource(std::string bytes, const std::string &path, const std::string &name) {
-  auto shared = std::make_shared<const std::string>(std::move(bytes));
+  auto shared = std::make_shared<std::string>(std::move(bytes));
   return identified(
-      {path, name, shared->size(), [shared] { return std::make_unique<MemoryStream>(shared); }});
+      {path, name, shared->size(), [=] { return std::make_unique<FileStream>(path, shared); }});
 }
 
 std::vector<Source> listFolder(const std::string &folder) {

@@ -21,7 +21,8 @@ public:
   uint64_t skipRest();
 };
 
-enum class Format { Unknown, Idx, Npy, Cifar, Text, Png, Jpeg, Zip, Tar };
+/// Tar stands for any archive but zip. Python's libraries read Foreign data and an OtherImage.
+enum class Format { Unknown, Idx, Npy, Cifar, Text, Png, Jpeg, Zip, Tar, Foreign, OtherImage };
 
 struct Source {
   std::string path;        ///< For messages: "sets/mnist.npz/x_train.npy".
@@ -33,6 +34,8 @@ struct Source {
 
   /// The true size. It is counted unless the container states the expected one.
   [[nodiscard]] uint64_t measure(uint64_t expected) const;
+  /// Whether `path` can be opened for the same bytes.
+  [[nodiscard]] bool isOnDisk() const;
 };
 
 /// These look through gzip and find the format.
@@ -42,7 +45,7 @@ Source identified(Source source);
 
 /// Every file in and below a folder, sorted, without hidden ones.
 std::vector<Source> listFolder(const std::string &folder);
-/// The same for a zip or tar archive.
+/// The same for an archive. A file in bzip2, xz or zstd is an archive of one.
 std::vector<Source> listArchive(const Source &archive);
 
 /// Whether a file manager would hide this relative path.

@@ -1,7 +1,7 @@
 // CSV: one image per row, as Kaggle, pandas, NumPy and spreadsheets write it.
 #include "ir/support/Error.h"
+#include "runtime/data/Array.h"
 #include "runtime/data/Pixels.h"
-#include "runtime/data/Readers.h"
 #include "runtime/data/Rows.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -9,9 +9,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <map>
-#include <numeric>
 #include <set>
+#include <utility>
 
 namespace fusec::data {
 namespace {
@@ -27,8 +26,9 @@ struct Table {
   std::vector<std::string> header; ///< In lower case; empty without one.
   size_t width = 0;
   std::vector<size_t> pixelColumns;
-  std::optional<size_t> labelColumn;
-  bool labelIsAtAnEnd = false; ///< No header says at which, so the values have to.
+  std::optional<size_t> labelColumn, splitColumn;
+  bool isPacked = false;       ///< One column holds all pixels.
+  bool labelIsAtAnEnd = false; ///< Nothing says at which, so the values have to.
 };
 
 /// As NumPy writes it. "#N/A" is a spreadsheet's error, and must not drop its row.
@@ -50,16 +50,19 @@ char findSeparator(RowReader &rows) {
   return *std::ranges::max_element(separators, {}, score);
 }
 
+Fields unpack(std::string_view field) {
+  llvm::SmallVector<llvm::StringRef> values;
+  llvm::SplitString(field, values, " ,[]\t\r\n");
+  return {values.begin(), values.end()};
+}
+
 bool isLabelName(const std::string &name) {
-  static const std::set<std::string> names = {"label",   "labels",   "class",    "target",
-                                              "y",       "digit",    "category", "classid",
-                                              "labelid", "classname"};
-  return names.contains(name);
+  return isOneOf(name, {"label", "labels", "class", "target", "y", "digit", "category", "classid",
+                        "labelid", "classname"});
 }
 
 bool isIndexName(const std::string &name) {
-  return name.empty() || name.starts_with("unnamed") || name == "index" || name == "id" ||
-         name == "imageid" || name == "row";
+  return name.starts_with("unnamed") || isOneOf(name, {"", "index", "id", "imageid", "row"});
 }
 
 /// pandas names the columns of a bare array 0, 1, 2... No image with its label looks like that.
@@ -67,10 +70,10 @@ bool countsUp(const Fields &fields) {
   size_t steps = 0;
   for (size_t i = 1; i < fields.size(); ++i)
     steps += parseNumber(fields[i]).value_or(-2) == parseNumber(fields[i - 1]).value_or(-2) + 1;
-  bool startsAtZero = std::ranges::any_of(
-      Fields(fields.begin(), fields.begin() + std::min<int64_t>(3, std::ssize(fields))),
-      [](std::string_view field) { return field == "0" || field == "1"; });
-  return fields.size() > 8 && steps + 3 >= fields.size() && startsAtZero;
+  return fields.size() > 8 && steps + 3 >= fields.size() &&
+         std::any_of(&fields[0], &fields[3], [](auto field) {
+           return isOneOf(field, {"0", "1"});
+         });
 }
 
 std::vector<std::string> columnNames(const Fields &fields) {
@@ -84,39 +87,62 @@ std::vector<std::string> columnNames(const Fields &fields) {
   return names;
 }
 
-/// The header is the last wide row before the first row of at least `minNumbers` numbers.
-Table findFirstRow(const Source &source, size_t minNumbers) {
-  Table table;
+/// Finds the separator and the width from the first row that is clearly a sample.
+Table findClearRow(const Source &source, size_t pixels) {
   RowReader rows(source);
-  for (; table.rowsBefore < maxTitleRows && rows.next(); ++table.rowsBefore) {
-    table.separator = findSeparator(rows);
-    const Fields &fields = rows.fields(table.separator);
-    bool isHeader = isComment(rows) || (table.header.empty() && countsUp(fields));
-    if (!isHeader && countNumbers(fields) >= minNumbers &&
-        2 * countNumbers(fields) + 2 >= fields.size()) {
-      table.width = fields.size();
-      break;
+  for (int64_t row = 0; row < maxTitleRows && rows.next(); ++row) {
+    if (isComment(rows))
+      continue;
+    for (char separator : {';', '\t', '|', ','}) {
+      const Fields &fields = rows.fields(separator);
+      for (size_t i = 0; pixels > 2 && i < fields.size() && fields.size() < maxTitleRows; ++i)
+        if (Fields values = unpack(fields[i]); (fields.size() > 1 || rows.text()[0] == '"') &&
+                                               values.size() == pixels &&
+                                               countNumbers(values) == pixels)
+          return {separator, row, {}, fields.size(), {i}, {}, {}, true};
     }
+    char separator = findSeparator(rows);
+    const Fields &fields = rows.fields(separator);
+    if (size_t numbers = countNumbers(fields);
+        numbers >= std::min<size_t>(pixels, 16) && 2 * numbers + 2 >= fields.size() &&
+        !countsUp(fields) && !llvm::is_contained(fields, "label"))
+      return {separator, row, {}, fields.size()};
   }
-  if (table.width == 0)
-    fail("{}: found no rows of pixels in this text", source.path);
+  fail("{}: found no rows of {} pixels in this text", source.path, pixels);
+}
 
-  RowReader titles(source);
-  for (int64_t i = 0; i < table.rowsBefore && titles.next(); ++i) {
-    Fields fields = titles.fields(table.separator);
+/// Sorts the rows above that one into titles, the header, and samples, which are then faulty.
+Table findFirstRow(const Source &source, size_t pixels) {
+  Table table = findClearRow(source, pixels);
+  int64_t clearRow = table.rowsBefore;
+  RowReader rows(source);
+  for (int64_t row = 0; row < clearRow && rows.next(); ++row) {
+    Fields fields = rows.fields(table.separator);
     if (!fields.empty() && fields.front() == "#")
       fields.erase(fields.begin());
-    if (fields.size() + 1 == table.width) // R leaves the column of row names out of the header.
+    size_t numbers = countNumbers(fields),
+           words = std::ranges::count_if(fields, [](auto field) {
+             return field.find_first_not_of("0123456789+-.,e[] ") != field.npos &&
+                    !isOneOf(field,
+                             {"NA", "N/A", "#N/A", "?", "null", "NULL", "None", "nan", "NaN"});
+           });
+    bool isWordy = 2 * words > fields.size(), isWide = 2 * fields.size() > table.width;
+    bool mayBeHeader =
+        isWordy || isComment(rows) || countsUp(fields) || llvm::is_contained(fields, "label");
+    if (isWide && mayBeHeader && fields.size() + 1 == table.width) // R does not name the row names.
       fields.insert(fields.begin(), "");
-    if (2 * fields.size() > table.width &&
-        (table.header.empty() || fields.size() > table.header.size()))
+    // A spreadsheet pads its titles with separators too, but they hold no numbers.
+    bool isPadded =
+        std::cmp_greater_equal(llvm::count(rows.text(), table.separator) + 1, table.width);
+    if (isWide && mayBeHeader && fields.size() > table.header.size()) {
       table.header = columnNames(fields);
-    else if (countNumbers(fields) > 2 && countNumbers(fields) == fields.size())
-      fail("{}: the row has {} values, but later ones have {}", titles.place(), fields.size(),
-           table.width);
+      table.rowsBefore = clearRow;
+    } else if (!isComment(rows) && !(isWide && isWordy) &&
+               (!table.header.empty() || isWide || numbers > 2 || (numbers > 0 && isPadded))) {
+      table.rowsBefore = std::min(table.rowsBefore, row);
+    }
   }
-  if (!table.header.empty())
-    table.width = table.header.size();
+  table.width = table.header.empty() ? table.width : table.header.size();
   return table;
 }
 
@@ -132,24 +158,36 @@ void orderByNumber(Table &table) {
                       [&](size_t column) { return table.header[column]; });
 }
 
+/// By its name, its number, "first" or "last".
+std::optional<size_t> findColumn(const Table &table, const std::string &wanted) {
+  auto named = llvm::find(table.header, columnNames({wanted})[0]);
+  size_t number = wanted == "first" ? 1 : wanted == "last" ? table.width : 0;
+  if (number == 0 && !llvm::to_integer(wanted, number, 10) && !wanted.empty())
+    number = named == table.header.end() ? 0 : named - table.header.begin() + 1;
+  return number >= 1 && number <= table.width ? std::optional(number - 1) : std::nullopt;
+}
+
 void assignNamedColumns(Table &table, size_t pixels) {
   std::vector<size_t> numbered, others;
-  for (size_t column = 0; column < table.width; ++column) {
-    const std::string &name = table.header[column];
-    if (!table.labelColumn && isLabelName(name))
-      table.labelColumn = column;
-    else if (!isIndexName(name))
-      (llvm::isDigit(name.back()) ? numbered : others).push_back(column);
-  }
-  if (numbered.size() == pixels) {
-    table.pixelColumns = numbered;
-    if (!table.labelColumn && others.size() == 1)
-      table.labelColumn = others.front();
-    orderByNumber(table);
+  for (size_t column = 0; column < table.width; ++column)
+    if (const std::string &name = table.header[column];
+        column != table.labelColumn && !isIndexName(name))
+      ((table.isPacked ? column == table.pixelColumns[0] : llvm::isDigit(name.back())) ? numbered
+                                                                                       : others)
+          .push_back(column);
+  if (!table.isPacked && numbered.size() != pixels) {
+    std::ranges::merge(numbered, others, std::back_inserter(table.pixelColumns));
     return;
   }
-  std::ranges::merge(numbered, others, std::back_inserter(table.pixelColumns));
-  table.labelIsAtAnEnd = !table.labelColumn && table.pixelColumns.size() == pixels + 1;
+  for (size_t column : others)
+    if (isOneOf(table.header[column], {"split", "usage", "subset", "partition", "set"}))
+      table.splitColumn = column;
+  std::erase(others, table.splitColumn);
+  if (!table.labelColumn && others.size() == 1)
+    table.labelColumn = others.front();
+  if (!table.isPacked)
+    table.pixelColumns = numbered;
+  orderByNumber(table);
 }
 
 bool firstColumnCountsRows(const Source &source, const Table &table) {
@@ -162,20 +200,42 @@ bool firstColumnCountsRows(const Source &source, const Table &table) {
   return true;
 }
 
-Table findImageTable(const Source &source, ImageShape shape) {
-  auto pixels = static_cast<size_t>(shape.size());
-  Table table = findFirstRow(source, std::min<size_t>(pixels, 16));
+Table findImageTable(const Source &source, const DataRequest &request) {
+  auto pixels = static_cast<size_t>(request.shape.size());
+  Table table = findFirstRow(source, pixels);
+  size_t needed = table.isPacked ? 1 : pixels;
+  auto named = llvm::find(table.header, "label");
+  named = named == table.header.end() ? llvm::find_if(table.header, isLabelName) : named;
+  const std::string &stated = request.options.labelColumn;
+  if (!stated.empty() && table.width > needed)
+    table.labelColumn = findColumn(table, stated);
+  else if (named != table.header.end())
+    table.labelColumn = named - table.header.begin();
+  else if (auto trained = findColumn(table, request.trainedOptions.labelColumn);
+           trained && table.width > needed &&
+           (table.header.empty() || !isIndexName(table.header[*trained])))
+    table.labelColumn = trained;
+
+  if (table.isPacked && table.pixelColumns[0] >= table.width)
+    fail("{}: the header has fewer columns than the rows", source.path);
   if (!table.header.empty()) {
     assignNamedColumns(table, pixels);
-  } else {
-    bool hasIndex = table.width == pixels + 2 && firstColumnCountsRows(source, table);
-    table.pixelColumns.resize(table.width - hasIndex);
-    std::iota(table.pixelColumns.begin(), table.pixelColumns.end(), hasIndex ? 1 : 0);
-    table.labelIsAtAnEnd = table.pixelColumns.size() == pixels + 1;
+  } else if (!table.isPacked) {
+    for (size_t column = table.width == pixels + 2 && table.labelColumn != 0U &&
+                         firstColumnCountsRows(source, table);
+         column < table.width; ++column)
+      if (column != table.labelColumn)
+        table.pixelColumns.push_back(column);
+  } else if (!table.labelColumn && table.width == 2) {
+    table.labelColumn = 1 - table.pixelColumns[0];
   }
-  if (table.pixelColumns.size() != pixels + table.labelIsAtAnEnd)
+  if (!stated.empty() && !findColumn(table, stated) &&
+      (table.labelColumn || table.pixelColumns.size() > needed))
+    fail("{}: there is no column '{}'{}", source.path, stated, suggestion(stated, table.header));
+  table.labelIsAtAnEnd = !table.labelColumn && table.pixelColumns.size() == pixels + 1;
+  if (table.pixelColumns.size() != needed + table.labelIsAtAnEnd)
     fail("{}: the rows have {} columns, but the model takes a label and {} pixels ({})",
-         source.path, table.width, pixels, formatImageShape(shape));
+         source.path, table.width, pixels, formatImageShape(request.shape));
   return table;
 }
 
@@ -197,7 +257,7 @@ Table findLabelTable(const Source &source) {
 
 Table findTable(const Source &source, const DataRequest &request) {
   try {
-    return findImageTable(source, request.shape);
+    return findImageTable(source, request);
   } catch (const Error &) {
     if (FileName(source.name).role != Role::Labels)
       throw;
@@ -213,8 +273,8 @@ void forEachRow(const Source &source, const Table &table,
       continue;
     const Fields &fields = rows.fields(table.separator);
     if (fields.size() != table.width)
-      fail("{}: the row has {} values, but the table has {} columns", rows.place(), fields.size(),
-           table.width);
+      fail("{}: the row has {} values, but the table has {} columns{}", rows.place(), fields.size(),
+           table.width, fields.size() < table.width ? "; the rest are empty or missing" : "");
     use(fields, rows);
   }
 }
@@ -242,8 +302,8 @@ void findLabelEnd(const Source &source, Table &table, int64_t classes) {
   auto &[first, last] = ends;
   auto isMostlyZero = [](const End &end) { return end.zeros > end.rows - end.rows / 10; };
   if (first.holdsLabels() && last.holdsLabels() && isMostlyZero(first) == isMostlyZero(last))
-    fail("{}: both the first and the last column could be the labels; add a header row that names "
-         "one of them 'label'",
+    fail("{}: both the first and the last column could be the labels; give --label-column first or "
+         "--label-column last",
          source.path);
   bool isLast = last.holdsLabels() ? !isMostlyZero(last) ||
                                          (!first.holdsLabels() && first.plausible < last.plausible)
@@ -257,32 +317,27 @@ std::string describeField(std::string_view field) {
 }
 
 /// Counts the rows too.
-void readLabels(const Source &source, const Table &table, Samples &samples) {
-  std::map<std::string, int32_t, std::less<>> classes;
+void readLabels(const Source &source, const Table &table, const DataOptions &options,
+                StoredSamples &samples) {
+  std::vector<std::string> names;
   std::string firstWord;
-  bool hasNumbers = false;
   forEachRow(source, table, [&](const Fields &fields, const RowReader &rows) {
     ++samples.count;
+    if (table.splitColumn)
+      samples.splits.push_back(FileName(std::string(fields[*table.splitColumn]), options).split);
     if (!table.labelColumn)
       return;
     std::string_view field = fields[*table.labelColumn];
-    std::optional<double> number = parseNumber(field);
     if (field.empty())
       fail("{}: the label is empty", rows.place());
-    hasNumbers |= number.has_value();
-    if (!number && firstWord.empty())
-      firstWord = formatted("{}: the label is {}", rows.place(), describeField(field));
-    if (hasNumbers && !firstWord.empty())
-      fail("{}, but those of other rows are numbers", firstWord);
-    if (number) {
+    if (std::optional<double> number = parseNumber(field))
       samples.labels.push_back(wholeLabel(*number, [&] { return rows.place(); }));
-      return;
-    }
-    auto [entry, isNew] = classes.emplace(field, classes.size());
-    if (isNew)
-      samples.classNames.push_back(entry->first);
-    samples.labels.push_back(entry->second);
+    else if (names.emplace_back(field); firstWord.empty())
+      firstWord = formatted("{}: the label is {}", rows.place(), describeField(field));
+    if (!samples.labels.empty() && !names.empty())
+      fail("{}, but those of other rows are numbers", firstWord);
   });
+  setNamedLabels(samples, names);
 }
 
 } // namespace
@@ -294,30 +349,76 @@ Content inspectTable(const Source &source, const DataRequest &request) {
   return table.labelColumn || table.labelIsAtAnEnd ? Content::Both : Content::Images;
 }
 
-Samples readTable(const Source &source, const DataRequest &request) {
+StoredSamples readStoredTable(const Source &source, const DataRequest &request) {
   Table table = findTable(source, request);
-  if (table.labelIsAtAnEnd)
+  StoredSamples samples{{request.shape}, source.path};
+  if (table.labelIsAtAnEnd) {
     findLabelEnd(source, table, request.classes);
-  Samples samples{request.shape};
-  readLabels(source, table, samples);
+    samples.labelColumn = std::to_string(table.labelColumn.value_or(0) + 1);
+  }
+  readLabels(source, table, request.options, samples);
   if (samples.count == 0)
     fail("{}: the table has no rows", source.path);
   if (table.pixelColumns.empty())
     return samples;
-  if (request.shape.channels > 1 && request.shape.size() > request.shape.channels)
-    samples.notes.push_back(source.path + ": each row is taken to hold one channel after another");
-  PixelReader::read(samples, source.path, /*isUint16=*/false, [&](PixelReader &pixels) {
-    forEachRow(source, table, [&](const Fields &fields, const RowReader &rows) {
-      for (size_t column : table.pixelColumns) {
-        std::optional<double> value = parseNumber(fields[column]);
-        if (!value || !std::isfinite(*value))
-          fail("{}: column {} is {}, not a number", rows.place(), column + 1,
-               describeField(fields[column]));
-        pixels.add(*value);
-      }
-    });
+  if (int64_t titles = table.rowsBefore - !table.header.empty(); titles > 0)
+    samples.notes.push_back(
+        formatted("{}: rows above the samples are taken as titles ({})", source.path, titles));
+  PixelReader pixels(samples, source.path);
+  forEachRow(source, table, [&](const Fields &fields, const RowReader &rows) {
+    Fields packed = table.isPacked ? unpack(fields[table.pixelColumns[0]]) : Fields();
+    if (table.isPacked && std::ssize(packed) != request.shape.size())
+      fail("{}: the row has {} pixels, but the model takes {}", rows.place(), packed.size(),
+           request.shape.size());
+    for (int64_t i = 0; i < request.shape.size(); ++i) {
+      size_t column = table.pixelColumns[table.isPacked ? 0 : i];
+      std::string_view field = table.isPacked ? packed[i] : fields[column];
+      std::optional<double> value = parseNumber(field);
+      if (!value || !std::isfinite(*value))
+        fail("{}: column {} is {}, not a number", rows.place(), column + 1, describeField(field));
+      pixels.add(*value);
+    }
   });
+  settleLayout(samples, request);
   return samples;
+}
+
+Samples readTable(const Source &source, const DataRequest &request) {
+  return scaledAlone(readStoredTable(source, request), request);
+}
+
+std::map<std::string, Array> readColumns(const std::string &path) {
+  Source source = fileSource(path, path);
+  RowReader header(source);
+  if (source.format != Format::Text || !header.next())
+    fail("{}", source.fault.empty() ? path + ": this is not a table" : source.fault);
+  Table table{findSeparator(header), 1};
+  Fields names = header.fields(table.separator);
+  std::vector<std::vector<std::string>> columns(table.width = names.size());
+  forEachRow(source, table, [&](const Fields &fields, const RowReader &rows) {
+    for (size_t i = 0; i < fields.size(); ++i)
+      if (columns[i].emplace_back(fields[i]).empty())
+        fail("{}: column {} is empty", rows.place(), i + 1);
+  });
+  std::map<std::string, Array> arrays;
+  for (auto [name, cells] : llvm::zip(names, columns)) {
+    size_t characters = 0;
+    if (countNumbers({cells.begin(), cells.end()}) < cells.size())
+      characters = std::ranges::max(cells, {}, &std::string::size).size();
+    std::string bytes(1, 0); // A header, so that the content is not taken for gzip.
+    for (const std::string &cell : cells)
+      if (double number = parseNumber(cell).value_or(0); characters == 0)
+        bytes.append(reinterpret_cast<const char *>(&number), sizeof number);
+      else
+        bytes.append(cell).append(characters - cell.size(), 0);
+    arrays[std::string(name)] = {memorySource(bytes, formatted("{}: column '{}'", path, name), ""),
+                                 {std::ssize(cells)},
+                                 characters ? ElementType{} : ElementType{ElementType::Float, 8},
+                                 characters,
+                                 false,
+                                 1};
+  }
+  return arrays;
 }
 
 } // namespace fusec::data

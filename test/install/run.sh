@@ -24,8 +24,8 @@ fusec tiny.cnn --device cpu --data png.tar.gz --save tiny.safetensors >/dev/null
 [[ $(fusec predict tiny.cnn --device cpu --load tiny.safetensors rgba.png --csv -) == *rgba.png,1,* ]]
 
 # A bare system has none of these. Where it has no static archives, they cannot be left out.
-if grep -q 'FUSEC_minizip_LIBRARY.*\.a$' "$build/CMakeCache.txt"; then
-  [[ ! $(ldd "$prefix/bin/fusec") =~ lib(LLVM|fmt|png|jpeg|minizip|curl|cuda|nvrtc|z3) ]]
+if grep -q 'FUSEC_archive_LIBRARY.*\.a$' "$build/CMakeCache.txt"; then
+  [[ ! $(ldd "$prefix/bin/fusec") =~ lib(LLVM|fmt|png|jpeg|exif|archive|nettle|bz2|lzma|zstd|curl|cuda|nvrtc|z3) ]]
 fi
 
 cp -r "$here" source

@@ -151,7 +151,7 @@ TEST(Dataset, DamageIsNamed) {
       {labels, "", "empty"},
       {labels, idx({2}, {0, 1}), "has 2 labels"},
       {labels, idx({12}, std::string(11, 0) + '\3'), "sample 12 has the label 3"},
-      {"t10k-images-idx3-ubyte", "Not Found", "no rows of pixels"},
+      {"t10k-images-idx3-ubyte", "Not Found", "no rows of 24 pixels"},
       {"t10k-labels-idx1-ubyte", "", "empty"},
       {images + ".gz", gzip(idxImages(synthetic(1, 12))), "but differ"}};
   for (const auto &[name, content, cause] : cases)
@@ -164,8 +164,8 @@ TEST(Dataset, DamagedArchivesAreNamed) {
               tar = readFile("test/data/sets/idx.tar.gz"), flipped = zip;
   flipped[300] ^= 1;
   EXPECT_THAT(refusal({{"a.npz", zip.substr(0, 500)}}),
-              HasSubstr("a.npz: the zip archive is cut short"));
-  EXPECT_THAT(refusal({{"a.npz", flipped}}), HasSubstr("x_train.npy: the zip archive is damaged"));
+              HasSubstr("a.npz: the archive is cut short"));
+  EXPECT_THAT(refusal({{"a.npz", flipped}}), HasSubstr("a.npz: the archive is cut short, damaged"));
   EXPECT_THAT(refusal({{"a.tgz", tar.substr(0, tar.size() - 99)}}), HasSubstr("a.tgz: cut short"));
   EXPECT_THAT(refusal({{"x.npy", npy("|O", "3,", "")}}), HasSubstr("pickled objects"));
 }
@@ -372,8 +372,7 @@ TEST(ImageFolders, FaultsAreNamed) {
   EXPECT_THAT(with("train/0/a.jpg", jpeg.substr(0, jpeg.size() - 20)),
               HasSubstr("a.jpg: cannot decode this JPEG"));
   EXPECT_THAT(with("train/0/a.png", ""), HasSubstr("a.png: the file is empty"));
-  EXPECT_THAT(with("train/0/a.gif", "GIF89a"),
-              HasSubstr("a.gif: the content is neither PNG nor JPEG"));
+  EXPECT_THAT(with("train/0/a.gif", "Not Found"), HasSubstr("a.gif: the content is not PNG, JPEG"));
   EXPECT_THAT(with("train/0/a.png", png({1}, 1, 1)),
               HasSubstr("a.png: the image is 1x1x1, but the model takes 1x4x6"));
   EXPECT_THAT(with("train/3/a.png", image),

@@ -3,6 +3,7 @@
 #include "runtime/device/Timing.h"
 #include "runtime/files/Files.h"
 #include "runtime/verify/Verify.h"
+#include "tools/fusec/DataFlags.h"
 #include "tools/fusec/Outputs.h"
 #include "tools/fusec/Terminal.h"
 #include "tools/fusec/bench/Measure.h"
@@ -63,6 +64,7 @@ struct BenchFlags {
   ListOption levels{"fuse", "list", "Fusion levels (default: none,rules,all)"};
   ListOption rules{"rules", "file", "Apply a rule file; may be repeated", false};
   ListOption constants{"set", "name=value", "Override a constant; may be repeated", false};
+  DataFlags reading;
   DeviceFlags device;
   SearchFlags search;
   Option<std::string> data{"data", "path|name", "The data set (default: the model's)"};
@@ -231,7 +233,7 @@ Dataset loadData(const BenchFlags &flags, const Graph &model) {
   if (name.empty())
     throw UsageError("the model names no data set; give --data PATH, --data NAME or --synthetic");
   try {
-    Dataset data = loadDataset(name, request);
+    Dataset data = loadDataset(name, flags.reading.applyTo(request));
     flags.outputs().spare("the data", data.files);
     llvm::for_each(data.notes, printNote);
     return data;

@@ -2,9 +2,7 @@
 // on the official Python package, so the program itself needs neither libonnx nor protobuf.
 #include "codegen/export/Parts.h"
 #include "ir/graph/Ops.h"
-#include "ir/support/Embedded.h"
-#include "runtime/device/Host.h"
-#include "runtime/files/Files.h"
+#include "runtime/files/Python.h"
 #include "tools/fusec/Export.h"
 #include "tools/fusec/Options.h"
 #include "tools/fusec/Report.h"
@@ -12,7 +10,6 @@
 
 #include <llvm/Support/FileSystem.h>
 #include <llvm/Support/Path.h>
-#include <llvm/Support/Program.h>
 
 namespace cl = llvm::cl;
 namespace fs = llvm::sys::fs;
@@ -21,33 +18,9 @@ namespace json = llvm::json;
 namespace fusec {
 namespace {
 
-std::string findPython() {
-  std::string chosen = environment("FUSEC_PYTHON");
-  // Where pip installed the program into a virtual environment, that one's Python comes first.
-  std::string folder = llvm::sys::path::parent_path(fs::getMainExecutable("fusec", nullptr)).str();
-  if (chosen.empty() && fs::exists(folder + "/../pyvenv.cfg") && fs::exists(folder + "/python3"))
-    return folder + "/python3";
-  auto path = llvm::sys::findProgramByName(chosen.empty() ? "python3" : chosen);
-  if (!path || !fs::can_execute(*path))
-    fail("ONNX needs Python 3.10 or newer with the package onnx, but {} was not found; install "
-         "both, or set $FUSEC_PYTHON to a Python that has it",
-         chosen.empty() ? "python3" : "$FUSEC_PYTHON, '" + chosen + "',");
-  return *path;
-}
-
-/// Runs main.py on the files in `folder`. It prints its own notes, and leaves an error in a file.
 void runScript(const TemporaryFolder &folder, const std::vector<std::string> &arguments) {
-  for (const EmbeddedFile &file : embeddedFiles())
-    if (file.path.starts_with("python/onnx-scripts/"))
-      writeFile(folder / llvm::sys::path::filename(file.path).str(), file.text);
-  std::string python = findPython(), script = folder / "main.py", problem;
-  std::vector<llvm::StringRef> words{python, script, folder.path()};
-  words.insert(words.end(), arguments.begin(), arguments.end());
-  int status = llvm::sys::ExecuteAndWait(python, words, {}, {}, 0, 0, &problem);
-  if (fs::exists(folder / "error"))
-    fail("{}", readFile(folder / "error"));
-  if (status != 0)
-    fail("{} failed: {}", python, status < 0 ? problem : formatted("exit status {}", status));
+  runPythonScripts("python/onnx-scripts/main.py", folder, arguments,
+                   "ONNX needs Python 3.10 or newer with the package onnx");
 }
 
 json::Object describe(const Graph &graph);

@@ -10,12 +10,13 @@ namespace cl = llvm::cl;
 
 namespace fusec {
 
-cl::OptionCategory modelCategory("Model options"), deviceCategory("Device options"),
-    commandCategory("Command options"), inspectCategory("Options that print and exit");
+cl::OptionCategory modelCategory("Model options"), dataCategory("Data options"),
+    deviceCategory("Device options"), commandCategory("Command options"),
+    inspectCategory("Options that print and exit");
 
 llvm::ArrayRef<const cl::OptionCategory *> optionCategories() {
-  static const cl::OptionCategory *const all[] = {&modelCategory, &deviceCategory, &commandCategory,
-                                                  &inspectCategory};
+  static const cl::OptionCategory *const all[] = {&modelCategory, &dataCategory, &deviceCategory,
+                                                  &commandCategory, &inspectCategory};
   return all;
 }
 

@@ -9,7 +9,8 @@
 namespace fusec {
 
 /// --help shows only the options of these.
-extern llvm::cl::OptionCategory modelCategory, deviceCategory, commandCategory, inspectCategory;
+extern llvm::cl::OptionCategory modelCategory, dataCategory, deviceCategory, commandCategory,
+    inspectCategory;
 llvm::ArrayRef<const llvm::cl::OptionCategory *> optionCategories();
 
 /// An option of which the last occurrence counts.

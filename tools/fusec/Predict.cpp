@@ -4,6 +4,7 @@
 #include "runtime/train/Evaluation.h"
 #include "runtime/train/Provenance.h"
 #include "runtime/train/Weights.h"
+#include "tools/fusec/DataFlags.h"
 #include "tools/fusec/Outputs.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
@@ -116,11 +117,12 @@ json::Object resultsJson(const Results &results) {
   return report;
 }
 
-Results predict(const OpenedDevice &opened, const LoadedModel &model, const Outputs &outputs,
-                const std::string &weightsPath, const std::vector<std::string> &inputs) {
+Results predict(const OpenedDevice &opened, const LoadedModel &model, DataRequest request,
+                const Outputs &outputs, const std::string &weightsPath,
+                const std::vector<std::string> &inputs) {
   SavedTensors weights = readSafetensors(weightsPath);
   preferAverages(weights);
-  DataRequest request = dataRequest(model.graph);
+  request.trainedOptions = savedDataOptions(weights);
   if (weights.metadata.contains("class.0"))
     request.classNames = savedClassNames(weights, request.classes);
   auto batch = static_cast<int>(model.graph.recipe.batch);
@@ -162,6 +164,7 @@ int predictCommand(const Invocation &invocation) {
   cl::opt<std::string> path(cl::Positional, cl::desc("MODEL"), cl::Required);
   cl::list<std::string> operands(cl::Positional, cl::desc("INPUT..."));
   ModelFlags modelFlags;
+  DataFlags dataFlags;
   DeviceFlags deviceFlags;
   Option<std::string> load("load", "file", "The weights, from --save or --checkpoint");
   Option<std::string> data("data", "path|name", "A data set: the same as an INPUT");
@@ -184,7 +187,8 @@ int predictCommand(const Invocation &invocation) {
 
   OpenedDevice device = deviceFlags.open(invocation);
   printDiagnostic("device: " + device.description());
-  Results results = predict(device, model, outputs, *load, inputs);
+  Results results =
+      predict(device, model, dataFlags.applyTo(dataRequest(model.graph)), outputs, *load, inputs);
   if (!csvPath.empty())
     writeFile(csvPath, csvText(results));
   if (json.given())

@@ -4,6 +4,7 @@
 #include "runtime/files/Files.h"
 #include "runtime/train/Trainer.h"
 #include "tools/fusec/Curves.h"
+#include "tools/fusec/DataFlags.h"
 #include "tools/fusec/Inspect.h"
 #include "tools/fusec/Outputs.h"
 #include "tools/fusec/Report.h"
@@ -25,6 +26,7 @@ namespace {
 struct TrainFlags {
   cl::opt<std::string> path{cl::Positional, cl::desc("MODEL"), cl::Required};
   ModelFlags model;
+  DataFlags reading;
   DeviceFlags device;
   InspectFlags inspect;
   Option<std::string> data{"data", "path|name", "The data set (default: the model's)"};
@@ -104,7 +106,7 @@ Dataset loadData(const TrainFlags &flags, const Graph &model) {
   std::string name = flags.data.given() ? *flags.data : dataSetName(model);
   if (name.empty())
     throw UsageError("the model names no data set; give --data PATH or --data NAME");
-  Dataset data = loadDataset(name, dataRequest(model, *flags.seed));
+  Dataset data = loadDataset(name, flags.reading.applyTo(dataRequest(model, *flags.seed)));
   printLine("data      {}", data.description);
   for (const std::string &note : data.notes)
     printNote(note);

@@ -1,0 +1,40 @@
+// Arrays as they are stored, whatever they mean.
+#pragma once
+
+#include "runtime/data/Source.h"
+#include "runtime/files/Elements.h"
+
+#include <map>
+
+namespace fusec::data {
+
+struct Array {
+  Source source;
+  std::vector<int64_t> extents;
+  ElementType type;      ///< Of a number, or of a text's character.
+  size_t characters = 0; ///< Of each text; 0 for numbers.
+  bool isColumnMajor = false;
+  uint64_t headerBytes = 0;
+
+  [[nodiscard]] int64_t size() const { return arrayBytes(extents, 1).value_or(0); }
+  /// Passes on the bytes of whole numbers in row-major order. Fails if the file has another size.
+  void forEachChunk(const std::function<void(std::string_view)> &use) const;
+  /// These are in row-major order, and fail for an array of the other kind.
+  [[nodiscard]] std::vector<double> numbers() const;
+  [[nodiscard]] std::vector<std::string> texts() const;
+
+  template <typename T> [[nodiscard]] std::vector<T> values() const {
+    std::vector<double> all = numbers();
+    return {all.begin(), all.end()};
+  }
+};
+
+/// Reads the header of an IDX or .npy file.
+Array openArray(const Source &source);
+
+/// The arrays of an .npz, HDF5 or .npy file, or of a folder of .npy files, by their keys or names.
+std::map<std::string, Array> readNamedArrays(const std::string &path);
+/// The columns of a CSV file whose first row names them. One that is not all numbers holds texts.
+std::map<std::string, Array> readColumns(const std::string &path);
+
+} // namespace fusec::data
