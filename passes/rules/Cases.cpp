@@ -59,7 +59,8 @@ public:
       return {};
     graph.outputs.push_back({variables.contains("y") ? "rule.result" : "y", root.node});
     NearestMiss ignored;
-    std::optional<Match> match = Matcher(graph, library).match(rule, root.node, ignored);
+    std::optional<Match> match =
+        Matcher(graph, library).match(inAnySurroundings(), root.node, ignored);
     if (!match)
       return {};
     std::vector<std::string> texts, shapes;
@@ -78,6 +79,39 @@ private:
   bool oneIn(unsigned n) { return !plain && random() % n == 0; }
   template <typename T> T pick(const std::vector<T> &choices) {
     return choices[random() % choices.size()];
+  }
+
+  /// What else reads a value does not change what either side computes, and an input can hold
+  /// anything. So those questions of the condition are answered at random.
+  Rule inAnySurroundings() {
+    Rule answered = rule;
+    if (!rule.condition)
+      return answered;
+    Syntax condition = *rule.condition;
+    visitSyntax(condition, [&](Syntax &part) {
+      if (isQuery(part) && (part.name == "feeds" || part.name == "single_use" ||
+                            (part.name == "is" && part.args[1].name == "input")))
+        part = {.location = part.location, .literal = static_cast<double>(random() % 2)};
+    });
+    answered.condition = std::make_shared<Syntax>(std::move(condition));
+    return answered;
+  }
+
+  /// A rule may rely on what made a variable, so that is built too if the condition asks.
+  Operand drawVariable(const std::string &name) {
+    std::vector<std::string> makers{""};
+    if (rule.condition)
+      visitSyntax(*rule.condition, [&](const Syntax &part) {
+        if (isQuery(part) && part.name == "is" && part.args[0].name == name &&
+            part.args[1].name != "input")
+          makers.push_back(part.args[1].name);
+      });
+    std::string maker = makers.size() > 1 ? pick(makers) : "";
+    if (maker.empty())
+      return drawTensor(name);
+    Syntax call{Syntax::Kind::Call, rule.location, maker};
+    call.args.push_back({Syntax::Kind::Name, rule.location, name + "_source"});
+    return instantiate(call, /*wantsTensor=*/true);
   }
 
   Attribute drawAttribute(const std::string &name, const std::optional<Attribute> &usual) {
@@ -133,7 +167,7 @@ private:
     if (pattern.kind == Syntax::Kind::Name) {
       if (!variables.contains(pattern.name))
         variables.emplace(pattern.name,
-                          wantsTensor ? drawTensor(pattern.name) : drawAttribute(name, usual));
+                          wantsTensor ? drawVariable(pattern.name) : drawAttribute(name, usual));
       return variables[pattern.name];
     }
     const Definition &callee = calleeFor(pattern);
