@@ -1,6 +1,6 @@
 #include "passes/Planner.h"
 
-#include "passes/cost/Estimate.h"
+#include "passes/cost/Coefficients.h"
 #include "passes/fuse/Anchors.h"
 #include "passes/fuse/Prepare.h"
 #include "passes/kernel/Passes.h"
@@ -50,9 +50,9 @@ std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Dat
 
 /// A grid barrier costs less than a launch, but launches overlap about as well, and leave each
 /// kernel its own registers and size of block. So it takes several short kernels to gain.
-bool mayGainFromPersistence(const Fusion &fusion) {
-  return fusion.kernels.size() > 3 && llvm::all_of(fusion.kernels, [](const KernelGroups &groups) {
-           return groups[0].partition.cycles < (groups[0].isUpdate ? 2.5 : 8) * launchCycles;
+bool mayGainFromPersistence(const Fusion &fusion, const Coefficients &cost) {
+  return fusion.kernels.size() > 3 && llvm::all_of(fusion.kernels, [&](const KernelGroups &groups) {
+           return groups[0].partition.cycles < (groups[0].isUpdate ? 2.5 : 8) * cost.launch;
          });
 }
 
@@ -65,10 +65,12 @@ bool keepsActivations(const Plan &plan) {
          std::ranges::count(plan.reports[0].values, "kept", &KernelReport::Value::place) > 0;
 }
 
-bool hasLargeCheapProduct(const Dataflow &dataflow) {
-  constexpr int64_t crowdsTheCache = 6'000'000;
+/// A result that takes half of the cache has left it by the time that the backward pass reads it.
+bool hasLargeCheapProduct(const Dataflow &dataflow, const Target &target) {
+  double cacheBytes = cacheBytesOf(target, coefficientsFor(target));
   return llvm::any_of(llvm::seq(0, dataflow.stageCount), [&](int stage) {
-    return isCheapProduct(dataflow, stage) && dataflow[stage].elements > crowdsTheCache;
+    return isCheapProduct(dataflow, stage) &&
+           4 * static_cast<double>(dataflow[stage].elements) > cacheBytes / 2;
   });
 }
 
@@ -94,14 +96,14 @@ ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options
   splitSums(program, options.target);
   Dataflow dataflow(program);
   bool wholeStepOnGpu = options.fuse == FuseLevel::All && options.target.cuda;
-  bool recompute = wholeStepOnGpu &&
-                   answer(options.tuning, recomputeChoice).value_or(hasLargeCheapProduct(dataflow));
+  bool recompute = wholeStepOnGpu && answer(options.tuning, recomputeChoice)
+                                         .value_or(hasLargeCheapProduct(dataflow, options.target));
   Fusion fusion = fuseStages(program, dataflow, options.fuse, options.target, recompute);
 
   std::optional<bool> asked = answer(options.tuning, persistentChoice);
   auto shared = persistentConstraints(fusion, dataflow, options.target);
   if (shared && wholeStepOnGpu && !options.stageClocks &&
-      asked.value_or(mayGainFromPersistence(fusion))) {
+      asked.value_or(mayGainFromPersistence(fusion, coefficientsFor(options.target)))) {
     ScheduledProgram phases{options.target, program,
                             scheduleKernels(program, dataflow, fusion, options, shared), true,
                             fusion.refusedRules};

@@ -8,27 +8,15 @@
 namespace fusec::planning {
 namespace {
 
-/// Per processor, in cycles and bytes.
-struct Machine {
-  double instructionsPerCycle; ///< Counting each lane.
-  double bytesPerCycle;        ///< From the cache that the processors share.
-  double sharedBytesPerCycle;  ///< The same when all of them ask at once.
-  double memoryBytesPerCycle;
-  double launch;
-  double blockLatency; ///< Before a block's first results, and after its last.
-  double waitLatency;  ///< Per dependent reduction.
-  double perStage;     ///< Instructions, however small the stage.
-  double heldElements; ///< See elementsInRegisters.
-  int64_t transfer;    ///< Floats that move together.
-  int mostResident;
-};
-
+/// Shared memory is padded against bank conflicts.
 constexpr double paddedFloatBytes = 4.3;
-constexpr Machine gpu{90, 40, 21, 12, launchCycles, 1200, 200, 1500, elementsInRegisters, 8, 4};
-constexpr Machine cpu{16, 16, 12, 6, 30000, 100, 0, 100, 1, 32, 1};
+/// Of each resident block, that the hardware reserves.
+constexpr double reservedBytes = 1024;
+constexpr double mostResidentBlocks = 4;
 
 /// Bytes moved for a box of a row-major tensor: short runs waste the rest of each transfer.
-double trafficOf(const TensorInfo &tensor, const Sizes &extents, int64_t transfer) {
+double trafficOf(const TensorInfo &tensor, const Sizes &extents, const Target &target) {
+  int64_t transfer = target.cuda ? 8 : 32; // Floats: a sector, or a pair of cache lines.
   int64_t run = 1, runs = 1;
   bool contiguous = true;
   for (int axis = tensor.rank - 1; axis >= 0; --axis) {
@@ -43,6 +31,10 @@ double product(llvm::ArrayRef<int64_t> sizes) {
   for (int64_t size : sizes)
     result *= static_cast<double>(size);
   return result;
+}
+
+double outputsOf(const TensorInfo &tensor, const Sizes &extents) {
+  return product(llvm::ArrayRef<int64_t>(extents).take_front(tensor.rank));
 }
 
 int chainOfLargeReductions(const Subgraph &subgraph) {
@@ -67,158 +59,207 @@ int64_t productReuse(const Subgraph &subgraph, int stage) {
 
 } // namespace
 
-struct Estimator::BlockLoad {
-  double instructions = 0, traffic = 0, footprint = 0, exchanged = 0;
-  double held = 0; ///< Elements of the largest tensor that waits in registers.
-  int clusterSums = 0;
-};
-
 Estimator::Estimator(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership,
-                     const Target &target)
-    : subgraph(subgraph), ownership(ownership), target(target), lastReader(subgraph.size(), -1),
-      depth(subgraph.size()) {
-  for (int i = 0; i < subgraph.stageCount; ++i)
-    multiplies |= subgraph[i].isMatrixProduct() && productReuse(subgraph, i) >= 16;
-  std::vector<llvm::SmallVector<int, 4>> keptBehind(subgraph.size());
+                     const Target &target, const Coefficients &cost)
+    : subgraph(subgraph), ownership(ownership), target(target), cost(cost),
+      lastReader(subgraph.size(), -1), depth(subgraph.size()),
+      longChain(chainOfLargeReductions(subgraph) > 3) {
   for (int i = 0; i < subgraph.stageCount; ++i) {
-    for (size_t a = 0; a < subgraph.operands[i].size(); ++a) {
-      int operand = subgraph.operands[i][a];
+    multiplies |= subgraph[i].isMatrixProduct() && productReuse(subgraph, i) >= 16;
+    for (int operand : subgraph.operands[i])
       depth[i] = std::max(depth[i], depth[operand]);
-      // Around a large product, inputs that it does not multiply pass straight through.
-      bool kept = operand >= subgraph.stageCount ? !multiplies : !passesThrough(operand);
-      if (kept || (a < 2 && subgraph[i].isMatrixProduct()))
-        lastReader[operand] = i;
-      if (kept)
-        keptBehind[i].push_back(operand);
-      else if (!subgraph[i].isMatrixProduct() || a >= 2)
-        keptBehind[i].append(keptBehind[operand]);
-    }
-    sortUnique(keptBehind[i]);
-    for (int kept : keptBehind[i])
-      lastReader[kept] = i;
     depth[i] += static_cast<int>(subgraph[i].reduces());
     waits = std::max(waits, depth[i]);
   }
-  longChain = chainOfLargeReductions(subgraph) > 3;
   for (int i = 0; i < subgraph.size(); ++i)
     if (i >= subgraph.stageCount || ownership[i] == Ownership::Stored)
       uniqueBytes += 4.0 * static_cast<double>(subgraph[i].elements);
+  findLastReaders();
 }
 
 bool Estimator::passesThrough(int stage) const {
   return ownership[stage] == Ownership::Recomputed && !subgraph[stage].isMatrixProduct();
 }
 
-double Estimator::instructions(int stage, const Sizes &extents) const {
-  const TensorInfo &tensor = subgraph[stage];
-  double iterations = product(extents);
-  double outputs = product(llvm::ArrayRef<int64_t>(extents).take_front(tensor.rank));
-  double finishing = outputs * (tensor.finishCost + 1);
-  if (!tensor.isMatrixProduct())
-    return iterations * (tensor.bodyCost + 0.5) + finishing;
+/// A stage that passes through keeps alive what it is made from, for as long as it is read itself.
+void Estimator::findLastReaders() {
+  std::vector<llvm::SmallVector<int, 4>> madeFrom(subgraph.size());
+  for (int i = 0; i < subgraph.stageCount; ++i) {
+    for (size_t a = 0; a < subgraph.operands[i].size(); ++a) {
+      int operand = subgraph.operands[i][a];
+      bool isFactor = a < 2 && subgraph[i].isMatrixProduct();
+      // Around a large product, inputs that it does not multiply pass straight through.
+      bool kept = operand >= subgraph.stageCount ? !multiplies : !passesThrough(operand);
+      if (kept)
+        madeFrom[i].push_back(operand);
+      else if (isFactor)
+        lastReader[operand] = i;
+      else
+        madeFrom[i].append(madeFrom[operand]);
+    }
+    sortUnique(madeFrom[i]);
+    for (int kept : madeFrom[i])
+      lastReader[kept] = i;
+  }
+}
 
+bool Estimator::waitsInRegisters(int tensor) const {
+  if (!target.cuda || multiplies || tensor >= subgraph.stageCount || waits <= 1)
+    return false;
+  if (!passesThrough(tensor))
+    return lastReader[tensor] >= 0;
+  return subgraph[tensor].readers.size() > 1 &&
+         subgraph[tensor].bodyCost >= 4; // Too dear to repeat.
+}
+
+void Estimator::countProduct(const TensorInfo &tensor, const Sizes &extents, bool crossesCluster,
+                             BlockFeatures &features) const {
+  double outputs = outputsOf(tensor, extents), products = product(extents);
   double sides[3] = {1, 1, 1};
   for (int axis = 0; axis < tensor.rank; ++axis)
     sides[tensor.sideOf(axis)] *= static_cast<double>(extents[axis]);
   // Each side's elements are loaded once per tile of the other side.
-  auto loads = [&](double tile) {
+  auto loadsPerProduct = [&](double tile) {
     return 1 / std::min(sides[0], tile) + 1 / std::min(sides[1], tile);
   };
-  double perProduct = target.cuda ? 1 + loads(8) * 2 : std::max(1.0, loads(4));
-  if (target.cuda && target.precision != Precision::F32 && iterations >= 16 * outputs) {
+  // A CPU starts a load beside each multiply-add.
+  double loads = target.cuda ? loadsPerProduct(8) : std::max(loadsPerProduct(4) - 1, 0.0);
+  if (!whyNotOnTensorCores(tensor, crossesCluster && false, target)) {
+    constexpr double warps = 8, outputsPerTile = 16 * 8;
     double tiles = sides[TensorInfo::batchSide] * std::ceil(std::max(sides[0], sides[1]) / 16) *
                    std::ceil(std::min(sides[0], sides[1]) / 8);
-    double idle = std::max(tiles, 8.0) * 128 / outputs;
-    perProduct = std::min(perProduct, (0.15 + loads(std::sqrt(outputs / 8)) * 2.5) * idle);
+    double padding = std::max(tiles, warps) * outputsPerTile / outputs;
+    double fragments = loadsPerProduct(std::sqrt(outputs / warps));
+    if ((cost.matrixProduct + fragments * cost.fragmentLoad) * padding <
+        1 + loads * cost.factorLoad) {
+      features.matrixProducts += products * padding;
+      features.fragmentLoads += products * padding * fragments;
+      return;
+    }
   }
-  return iterations * perProduct + finishing;
+  features.arithmetic += products;
+  features.factorLoads += products * loads;
 }
 
-Estimator::BlockLoad Estimator::loadOfBlock(const Partition &partition) const {
-  const Machine &machine = target.cuda ? gpu : cpu;
-  int64_t transfer = machine.transfer;
-  BlockLoad load;
-  llvm::SmallVector<double, 64> change(subgraph.stageCount + 1); // In the bytes on chip.
+void Estimator::countWork(int stage, const Sizes &extents, const Partition &partition,
+                          BlockFeatures &features) const {
+  const TensorInfo &tensor = subgraph[stage];
+  bool crossesCluster = partition.crossesCluster(subgraph, stage);
+  double outputs = outputsOf(tensor, extents);
+  features.stages += 1;
+  features.reductions += tensor.reduces() ? 1 : 0;
+  features.clusterSums += crossesCluster ? 1 : 0;
+  features.arithmetic += outputs * (tensor.finishCost + 1);
+  if (passesThrough(stage) && lastReader[stage] >= 0)
+    features.stagedElements += outputs;
+  if (tensor.isMatrixProduct())
+    return countProduct(tensor, extents, crossesCluster, features);
+  features.iterations += product(extents);
+  features.arithmetic += product(extents) * tensor.bodyCost;
+}
+
+void Estimator::countTraffic(int tensor, const Sizes &extents, BlockFeatures &features) const {
+  const TensorInfo &info = subgraph[tensor];
+  bool isInput = tensor >= subgraph.stageCount;
+  bool reused = isInput && outputsOf(info, extents) >= static_cast<double>(info.elements) &&
+                8 * info.elements <= target.sharedBytes;
+  if (isInput || ownership[tensor] == Ownership::Stored)
+    (reused ? features.reusedBytes : features.movedBytes) += trafficOf(info, extents, target);
+}
+
+BlockFeatures Estimator::featuresOf(const Partition &partition) const {
+  BlockFeatures features;
+  llvm::SmallVector<double, 64> growth(subgraph.stageCount + 1); // Of the bytes on chip, by stage.
   for (int i = 0; i < subgraph.size(); ++i) {
     Sizes extents = partition.extents(subgraph, i);
-    double elements = product(llvm::ArrayRef<int64_t>(extents).take_front(subgraph[i].rank));
-    bool input = i >= subgraph.stageCount;
-    // A CPU keeps a small input that every task reads, such as a layer's weights, in its own cache.
-    bool cached = !target.cuda && input && elements >= static_cast<double>(subgraph[i].elements) &&
-                  8 * subgraph[i].elements <= target.sharedBytes;
-    if (input || ownership[i] == Ownership::Stored)
-      load.traffic += trafficOf(subgraph[i], extents, transfer) * (cached ? 0.2 : 1);
-    bool recomputed = !input && passesThrough(i);
-    if (target.cuda && !multiplies && !input && waits > 1 &&
-        (recomputed ? subgraph[i].readers.size() > 1 && subgraph[i].bodyCost >= 4
-                    : lastReader[i] >= 0)) {
-      load.held = std::max(load.held, elements);
+    countTraffic(i, extents, features);
+    if (i < subgraph.stageCount)
+      countWork(i, extents, partition, features);
+    double elements = outputsOf(subgraph[i], extents);
+    if (waitsInRegisters(i)) {
+      features.heldElements = std::max(features.heldElements, elements);
     } else if (lastReader[i] >= 0) { // What needs only the inputs is made at once.
-      change[depth[i] == 0 ? 0 : i] += paddedFloatBytes * elements;
-      change[lastReader[i] + 1] -= paddedFloatBytes * elements;
+      growth[depth[i] == 0 ? 0 : i] += paddedFloatBytes * elements;
+      growth[lastReader[i] + 1] -= paddedFloatBytes * elements;
     }
-    if (input)
-      continue;
-    load.instructions +=
-        instructions(i, extents) + machine.perStage * (subgraph[i].reduces() ? 4 : 1);
-    if (recomputed && lastReader[i] >= 0) // Staging an operand.
-      load.instructions += 10 * elements;
-    for (const auto &split : partition.splits)
-      if (split->slices[i].axis >= subgraph[i].rank) {
-        ++load.clusterSums;
-        load.exchanged += 4 * static_cast<double>(split->count) *
-                          product(llvm::ArrayRef<int64_t>(extents).take_front(subgraph[i].rank));
-      }
   }
   double live = 0;
-  for (double bytes : change)
-    load.footprint = std::max(load.footprint, live += bytes);
-  return load;
+  for (double bytes : growth)
+    features.footprint = std::max(features.footprint, live += bytes);
+  features.exchangedBytes = partition.exchangedBytes(subgraph);
+  features.footprint += features.exchangedBytes;
+  return features;
+}
+
+/// Of one tensor, beside the others that are made from it.
+double Estimator::holdableElements() const {
+  return registersPerProcessor / (longChain ? cost.tensorsHeldForBoth : cost.tensorsHeld);
+}
+
+double Estimator::instructionsOf(const BlockFeatures &block, const Partition &partition) const {
+  double count = block.arithmetic + block.iterations * cost.iteration +
+                 block.factorLoads * cost.factorLoad + block.matrixProducts * cost.matrixProduct +
+                 block.fragmentLoads * cost.fragmentLoad + block.stages * cost.stage +
+                 block.reductions * cost.reduction + block.stagedElements * cost.staging;
+  if (block.footprint > static_cast<double>(target.sharedBytes))
+    count *= multiplies ? cost.productOverflow : cost.overflow;
+  if (double crowding = block.heldElements / holdableElements(); crowding > 1)
+    count *= std::min(3.0, 0.3 + crowding); // Registers spill.
+  for (const auto &split : partition.splits)
+    count *= split->even ? 1 : cost.unevenShares;
+  return count;
+}
+
+double Estimator::bytesOf(const BlockFeatures &block) const {
+  double spilled = std::max(block.footprint - static_cast<double>(target.sharedBytes), 0.0);
+  return block.movedBytes + block.reusedBytes * cost.reusedByte +
+         block.exchangedBytes * cost.exchangedByte + spilled * cost.spilledByte;
+}
+
+double Estimator::latencyOf(const BlockFeatures &block, int cluster) const {
+  return cost.blockLatency + waits * cost.reductionLatency +
+         (cluster > 1 ? cluster * cost.clusterBlock : 0) + block.clusterSums * cost.clusterSum;
+}
+
+double Estimator::usableProcessors(int cluster) const {
+  bool waitsForSlowest = cluster > 4 && waits > 4; // Of a cluster's blocks, at every sum.
+  return target.processors * (cluster > 2 ? cost.largeCluster : 1) *
+         (waitsForSlowest ? cost.largeCluster : 1);
+}
+
+double Estimator::residentBlocks(const BlockFeatures &block, double waves) const {
+  double fitting =
+      std::min(static_cast<double>(target.sharedBytes) / (block.footprint + reservedBytes),
+               holdableElements() / (block.heldElements + 1));
+  return target.cuda
+             ? std::clamp(std::floor(fitting), 1.0, std::clamp(waves, 1.0, mostResidentBlocks))
+             : 1;
 }
 
 void Estimator::estimate(Partition &partition) const {
-  const Machine &machine = target.cuda ? gpu : cpu;
-  BlockLoad load = loadOfBlock(partition);
-  double capacity = static_cast<double>(target.sharedBytes);
-  load.footprint += load.exchanged;
-  load.traffic += 4 * load.exchanged;
-  if (load.footprint > capacity) {
-    load.traffic += 4 * (load.footprint - capacity);
-    load.instructions *= multiplies ? 3 : 1.2;
-  }
-  // A kernel with both passes of a layer holds more tensors of that size than one with one pass.
-  double holdable = machine.heldElements * (longChain ? 1 : 2.6);
-  if (load.held > holdable)
-    load.instructions *= std::min(3.0, 0.3 + load.held / holdable);
-  for (const auto &split : partition.splits) // A last, smaller share needs guards.
-    load.instructions *= split->even ? 1 : 1.15;
-
+  BlockFeatures block = featuresOf(partition);
   auto blocks = static_cast<double>(partition.blocks());
-  // Large clusters cannot use every multiprocessor.
-  double processors = target.processors * (partition.cluster() > 2 ? 0.9 : 1.0);
-  if (partition.cluster() > 4 && waits > 4) // Every sum waits for the slowest of their blocks.
-    processors *= 0.9;
+  double processors = usableProcessors(partition.cluster());
   // A CPU's threads take tasks as they come free, so there only the last task is waited for.
   double waves = target.cuda ? std::ceil(blocks / processors) : blocks / processors + 0.5;
-  double resident = std::clamp(
-      std::floor(std::min(capacity / (load.footprint + 1024), holdable / (load.held + 1))), 1.0,
-      std::clamp(waves, 1.0, static_cast<double>(machine.mostResident)));
-  double computing = waves * load.instructions / machine.instructionsPerCycle;
-  double moving = std::max({waves * load.traffic / machine.bytesPerCycle,
-                            blocks * load.traffic / machine.sharedBytesPerCycle / processors,
-                            uniqueBytes / machine.memoryBytesPerCycle / target.processors *
-                                (uniqueBytes > 30e6 ? 1 : 0)});
-  double latency = machine.blockLatency + machine.waitLatency * waits;
-  if (partition.cluster() > 1)
-    latency += 100.0 * partition.cluster() + 150.0 * load.clusterSums;
+  double resident = residentBlocks(block, waves);
+
+  double computing = waves * instructionsOf(block, partition) / cost.instructionsPerCycle;
+  double bytes = bytesOf(block);
+  // Other kernels' tensors take their part of the cache too.
+  double fromMemory = uniqueBytes > 0.6 * cacheBytesOf(target, cost) ? uniqueBytes : 0;
+  double moving = std::max({waves * bytes / cost.bytesPerCycle,
+                            blocks * bytes / cost.contendedBytesPerCycle / processors,
+                            fromMemory / cost.memoryBytesPerCycle / target.processors});
+
   // A long chain of stages computes while its later inputs arrive.
+  double waiting = std::min(computing, moving) * (longChain ? cost.chainExposure : 1);
   // After their first round, blocks that share a multiprocessor compute while the others wait.
   double rounds = std::ceil(waves / resident);
   double exposed = (1 + (rounds - 1) / resident / resident) / rounds;
-  partition.cycles =
-      machine.launch + std::max(computing, moving) +
-      (std::min(computing, moving) * (longChain ? 0.4 : 1) + latency * rounds) * exposed +
-      60 * waves + blocks;
+  partition.cycles = cost.launch + std::max(computing, moving) +
+                     (waiting + latencyOf(block, partition.cluster()) * rounds) * exposed +
+                     waves * cost.wave + blocks;
   partition.resident = static_cast<int>(resident);
 }
 

@@ -1,6 +1,6 @@
-// The fine cost model: the instructions and memory accesses of one mapped stage.
+#include "passes/cost/StageCost.h"
+
 #include "ir/support/Index.h"
-#include "passes/schedule/Mapping.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -9,32 +9,57 @@
 namespace fusec::planning {
 namespace {
 
-/// What every warp spends on a stage's addresses and conditions, however small its tile.
-constexpr double addressingInstructions = 14;
-constexpr double barrierCycles = 60, shuffleLatency = 25, globalLatency = 450;
+/// For addresses and the values in flight within a stage.
+constexpr int workingRegisters = 44;
+constexpr int mostRegistersPerThread = 255;
 
-/// What one thread does for a stage.
-struct ThreadWork {
-  double instructions = 0;
-  double memoryPasses = 0; ///< Of its warp, through the one pipe that serves loads and shuffles.
-  double waiting = 0;
-  double warps = 1;
-  double cyclesPerInstruction = 2; ///< For a warp that has its scheduler to itself.
+/// What a warp moves to or from L2. Shared memory leaves L1 too small to count on.
+struct Sectors {
+  double sectors = 0; ///< Of 32 bytes.
+  double pieces = 0;  ///< Their ends waste part of a sector, which a store has to merge.
+
+  void add(LaneAddresses addresses, int64_t width, double times) {
+    std::ranges::sort(addresses);
+    int64_t floats = width, separate = 1;
+    for (int lane = 1; lane < warpSize; ++lane) {
+      int64_t gap = addresses[lane] - addresses[lane - 1];
+      floats += gap > 8 ? width : gap;
+      separate += gap > 8 ? 1 : 0;
+    }
+    sectors += times * static_cast<double>(floats) / 8;
+    pieces += times * static_cast<double>(separate);
+  }
 };
 
-/// Sectors of 32 bytes that a warp moves to or from L2. Shared memory leaves L1 too small to count
-/// on.
-/// The ends of each piece waste part of a sector, which a store has to merge with the rest.
-double sectorsTouched(LaneAddresses addresses, int64_t width, double perPiece) {
-  std::ranges::sort(addresses);
-  double floats = static_cast<double>(width), pieces = 1;
-  for (int lane = 1; lane < warpSize; ++lane) {
-    int64_t gap = addresses[lane] - addresses[lane - 1];
-    floats += static_cast<double>(gap > 8 ? width : gap);
-    pieces += gap > 8 ? 1 : 0;
+/// What one thread does for a stage. Coefficients.h says what each of these counts.
+struct ThreadFeatures {
+  double arithmetic = 0, addressings = 0, guards = 0, factorGuards = 0, loopTrips = 0;
+  double globalLoads = 0, sharedLoads = 0, quotients = 0, shuffles = 0;
+  double flatTerms = 0, flatOutputs = 0, flatAxes = 0, clusterSends = 0;
+  Sectors loaded, stored, streamed;
+  double sharedPasses = 0;
+  double globalRounds = 0, barriers = 0, laneBits = 0, partialSums = 0;
+  double warps = 1; ///< That do this.
+
+  [[nodiscard]] double instructions(const Coefficients &cost) const {
+    return arithmetic + addressings * cost.addressing + guards * cost.guard +
+           factorGuards * cost.factorGuard + loopTrips * cost.loopTrip +
+           globalLoads * cost.globalLoad + sharedLoads * cost.sharedLoad +
+           quotients * cost.quotient + shuffles * cost.shuffle + flatTerms * cost.flatTerm +
+           flatOutputs * cost.flatOutput + flatAxes * cost.flatAxis +
+           clusterSends * cost.clusterSend;
   }
-  return floats / 8 + perPiece * pieces;
-}
+  /// Of its warp, through the one pipe that serves loads, stores and shuffles.
+  [[nodiscard]] double memoryPasses(const Coefficients &cost) const {
+    return sharedPasses + shuffles + loaded.sectors + loaded.pieces * cost.loadPiece +
+           stored.sectors * cost.storeSector + stored.pieces * cost.storePiece +
+           streamed.sectors * cost.streamedSector + streamed.pieces * cost.streamedPiece;
+  }
+  [[nodiscard]] double waiting(const Coefficients &cost) const {
+    return globalRounds * cost.globalLatency + barriers * cost.barrier +
+           laneBits * cost.shuffleLatency + partialSums * cost.partialSum;
+  }
+};
 
 /// How many times the loops that are not unrolled repeat the unrolled code.
 double serialTrips(const TensorInfo &tensor, const Mapping &mapping, int axes) {
@@ -83,338 +108,214 @@ Sizes globalStrides(const TensorInfo &tensor) {
   return denseStrides(sizes);
 }
 
-void addLoads(const Part &part, const BlockSchedule &schedule, int stage, int index, double count,
-              ThreadWork &work) {
-  const Access &access = part[stage].accesses[index];
-  const Mapping &mapping = schedule.tensors[stage].mapping;
-  int operand = part.subgraph.operands[stage][index];
-  const TensorSchedule &read = schedule.tensors[operand];
-  if (read.place == Place::Global) {
-    work.instructions += 2 * count;
-    work.memoryPasses += count * sectorsTouched(laneAddresses(part, schedule, stage, access,
-                                                              globalStrides(part[operand])),
-                                                1, 0.9);
-    work.waiting += globalLatency *
-                    std::ceil(count / (mapping.kind == Mapping::Kind::Team ? 32 : 4)) /
-                    static_cast<double>(part[stage].accesses.size());
-    return;
+/// Counts the features of a stage that is flat or in a team.
+class FeatureCounter {
+public:
+  FeatureCounter(const Part &part, const BlockSchedule &schedule, int stage, const Target &target,
+                 const Coefficients &cost)
+      : part(part), schedule(schedule), stage(stage), tensor(part[stage]),
+        plan(schedule.tensors[stage]), mapping(plan.mapping), target(target), cost(cost) {
+    inTeam() ? countInTeam() : countFlat();
   }
-  auto extents = llvm::ArrayRef<int64_t>(read.extents).take_front(part[operand].rank);
-  double width = mapping.kind == Mapping::Kind::Team && !extents.empty()
-                     ? vectorWidth(access, mapping, extents.back())
-                     : 1;
-  double conflicts =
-      bankConflicts(laneAddresses(part, schedule, stage, access, denseStrides(extents)));
-  work.instructions += 1.5 * count / width;
-  for (const Subscript &subscript : access.subscripts)
-    for (const auto &term : subscript.terms) // A quotient that unrolling does not make constant.
-      if (mapping.kind == Mapping::Kind::Team && mapping.axes[term.axis].run % term.divisor != 0)
-        work.instructions += 6 * count * static_cast<double>(term.divisor);
-  // Padding takes away some conflicts later.
-  work.memoryPasses += count / width * std::max(std::sqrt(width), 0.4 + 0.6 * conflicts);
-  work.waiting += part.isInput(operand) ? 0 : barrierCycles / 2;
-}
 
-double storePasses(const Part &part, const BlockSchedule &schedule, int stage) {
-  const TensorInfo &tensor = part[stage];
-  const Mapping &mapping = schedule.tensors[stage].mapping;
-  Access own = ownAccess(tensor);
-  auto extents = llvm::ArrayRef<int64_t>(schedule.tensors[stage].extents).take_front(tensor.rank);
-  double width = mapping.kind == Mapping::Kind::Team && tensor.rank > 0
-                     ? vectorWidth(own, mapping, extents.back())
-                     : 1;
-  double passes = 0;
-  // Nothing waits for a store, so it counts for little until it has to go out to memory.
-  bool large = tensor.elements > 1'500'000;
-  if (part.isStored(stage))
-    passes += (large ? 1.5 : 0.8) *
-              sectorsTouched(laneAddresses(part, schedule, stage, own, globalStrides(tensor)),
-                             static_cast<int64_t>(width), large ? 3 : 1.5);
-  if (schedule.tensors[stage].place == Place::Shared)
-    passes += bankConflicts(laneAddresses(part, schedule, stage, own, denseStrides(extents)));
-  return passes / width;
-}
+  ThreadFeatures features;
 
-ThreadWork flatWork(const Part &part, const BlockSchedule &schedule, int stage) {
-  const TensorInfo &tensor = part[stage];
-  const Sizes &extents = schedule.tensors[stage].extents;
-  int64_t outputs = volume(llvm::ArrayRef<int64_t>(extents).take_front(tensor.rank));
-  auto rounds = static_cast<double>(ceilDiv(outputs, schedule.threads));
-  double trips = rounds * static_cast<double>(volume(extents)) / static_cast<double>(outputs);
-  ThreadWork work;
-  work.instructions =
-      trips * (tensor.bodyCost + 0.3) + rounds * (tensor.finishCost + 5.0 + 3 * tensor.rank);
-  work.warps = static_cast<double>(ceilDiv(std::min<int64_t>(outputs, schedule.threads), warpSize));
-  work.cyclesPerInstruction = 4;
-  for (size_t a = 0; a < tensor.accesses.size(); ++a)
-    addLoads(part, schedule, stage, static_cast<int>(a),
-             tensor.accesses[a].inFinish ? rounds : trips, work);
-  work.memoryPasses += rounds * storePasses(part, schedule, stage);
-  if (schedule.tensors[stage].crossesCluster) { // One pass sends, and one after a barrier collects.
-    work.instructions += 2 * addressingInstructions + 3 * rounds * schedule.partition.cluster();
-    work.waiting += 2 * barrierCycles;
+private:
+  [[nodiscard]] bool inTeam() const { return mapping.kind == Mapping::Kind::Team; }
+  [[nodiscard]] llvm::ArrayRef<int64_t> shareOf(int other) const {
+    return llvm::ArrayRef<int64_t>(schedule.tensors[other].extents).take_front(part[other].rank);
   }
-  return work;
-}
+  [[nodiscard]] LaneAddresses lanesOf(const Access &access, llvm::ArrayRef<int64_t> strides) const {
+    return laneAddresses(part, schedule, stage, access, strides);
+  }
+  [[nodiscard]] int widthOf(const Access &access, int other) const {
+    return inTeam() && part[other].rank > 0 ? vectorWidth(access, mapping, shareOf(other).back())
+                                            : 1;
+  }
 
-void addThreadSums(const Part &part, const BlockSchedule &schedule, int stage, ThreadWork &work) {
-  const TensorInfo &tensor = part[stage];
+  void countLoads(size_t index, double count) {
+    const Access &access = tensor.accesses[index];
+    int operand = part.subgraph.operands[stage][index];
+    if (schedule.tensors[operand].place == Place::Global) {
+      double inFlight = inTeam() ? 32 : 4;
+      features.globalLoads += count;
+      features.loaded.add(lanesOf(access, globalStrides(part[operand])), 1, count);
+      features.globalRounds +=
+          std::ceil(count / inFlight) / static_cast<double>(tensor.accesses.size());
+      return;
+    }
+    double width = widthOf(access, operand);
+    int conflicts = bankConflicts(lanesOf(access, denseStrides(shareOf(operand)))) - 1;
+    features.sharedLoads += count / width;
+    features.sharedPasses +=
+        count / width * std::max(std::sqrt(width), 1 + cost.bankConflict * conflicts);
+    features.barriers += part.isInput(operand) ? 0 : 0.5; // Independent stages share theirs.
+    for (const Subscript &subscript : access.subscripts)
+      for (const auto &term : subscript.terms) // Unrolling makes the others constant.
+        if (inTeam() && mapping.axes[term.axis].run % term.divisor != 0)
+          features.quotients += count * static_cast<double>(term.divisor);
+  }
+
+  void countStores(double count) {
+    Access own = ownAccess(tensor);
+    int width = widthOf(own, stage);
+    // Nothing waits for a store, so it counts for little until it has to go out to memory.
+    bool streams = 4 * static_cast<double>(tensor.elements) > cacheBytesOf(target, cost) / 8;
+    if (part.isStored(stage))
+      (streams ? features.streamed : features.stored)
+          .add(lanesOf(own, globalStrides(tensor)), width, count / width);
+    if (plan.place == Place::Shared)
+      features.sharedPasses +=
+          count / width * bankConflicts(lanesOf(own, denseStrides(shareOf(stage))));
+  }
+
+  void countFlat() {
+    int64_t outputs = volume(shareOf(stage));
+    auto rounds = static_cast<double>(ceilDiv(outputs, schedule.threads));
+    double terms =
+        rounds * static_cast<double>(volume(plan.extents)) / static_cast<double>(outputs);
+    features.arithmetic = terms * tensor.bodyCost + rounds * tensor.finishCost;
+    features.flatTerms = terms;
+    features.flatOutputs = rounds;
+    features.flatAxes = rounds * tensor.rank;
+    features.warps =
+        static_cast<double>(ceilDiv(std::min<int64_t>(outputs, schedule.threads), warpSize));
+    for (size_t a = 0; a < tensor.accesses.size(); ++a)
+      countLoads(a, tensor.accesses[a].inFinish ? rounds : terms);
+    countStores(rounds);
+    if (plan.crossesCluster) { // One pass sends, and one after a barrier collects.
+      features.addressings += 2;
+      features.clusterSends += rounds * schedule.partition.cluster();
+      features.barriers += 2;
+    }
+  }
+
+  void countInTeam() {
+    double points = 1, outputs = 1, overhangs = 0;
+    for (int axis = 0; axis < tensor.axisCount(); ++axis) {
+      const AxisMapping &loops = mapping.axes[axis];
+      points *= static_cast<double>(loops.perThread());
+      outputs *= axis < tensor.rank ? static_cast<double>(loops.perThread()) : 1;
+      overhangs += loops.perThread() * loops.threads > plan.extents[axis] ? 1 : 0;
+    }
+    double trips = serialTrips(tensor, mapping, tensor.axisCount());
+    features.arithmetic = points * tensor.bodyCost + outputs * tensor.finishCost;
+    (tensor.contraction ? features.factorGuards : features.guards) = points * overhangs;
+    features.loopTrips = trips - 1;
+    features.addressings = 1;
+    features.warps = schedule.teams[mapping.team].warps();
+    for (size_t a = 0; a < tensor.accesses.size(); ++a)
+      if (const Access &access = tensor.accesses[a]; !plan.fromRegister[a])
+        countLoads(a, distinctLoads(access, mapping) *
+                          (access.inFinish ? serialTrips(tensor, mapping, tensor.rank) : trips));
+    if (part.isStored(stage) || plan.place == Place::Shared)
+      features.arithmetic += outputs + 3;
+    countStores(outputs);
+    countSumsAcrossThreads();
+  }
+
+  void countSumsAcrossThreads() {
+    const Team &team = schedule.teams[mapping.team];
+    auto tile = static_cast<double>(tileSize(tensor, mapping));
+    int bits = 0;
+    for (int axis = tensor.rank; axis < tensor.axisCount(); ++axis)
+      if (int d = mapping.axes[axis].dimension; d >= 0)
+        bits += team.dimensions[d].laneBits();
+    features.laneBits = bits;
+    features.shuffles = bits > 0 ? 1.5 * (tile - 1) + bits : 0;
+    double partials = static_cast<double>(warpPartials(tensor, schedule, mapping)) *
+                      (plan.crossesCluster ? schedule.partition.cluster() : 1);
+    if (partials == 1)
+      return;
+    bool lanesShareTheTile = bits == team.laneShift(-1) && tile <= warpSize;
+    double reads = tensor.readers.empty() ? tile / (1 << bits) + tile
+                   : lanesShareTheTile    ? partials + tile
+                                          : partials * tile;
+    features.sharedLoads += reads;
+    features.sharedPasses += reads;
+    features.addressings += 2;
+    features.barriers += 1;
+    features.partialSums = partials;
+  }
+
+  const Part &part;
+  const BlockSchedule &schedule;
+  int stage;
+  const TensorInfo &tensor;
+  const TensorSchedule &plan;
+  const Mapping &mapping;
+  const Target &target;
+  const Coefficients &cost;
+};
+
+/// Of a multiprocessor, for one stage of all its resident blocks.
+double stageCycles(const Part &part, const BlockSchedule &schedule, int stage, const Target &target,
+                   const Coefficients &cost) {
   const TensorSchedule &plan = schedule.tensors[stage];
-  auto tile = static_cast<double>(tileSize(tensor, plan.mapping));
-  int bits = 0;
-  for (int axis = tensor.rank; axis < tensor.axisCount(); ++axis)
-    if (int d = plan.mapping.axes[axis].dimension; d >= 0)
-      bits += schedule.teams[plan.mapping.team].dimensions[d].laneBits();
-  double shuffles = bits > 0 ? 1.5 * (tile - 1) + bits : 0;
-  work.instructions += 4 * shuffles;
-  work.memoryPasses += shuffles;
-  work.waiting += bits * shuffleLatency / 2;
-  double partials = static_cast<double>(warpPartials(tensor, schedule, plan.mapping)) *
-                    (plan.crossesCluster ? schedule.partition.cluster() : 1);
-  if (partials == 1)
-    return;
-  bool pooled = bits == schedule.teams[plan.mapping.team].laneShift(-1) && tile <= warpSize;
-  double reads = part[stage].readers.empty() ? partials * tile / (1 << bits) / partials + tile
-                 : pooled                    ? partials + tile
-                                             : partials * tile;
-  work.instructions += 1.5 * reads + 2 * addressingInstructions;
-  work.memoryPasses += reads;
-  work.waiting += barrierCycles + 4 * partials;
+  if (plan.mapping.kind == Mapping::Kind::Matrix)
+    return matrixCycles(part[stage], schedule, plan.extents, plan.mapping.matrix, target.precision,
+                        cost);
+  ThreadFeatures thread = FeatureCounter(part, schedule, stage, target, cost).features;
+  double warps = thread.warps * schedule.resident;
+  double alone = plan.mapping.kind == Mapping::Kind::Team ? cost.tiledIssue : cost.flatIssue;
+  // A multiprocessor has four schedulers.
+  double issuing =
+      thread.instructions(cost) * (std::max(std::ceil(warps / 4), alone) + cost.issueStall);
+  double moving = thread.memoryPasses(cost) * warps;
+  return std::max(issuing, moving) + cost.pipeExposure * std::min(issuing, moving) +
+         thread.waiting(cost);
 }
 
-ThreadWork teamWork(const Part &part, const BlockSchedule &schedule, int stage) {
-  const TensorInfo &tensor = part[stage];
-  const TensorSchedule &plan = schedule.tensors[stage];
-  double points = 1, outputs = 1, guard = 0;
-  double perGuard = tensor.contraction ? 0.7 : 2; // A product only guards its loads.
-  for (int axis = 0; axis < tensor.axisCount(); ++axis) {
-    const AxisMapping &loops = plan.mapping.axes[axis];
-    points *= static_cast<double>(loops.perThread());
-    outputs *= axis < tensor.rank ? static_cast<double>(loops.perThread()) : 1;
-    guard += loops.perThread() * loops.threads > plan.extents[axis] ? perGuard : 0;
+/// The most tiles' worth of registers in use at once. Between two sums across threads the CUDA
+/// compiler interleaves elementwise stages, so their tiles hardly exist.
+int64_t liveRegisters(const Part &part, const BlockSchedule &schedule) {
+  std::vector<int> lastUse(part.stageCount());
+  for (int i = 0; i < part.stageCount(); ++i) {
+    lastUse[i] = i;
+    for (size_t a = 0; a < part.subgraph.operands[i].size(); ++a)
+      if (schedule.tensors[i].fromRegister[a])
+        lastUse[part.subgraph.operands[i][a]] = i;
   }
-  double trips = serialTrips(tensor, plan.mapping, tensor.axisCount());
-  ThreadWork work;
-  work.instructions = points * (tensor.bodyCost + guard) + outputs * tensor.finishCost +
-                      4 * (trips - 1) + addressingInstructions;
-  work.warps = schedule.teams[plan.mapping.team].warps();
-  for (size_t a = 0; a < tensor.accesses.size(); ++a)
-    if (const Access &access = tensor.accesses[a]; !plan.fromRegister[a])
-      addLoads(part, schedule, stage, static_cast<int>(a),
-               distinctLoads(access, plan.mapping) *
-                   (access.inFinish ? serialTrips(tensor, plan.mapping, tensor.rank) : trips),
-               work);
-  double stores = storePasses(part, schedule, stage);
-  work.instructions += stores > 0 ? outputs + 3 : 0;
-  work.memoryPasses += outputs * stores;
-  addThreadSums(part, schedule, stage, work);
-  return work;
-}
-
-int64_t sideExtent(const TensorInfo &tensor, const Sizes &extents, int operand) {
-  int64_t size = 1;
-  for (int axis : sideAxes(tensor, operand))
-    size *= extents[axis];
-  return size;
-}
-
-int64_t innerQuads(const MatrixTiling &tiling, const Sizes &extents) {
-  int64_t quads = 1;
-  for (int axis : tiling.innerAxes)
-    quads *= axis == tiling.quadAxis ? ceilDiv(extents[axis], 4) : extents[axis];
-  return quads;
-}
-
-int64_t matrixSteps(const MatrixTiling &tiling, const Sizes &extents, Precision precision) {
-  int64_t steps = ceilDiv(innerQuads(tiling, extents), quadsPerInstruction(precision));
-  for (int axis : tiling.outerAxes)
-    steps *= extents[axis];
-  return steps;
-}
-
-double matrixCycles(const TensorInfo &tensor, const BlockSchedule &schedule, const Sizes &extents,
-                    const MatrixTiling &tiling, Precision precision) {
-  int64_t tasks =
-      sideExtent(tensor, extents, TensorInfo::batchSide) *
-      ceilDiv(sideExtent(tensor, extents, tiling.rowOperand), int64_t{16} * tiling.rowTiles) *
-      ceilDiv(sideExtent(tensor, extents, 1 - tiling.rowOperand), int64_t{8} * tiling.columnTiles);
-  auto steps = static_cast<double>(matrixSteps(tiling, extents, precision));
-  double products = tiling.rowTiles * tiling.columnTiles;
-  double loads = (2.0 * tiling.rowTiles + tiling.columnTiles) * quadsPerInstruction(precision);
-  // Rows and columns are decoded into axes one by one. A lane's two columns fill whole sectors
-  // only as a pair.
-  int last = tensor.rank - 1;
-  bool scatters = tensor.sideOf(last) != tiling.rowOperand && extents[last] % 2 != 0;
-  double ending = products * 4 * (3 + tensor.finishCost + (scatters ? 6 : 0)) +
-                  30.0 * (tiling.rowTiles + tiling.columnTiles);
-  // Each of a multiprocessor's four schedulers has its own tensor core.
-  auto resident = static_cast<double>(tasks * schedule.resident);
-  double throughput =
-      steps * std::max(1.3 * loads * resident, 8 * products * std::ceil(resident / 4)) +
-      resident * ending / 3;
-  double latency = static_cast<double>(ceilDiv(tasks, schedule.threads / warpSize)) *
-                   (steps * (2 * loads + 9 * products + 12) + 2 * ending);
-  return std::max(throughput, latency) + 0.25 * std::min(throughput, latency) + barrierCycles;
+  std::vector<int> sumsBefore(part.stageCount() + 1);
+  for (int i = 0; i < part.stageCount(); ++i) {
+    const Mapping &mapping = schedule.tensors[i].mapping;
+    bool across = mapping.kind == Mapping::Kind::Team &&
+                  llvm::any_of(llvm::drop_begin(mapping.axes, part[i].rank),
+                               [](const AxisMapping &axis) { return axis.threads > 1; });
+    sumsBefore[i + 1] = sumsBefore[i] + (across ? 1 : 0);
+  }
+  int64_t live = 0, peak = 0;
+  std::vector<int64_t> freed(part.stageCount());
+  for (int i = 0; i < part.stageCount(); ++i) {
+    if (const Mapping &mapping = schedule.tensors[i].mapping; mapping.kind == Mapping::Kind::Team) {
+      bool lasts = sumsBefore[lastUse[i]] > sumsBefore[i + 1];
+      int64_t tile = tileSize(part[i], mapping);
+      peak = std::max(peak, live + (part[i].contraction ? tile : 0));
+      live += lasts ? tile : tile / 8;
+      freed[lastUse[i]] += lasts ? tile : tile / 8;
+    }
+    live -= freed[i];
+    peak = std::max(peak, live);
+  }
+  return peak;
 }
 
 } // namespace
 
-MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Precision precision) {
-  constexpr int64_t mostUnrolledQuads = 36;
-  MatrixTiling best;
-  int64_t fewest = INT64_MAX;
-  // Among equals the innermost axis wins: lanes that differ in it lie in different banks.
-  for (int quadAxis = tensor.axisCount() - 1; quadAxis >= tensor.rank; --quadAxis) {
-    MatrixTiling tiling;
-    tiling.quadAxis = quadAxis;
-    tiling.innerAxes = {quadAxis};
-    for (int axis = tensor.rank; axis < tensor.axisCount(); ++axis)
-      if (axis != quadAxis)
-        tiling.outerAxes.push_back(axis);
-    while (true) {
-      int64_t score =
-          matrixSteps(tiling, extents, precision) * (extents[quadAxis] % 4 == 0 ? 16 : 17);
-      if (score < fewest) {
-        fewest = score;
-        best = tiling;
-      }
-      if (tiling.outerAxes.empty())
-        break;
-      tiling.innerAxes.insert(tiling.innerAxes.begin(), tiling.outerAxes.pop_back_val());
-      if (innerQuads(tiling, extents) > mostUnrolledQuads)
-        break;
-    }
-  }
-  return best;
-}
-
-Access ownAccess(const TensorInfo &tensor) {
-  Access own{-1};
-  for (int axis = 0; axis < tensor.rank; ++axis)
-    own.subscripts.push_back({{{axis}}});
-  return own;
-}
-
-Sizes denseStrides(llvm::ArrayRef<int64_t> extents) {
-  Sizes strides(extents.size(), 1);
-  for (size_t axis = extents.size(); axis > 1; --axis)
-    strides[axis - 2] = strides[axis - 1] * extents[axis - 1];
-  return strides;
-}
-
-LaneAddresses laneAddresses(const Part &part, const BlockSchedule &schedule, int stage,
-                            const Access &access, llvm::ArrayRef<int64_t> strides) {
-  const TensorInfo &tensor = part[stage];
-  const TensorSchedule &plan = schedule.tensors[stage];
-  const Mapping &mapping = plan.mapping;
-  llvm::SmallVector<int, 4> spreadOver;
-  struct Field {
-    int axis, shift, mask, last;
-  };
-  llvm::SmallVector<Field, 4> fields;
-  for (int axis = 0; axis < tensor.axisCount(); ++axis) {
-    if (mapping.kind == Mapping::Kind::Team && mapping.axes[axis].dimension >= 0) {
-      const Team &team = schedule.teams[mapping.team];
-      const auto &dimension = team.dimensions[mapping.axes[axis].dimension];
-      fields.push_back({axis, team.laneShift(mapping.axes[axis].dimension),
-                        (1 << dimension.laneBits()) - 1, dimension.lanes - 1});
-    } else if (axis < tensor.rank && (mapping.kind == Mapping::Kind::Flat ||
-                                      (mapping.kind == Mapping::Kind::Matrix && access.uses(axis) &&
-                                       tensor.sideOf(axis) != TensorInfo::batchSide))) {
-      spreadOver.push_back(axis);
-    }
-  }
-  LaneAddresses addresses{};
-  // The search spends most of its time here, so only the axes that lanes differ in are visited.
-  auto moveAlong = [&](int axis, auto coordinateOfLane) {
-    for (size_t d = 0; d < access.subscripts.size() && plan.extents[axis] > 1; ++d)
-      for (const auto &term : access.subscripts[d].terms)
-        for (int lane = 0; term.axis == axis && lane < warpSize; ++lane) {
-          int at = coordinateOfLane(lane);
-          addresses[lane] += strides[d] * std::abs(term.factor) *
-                             (term.divisor == 1 ? at : at / static_cast<int>(term.divisor));
-        }
-  };
-  auto spread = [&](llvm::ArrayRef<int> axes, auto indexOfLane) {
-    int64_t inner = 1;
-    for (size_t i = axes.size(); i-- > 0 && inner < warpSize; inner *= plan.extents[axes[i]])
-      moveAlong(axes[i], [&](int lane) {
-        return indexOfLane(lane) / static_cast<int>(inner) %
-               static_cast<int>(plan.extents[axes[i]]);
-      });
-  };
-  if (mapping.kind == Mapping::Kind::Flat) {
-    spread(spreadOver, [](int lane) { return lane; });
-  } else if (mapping.kind == Mapping::Kind::Matrix && (access.inFinish || !access.load)) {
-    spread(sideAxes(tensor, mapping.matrix.rowOperand), [](int lane) { return lane / 4; });
-    spread(sideAxes(tensor, 1 - mapping.matrix.rowOperand), [](int lane) { return lane % 4 * 2; });
-  } else if (mapping.kind == Mapping::Kind::Matrix) {
-    spread(spreadOver, [](int lane) { return lane / 4; });
-    spread({mapping.matrix.quadAxis}, [](int lane) { return lane % 4; });
-  }
-  for (const Field &field : fields)
-    if (field.mask != 0)
-      moveAlong(field.axis, [&](int lane) {
-        return std::min(lane >> field.shift & field.mask, field.last) *
-               static_cast<int>(mapping.axes[field.axis].run);
-      });
-  return addresses;
-}
-
-int bankConflicts(const LaneAddresses &addresses) {
-  std::array<LaneAddresses, warpSize> words; // Per bank, the distinct ones.
-  std::array<int, warpSize> counts{};
-  int worst = 1;
-  for (int64_t previous = -1; int64_t address : addresses) {
-    if (std::exchange(previous, address) == address)
-      continue;
-    int64_t *bank = words[address % warpSize].data();
-    int &count = counts[address % warpSize];
-    if (std::find(bank, bank + count, address) == bank + count) {
-      bank[count] = address;
-      worst = std::max(worst, ++count);
-    }
-  }
-  return worst;
-}
-
-std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule &schedule,
-                                          int stage, const Target &target) {
-  const TensorInfo &tensor = part[stage];
-  const Sizes &extents = schedule.tensors[stage].extents;
-  Precision precision = target.precision;
-  if (whyNotOnTensorCores(tensor, schedule.tensors[stage].crossesCluster, target))
-    return {};
-  Mapping best{Mapping::Kind::Matrix};
-  double fastest = INFINITY;
-  MatrixTiling tiling = orderReduction(tensor, extents, precision);
-  int mostTiles = schedule.threads * schedule.resident > 512 ? 8 : 16;
-  for (tiling.rowOperand = 0; tiling.rowOperand < 2; ++tiling.rowOperand)
-    for (tiling.rowTiles = 1; tiling.rowTiles <= mostRowTiles; ++tiling.rowTiles)
-      for (tiling.columnTiles = 1; tiling.columnTiles <= mostColumnTiles &&
-                                   tiling.rowTiles * tiling.columnTiles <= mostTiles;
-           ++tiling.columnTiles)
-        if (double cycles = matrixCycles(tensor, schedule, extents, tiling, precision);
-            cycles < fastest) {
-          fastest = cycles;
-          best.matrix = tiling;
-        }
-  return best;
-}
-
-double stageCycles(const Part &part, const BlockSchedule &schedule, int stage,
-                   Precision precision) {
-  const TensorSchedule &plan = schedule.tensors[stage];
-  if (plan.mapping.kind == Mapping::Kind::Matrix)
-    return matrixCycles(part[stage], schedule, plan.extents, plan.mapping.matrix, precision);
-  ThreadWork work = plan.mapping.kind == Mapping::Kind::Team ? teamWork(part, schedule, stage)
-                                                             : flatWork(part, schedule, stage);
-  double warps = work.warps * schedule.resident;
-  // A multiprocessor has four schedulers.
-  double issuing =
-      work.instructions * (std::max(std::ceil(warps / 4), work.cyclesPerInstruction) + 0.5);
-  double moving = work.memoryPasses * warps;
-  return std::max(issuing, moving) + 0.6 * std::min(issuing, moving) + work.waiting;
+double scheduleCycles(const Part &part, const BlockSchedule &schedule, const Target &target,
+                      const Coefficients &cost) {
+  int threads = schedule.threads * schedule.resident;
+  double cycles = cost.blockStart + threads * cost.threadStart;
+  for (int i = 0; i < part.stageCount(); ++i)
+    cycles += stageCycles(part, schedule, i, target, cost);
+  int64_t lacking = liveRegisters(part, schedule) + workingRegisters -
+                    std::min(mostRegistersPerThread, registersPerProcessor / threads);
+  cycles += static_cast<double>(std::max<int64_t>(lacking, 0) * threads) * cost.spill;
+  auto waves = static_cast<double>(ceilDiv(schedule.partition.blocks(), target.processors));
+  // A long stream of blocks needs many warps to keep the memory busy.
+  if (waves > 4 * schedule.resident)
+    cycles *= std::sqrt(std::max(1.0, 1024.0 / threads));
+  return cycles * std::max(1.0, waves / schedule.resident);
 }
 
 } // namespace fusec::planning

@@ -17,8 +17,8 @@ struct Anchor {
   int label = 0;
 };
 
-/// Whether a product, such as a first convolution, makes so much out of so little that computing it
-/// again may cost less than reading it.
+/// Whether a product, such as a first convolution, makes so much out of so little that a GPU
+/// computes it again faster than it gets it from memory.
 bool isCheapProduct(const Dataflow &dataflow, int stage);
 
 /// In an order in which they can run, the updates last.

@@ -1,6 +1,6 @@
 #include "passes/fuse/Fusion.h"
 
-#include "passes/cost/Estimate.h"
+#include "passes/cost/Coefficients.h"
 #include "passes/fuse/Anchors.h"
 #include "passes/fuse/Inline.h"
 #include "passes/fuse/Signature.h"
@@ -35,7 +35,7 @@ bool ownsBySample(const Group &group) {
                       [](const auto &split) { return !split->cluster && split->axisName == "n"; });
 }
 
-double totalCycles(const Fusion &fusion) {
+double totalCycles(const Fusion &fusion, double launchCycles) {
   double cycles = 0;
   for (const KernelGroups &groups : fusion.kernels) {
     cycles += launchCycles;
@@ -50,6 +50,8 @@ class Partitioner {
 public:
   Partitioner(const Dataflow &dataflow, const Target &target)
       : dataflow(dataflow), target(target), signatures(dataflow) {}
+
+  [[nodiscard]] double launchCycles() const { return coefficientsFor(target).launch; }
 
   const Partition &bestFor(const Group &group) {
     Subgraph subgraph(dataflow, group.stages);
@@ -177,11 +179,12 @@ private:
   }
 
   /// The cycles of `to` and `alone` as two kernels, for comparison with `merged`.
-  static double cyclesApart(const Group &to, const Group &alone, const Group &merged) {
+  [[nodiscard]] double cyclesApart(const Group &to, const Group &alone, const Group &merged) const {
     // The layers that follow will want their owners by sample again, so the launch is not saved.
     bool savesLaunch =
         alone.isUpdate || !spreadsBatchOverCluster(merged) || spreadsBatchOverCluster(to);
-    return to.partition.cycles + alone.partition.cycles - (savesLaunch ? 0 : launchCycles);
+    return to.partition.cycles + alone.partition.cycles -
+           (savesLaunch ? 0 : partitioner.launchCycles());
   }
 
   /// The cycles that a merge saves. `reads` says that the anchor needs the group's results.
@@ -337,7 +340,8 @@ Fusion fuseStages(const StageProgram &program, const Dataflow &dataflow, FuseLev
     return fusion;
   // A merge that loses a little may keep on chip what the backward pass would have to read again.
   Fusion eager = Fuser(program, dataflow, level, anchors, partitioner, true).run();
-  return totalCycles(eager) < totalCycles(fusion) ? eager : fusion;
+  double launch = partitioner.launchCycles();
+  return totalCycles(eager, launch) < totalCycles(fusion, launch) ? eager : fusion;
 }
 
 } // namespace fusec::planning

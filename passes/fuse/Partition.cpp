@@ -223,7 +223,7 @@ Split splitAlong(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership, 
 
 std::vector<Partition> findPartitions(const Subgraph &subgraph, llvm::ArrayRef<Ownership> ownership,
                                       const Target &target) {
-  Estimator estimator(subgraph, ownership, target);
+  Estimator estimator(subgraph, ownership, target, coefficientsFor(target));
   std::vector<Partition> partitions(1);
   estimator.estimate(partitions[0]);
 

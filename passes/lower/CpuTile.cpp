@@ -1,6 +1,7 @@
 #include "passes/lower/CpuTile.h"
 
 #include "ir/support/Index.h"
+#include "passes/cost/Coefficients.h"
 
 #include <algorithm>
 #include <cmath>
@@ -12,7 +13,6 @@ constexpr int64_t vectorRegisters = 16;
 constexpr int64_t mostVectorsPerRow = 4;
 constexpr int64_t mostPackedFloats = 1 << 15;
 constexpr int64_t nearestCacheFloats = 7000; ///< What is left of it beside the other operand.
-constexpr double cyclesPerTransposedFloat = 1.5;
 
 Tile oneRow(const TensorInfo &stage, const Run &run) {
   int64_t lanes = std::min(roundUp(run.length, vectorFloats), mostVectorsPerRow * vectorFloats);
@@ -64,12 +64,12 @@ private:
       }
   }
 
-  [[nodiscard]] static double cyclesPerVectorLoad(const Tile &tile, int64_t floatsRead) {
+  [[nodiscard]] double cyclesPerVectorLoad(const Tile &tile, int64_t floatsRead) const {
     if (tile.packed >= 0)
-      return floatsRead <= nearestCacheFloats ? 0.5 : 1.5;
+      return floatsRead <= nearestCacheFloats ? cost.nearLoad : cost.farLoad;
     if (tile.run.stride < 0 || tile.run.stride > 2)
-      return 6;
-    return tile.run.stride == 2 ? 2 : 0.75; // Many straddle two cache lines.
+      return cost.gather;
+    return tile.run.stride == 2 ? cost.alternateLoad : cost.unalignedLoad;
   }
 
   /// Infinite if the tile does not fit in registers.
@@ -80,13 +80,13 @@ private:
     for (int side : {0, 1}) {
       bool isVector = tile.run.isUsedBy(stage.accesses[side]);
       int64_t perRow = isVector ? vectors : 1, loads = perRow * tile.rowsOf(stage.accesses[side]);
-      loading += static_cast<double>(loads) * (isVector ? perVector : 0.5);
+      loading += static_cast<double>(loads) * (isVector ? perVector : cost.nearLoad);
       registers += loads == sums ? 1 : side == tile.held ? loads : perRow;
     }
-    constexpr double latency = 4.5;
     return registers > vectorRegisters
                ? INFINITY
-               : std::max({static_cast<double>(sums) / 2, loading, latency}) + loading / 4;
+               : std::max({static_cast<double>(sums) / 2, loading, cost.productLatency}) +
+                     loading / 4;
   }
 
   [[nodiscard]] double cyclesOf(const Tile &tile) const {
@@ -104,8 +104,7 @@ private:
     int64_t tiles = outputs / volume(tile.extents);
     double cycles = perTerm * static_cast<double>(terms * tiles);
     if (tile.packed >= 0)
-      return cycles +
-             cyclesPerTransposedFloat * static_cast<double>((outputs + terms) * tile.run.length);
+      return cycles + cost.transposition * static_cast<double>((outputs + terms) * tile.run.length);
     int64_t finishing = tile.run.first < stage.rank ? ceilDiv(tile.run.length, vectorFloats)
                                                     : tile.lanes / vectorFloats + 3;
     return cycles + static_cast<double>(outputs * finishing);
@@ -113,6 +112,7 @@ private:
 
   const TensorInfo &stage;
   const Sizes &extents;
+  const Coefficients &cost = coefficientsFor(Target::cpu());
   double fewest = INFINITY;
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "passes/lower/Builder.h"
-#include "passes/schedule/BlockSchedule.h"
+#include "passes/schedule/Timeline.h"
 
 namespace fusec::planning {
 
@@ -13,8 +13,6 @@ struct EmitRequest {
   const std::vector<Operator> &operators;
   Expr block;          ///< Counted from the part's first.
   std::string scratch; ///< The buffer for values that fit nowhere on chip.
-  /// The buffers that the kernel before writes. Only the others may be read before it is done.
-  const std::set<std::string> &pending;
   /// If set, block 0 records a clock after each stage, and their labels are appended here.
   std::vector<std::string> *clockLabels = nullptr;
   int firstClock = 0;
@@ -22,7 +20,7 @@ struct EmitRequest {
 
 inline const std::string clocksBuffer = "clocks";
 
-void emitForGpu(const EmitRequest &request, Builder &out);
+void emitForGpu(const EmitRequest &request, const std::vector<Event> &timeline, Builder &out);
 void emitForCpu(const EmitRequest &request, Builder &out);
 
 } // namespace fusec::planning

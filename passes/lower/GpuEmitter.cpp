@@ -4,78 +4,62 @@
 
 namespace fusec::planning {
 
-void GpuEmitter::emit() {
+void GpuEmitter::emit(const std::vector<Event> &timeline) {
   lane = out.let("lane", thread % warpSize, warpSize);
   warp = out.let("warp", thread / warpSize, schedule.threads / warpSize);
   declareCoordinates();
-  declareExchanges();
-  emitFirstInterval();
-
-  int intervals = 0;
   for (int i = 0; i < part.stageCount(); ++i)
-    intervals = std::max(intervals, plan(i).doneInterval());
-  for (int interval = 1; interval <= intervals; ++interval) {
-    awaitInputs(interval);
-    recordClock("(barrier)");
-    if (interval == 1)
-      emitBulkCopies();
-    for (int i = 0; i < part.stageCount(); ++i) {
-      if (plan(i).interval != interval - 1 || plan(i).partialSums == 1)
-        continue;
-      out.comment(formatted("{}: add the {} partial sums", part[i].name, plan(i).partialSums));
-      if (plan(i).crossesCluster)
-        out.intrinsic("await_mailbox", {load(mailboxes[i], {integer(0)})});
-      finishesInTeam(i) ? collectInTeam(i) : collectFlat(i);
-      recordClock(part[i].name + " (total)");
-    }
-    for (int i = 0; i < part.stageCount(); ++i)
-      if (plan(i).interval == interval)
-        emitStage(i);
-  }
-}
-
-void GpuEmitter::declareExchanges() {
-  bool crossesCluster = false;
-  for (int i = 0; i < part.size(); ++i) {
-    int64_t floats = plan(i).partialSums * volume(outputExtents(i));
     if (plan(i).partialSums > 1)
-      partials[i] = out.shared(part[i].name + ".partials", floats, plan(i).partialOffset);
-    if (part.isInput(i) ? !copiesInBulk(i) : !plan(i).crossesCluster)
-      continue;
-    crossesCluster |= !part.isInput(i);
-    mailboxes[i] = out.shared(part[i].name + ".mailbox", 2, plan(i).mailboxOffset);
-    out.intrinsic("open_mailbox", {integer(floats), load(mailboxes[i], {integer(0)})});
-  }
-  if (crossesCluster)
-    out.intrinsic("cluster_arrive");
+      partials[i] =
+          out.shared(part[i].name + ".partials", plan(i).partialSums * volume(outputExtents(i)),
+                     plan(i).partialOffset);
+  for (const Event &event : timeline)
+    emit(event);
 }
 
-/// Whatever does not depend on the kernel before runs while that one finishes.
-void GpuEmitter::emitFirstInterval() {
-  bool overlaps = request.target.arch >= 90;
-  std::vector<bool> early(part.size());
-  for (int i = part.stageCount(); i < part.size(); ++i)
-    early[i] = !request.pending.contains(part.buffer(i));
-  emitCopies(true);
-  for (int i = 0; overlaps && i < part.stageCount(); ++i) {
-    early[i] = plan(i).interval == 0 && !part.isStored(i) && plan(i).place != Place::Scratch &&
-               !request.clockLabels &&
-               llvm::all_of(part.subgraph.operands[i], [&](int operand) { return early[operand]; });
-    if (early[i])
-      emitStage(i);
+void GpuEmitter::emit(const Event &event) {
+  switch (event.kind) {
+  case Event::Kind::OpenMailbox:
+    return openMailbox(event.operand);
+  case Event::Kind::ClusterArrive:
+    return out.intrinsic("cluster_arrive");
+  case Event::Kind::ClusterWait:
+    return out.intrinsic("cluster_wait");
+  case Event::Kind::Copy:
+    return emitCopy(event.operand);
+  case Event::Kind::CommitCopies:
+    return out.intrinsic("commit_copies");
+  case Event::Kind::AwaitCopies:
+    return out.intrinsic("await_copies", {integer(event.operand)});
+  case Event::Kind::BulkCopy:
+    return emitBulkCopy(event.operand);
+  case Event::Kind::AwaitMailbox:
+    return out.intrinsic("await_mailbox", {load(mailboxes[event.operand], {integer(0)})});
+  case Event::Kind::AwaitPreviousKernel:
+    return out.intrinsic("await_previous_kernel");
+  case Event::Kind::Barrier:
+    out.intrinsic("block_barrier");
+    return recordClock("(barrier)");
+  case Event::Kind::Compute:
+    return emitStage(event.operand);
+  case Event::Kind::Collect:
+    return collect(event.operand);
   }
-  if (overlaps)
-    out.intrinsic("await_previous_kernel");
-  emitCopies(false);
-  for (int i = 0; i < part.stageCount(); ++i)
-    if (plan(i).interval == 0 && !early[i])
-      emitStage(i);
+}
+
+void GpuEmitter::openMailbox(int tensor) {
+  mailboxes[tensor] = out.shared(part[tensor].name + ".mailbox", 2, plan(tensor).mailboxOffset);
+  out.intrinsic("open_mailbox", {integer(plan(tensor).partialSums * volume(outputExtents(tensor))),
+                                 load(mailboxes[tensor], {integer(0)})});
+}
+
+void GpuEmitter::collect(int stage) {
+  out.comment(formatted("{}: add the {} partial sums", part[stage].name, plan(stage).partialSums));
+  finishesInTeam(stage) ? collectInTeam(stage) : collectFlat(stage);
+  recordClock(part[stage].name + " (total)");
 }
 
 void GpuEmitter::emitStage(int stage) {
-  awaitBulkCopies(stage);
-  if (plan(stage).crossesCluster && !std::exchange(clusterReady, true))
-    out.intrinsic("cluster_wait");
   describe(stage);
   switch (plan(stage).mapping.kind) {
   case Mapping::Kind::Flat:
@@ -174,6 +158,8 @@ void GpuEmitter::collectFlat(int stage) {
   });
 }
 
-void emitForGpu(const EmitRequest &request, Builder &out) { GpuEmitter(request, out).emit(); }
+void emitForGpu(const EmitRequest &request, const std::vector<Event> &timeline, Builder &out) {
+  GpuEmitter(request, out).emit(timeline);
+}
 
 } // namespace fusec::planning

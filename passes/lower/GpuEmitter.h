@@ -8,12 +8,13 @@ namespace fusec::planning {
 class GpuEmitter : public PartEmitter {
 public:
   using PartEmitter::PartEmitter;
-  void emit();
+  void emit(const std::vector<Event> &timeline);
 
 private:
-  // GpuEmitter.cpp: the order of events, and stages with a flat mapping.
-  void declareExchanges();
-  void emitFirstInterval();
+  // GpuEmitter.cpp: events, and stages with a flat mapping.
+  void emit(const Event &event);
+  void openMailbox(int tensor);
+  void collect(int stage);
   void emitStage(int stage);
   void emitFlat(int stage);
   void collectFlat(int stage);
@@ -22,17 +23,8 @@ private:
   [[nodiscard]] Expr sumOfPartials(int stage, const Point &point);
 
   // EmitCopies.cpp
-  struct Run {
-    int firstAxis;
-    int64_t floats, width; ///< It is aligned to `width` floats.
-  };
-  [[nodiscard]] Run runOf(int tensor) const;
-  [[nodiscard]] bool copiesInBulk(int tensor) const;
-  void emitCopies(bool early);
   void emitCopy(int tensor);
-  void emitBulkCopies();
-  void awaitInputs(int interval);
-  void awaitBulkCopies(int stage);
+  void emitBulkCopy(int tensor);
 
   // EmitTeam.cpp
   struct Coordinate {
@@ -64,10 +56,6 @@ private:
   Expr thread = variable("thread"), lane, warp;
   std::vector<llvm::SmallVector<Coordinate, 6>> coordinates; ///< Per team and dimension.
   std::map<int, std::string> tiles, partials, mailboxes;     ///< Per tensor.
-  std::vector<int> copyGroups; ///< For each group committed, the interval that first reads it.
-  size_t arrivedGroups = 0;
-  std::set<int> arrivedInBulk;
-  bool clusterReady = false;
 };
 
 } // namespace fusec::planning

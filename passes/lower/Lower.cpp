@@ -1,6 +1,6 @@
 #include "passes/lower/Lower.h"
 
-#include "passes/cost/Estimate.h"
+#include "passes/cost/Coefficients.h"
 #include "passes/fuse/Signature.h"
 #include "passes/kernel/Passes.h"
 #include "passes/lower/Emit.h"
@@ -187,10 +187,15 @@ private:
                             program.stages.operators,
                             parts.size() == 1 ? block : out.let("index", block - first, count),
                             scratchName(kernel, i),
-                            pending,
                             clocked && i == 0 ? &report.clockLabels : nullptr,
                             report.firstClock};
-        target.cuda ? emitForGpu(request, out) : emitForCpu(request, out);
+        if (target.cuda)
+          emitForGpu(
+              request,
+              orderEvents(request.part, request.schedule, target, pending, !request.clockLabels),
+              out);
+        else
+          emitForCpu(request, out);
       });
       first += count;
     }

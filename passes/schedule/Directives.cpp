@@ -1,7 +1,6 @@
 #include "passes/schedule/Directives.h"
 
-#include "passes/schedule/Mapping.h"
-
+#include "passes/cost/StageCost.h"
 
 namespace fusec::planning {
 namespace {
@@ -115,11 +114,12 @@ private:
       plan.mapping.matrix.rowOperand = directive.rowOperand;
       plan.mapping.matrix.rowTiles = directive.rowTiles;
       plan.mapping.matrix.columnTiles = directive.columnTiles;
-    } else if (std::optional<Mapping> mapping = mapOntoTeam(part, schedule, stage, directive.team)) {
+    } else if (std::optional<Mapping> mapping =
+                   mapOntoTeam(part, schedule, stage, directive.team)) {
       plan.mapping = *mapping;
     } else {
-      failAt(at, "in team {}, a thread would hold over {} elements of '{}' at once",
-             directive.team, largestTile, directive.name);
+      failAt(at, "in team {}, a thread would hold over {} elements of '{}' at once", directive.team,
+             largestTile, directive.name);
     }
   }
 

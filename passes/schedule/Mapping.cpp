@@ -50,6 +50,13 @@ bool subscriptStaysInThread(const Subscript &subscript, const Mapping &reader,
 
 } // namespace
 
+Sizes denseStrides(llvm::ArrayRef<int64_t> extents) {
+  Sizes strides(extents.size(), 1);
+  for (size_t axis = extents.size(); axis > 1; --axis)
+    strides[axis - 2] = strides[axis - 1] * extents[axis - 1];
+  return strides;
+}
+
 int Team::warps() const { return warpStride(-1); }
 
 int Team::laneShift(int dimension) const {

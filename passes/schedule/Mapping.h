@@ -1,4 +1,4 @@
-// Maps one stage onto threads, and says what that costs and what it leaves in registers.
+// Maps one stage onto threads, and says what it leaves in registers.
 #pragma once
 
 #include "passes/schedule/BlockSchedule.h"
@@ -12,13 +12,6 @@ constexpr int64_t largestTile = 64;
 
 std::optional<Mapping> mapOntoTeam(const Part &part, const BlockSchedule &schedule, int stage,
                                    int team);
-
-/// The best tiling for tensor cores, if the stage is a product that suits them.
-std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule &schedule,
-                                          int stage, const Target &target);
-
-/// Orders the reduction so that little of each instruction is padding.
-MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Precision precision);
 
 /// Whether each thread of `stage` reads, through this access, only what it computed itself.
 bool staysInThread(const Part &part, const BlockSchedule &schedule, int stage, int access);
@@ -37,20 +30,5 @@ llvm::SmallVector<int, 4> sideAxes(const TensorInfo &tensor, int operand);
 bool storesPairs(const TensorInfo &tensor, const TensorSchedule &plan);
 
 inline int quadsPerInstruction(Precision precision) { return precision == Precision::Bf16 ? 4 : 2; }
-
-/// How a stage writes its result.
-Access ownAccess(const TensorInfo &tensor);
-
-using LaneAddresses = std::array<int64_t, warpSize>;
-
-/// What the lanes of the first warp read first through an access, given the tensor's strides.
-LaneAddresses laneAddresses(const Part &part, const BlockSchedule &schedule, int stage,
-                            const Access &access, llvm::ArrayRef<int64_t> strides);
-
-/// Passes through shared memory's banks.
-int bankConflicts(const LaneAddresses &addresses);
-
-/// Cycles of a multiprocessor for one stage of all its resident blocks.
-double stageCycles(const Part &part, const BlockSchedule &schedule, int stage, Precision precision);
 
 } // namespace fusec::planning

@@ -126,7 +126,7 @@ std::optional<Partition> partitionLike(const ScheduledPart &leader, const Part &
     split->even = model->even;
     partition.splits.push_back(split);
   }
-  Estimator(part.subgraph, part.ownership, target).estimate(partition);
+  Estimator(part.subgraph, part.ownership, target, coefficientsFor(target)).estimate(partition);
   return partition;
 }
 

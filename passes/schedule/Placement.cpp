@@ -1,7 +1,7 @@
 // Where values live: intervals between barriers, padding, and the layout of shared memory.
 #include "ir/support/Index.h"
+#include "passes/cost/StageCost.h"
 #include "passes/schedule/Allocation.h"
-#include "passes/schedule/Mapping.h"
 
 #include <llvm/ADT/STLExtras.h>
 

@@ -1,6 +1,6 @@
 #include "passes/schedule/Scheduler.h"
 
-#include "passes/cost/Estimate.h"
+#include "passes/cost/Coefficients.h"
 #include "passes/fuse/Signature.h"
 #include "passes/schedule/Contents.h"
 #include "passes/schedule/Directives.h"
@@ -20,12 +20,15 @@ int64_t workOf(const Dataflow &dataflow, const Group &group) {
   return iterations;
 }
 
-bool hasRegistersToSpare(const Subgraph &subgraph, const Partition &partition) {
+bool hasRegistersToSpare(const Subgraph &subgraph, const Partition &partition,
+                         const Target &target) {
   int64_t largest = 0;
   for (int i = 0; i < subgraph.stageCount; ++i)
     if (!subgraph[i].reduces())
       largest = std::max(largest, volume(partition.extents(subgraph, i)));
-  return largest * partition.resident <= elementsInRegisters;
+  return static_cast<double>(largest * partition.resident) *
+             coefficientsFor(target).tensorsHeldForBoth <=
+         registersPerProcessor;
 }
 
 /// Blocks that start while the kernel before still runs crowd onto the multiprocessors that are
@@ -81,7 +84,8 @@ private:
   /// A group that is an earlier one under other names takes that one's schedule.
   Choice chooseOnce(Group group, const Constraints &constraints, bool alone, int rank) {
     Subgraph subgraph(dataflow, group.stages);
-    group.repeatsQuotients = !target.cuda || !hasRegistersToSpare(subgraph, group.partition);
+    group.repeatsQuotients =
+        !target.cuda || !hasRegistersToSpare(subgraph, group.partition, target);
     if (persistent)
       return choose(group, constraints, alone, rank);
     auto [known, added] =

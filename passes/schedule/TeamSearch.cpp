@@ -1,8 +1,7 @@
 // Searches for the teams of a part: the largest stage without a team proposes some, the stages
 // around it follow if that is cheaper than going through shared memory, and the cheapest stays.
 #include "ir/support/Index.h"
-#include "passes/cost/Estimate.h"
-#include "passes/schedule/Mapping.h"
+#include "passes/cost/StageCost.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -11,10 +10,6 @@
 
 namespace fusec::planning {
 namespace {
-
-constexpr int registersPerProcessor = 65536;
-/// For addresses and the values in flight within a stage.
-constexpr int workingRegisters = 44;
 
 /// A phase that shares its blocks' values with another saves about this much.
 constexpr double worstLossToAlign = 1.1;
@@ -140,71 +135,17 @@ private:
   }
 
   void useTensorCores(int stage) {
-    auto mapping = mapOntoTensorCores(part, best, stage, target);
-    if (!mapping)
-      return;
-    best.tensors[stage].mapping = *mapping;
-    // Well-tiled ordinary code reaches about 70 products a cycle.
-    double ordinary = static_cast<double>(volume(best.tensors[stage].extents) * best.resident) / 70;
-    if (stageCycles(part, best, stage, target.precision) < ordinary) {
+    if (std::optional<Mapping> mapping = mapOntoTensorCores(part, best, stage, target)) {
+      best.tensors[stage].mapping = *mapping;
       settled[stage] = true;
       freeThreads = false;
-    } else {
-      best.tensors[stage].mapping = {};
     }
-  }
-
-  /// The most tiles' worth of registers in use at once. Between two sums across threads the CUDA
-  /// compiler interleaves elementwise stages, so their tiles hardly exist.
-  [[nodiscard]] int64_t liveRegisters(const BlockSchedule &schedule) const {
-    std::vector<int> lastUse(part.stageCount());
-    for (int i = 0; i < part.stageCount(); ++i) {
-      lastUse[i] = i;
-      for (size_t a = 0; a < part.subgraph.operands[i].size(); ++a)
-        if (schedule.tensors[i].fromRegister[a])
-          lastUse[part.subgraph.operands[i][a]] = i;
-    }
-    std::vector<int> sumsBefore(part.stageCount() + 1);
-    for (int i = 0; i < part.stageCount(); ++i) {
-      const Mapping &mapping = schedule.tensors[i].mapping;
-      bool across = mapping.kind == Mapping::Kind::Team &&
-                    llvm::any_of(llvm::drop_begin(mapping.axes, part[i].rank),
-                                 [](const AxisMapping &axis) { return axis.threads > 1; });
-      sumsBefore[i + 1] = sumsBefore[i] + (across ? 1 : 0);
-    }
-    int64_t live = 0, peak = 0;
-    std::vector<int64_t> freed(part.stageCount());
-    for (int i = 0; i < part.stageCount(); ++i) {
-      if (const Mapping &mapping = schedule.tensors[i].mapping;
-          mapping.kind == Mapping::Kind::Team) {
-        bool lasts = sumsBefore[lastUse[i]] > sumsBefore[i + 1];
-        int64_t tile = tileSize(part[i], mapping);
-        peak = std::max(peak, live + (part[i].contraction ? tile : 0));
-        live += lasts ? tile : tile / 8;
-        freed[lastUse[i]] += lasts ? tile : tile / 8;
-      }
-      live -= freed[i];
-      peak = std::max(peak, live);
-    }
-    return peak;
   }
 
   /// Sets the places that follow from the mappings, and the time of all the part's blocks.
   void evaluate(BlockSchedule &schedule) const {
     routeValues(part, schedule);
-    double cycles = 0;
-    for (int i = 0; i < part.stageCount(); ++i)
-      cycles += stageCycles(part, schedule, i, target.precision);
-    int threads = schedule.threads * schedule.resident;
-    int64_t spilled =
-        liveRegisters(schedule) + workingRegisters - std::min(255, registersPerProcessor / threads);
-    cycles += static_cast<double>(std::max<int64_t>(spilled, 0) * threads) / 3;
-    cycles += 1500 + threads / 2.0; // Blocks start, load and drain.
-    auto waves = static_cast<double>(ceilDiv(schedule.partition.blocks(), target.processors));
-    // A long stream of blocks needs many warps to keep the memory busy.
-    if (waves > 4 * schedule.resident)
-      cycles *= std::sqrt(std::max(1.0, 1024.0 / threads));
-    schedule.cycles = cycles * std::max(1.0, waves / schedule.resident);
+    schedule.cycles = scheduleCycles(part, schedule, target, coefficientsFor(target));
   }
 
   /// Lets every stage that is not settled join the last team, unless it is much better off flat.
@@ -415,7 +356,8 @@ std::vector<int> copiesThatDoNotFit(const Part &part, const Target &target,
 /// The first team is chosen while the other stages have none, so it may not lead to the best whole.
 /// A long stream of blocks waits for memory, and there the estimates are too coarse to do better.
 bool deservesSecondOpinions(const BlockSchedule &schedule, const Target &target) {
-  return schedule.cycles > launchCycles && schedule.partition.blocks() <= 4 * target.processors &&
+  return schedule.cycles > coefficientsFor(target).launch &&
+         schedule.partition.blocks() <= 4 * target.processors &&
          schedule.teams.size() > (schedule.usesTensorCores() ? 4 : 1);
 }
 

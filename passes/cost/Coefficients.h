@@ -1,0 +1,123 @@
+// The one table of the cost models. Each model counts features, such as instructions of a kind or
+// bytes, and these say what one of each costs. tools/fit_costs.py fits them to measurements.
+#pragma once
+
+#include "ir/support/Target.h"
+
+#include <span>
+#include <string_view>
+
+namespace fusec::planning {
+
+// clang-format off
+/// Name, value on a GPU, value on the CPU, and meaning. All are per processor.
+#define FUSEC_COEFFICIENTS(X)                                                                      \
+  /* Both models */                                                                                \
+  X(launch,               4000, 30000, "cycles per kernel, with the ramp up and down")             \
+  X(cacheBytes,          380e3, 6.25e6, "bytes of the last cache before the memory")               \
+  /* A partition: instructions, counting each lane */                                              \
+  X(instructionsPerCycle,   90,    16, "instructions that are done in a cycle")                    \
+  X(iteration,             0.5,   0.5, "instructions per point of a stage, beside its arithmetic") \
+  X(factorLoad,              2,     1, "instructions per factor that a product loads")             \
+  X(matrixProduct,        0.15,     0, "instructions per product on tensor cores")                 \
+  X(fragmentLoad,          2.5,     0, "instructions per factor loaded for tensor cores")          \
+  X(stage,                1500,   100, "instructions per stage, however small")                    \
+  X(reduction,            4500,   300, "further instructions per reduction")                       \
+  X(staging,                10,    10, "instructions per computed factor that is put on chip")     \
+  X(unevenShares,         1.15,  1.15, "factor on instructions for a split that needs guards")     \
+  X(overflow,              1.2,   1.2, "factor on instructions if the values do not fit on chip")  \
+  X(productOverflow,         3,     3, "the same around a large product")                          \
+  X(tensorsHeld,             2,     1, "tensors that wait in registers during one pass of a layer") \
+  X(tensorsHeldForBoth,      5,     1, "the same during a forward and a backward pass")            \
+  /* A partition: bytes */                                                                         \
+  X(bytesPerCycle,          40,    16, "bytes a cycle from the last cache")                        \
+  X(contendedBytesPerCycle, 21,    12, "the same when all processors ask at once")                 \
+  X(memoryBytesPerCycle,    12,     6, "bytes a cycle from the memory")                            \
+  X(reusedByte,              1,   0.2, "bytes moved per byte of a small input that all blocks read") \
+  X(exchangedByte,           4,     4, "bytes moved per byte that a cluster exchanges")            \
+  X(spilledByte,             4,     4, "bytes moved per byte that does not fit on chip")           \
+  /* A partition: latency */                                                                       \
+  X(blockLatency,         1200,   100, "cycles before a block's first results and after its last") \
+  X(reductionLatency,      200,     0, "cycles per reduction that waits for another")              \
+  X(clusterBlock,          100,     0, "cycles per block of a cluster")                            \
+  X(clusterSum,            150,     0, "cycles per sum across a cluster")                          \
+  X(largeCluster,          0.9,     1, "share of the processors that clusters of over 2 can use")  \
+  X(wave,                   60,    60, "cycles per wave of blocks")                                \
+  X(chainExposure,         0.4,   0.4, "share of the loads that a long chain does not hide")       \
+  /* A mapped stage: a thread's instructions, beside its arithmetic */                             \
+  X(addressing,             14,     0, "per pass over a tile, for addresses and conditions")       \
+  X(guard,                   2,     0, "per point and axis that overhangs")                        \
+  X(factorGuard,           0.7,     0, "the same in a product, which only guards its loads")       \
+  X(loopTrip,                4,     0, "per trip of a loop that is not unrolled")                  \
+  X(globalLoad,              2,     0, "per load from global memory")                              \
+  X(sharedLoad,            1.5,     0, "per load from shared memory")                              \
+  X(quotient,                6,     0, "per division of an index that is not constant")            \
+  X(shuffle,                 4,     0, "per step of a sum across lanes")                           \
+  X(flatTerm,              0.3,     0, "per point of a flat stage")                                \
+  X(flatOutput,              5,     0, "per output of a flat stage")                               \
+  X(flatAxis,                3,     0, "per output and axis of a flat stage")                      \
+  X(clusterSend,             3,     0, "per value sent to a block of the cluster")                 \
+  /* A mapped stage: a warp's passes through the memory pipe */                                    \
+  X(loadPiece,             0.9,     0, "per separate piece of global memory that is read")         \
+  X(storeSector,           0.8,     0, "per sector of 32 bytes that is written")                   \
+  X(storePiece,            1.2,     0, "per separate piece that is written")                       \
+  X(streamedSector,        1.5,     0, "storeSector for a tensor that leaves the cache")           \
+  X(streamedPiece,         4.5,     0, "storePiece for such a tensor")                             \
+  X(bankConflict,          0.6,     0, "per conflict of a load, of which padding removes some")    \
+  /* A mapped stage: cycles */                                                                     \
+  X(globalLatency,         450,     0, "per round of loads from global memory")                    \
+  X(barrier,                60,     0, "per barrier")                                              \
+  X(shuffleLatency,       12.5,     0, "per bit of the lane that a sum goes across")               \
+  X(partialSum,              4,     0, "per partial sum that is added")                            \
+  X(tiledIssue,              2,     0, "per instruction of a warp that has a scheduler to itself") \
+  X(flatIssue,               4,     0, "the same in a flat stage, whose instructions wait more")   \
+  X(issueStall,            0.5,     0, "per instruction, however many warps there are")            \
+  X(pipeExposure,          0.6,     0, "share of the lesser of issuing and moving that adds")      \
+  X(spill,               0.333,     0, "per thread and register that it lacks")                    \
+  X(blockStart,           1500,     0, "for a block to start, load and drain")                     \
+  X(threadStart,           0.5,     0, "the same, per thread")                                     \
+  /* A product on tensor cores, in cycles of a warp */                                             \
+  X(productsPerCycle,       70,     0, "what well-tiled code reaches without tensor cores")        \
+  X(fragmentPipe,          1.3,     0, "that a fragment's load holds the memory pipe")             \
+  X(matrixPipe,              8,     0, "that an instruction holds its tensor core")                \
+  X(fragmentLatency,         2,     0, "that a warp takes per fragment's load")                    \
+  X(matrixLatency,           9,     0, "that it takes per instruction")                            \
+  X(matrixStep,             12,     0, "that it takes per step of the sum")                        \
+  X(matrixOutput,            3,     0, "per output of a lane")                                     \
+  X(scatteredOutput,         6,     0, "further, if it is not stored as one of a pair")            \
+  X(matrixEdge,             30,     0, "per row or column of tiles, to decode it into axes")       \
+  X(matrixExposure,       0.25,     0, "share of the lesser of throughput and latency that adds")  \
+  /* A tile of the CPU, in cycles */                                                               \
+  X(nearLoad,                0,   0.5, "per scalar, or vector from the nearest cache")             \
+  X(farLoad,                 0,   1.5, "per vector of a packed operand that leaves that cache")    \
+  X(unalignedLoad,           0,  0.75, "per vector that may straddle two cache lines")             \
+  X(alternateLoad,           0,     2, "per vector of every other float")                          \
+  X(gather,                  0,     6, "per vector with any other stride")                         \
+  X(productLatency,          0,   4.5, "from one multiply-add to the next of its sum")             \
+  X(transposition,           0,   1.5, "per float that is packed or unpacked")
+// clang-format on
+
+struct Coefficients {
+#define FUSEC_DECLARE(name, gpu, cpu, meaning) double name;
+  FUSEC_COEFFICIENTS(FUSEC_DECLARE)
+#undef FUSEC_DECLARE
+};
+
+const Coefficients &coefficientsFor(const Target &target);
+
+struct CoefficientName {
+  std::string_view name;
+  double Coefficients::*member;
+};
+
+std::span<const CoefficientName> coefficientNames();
+
+constexpr double cyclesPerMicrosecond = 1750;
+constexpr int registersPerProcessor = 65536;
+
+/// Of the cache that all the target's processors share.
+inline double cacheBytesOf(const Target &target, const Coefficients &cost) {
+  return cost.cacheBytes * target.processors;
+}
+
+} // namespace fusec::planning

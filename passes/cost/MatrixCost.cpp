@@ -1,0 +1,113 @@
+// The cost of a product on tensor cores, and the tiling that makes it least.
+#include "ir/support/Index.h"
+#include "passes/cost/StageCost.h"
+
+#include <cmath>
+
+namespace fusec::planning {
+namespace {
+
+int64_t sideExtent(const TensorInfo &tensor, const Sizes &extents, int operand) {
+  int64_t size = 1;
+  for (int axis : sideAxes(tensor, operand))
+    size *= extents[axis];
+  return size;
+}
+
+int64_t innerQuads(const MatrixTiling &tiling, const Sizes &extents) {
+  int64_t quads = 1;
+  for (int axis : tiling.innerAxes)
+    quads *= axis == tiling.quadAxis ? ceilDiv(extents[axis], 4) : extents[axis];
+  return quads;
+}
+
+int64_t matrixSteps(const MatrixTiling &tiling, const Sizes &extents, Precision precision) {
+  int64_t steps = ceilDiv(innerQuads(tiling, extents), quadsPerInstruction(precision));
+  for (int axis : tiling.outerAxes)
+    steps *= extents[axis];
+  return steps;
+}
+
+} // namespace
+
+double matrixCycles(const TensorInfo &tensor, const BlockSchedule &schedule, const Sizes &extents,
+                    const MatrixTiling &tiling, Precision precision, const Coefficients &cost) {
+  int64_t tasks =
+      sideExtent(tensor, extents, TensorInfo::batchSide) *
+      ceilDiv(sideExtent(tensor, extents, tiling.rowOperand), int64_t{16} * tiling.rowTiles) *
+      ceilDiv(sideExtent(tensor, extents, 1 - tiling.rowOperand), int64_t{8} * tiling.columnTiles);
+  auto steps = static_cast<double>(matrixSteps(tiling, extents, precision));
+  double products = tiling.rowTiles * tiling.columnTiles;
+  double loads = (2.0 * tiling.rowTiles + tiling.columnTiles) * quadsPerInstruction(precision);
+  // A lane's two columns fill whole sectors only as a pair.
+  int last = tensor.rank - 1;
+  bool scatters = tensor.sideOf(last) != tiling.rowOperand && extents[last] % 2 != 0;
+  double perOutput = cost.matrixOutput + tensor.finishCost + (scatters ? cost.scatteredOutput : 0);
+  double ending =
+      products * 4 * perOutput + (tiling.rowTiles + tiling.columnTiles) * cost.matrixEdge;
+  // Each of a multiprocessor's four schedulers has its own tensor core.
+  auto resident = static_cast<double>(tasks * schedule.resident);
+  double throughput = steps * std::max(cost.fragmentPipe * loads * resident,
+                                       cost.matrixPipe * products * std::ceil(resident / 4)) +
+                      resident * ending / 3;
+  double perStep = loads * cost.fragmentLatency + products * cost.matrixLatency + cost.matrixStep;
+  double latency = static_cast<double>(ceilDiv(tasks, schedule.threads / warpSize)) *
+                   (steps * perStep + 2 * ending);
+  return std::max(throughput, latency) + cost.matrixExposure * std::min(throughput, latency) +
+         cost.barrier;
+}
+
+MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Precision precision) {
+  constexpr int64_t mostUnrolledQuads = 36;
+  MatrixTiling best;
+  int64_t fewest = INT64_MAX;
+  // Among equals the innermost axis wins: lanes that differ in it lie in different banks.
+  for (int quadAxis = tensor.axisCount() - 1; quadAxis >= tensor.rank; --quadAxis) {
+    MatrixTiling tiling;
+    tiling.quadAxis = quadAxis;
+    tiling.innerAxes = {quadAxis};
+    for (int axis = tensor.rank; axis < tensor.axisCount(); ++axis)
+      if (axis != quadAxis)
+        tiling.outerAxes.push_back(axis);
+    while (true) {
+      int64_t score =
+          matrixSteps(tiling, extents, precision) * (extents[quadAxis] % 4 == 0 ? 16 : 17);
+      if (score < fewest) {
+        fewest = score;
+        best = tiling;
+      }
+      if (tiling.outerAxes.empty())
+        break;
+      tiling.innerAxes.insert(tiling.innerAxes.begin(), tiling.outerAxes.pop_back_val());
+      if (innerQuads(tiling, extents) > mostUnrolledQuads)
+        break;
+    }
+  }
+  return best;
+}
+
+std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule &schedule,
+                                          int stage, const Target &target) {
+  const TensorInfo &tensor = part[stage];
+  const Sizes &extents = schedule.tensors[stage].extents;
+  const Coefficients &cost = coefficientsFor(target);
+  if (whyNotOnTensorCores(tensor, schedule.tensors[stage].crossesCluster, target))
+    return {};
+  std::optional<Mapping> best;
+  double fastest = static_cast<double>(volume(extents) * schedule.resident) / cost.productsPerCycle;
+  MatrixTiling tiling = orderReduction(tensor, extents, target.precision);
+  int mostTiles = schedule.threads * schedule.resident > 512 ? 8 : 16; // For the registers.
+  for (tiling.rowOperand = 0; tiling.rowOperand < 2; ++tiling.rowOperand)
+    for (tiling.rowTiles = 1; tiling.rowTiles <= mostRowTiles; ++tiling.rowTiles)
+      for (tiling.columnTiles = 1; tiling.columnTiles <= mostColumnTiles &&
+                                   tiling.rowTiles * tiling.columnTiles <= mostTiles;
+           ++tiling.columnTiles)
+        if (double cycles = matrixCycles(tensor, schedule, extents, tiling, target.precision, cost);
+            cycles < fastest) {
+          fastest = cycles;
+          best = {.kind = Mapping::Kind::Matrix, .matrix = tiling};
+        }
+  return best;
+}
+
+} // namespace fusec::planning

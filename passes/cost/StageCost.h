@@ -1,0 +1,36 @@
+// The fine cost model: how long a part takes once its stages are mapped onto threads.
+#pragma once
+
+#include "passes/cost/Coefficients.h"
+#include "passes/schedule/Mapping.h"
+
+namespace fusec::planning {
+
+/// Of all the part's blocks. The schedule's values are routed.
+double scheduleCycles(const Part &part, const BlockSchedule &schedule, const Target &target,
+                      const Coefficients &cost);
+
+/// Cycles of a multiprocessor for a product on tensor cores, in all its resident blocks.
+double matrixCycles(const TensorInfo &tensor, const BlockSchedule &schedule, const Sizes &extents,
+                    const MatrixTiling &tiling, Precision precision, const Coefficients &cost);
+
+/// Orders the reduction so that little of each instruction is padding.
+MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Precision precision);
+
+/// The best tiling for tensor cores, if they are legal for the stage and faster than ordinary code.
+std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule &schedule,
+                                          int stage, const Target &target);
+
+/// How a stage writes its result.
+Access ownAccess(const TensorInfo &tensor);
+
+using LaneAddresses = std::array<int64_t, warpSize>;
+
+/// What the lanes of the first warp read first through an access, given the tensor's strides.
+LaneAddresses laneAddresses(const Part &part, const BlockSchedule &schedule, int stage,
+                            const Access &access, llvm::ArrayRef<int64_t> strides);
+
+/// Passes through shared memory's banks.
+int bankConflicts(const LaneAddresses &addresses);
+
+} // namespace fusec::planning
