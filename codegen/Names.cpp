@@ -17,19 +17,11 @@ constexpr llvm::StringLiteral reserved =
     "return short signed sizeof static static_assert static_cast struct switch template this "
     "thread_local throw true try typedef typeid typename typeof union unsigned using virtual void "
     "volatile wchar_t while xor xor_eq errno linux unix stdin stdout stderr math_errhandling "
-    "grid steps arrivals begin_phase end_phase close_mailboxes keep_on_chip "
+    "grid steps arrivals begin_phase end_phase keep_on_chip "
     "fusec feed slot step block thread shared arguments shared_memory thread_index block_index "
     "load_if load_shared_if fast_exp logf sqrtf rsqrtf fabsf erff tanhf sinf cosf floorf rintf "
     "powf max_nan min_nan "
     "infinity model_bytes model_index enter_model";
-
-void collectVariables(const std::vector<Statement> &statements, std::set<std::string> &names) {
-  for (const Statement &statement : statements) {
-    if (statement.kind == Statement::Kind::Let || statement.kind == Statement::Kind::For)
-      names.insert(statement.name);
-    collectVariables(statement.body, names);
-  }
-}
 
 } // namespace
 
@@ -38,7 +30,10 @@ Names::Names(const Kernel &kernel) {
   reserved.split(words, ' ');
   for (llvm::StringRef word : words)
     taken.insert(word.str());
-  collectVariables(kernel.body, taken);
+  visitStatements(kernel.body, [&](const Statement &s) {
+    if (s.kind == Statement::Kind::Let || s.kind == Statement::Kind::For)
+      taken.insert(s.name);
+  });
 }
 
 const std::string &Names::ofArray(const std::string &name) {

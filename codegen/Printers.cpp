@@ -28,8 +28,12 @@ std::string floatLiteral(double value) {
   if (std::isnan(single))
     return "(infinity * 0.0f)";
   if (std::isinf(single))
-    return single > 0 ? "infinity" : "(-infinity)";
+    return single > 0 ? "infinity" : "-infinity";
   std::string text = formatted("{}", single);
+  // Such as a mean's factor, whose digits say nothing.
+  if (float count = std::round(1 / single);
+      text.size() > 8 && std::abs(count) > 1 && std::abs(count) < 1e7 && 1 / count == single)
+    return formatted("({}1.0f / {:.0f})", count < 0 ? "-" : "", std::abs(count));
   return text + (text.find_first_of(".e") == std::string::npos ? ".0f" : "f");
 }
 
@@ -54,22 +58,26 @@ llvm::StringRef functionName(llvm::StringRef name) {
 
 bool readsStep(const std::vector<Statement> &statements) {
   bool found = false;
-  for (const Statement &statement : statements) {
+  visitStatements(statements, [&](const Statement &statement) {
     found |= statement.kind == Kind::Intrinsic && statement.name == prefetchIntrinsic;
     for (const Expr &arg : statement.args)
       visit(arg, [&](const Expr &e) {
         found |= e->prim == Prim::Call && findFunction(e->name)->readsStep;
       });
-    found = found || readsStep(statement.body);
-  }
+  });
   return found;
 }
 
-bool opensMailbox(const std::vector<Statement> &statements, const std::string &array) {
-  return llvm::any_of(statements, [&](const Statement &s) {
-    return (s.kind == Kind::Intrinsic && s.name == "open_mailbox" && s.args[1]->name == array) ||
-           opensMailbox(s.body, array);
-  });
+/// Whether it takes the grid of a persistent kernel's phase.
+bool takesGrid(std::string_view intrinsic) {
+  return intrinsic == "await_previous_kernel" || intrinsic == "leave_mailboxes" ||
+         intrinsic == "close_mailbox";
+}
+
+bool mentions(const Expr &root, const std::string &array) {
+  bool found = false;
+  visit(root, [&](const Expr &e) { found |= e->prim == Prim::Load && e->name == array; });
+  return found;
 }
 
 std::vector<std::string> sharersOf(const Kernel &kernel, const Module &module) {
@@ -160,8 +168,6 @@ private:
   void printBody() {
     if (readsStep(kernel.body))
       line("const fusec::Step step = fusec::beginStep(feed, slot);");
-    if (isPhase && !kernel.overlapsPrevious)
-      line("await_previous_kernel(grid);");
     printAll(kernel.body);
     text += "}\n";
     depth = 0;
@@ -248,7 +254,8 @@ private:
       if (e->prim == Prim::Float)
         return floatLiteral(e->real);
       if (e->prim == Prim::Load)
-        return names.ofArray(e->name) + "[" + expression(e->args[0]) + "]";
+        return names.ofArray(e->name) +
+               (scalars.contains(e->name) ? "" : "[" + expression(e->args[0]) + "]");
       if (e->prim != Prim::Call)
         return {};
       if (e->name == "starts_cold")
@@ -262,15 +269,17 @@ private:
     });
   }
 
-  std::string definition(const Expr &e) {
-    if (!cuda || e->prim != Prim::Select || e->args[1]->prim != Prim::Load ||
-        !sameExpr(e->args[2], real(0)))
+  std::string addressOf(const Expr &place) {
+    bool isFirst = isInteger(place->args[0], 0) && !scalars.contains(place->name);
+    return isFirst ? names.ofArray(place->name) : "&" + expression(place);
+  }
+
+  std::string definition(const Statement &let) {
+    const Expr &e = let.args[0];
+    if (!let.predicated)
       return expression(e);
-    bool shared = sharedArrays.contains(e->args[1]->name);
-    if (!shared && !llvm::is_contained(kernel.arguments, e->args[1]->name))
-      return expression(e);
-    return formatted("load{}_if({}, &{})", shared ? "_shared" : "", expression(e->args[0]),
-                     expression(e->args[1]));
+    return formatted("load{}_if({}, {})", sharedArrays.contains(e->args[1]->name) ? "_shared" : "",
+                     expression(e->args[0]), addressOf(e->args[1]));
   }
 
   std::string intrinsic(const Statement &s) {
@@ -278,11 +287,11 @@ private:
     std::vector<std::string> constants, args;
     if (s.name == prefetchIntrinsic)
       args.emplace_back("step");
-    if (isPhase && s.name == "await_previous_kernel")
+    if (isPhase && takesGrid(s.name))
       args.emplace_back("grid");
     for (size_t i = 0; i < s.args.size(); ++i)
       (signature[i] == 'k' ? constants : args)
-          .push_back((signature[i] == 'a' ? "&" : "") + expression(s.args[i]));
+          .push_back(signature[i] == 'a' ? addressOf(s.args[i]) : expression(s.args[i]));
     return s.name + (constants.empty() ? "" : "<" + llvm::join(constants, ", ") + ">") + "(" +
            llvm::join(args, ", ") + ");";
   }
@@ -290,7 +299,7 @@ private:
   std::string assignment(const Statement &s) {
     Expr target = load(s.name, {s.args[0]});
     const Expr &value = s.args[1];
-    if (value->prim == Prim::Add && sameExpr(value->args[0], target))
+    if (accumulates(s))
       return expression(target) + " += " + expression(value->args[1]) + ";";
     return expression(target) + " = " + expression(value) + ";";
   }
@@ -320,23 +329,22 @@ private:
 
   void printAll(const std::vector<Statement> &statements) {
     constexpr const char *types[] = {"int", "float", "bool"};
-    for (const Statement &s : statements)
-      switch (s.kind) {
+    for (size_t i = 0; i < statements.size(); ++i)
+      switch (const Statement &s = statements[i]; s.kind) {
       case Kind::Comment:
         text += "\n";
         line("// " + s.name, "// ");
         break;
       case Kind::Let:
         line(formatted("const {} {} = {};", types[static_cast<int>(s.args[0]->type)], s.name,
-                       definition(s.args[0])));
+                       definition(s)));
         break;
       case Kind::Registers:
-        line(formatted("{}float {}[{}];", cuda ? "" : "alignas(64) ", names.ofArray(s.name),
-                       cuda ? s.extent : roundUp(s.extent, 8)));
-        registers.insert(s.name);
+        i += declareRegisters(s, i + 1 < statements.size() ? &statements[i + 1] : nullptr) ? 1 : 0;
         break;
       case Kind::Shared:
         sharedArrays.insert(s.name);
+        scalars.erase(s.name);
         line(formatted("float *const {} = shared + {}; // {} floats", names.ofArray(s.name),
                        s.offset, s.extent));
         break;
@@ -352,21 +360,27 @@ private:
           printBlock("if (" + expression(s.args[0]) + ")", s.body);
         break;
       case Kind::Intrinsic:
-        line(intrinsic(s));
+        if (isPhase || !takesGrid(s.name) || s.name == "await_previous_kernel")
+          line(intrinsic(s));
         break;
       }
-    if (isPhase)
-      closeMailboxes(statements);
   }
 
-  /// At the end of the scope that declares them, which all of a block's threads enter.
-  void closeMailboxes(const std::vector<Statement> &scope) {
-    std::string mailboxes;
-    for (const Statement &s : scope)
-      if (s.kind == Kind::Shared && opensMailbox(scope, s.name))
-        mailboxes += ", " + names.ofArray(s.name);
-    if (!mailboxes.empty())
-      line("close_mailboxes(grid" + mailboxes + ");");
+  /// On a GPU, one float is a scalar. Returns whether `next` has been printed, as its first value.
+  bool declareRegisters(const Statement &s, const Statement *next) {
+    const std::string &name = names.ofArray(s.name);
+    registers.insert(s.name);
+    scalars.erase(s.name);
+    if (!cuda || s.extent > 1) {
+      line(cuda ? formatted("float {}[{}];", name, s.extent)
+                : formatted("alignas(64) float {}[{}];", name, roundUp(s.extent, 8)));
+      return false;
+    }
+    scalars.insert(s.name);
+    bool starts = next && next->kind == Kind::Store && next->name == s.name &&
+                  !mentions(next->args[1], s.name);
+    line(formatted("float {}{};", name, starts ? " = " + expression(next->args[1]) : ""));
+    return starts;
   }
 
   const Kernel &kernel;
@@ -374,7 +388,7 @@ private:
   std::string &text;
   Names names;
   std::set<std::string> sharedArrays;
-  std::set<std::string> registers;
+  std::set<std::string> registers, scalars;
   size_t depth = 0;
 };
 

@@ -26,8 +26,8 @@ constexpr const char *recomputeChoice = "recompute";
 /// What the kernels would have to share as the phases of one, if the device can hold each at once.
 std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Dataflow &dataflow,
                                                  const Target &target) {
-  if (target.arch < 90 || target.models > 1 || fusion.kernels.size() > mostPhases ||
-      fusion.kernels.size() < 2 || !fusion.kernels.back()[0].isUpdate)
+  if (target.arch < 90 || target.models > 1 || fusion.kernels.size() < 2 ||
+      !fusion.kernels.back()[0].isUpdate)
     return {};
   Constraints shared{threadsSideBySide, 1, target.processors};
   for (const KernelGroups &groups : fusion.kernels)
@@ -51,7 +51,8 @@ std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Dat
 /// A grid barrier costs less than a launch, but launches overlap about as well, and leave each
 /// kernel its own registers and size of block. So it takes several short kernels to gain.
 bool mayGainFromPersistence(const Fusion &fusion, const Coefficients &cost) {
-  return fusion.kernels.size() > 3 && llvm::all_of(fusion.kernels, [&](const KernelGroups &groups) {
+  return fusion.kernels.size() > 3 && fusion.kernels.size() <= mostPhases &&
+         llvm::all_of(fusion.kernels, [&](const KernelGroups &groups) {
            return groups[0].partition.cycles < (groups[0].isUpdate ? 2.5 : 8) * cost.launch;
          });
 }

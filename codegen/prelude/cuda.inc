@@ -1,6 +1,7 @@
 FUSEC_INLINE float sigmoid(float x) { return 1.0f / (1.0f + fast_exp(-x)); }
 
 FUSEC_INLINE float softplus(float x) { return x > 20.0f ? x : log1pf(fast_exp(x)); }
+
 FUSEC_INLINE float min_nan(float a, float b) { return -max_nan(-a, -b); }
 
 FUSEC_INLINE int imin(int a, int b) { return a < b ? a : b; }
@@ -30,6 +31,24 @@ template <int MASK, int N> FUSEC_INLINE void lane_spread(float *v) {
       if (MASK & bit) holder += slot % 2 * bit, slot /= 2;
     v[i] = lane_value(v[slot], holder);
   }
+}
+
+// Sends this block's partial sum to the same place in each of the cluster's BLOCKS blocks.
+template <int BLOCKS> FUSEC_INLINE void cluster_broadcast(float *to, float *mailbox, float value) {
+#pragma unroll
+  for (int rank = 0; rank < BLOCKS; rank++) cluster_send(to, mailbox, rank, value);
+}
+
+// Adds the N partial sums, STRIDE apart, that warps or a cluster's blocks have left in shared memory.
+// The order is fixed. Four chains of additions hide each other's latency.
+template <int N, int STRIDE> FUSEC_INLINE void sum_partials(float *total, const float *partials) {
+  constexpr int chains = N >= 8 && N % 4 == 0 ? 4 : 1;
+  float sum[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
+#pragma unroll(64 / chains)
+  for (int i = 0; i < N; i += chains)
+#pragma unroll
+    for (int chain = 0; chain < chains; chain++) sum[chain] += partials[(i + chain) * STRIDE];
+  *total = chains == 1 ? sum[0] : sum[0] + sum[1] + (sum[2] + sum[3]);
 }
 
 // Asks for the i-th of the cache lines that the next step's images, of SIZE pixels, and labels lie in.

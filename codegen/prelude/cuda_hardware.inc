@@ -8,15 +8,19 @@
 
 FUSEC_INLINE int thread_index() { return threadIdx.x; }
 FUSEC_INLINE int block_index() { return blockIdx.x; }
+
 FUSEC_INLINE int model_index() { return blockIdx.y; }
 
 FUSEC_INLINE int cycle_count() { return clock(); }
+
 FUSEC_INLINE void block_barrier() { __syncthreads(); }
 
 FUSEC_INLINE float lane_value(float value, int lane) { return __shfl_sync(~0u, value, lane); }
+
 FUSEC_INLINE float lane_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 FUSEC_INLINE float fast_exp(float x) { return __expf(x); }
+
 FUSEC_INLINE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 FUSEC_INLINE float *shared_memory() {

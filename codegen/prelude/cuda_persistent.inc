@@ -4,7 +4,9 @@ struct OwnGrid {
 };
 
 FUSEC_INLINE void await_previous_kernel(OwnGrid &) { await_previous_kernel(); }
-template <typename... Mailboxes> FUSEC_INLINE void close_mailboxes(OwnGrid &, Mailboxes...) {}
+
+FUSEC_INLINE void leave_mailboxes(OwnGrid &) {}
+FUSEC_INLINE void close_mailbox(OwnGrid &, float *) {}
 
 #ifndef FUSEC_HOST_RUN
 
@@ -60,15 +62,10 @@ template <int BLOCKS, int THREADS> FUSEC_INLINE void end_phase(SharedGrid<BLOCKS
   grid.waited = false;
 }
 
-FUSEC_INLINE void close_mailbox(float *mailbox) {
-  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(mailbox)) : "memory");
-}
-
-// Only then may their memory hold something else, or be opened again.
-template <int BLOCKS, int THREADS, typename... Mailboxes>
-FUSEC_INLINE void close_mailboxes(SharedGrid<BLOCKS, THREADS> &grid, Mailboxes... mailboxes) {
-  block_barrier();
-  if (grid.thread == 0) (close_mailbox(mailboxes), ...);
+// Once all threads have left a mailbox and it is closed, its memory may hold something else.
+template <int BLOCKS, int THREADS> FUSEC_INLINE void leave_mailboxes(SharedGrid<BLOCKS, THREADS> &) { block_barrier(); }
+template <int BLOCKS, int THREADS> FUSEC_INLINE void close_mailbox(SharedGrid<BLOCKS, THREADS> &grid, float *mailbox) {
+  if (grid.thread == 0) asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(mailbox)) : "memory");
 }
 
 #endif // FUSEC_HOST_RUN

@@ -7,13 +7,14 @@ namespace {
 
 // codegen/prelude/ defines them.
 constexpr Intrinsic intrinsics[] = {
-    {"block_barrier", ""},    {"prefetch_batch", "ki"}, {"await_previous_kernel", ""},
-    {"lane_sums", "kka"},     {"lane_spread", "kka"},   {"store_vector", "kaa"},
-    {"copy_async", "kaa"},    {"commit_copies", ""},    {"await_copies", "k"},
-    {"open_mailbox", "ka"},   {"cluster_arrive", ""},   {"cluster_wait", ""},
-    {"cluster_send", "aaif"}, {"await_mailbox", "a"},   {"mma_tf32", "aaa"},
-    {"mma_bf16", "aaa"},      {"add_lanes", "kaa"},     {"begin_bulk_copies", ""},
-    {"copy_bulk", "kaaa"},
+    {"block_barrier", ""},    {"prefetch_batch", "ki"},      {"await_previous_kernel", ""},
+    {"lane_sums", "kka"},     {"lane_spread", "kka"},        {"store_vector", "kaa"},
+    {"copy_async", "kaa"},    {"commit_copies", ""},         {"await_copies", "k"},
+    {"open_mailbox", "ka"},   {"cluster_arrive", ""},        {"cluster_wait", ""},
+    {"cluster_send", "aaif"}, {"await_mailbox", "a"},        {"mma_tf32", "aaa"},
+    {"mma_bf16", "aaa"},      {"add_lanes", "kaa"},          {"begin_bulk_copies", ""},
+    {"copy_bulk", "kaaa"},    {"cluster_broadcast", "kaaf"}, {"sum_partials", "kkaa"},
+    {"leave_mailboxes", ""},  {"close_mailbox", "a"},
 };
 
 } // namespace

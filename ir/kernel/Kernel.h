@@ -37,7 +37,29 @@ struct Statement {
   int64_t offset = 0;
   Loop loop = Loop::Serial;
   std::vector<Statement> body;
+  /// Of a Let of `condition ? array[index] : 0.0`: it is one instruction, and never a branch.
+  bool predicated = false;
 };
+
+/// Calls `visitor` on every statement, each before those in its body.
+template <typename Statements, typename Visitor>
+void visitStatements(Statements &statements, const Visitor &visitor) {
+  for (auto &statement : statements) {
+    visitor(statement);
+    visitStatements(statement.body, visitor);
+  }
+}
+
+/// Whether it is a Store that can be written with `+=`.
+inline bool accumulates(const Statement &s) {
+  return s.kind == Statement::Kind::Store && s.args[1]->prim == Prim::Add &&
+         sameExpr(s.args[1]->args[0], load(s.name, {s.args[0]}));
+}
+
+/// Whether `e` has the form that a predicated Let needs.
+inline bool isGuardedLoad(const Expr &e) {
+  return e->prim == Prim::Select && e->args[1]->prim == Prim::Load && sameExpr(e->args[2], real(0));
+}
 
 /// A helper of the prelude that is called for its effect.
 struct Intrinsic {

@@ -177,6 +177,7 @@ private:
       Statement s{Kind::Let, reader.name()};
       reader.expect("=");
       s.args = {reader.expression(variables)};
+      s.predicated = reader.accept("predicated");
       variables[s.name] = s.args[0]->type;
       return s;
     }
@@ -202,7 +203,7 @@ std::string printStatement(const Statement &s) {
   case Kind::Comment:
     return "// " + llvm::join(llvm::split(s.name, '\n'), " ");
   case Kind::Let:
-    return formatted("let {} = {};", s.name, arg(0));
+    return formatted("let {} = {}{};", s.name, arg(0), s.predicated ? " predicated" : "");
   case Kind::Registers:
     return formatted("registers {}[{}];", s.name, s.extent);
   case Kind::Shared:

@@ -156,6 +156,9 @@ private:
       return;
     case Kind::Let:
       verify(s.args[0], s.args[0]->type);
+      require(!s.predicated || (target.cuda && isGuardedLoad(s.args[0]) &&
+                                find(s.args[0]->args[1]->name).registers == 0),
+              "only a GPU's guarded load from memory can be predicated");
       return declare(s.name, {s.args[0]->type});
     case Kind::Registers:
       require(s.extent > 0, "an array cannot be empty");

@@ -124,7 +124,7 @@ void Estimator::countProduct(const TensorInfo &tensor, const Sizes &extents, boo
   };
   // A CPU starts a load beside each multiply-add.
   double loads = target.cuda ? loadsPerProduct(8) : std::max(loadsPerProduct(4) - 1, 0.0);
-  if (!whyNotOnTensorCores(tensor, crossesCluster && false, target)) {
+  if (!whyNotOnTensorCores(tensor, crossesCluster, target)) {
     constexpr double warps = 8, outputsPerTile = 16 * 8;
     double tiles = sides[TensorInfo::batchSide] * std::ceil(std::max(sides[0], sides[1]) / 16) *
                    std::ceil(std::min(sides[0], sides[1]) / 8);

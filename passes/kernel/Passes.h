@@ -18,6 +18,10 @@ struct KernelPass {
 std::span<const KernelPass> kernelPasses();
 
 void shareKernels(Module &module);
+void synchronizePhases(Module &module);
+void predicateLoads(Module &module);
+void mergeNests(Module &module);
+void nameSubexpressions(Module &module);
 void allocateWorkspace(Module &module);
 
 /// Gives `kernel` the code and the launch of `original`. It keeps its name and its arguments.

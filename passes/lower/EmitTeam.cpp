@@ -278,21 +278,21 @@ void GpuEmitter::emitTeam(int stage) {
 
 void GpuEmitter::collectInTeam(int stage) {
   TeamStage s = teamStage(stage);
-  auto total = [&](Point point) {
+  auto clamped = [&](Point point) {
     for (int axis = 0; axis < s.tensor.rank; ++axis)
       point[axis] = call("imin", {point[axis], integer(plan(stage).extents[axis] - 1)});
-    return sumOfPartials(stage, point);
+    return point;
   };
   out.when(s.active, [&] {
     if (s.uniform && s.tile > 1 && s.tile <= warpSize) { // Each lane adds up one output.
       Expr element = out.let("element", call("imin", {lane, integer(s.tile - 1)}), s.tile);
-      Expr mine = out.let("mine", total(s.outputAt(element)));
+      Expr mine = sumOfPartials(stage, clamped(s.outputAt(element)));
       out.loop("i", s.tile, Loop::Unrolled, [&](const Expr &slot) {
         out.store(load(tiles[stage], {slot}), call("lane_value", {mine, slot}));
       });
     } else {
       forEachOutput(s, 1, [&](const Point &point, const Expr &slot) {
-        out.store(load(tiles[stage], {slot}), total(point));
+        addPartials(stage, clamped(point), load(tiles[stage], {slot}));
       });
     }
     finishTile(s);

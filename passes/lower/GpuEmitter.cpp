@@ -34,6 +34,8 @@ void GpuEmitter::emit(const Event &event) {
   case Event::Kind::BulkCopy:
     return emitBulkCopy(event.operand);
   case Event::Kind::AwaitMailbox:
+    if (!part.isInput(event.operand))
+      describeCollecting(event.operand);
     return out.intrinsic("await_mailbox", {load(mailboxes[event.operand], {integer(0)})});
   case Event::Kind::AwaitPreviousKernel:
     return out.intrinsic("await_previous_kernel");
@@ -53,8 +55,14 @@ void GpuEmitter::openMailbox(int tensor) {
                                  load(mailboxes[tensor], {integer(0)})});
 }
 
+void GpuEmitter::describeCollecting(int stage) {
+  out.comment(formatted("{}: add the {} partial sums of the {}'s warps", part[stage].name,
+                        plan(stage).partialSums, plan(stage).crossesCluster ? "cluster" : "block"));
+}
+
 void GpuEmitter::collect(int stage) {
-  out.comment(formatted("{}: add the {} partial sums", part[stage].name, plan(stage).partialSums));
+  if (!plan(stage).crossesCluster)
+    describeCollecting(stage);
   finishesInTeam(stage) ? collectInTeam(stage) : collectFlat(stage);
   recordClock(part[stage].name + " (total)");
 }
@@ -86,8 +94,8 @@ void GpuEmitter::emitFlat(int stage) {
                       [&] { publish(stage, point, finished(stage, point, body(stage, point))); });
 
     bool argmax = tensor.stage->combiner == Combiner::Argmax;
-    std::string sums = out.registers(tensor.name + ".r", argmax ? 2 : 1);
-    Expr sum = load(sums, {integer(0)}), peak = load(sums, {integer(1)});
+    Expr sum = load(out.registers(tensor.name + ".r", 1), {integer(0)});
+    Expr peak = argmax ? load(out.registers(tensor.name + ".peak", 1), {integer(0)}) : sum;
     startAccumulating(stage, sum, peak);
     std::function<void()> descend = [&] {
       int axis = static_cast<int>(point.size());
@@ -126,27 +134,24 @@ void GpuEmitter::sendPartial(int stage, const Point &point, const Expr &warpRow,
   if (!plan(stage).crossesCluster)
     return out.store(place(warpRow), value);
   int cluster = schedule.partition.cluster();
-  Expr row = warpRow * cluster + request.block % cluster;
-  out.loop("rank", cluster, Loop::Unrolled, [&](const Expr &rank) {
-    out.intrinsic("cluster_send", {place(row), load(mailboxes[stage], {integer(0)}), rank, value});
-  });
+  const auto &splits = schedule.partition.splits;
+  Expr row = warpRow * cluster +
+             shares[llvm::find_if(splits, [](const auto &split) { return split->cluster; }) -
+                    splits.begin()];
+  out.intrinsic("cluster_broadcast",
+                {integer(cluster), place(row), load(mailboxes[stage], {integer(0)}), value});
+}
+
+void GpuEmitter::addPartials(int stage, const Point &point, const Expr &total) {
+  auto extents = outputExtents(stage);
+  out.intrinsic("sum_partials", {integer(plan(stage).partialSums), integer(volume(extents)), total,
+                                 load(partials[stage], {flatten(point, denseStrides(extents))})});
 }
 
 Expr GpuEmitter::sumOfPartials(int stage, const Point &point) {
-  // Several chains of additions hide each other's latency.
-  auto extents = outputExtents(stage);
-  int64_t rows = plan(stage).partialSums;
-  int64_t chains = rows >= 8 && rows % 4 == 0 ? 4 : 1;
-  std::string sums = out.registers(part[stage].name + ".total", chains);
-  out.loop("chain", chains, Loop::Unrolled,
-           [&](const Expr &chain) { out.store(load(sums, {chain}), real(-0.0)); });
-  out.loop("row", rows, rows <= 64 ? Loop::Unrolled : Loop::Serial, [&](const Expr &row) {
-    Expr sum = load(sums, {row % chains});
-    out.store(sum, sum + load(partials[stage],
-                              {row * volume(extents) + flatten(point, denseStrides(extents))}));
-  });
-  auto chain = [&](int index) { return load(sums, {integer(index)}); };
-  return chains == 1 ? chain(0) : chain(0) + chain(1) + (chain(2) + chain(3));
+  Expr total = load(out.registers(part[stage].name + ".total", 1), {integer(0)});
+  addPartials(stage, point, total);
+  return total;
 }
 
 void GpuEmitter::collectFlat(int stage) {

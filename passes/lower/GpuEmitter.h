@@ -20,7 +20,9 @@ private:
   void collectFlat(int stage);
   void storeVector(const Expr &place, const Expr &first, int64_t width);
   void sendPartial(int stage, const Point &point, const Expr &warpRow, const Expr &value);
+  void addPartials(int stage, const Point &point, const Expr &total);
   [[nodiscard]] Expr sumOfPartials(int stage, const Point &point);
+  void describeCollecting(int stage);
 
   // EmitCopies.cpp
   void emitCopy(int tensor);

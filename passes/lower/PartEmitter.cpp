@@ -14,6 +14,12 @@ std::string axisNames(llvm::ArrayRef<Axis> axes) {
   return text;
 }
 
+std::string formulaText(const Expr &formula) {
+  return printExpr(formula, [](const Expr &e) {
+    return e->prim == Prim::Float ? formatted("{:.5g}", e->real) : "";
+  });
+}
+
 bool onlyComparesIntegers(const Expr &condition) {
   return llvm::all_of(condition->args, [](const Expr &arg) {
     return arg->type == Type::Bool ? onlyComparesIntegers(arg) : arg->type == Type::Int;
@@ -332,15 +338,17 @@ void PartEmitter::publish(int stage, const Point &point, const Expr &value) {
 void PartEmitter::describe(int stage) {
   const Stage &described = *part[stage].stage;
   std::string text = formatted("{}[{}]", described.name, axisNames(described.shape));
+  constexpr const char *combiners[] = {"", "sum", "maximum", "first maximum's position"};
+  text += " = ";
   if (part[stage].reduces())
-    text += formatted(", a {} over {}",
-                      described.combiner == Combiner::Sum   ? "sum"
-                      : described.combiner == Combiner::Max ? "maximum"
-                                                            : "maximum's position",
+    text += formatted("{} over {} of ", combiners[static_cast<int>(described.combiner)],
                       axisNames(described.reduction));
+  text += formulaText(described.body);
+  if (described.finish)
+    text += ", then " + formulaText(described.finish);
   if (described.origin.op >= 0) {
     const Operator &op = request.operators[described.origin.op];
-    text += formatted(" ({}, line {})", op.callee, op.line);
+    text += formatted("  ({}, line {})", op.callee, op.line);
   }
   out.comment(text);
 }

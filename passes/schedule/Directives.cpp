@@ -74,6 +74,7 @@ private:
                                                     part.subgraph.classes[tensor][axis],
                                                     directive.count, directive.cluster));
     split->axisName = directive.along.axis;
+    split->even = part[tensor].axes[axis].size % directive.count == 0;
     if (const char *reason = whyNotSplit(part.subgraph, partition, *split, target))
       failAt(at, "this split is not legal: {}{}", reason,
              split->conflict < 0 ? "" : formatted(" ('{}')", part[split->conflict].name));

@@ -83,6 +83,10 @@ PassTable<ScheduledProgram> passesOnSchedules() {
        [](const ScheduledProgram &program, const PassOptions &) {
          return lowerSchedule(program).module;
        }},
+      {"estimate", "Print each kernel's estimated time, and what it depends on, as JSON",
+       [](const ScheduledProgram &program, const PassOptions &options) {
+         return printEstimates(program, options.costs);
+       }},
   };
 }
 

@@ -18,6 +18,7 @@ struct PassOptions {
   StepKind step = StepKind::Train;
   std::optional<int> mode;
   std::vector<std::shared_ptr<const SourceFile>> rules;
+  std::map<std::string, double> costs;
 };
 
 template <typename Input> struct NamedPass {
@@ -27,6 +28,10 @@ template <typename Input> struct NamedPass {
 };
 
 template <typename Input> using PassTable = std::vector<NamedPass<Input>>;
+
+/// JSON, with `overrides` in place of the coefficients of those names.
+std::string printEstimates(const ScheduledProgram &program,
+                           const std::map<std::string, double> &overrides);
 
 PassTable<Graph> passesOnGraphs();
 PassTable<StageProgram> passesOnStages();

@@ -7,6 +7,8 @@
 #include <llvm/Support/Path.h>
 #include <llvm/Support/raw_ostream.h>
 
+#include <cmath>
+
 namespace fusec {
 namespace {
 
@@ -53,6 +55,8 @@ cl::list<std::string> constants("set", cl::desc("Override a constant of the mode
 cl::opt<int> mode("mode", cl::desc("Add the rules of a mode"), cl::cat(category));
 cl::list<std::string> rulePaths("rules", cl::desc("Add a rule file"), cl::value_desc("file"),
                                 cl::cat(category));
+cl::list<std::string> costs("cost", cl::desc("Override a coefficient, for the pass `estimate`"),
+                            cl::value_desc("name=value"), cl::cat(category));
 
 Target chosenTarget() {
   if (arch == "cpu")
@@ -74,6 +78,11 @@ PassOptions chosenOptions() {
     options.mode = mode;
   for (const std::string &path : rulePaths)
     options.rules.push_back(readSource(path));
+  for (llvm::StringRef setting : costs) {
+    double &value = options.costs[setting.split('=').first.str()];
+    if (setting.split('=').second.getAsDouble(value) || !std::isfinite(value) || value <= 0)
+      fail("--cost takes NAME=NUMBER with a number above 0, not '{}'", setting.str());
+  }
   return options;
 }
 
