@@ -73,7 +73,8 @@ def measure(options: argparse.Namespace) -> None:
             model = folder / f"{seed}.cnn"
             model.write_text(random_model(dice))
             precision = dice.choice(("f32", "tf32", "bf16")) if options.device == "cuda" else "f32"
-            settings = f"--fuse {dice.choice(('none', 'all'))} --precision {precision} --schedule persistent=2"
+            fuse = dice.choice(("none", "all"))
+            settings = f"--fuse {fuse} --precision {precision} --schedule persistent=2"
             return [options.fusec.resolve(), model, "--device", options.device, *settings.split()]
 
         def train(seed: int) -> dict[str, float]:
@@ -102,7 +103,7 @@ def measure(options: argparse.Namespace) -> None:
 
 
 class Estimates:
-    """The cost models' errors on some timings, as logarithms, and their slopes along each coefficient's."""
+    """The cost models' errors on some timings, and their slopes, all between logarithms."""
 
     def __init__(self, fusec_opt: Path, timings: list[Timing], costs: dict[str, float]) -> None:
         flags = [f"--cost={name}={value}" for name, value in costs.items()]

@@ -36,10 +36,11 @@ public:
         isUpdate(findUpdateStages(dataflow)), updated(updatedSources(program)),
         anchored(dataflow.size(), true) {}
 
-  std::vector<Anchor> run() {
+  std::vector<Anchor> run(const std::set<int> &tooLarge) {
     std::vector<Anchor> anchors;
     for (int stage = 0; stage < dataflow.stageCount; ++stage) {
       candidates.push_back(asAnchor(stage));
+      candidates.back().isTooLarge = tooLarge.contains(stage);
       anchored[stage] = needsAnOwner(candidates.back());
       if (anchored[stage])
         anchors.push_back(candidates.back());
@@ -71,7 +72,7 @@ private:
   [[nodiscard]] bool needsAnOwner(const Anchor &anchor) const {
     const TensorInfo &tensor = dataflow[anchor.stage];
     const Stage &stage = *tensor.stage;
-    if (outlivesStep(stage) || losesItsInputs(anchor) ||
+    if (outlivesStep(stage) || anchor.isTooLarge || losesItsInputs(anchor) ||
         anchor.recomputed.size() > mostRecomputedStages)
       return true;
     if (tensor.reduces() && !isRepeatableSum(anchor))
@@ -167,8 +168,10 @@ bool isCheapProduct(const Dataflow &dataflow, int stage) {
 }
 
 std::vector<Anchor> findAnchors(const StageProgram &program, const Dataflow &dataflow,
-                                FuseLevel level, bool recomputeProducts) {
-  std::vector<Anchor> anchors = AnchorFinder(program, dataflow, level, recomputeProducts).run();
+                                FuseLevel level, bool recomputeProducts,
+                                const std::set<int> &tooLarge) {
+  std::vector<Anchor> anchors =
+      AnchorFinder(program, dataflow, level, recomputeProducts).run(tooLarge);
   std::ranges::stable_sort(anchors, {},
                            [&](const Anchor &anchor) { return turnOf(dataflow, anchor); });
   putProductsFirst(dataflow, anchors);

@@ -252,6 +252,10 @@ private:
                                       : "no `fuse` rule joins them";
     if (to.group.stages.size() + anchor.recomputed.size() >= mostStagesPerGroup)
       return formatted("a kernel holds at most {} stages", mostStagesPerGroup);
+    for (const Anchor *member : to.anchors)
+      if (member->isTooLarge && llvm::is_contained(anchor.inputs, member->stage))
+        return formatted("a block's share of {} would not fit on chip",
+                         dataflow[member->stage].name);
     bool related = llvm::any_of(to.anchors, [&](const Anchor *member) {
       return llvm::is_contained(anchor.inputs, member->stage) ||
              (!anchor.isUpdate && llvm::any_of(anchor.inputs, [&](int input) {
@@ -312,6 +316,42 @@ private:
   Fusion result;
 };
 
+Fusion fuseAnchors(const StageProgram &program, const Dataflow &dataflow, FuseLevel level,
+                   const std::vector<Anchor> &anchors, Partitioner &partitioner) {
+  Fuser greedy(program, dataflow, level, anchors, partitioner, false);
+  Fusion fusion = greedy.run();
+  if (!greedy.sawCloseCall || level != FuseLevel::All)
+    return fusion;
+  // A merge that loses a little may keep on chip what the backward pass would have to read again.
+  Fusion eager = Fuser(program, dataflow, level, anchors, partitioner, true).run();
+  double launch = partitioner.launchCycles();
+  return totalCycles(eager, launch) < totalCycles(fusion, launch) ? eager : fusion;
+}
+
+/// Adds the factors that each block would recompute into scratch memory of its own, which in all
+/// would take several times the room of the tensor. Returns whether it has found a new one.
+bool findOversizedFactors(const Dataflow &dataflow, const Group &group, const Target &target,
+                          std::set<int> &found) {
+  Subgraph subgraph(dataflow, group.stages);
+  // On the CPU, only the tasks that are running have scratch memory.
+  auto copies = static_cast<double>(
+      target.cuda ? group.partition.blocks()
+                  : std::min<int64_t>(group.partition.blocks(), target.processors));
+  size_t before = found.size();
+  for (int i = 0; i < subgraph.stageCount; ++i)
+    for (int a = 0; a < 2 && subgraph[i].isMatrixProduct(); ++a) {
+      int factor = subgraph.operands[i][a];
+      if (factor >= subgraph.stageCount || group.ownership[factor] == Ownership::Stored)
+        continue;
+      int64_t share = volume(llvm::ArrayRef<int64_t>(group.partition.extents(subgraph, factor))
+                                 .take_front(subgraph[factor].rank));
+      if (4 * share > target.sharedBytes &&
+          copies * static_cast<double>(share) > 2 * static_cast<double>(subgraph[factor].elements))
+        found.insert(subgraph.tensors[factor]);
+    }
+  return found.size() > before;
+}
+
 } // namespace
 
 Group groupOf(const std::map<int, Ownership> &stages) {
@@ -332,16 +372,19 @@ void inlineWithinOperators(StageProgram &program) {
 
 Fusion fuseStages(const StageProgram &program, const Dataflow &dataflow, FuseLevel level,
                   const Target &target, bool recomputeProducts) {
-  std::vector<Anchor> anchors = findAnchors(program, dataflow, level, recomputeProducts);
   Partitioner partitioner(dataflow, target);
-  Fuser greedy(program, dataflow, level, anchors, partitioner, false);
-  Fusion fusion = greedy.run();
-  if (!greedy.sawCloseCall || level != FuseLevel::All)
-    return fusion;
-  // A merge that loses a little may keep on chip what the backward pass would have to read again.
-  Fusion eager = Fuser(program, dataflow, level, anchors, partitioner, true).run();
-  double launch = partitioner.launchCycles();
-  return totalCycles(eager, launch) < totalCycles(fusion, launch) ? eager : fusion;
+  std::set<int> tooLarge;
+  while (true) {
+    Fusion fusion = fuseAnchors(program, dataflow, level,
+                                findAnchors(program, dataflow, level, recomputeProducts, tooLarge),
+                                partitioner);
+    bool again = false;
+    for (const KernelGroups &groups : fusion.kernels)
+      for (const Group &group : groups)
+        again |= findOversizedFactors(dataflow, group, target, tooLarge);
+    if (!again)
+      return fusion;
+  }
 }
 
 } // namespace fusec::planning
