@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,7 @@ _Weights = Mapping[str, NDArray[np.float32]]
 
 class Error(RuntimeError): ...
 
-class Model:
-    warnings: list[str]
-    data: str
-    classes: int
-    shape: tuple[int, int, int]
+class ModelRequest:
     def __init__(
         self,
         path: str,
@@ -25,6 +21,13 @@ class Model:
         mode: int | None,
         rules: Sequence[str],
     ) -> None: ...
+    def load(self) -> Model: ...
+
+class Model:
+    warnings: list[str]
+    data: str
+    classes: int
+    shape: tuple[int, int, int]
     def set_recipe(self, settings: Mapping[str, str], lr: float | None) -> None: ...
 
 class Backend:
@@ -90,8 +93,50 @@ def load_dataset(
 def predict(
     backend: Backend, model: Model, weights: _Weights, name: str, images: NDArray[Any], /
 ) -> tuple[NDArray[np.float32], list[str]]: ...
+def write_file(path: str, text: str, /) -> None: ...
 def read_weights(path: str, /) -> dict[str, NDArray[np.float32]]: ...
 def write_weights(path: str, weights: _Weights, class_names: Sequence[str], /) -> None: ...
+
+class Sweep:
+    model: Model  # The first variant.
+    def __init__(
+        self,
+        request: ModelRequest,
+        /,
+        *,
+        settings: Mapping[str, str],
+        fuse: int | None,
+        precision: int | None,
+        vary: dict[str, list[str]],
+        baseline: Mapping[str, str],
+        start: Sequence[_Weights],
+        draws: int,
+        seeds: int,
+        seed: int,
+        shuffle: bool,
+        steps: int | None,
+        subset: float,
+        halve: int,
+        at_once: int,
+        metric: str,
+        ensemble: bool,
+        checkpoint: str,
+        save: str,
+        logits: str,
+        fresh: bool,
+    ) -> None: ...
+    def run(
+        self, data: Dataset, crew: Crew, progress: Callable[[float], object], /
+    ) -> dict[str, str]: ...
+
+class Crew: ...
+
+def local_crew(sweep: Sweep, data: Dataset, gpu: int | None) -> Crew: ...
+def ray_crew(python: str, address: str, device: str, data: Dataset, /) -> Crew: ...
+
+class Worker:
+    def __init__(self, data: NDArray[np.uint8], on_gpu: bool, /) -> None: ...
+    def train(self, wave: bytes, /) -> bytes: ...
 
 class Storage:
     shape: list[int]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import re
@@ -10,13 +9,14 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fusec import _core
 from fusec._arrays import Samples, to_floats, to_images, to_labels, to_numpy
+from fusec._constants import Constants, constant_texts
 from fusec._core import Error
 
 if TYPE_CHECKING:
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from fusec.torch._convert import Conversion
 
 Path = str | os.PathLike[str]
-Constants = Mapping[str, float | str | Sequence[int]]
 Fuse = Literal["none", "rules", "all"]
 Precision = Literal["f32", "tf32", "bf16"]
+Opened = TypeVar("Opened")
 
 # In the order of the runtime's enumerators.
 FUSE_LEVELS = ("none", "rules", "all")
@@ -77,17 +77,25 @@ def warn(notes: Iterable[str]) -> None:
         warnings.warn(note, stacklevel=3)
 
 
-def constant_texts(constants: Constants | None) -> dict[str, str]:
-    return {
-        name: value if isinstance(value, str) else json.dumps(np.asarray(value).tolist())
-        for name, value in (constants or {}).items()
-    }
-
-
 def position(name: str, value: object, choices: Sequence[object]) -> int:
     if value not in choices:
         raise Error(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return choices.index(value)
+
+
+def on_device(device: object, open_on: Callable[[int | None], Opened], any_gpu: int = 0) -> Opened:
+    """Calls `open_on` with a GPU's index, or with None for the CPU."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(device))
+    if not match:
+        raise Error(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    try:
+        return open_on(None if match[0] == "cpu" else int(match[1] or any_gpu))
+    except Error as error:
+        if device != "auto":
+            raise
+        if os.path.exists("/dev/nvidiactl"):  # There is a GPU, so the user expects it.
+            warn([f"using the CPU, because {error}"])
+        return open_on(None)
 
 
 def open_backend(
@@ -95,34 +103,24 @@ def open_backend(
 ) -> _core.Backend:
     fuse = fuse or ("all" if mode is None else "rules" if mode else "none")
     levels = position("fuse", fuse, FUSE_LEVELS), position("precision", precision, PRECISIONS)
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(device))
-    if not match:
-        raise Error(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    try:
-        backend = _core.Backend(None if match[0] == "cpu" else int(match[1] or 0), *levels)
-    except Error as error:
-        if device != "auto":
-            raise
-        if os.path.exists("/dev/nvidiactl"):  # There is a GPU, so the user expects it.
-            warn([f"using the CPU, because {error}"])
-        backend = _core.Backend(None, *levels)
+    backend = on_device(device, lambda gpu: _core.Backend(gpu, *levels))
     if not backend.has_precision:
         raise Error(f"precision {precision!r} needs a GPU of sm_80 or newer, not {backend.name}")
     return backend
 
 
-def parse_model(
+def model_request(
     path: str,
     text: str | None,
     constants: Constants | None,
     batch: int | None,
     mode: int | None,
     rules: Path | Sequence[Path],
-) -> _core.Model:
+) -> _core.ModelRequest:
     position("mode", mode, (None, 0, 1, 2, 3))
     files = [rules] if isinstance(rules, str | os.PathLike) else rules
     paths = [os.fspath(file) for file in files]
-    return _core.Model(path, text, constant_texts(constants), batch, mode, paths)
+    return _core.ModelRequest(path, text, constant_texts(constants), batch, mode, paths)
 
 
 def read_weights(weights: Path | Mapping[str, Any]) -> tuple[dict[str, NDArray[np.float32]], str]:
@@ -155,6 +153,13 @@ def make_dataset(model: _core.Model, data: Any, test: Any, seed: int) -> _core.D
         labels = to_labels(labels, len(images), model.classes, f"{split} labels")
         dataset.set(split == "test", images, labels)
     return dataset
+
+
+def check_file_arguments(mean: float, std: float, optimizer: object) -> None:
+    if (mean, std) != (0, 1):
+        raise Error("a model file has its own mean and std, in input(...)")
+    if not isinstance(optimizer, str | None):
+        raise Error("for a model file, the optimizer is text, such as 'adam(lr=1e-3)'")
 
 
 def convert_module(module: Any, data: Any, mean: float, std: float) -> Conversion:
@@ -226,16 +231,15 @@ def train(
             raise Error(f"{name} must be 0 or more, not {value}")
     conversion = None
     if isinstance(model, str | os.PathLike):
-        if (mean, std) != (0, 1):
-            raise Error("a model file has its own mean and std, in input(...)")
-        if not isinstance(optimizer, str | None):
-            raise Error("for a model file, the optimizer is text, such as 'adam(lr=1e-3)'")
-        parsed = parse_model(os.fspath(model), None, constants, batch, mode, rules)
+        check_file_arguments(mean, std, optimizer)
+        parsed = model_request(os.fspath(model), None, constants, batch, mode, rules).load()
     else:
         if weights is not None or mode is not None:
             raise Error("a module is trained as it is, so `weights` and `mode` cannot go with it")
         conversion = convert_module(model, data, mean, std)
-        parsed = parse_model(conversion.name, conversion.text, constants, batch, None, rules)
+        parsed = model_request(
+            conversion.name, conversion.text, constants, batch, None, rules
+        ).load()
         optimizer, weights = conversion.optimizer(optimizer), conversion.weights()
     settings = {
         "optimizer": optimizer,
@@ -286,7 +290,7 @@ def predict(
     device: str | torch.device = "auto",
 ) -> NDArray[np.float32]:
     """The scores before softmax, [n, classes], of a .cnn file with trained weights."""
-    parsed = parse_model(os.fspath(model), None, constants, batch, mode, rules)
+    parsed = model_request(os.fspath(model), None, constants, batch, mode, rules).load()
     arrays, name = read_weights(weights)
     images = to_images(images, parsed.shape, "images")
     backend = open_backend(device, mode, fuse, precision)

@@ -8,6 +8,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 namespace fusec::python {
@@ -18,6 +19,7 @@ namespace nb = nanobind;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bindTraining(nb::module_ &module);
+void bindSweeps(nb::module_ &module);
 void bindOperators(nb::module_ &module);
 
 } // namespace fusec::python

@@ -38,5 +38,6 @@ NB_MODULE(_core, module) {
       error.release().ptr());
 
   bindTraining(module);
+  bindSweeps(module);
   bindOperators(module);
 }

@@ -1,20 +1,11 @@
 // Whole models: parsing, data, training and classifying. Arrays are copied in and out.
-#include "ir/language/Model.h"
-#include "ir/language/Recipe.h"
-#include "passes/Rules.h"
-#include "python/native/Bindings.h"
+#include "python/native/Model.h"
 #include "runtime/train/Trainer.h"
-#include "runtime/verify/Verify.h"
 
 #include <llvm/ADT/STLExtras.h>
 
 namespace fusec::python {
 namespace {
-
-using Words = std::map<std::string, std::string>;
-template <typename... Traits>
-using HostArray = nb::ndarray<Traits..., nb::ro, nb::c_contig, nb::device::cpu>;
-using Weights = std::map<std::string, HostArray<float>>;
 
 template <typename T> nb::object toNumpy(std::vector<T> values, const std::vector<int64_t> &shape) {
   auto *kept = new std::vector<T>(std::move(values));
@@ -45,14 +36,6 @@ template <typename T, typename Array> std::vector<T> copyOf(const Array &array) 
   return {first, first + array.size()};
 }
 
-SavedTensors toSaved(const Weights &weights) {
-  SavedTensors saved;
-  for (const auto &[name, array] : weights)
-    saved.tensors[name] = {{array.shape_ptr(), array.shape_ptr() + array.ndim()},
-                           copyOf<float>(array)};
-  return saved;
-}
-
 Samples toSamples(const HostArray<nb::ndim<4>> &images, std::vector<int32_t> labels = {}) {
   const int64_t *sizes = images.shape_ptr();
   Samples samples{.shape = {sizes[1], sizes[2], sizes[3]}, .count = sizes[0]};
@@ -65,43 +48,6 @@ Samples toSamples(const HostArray<nb::ndim<4>> &images, std::vector<int32_t> lab
   samples.labels = std::move(labels);
   return samples;
 }
-
-/// Gives other values to some settings of the `train` statement.
-void amendSettings(Graph &model, const Words &settings) {
-  ModelStatement train{.kind = ModelStatement::Kind::Train, .value = {.name = "train"}};
-  for (const auto &[name, text] : settings) {
-    Parser parser(makeSource("<" + name + ">", text));
-    Syntax value = parser.expression();
-    if (parser.skipLineEnds())
-      parser.failExpecting("the end of the setting");
-    value.keyword = name;
-    train.value.args.push_back(std::move(value));
-  }
-  if (!settings.empty())
-    amendRecipe(model.recipe, train, {}, model.library);
-}
-
-/// A model with its rules applied.
-struct Model {
-  /// Without `text`, it is read from `path`.
-  Model(const std::string &path, const std::optional<std::string> &text, Words constants,
-        std::optional<int64_t> batch, std::optional<int> mode,
-        const std::vector<std::string> &rulePaths) {
-    graph = parseModel(text ? makeSource(path, *text) : readSource(path),
-                       {std::move(constants), batch, &warnings});
-    std::vector<std::shared_ptr<const SourceFile>> files(rulePaths.size());
-    llvm::transform(rulePaths, files.begin(), readSource);
-    RuleSet rules = parseRules(mode, files, graph.library);
-    requireSoundRewrites(rules);
-    for (const RuleReport::Miss &miss : applyRules(graph, rules).missed)
-      warnings.push_back(miss.warning);
-  }
-
-  [[nodiscard]] std::string dataName() const { return dataSetName(graph); }
-
-  Graph graph;
-  std::vector<std::string> warnings;
-};
 
 /// Where and how a model's steps are compiled.
 struct Backend {
@@ -127,7 +73,7 @@ EpochResult trainEpoch(Trainer &trainer) {
 }
 
 /// The logits, and the names of the weights that the model has no use for.
-nb::tuple predict(Backend &backend, const Model &model, const Weights &weights,
+nb::tuple predict(Backend &backend, const LoadedModel &model, const Weights &weights,
                   const std::string &weightsName, const HostArray<nb::ndim<4>> &images) {
   Samples samples = toSamples(images);
   SavedTensors saved = toSaved(weights);
@@ -153,22 +99,23 @@ nb::tuple predict(Backend &backend, const Model &model, const Weights &weights,
 }
 
 void bindModels(nb::module_ &module) {
-  nb::class_<Model>(module, "Model")
-      .def(nb::init<std::string, std::optional<std::string>, Words, std::optional<int64_t>,
-                    std::optional<int>, std::vector<std::string>>(),
-           nb::arg("path"), nb::arg("text").none(), nb::arg("constants"), nb::arg("batch").none(),
-           nb::arg("mode").none(), nb::arg("rules"), WithoutGil())
-      .def_ro("warnings", &Model::warnings)
-      .def_prop_ro("data", &Model::dataName)
-      .def_prop_ro("classes", [](const Model &model) { return dataRequest(model.graph).classes; })
+  nb::class_<ModelRequest>(module, "ModelRequest")
+      .def(nb::new_(&modelRequest), nb::arg("path"), nb::arg("text").none(), nb::arg("constants"),
+           nb::arg("batch").none(), nb::arg("mode").none(), nb::arg("rules"))
+      .def("load", loadModel, WithoutGil());
+  nb::class_<LoadedModel>(module, "Model")
+      .def_ro("warnings", &LoadedModel::warnings)
+      .def_prop_ro("data", [](const LoadedModel &model) { return dataSetName(model.graph); })
+      .def_prop_ro("classes",
+                   [](const LoadedModel &model) { return dataRequest(model.graph).classes; })
       .def_prop_ro("shape",
-                   [](const Model &model) {
+                   [](const LoadedModel &model) {
                      auto [channels, height, width] = dataRequest(model.graph).shape;
                      return nb::make_tuple(channels, height, width);
                    })
       .def(
           "set_recipe",
-          [](Model &model, const Words &settings, std::optional<double> lr) {
+          [](LoadedModel &model, const Words &settings, std::optional<double> lr) {
             amendSettings(model.graph, settings);
             model.graph.recipe.lr = lr.value_or(model.graph.recipe.lr);
           },
@@ -181,6 +128,8 @@ void bindModels(nb::module_ &module) {
         return supports(backend.device->target, backend.precision);
       });
   module.def("predict", predict);
+  module.def("write_file",
+             [](const std::string &path, const std::string &text) { writeFile(path, text); });
   module.def("read_weights",
              [](const std::string &path) { return toNumpy(readSafetensors(path)); });
   module.def("write_weights", [](const std::string &path, const Weights &weights,
@@ -223,6 +172,23 @@ void bindData(nb::module_ &module) {
 
 } // namespace
 
+SavedTensors toSaved(const Weights &weights) {
+  SavedTensors saved;
+  for (const auto &[name, array] : weights)
+    saved.tensors[name] = {{array.shape_ptr(), array.shape_ptr() + array.ndim()},
+                           copyOf<float>(array)};
+  return saved;
+}
+
+ModelRequest modelRequest(const std::string &path, const std::optional<std::string> &text,
+                          Words constants, std::optional<int64_t> batch, std::optional<int> mode,
+                          const std::vector<std::string> &rulePaths) {
+  ModelRequest request{
+      text ? makeSource(path, *text) : readSource(path), {std::move(constants), batch}, mode};
+  llvm::transform(rulePaths, std::back_inserter(request.rules), readSource);
+  return request;
+}
+
 void bindTraining(nb::module_ &module) {
   bindModels(module);
   bindData(module);
@@ -234,7 +200,7 @@ void bindTraining(nb::module_ &module) {
   nb::class_<Trainer>(module, "Trainer")
       .def(
           "__init__",
-          [](Trainer *trainer, Backend &backend, const Model &model, const Dataset &data,
+          [](Trainer *trainer, Backend &backend, const LoadedModel &model, const Dataset &data,
              uint64_t seed, bool shuffle, std::optional<int64_t> steps) {
             new (trainer) Trainer(*backend.device, model.graph, data,
                                   {.fuse = backend.fuse,

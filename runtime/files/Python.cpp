@@ -14,7 +14,7 @@ static std::string defaultPython;
 
 void setDefaultPython(const std::string &path) { defaultPython = path; }
 
-static std::string findPython(const std::string &need) {
+std::string findPython(const std::string &need) {
   using llvm::sys::fs::exists;
   std::string chosen = environment("FUSEC_PYTHON");
   if (chosen.empty() && !defaultPython.empty())

@@ -1,9 +1,11 @@
 #include "runtime/train/LoadModel.h"
 
-#include "ir/language/Library.h"
+#include "ir/language/Recipe.h"
 #include "runtime/verify/Verify.h"
 
 #include <llvm/ADT/StringExtras.h>
+
+#include <cmath>
 
 namespace fusec {
 
@@ -18,6 +20,28 @@ static std::string describeOptions(const ModelRequest &request) {
   return llvm::join(words, " ");
 }
 
+void amendSettings(Graph &model, const std::map<std::string, std::string> &settings) {
+  ModelStatement train{.kind = ModelStatement::Kind::Train, .value = {.name = "train"}};
+  for (const auto &[name, text] : settings) {
+    if (name == "lr")
+      continue;
+    Parser parser(makeSource("<" + name + ">", text));
+    Syntax value = parser.expression();
+    if (parser.skipLineEnds())
+      parser.failExpecting("the end of the setting");
+    value.keyword = name;
+    train.value.args.push_back(std::move(value));
+  }
+  if (!train.value.args.empty())
+    amendRecipe(model.recipe, train, {}, model.library);
+  if (auto rate = settings.find("lr"); rate != settings.end()) {
+    double value = 0;
+    if (llvm::StringRef(rate->second).getAsDouble(value) || !std::isfinite(value))
+      fail("'lr' takes a number, not '{}'", rate->second);
+    setOptimizerSetting(model.recipe, "lr", value);
+  }
+}
+
 LoadedModel loadModel(const ModelRequest &request) {
   LoadedModel model;
   model.fuse = request.fuse.value_or(!request.mode        ? FuseLevel::All
@@ -28,6 +52,7 @@ LoadedModel loadModel(const ModelRequest &request) {
   options.warnings = &model.warnings;
   options.declared = options.declared ? options.declared : &declared;
   model.graph = parseModel(request.source, options);
+  amendSettings(model.graph, request.settings);
   RuleSet rules = parseRules(request.mode, request.rules, model.graph.library, options.constants,
                              options.declared);
   if (!request.options.declared)

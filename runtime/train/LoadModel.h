@@ -12,7 +12,8 @@ struct ModelRequest {
   ModelOptions options; ///< Its constants are the model's and the rule files'.
   std::optional<int> mode;
   std::vector<std::shared_ptr<const SourceFile>> rules;
-  std::optional<FuseLevel> fuse; ///< If not the mode's.
+  std::optional<FuseLevel> fuse;               ///< If not the mode's.
+  std::map<std::string, std::string> settings; ///< See amendSettings().
 };
 
 /// A model with its rules applied.
@@ -21,9 +22,12 @@ struct LoadedModel {
   RuleReport rules;
   FuseLevel fuse = FuseLevel::All;
   std::vector<std::string> warnings; ///< Of the parser, and of rules that never fired.
-  std::vector<std::string> files; ///< That it was read from.
-  std::string options;            ///< Those that changed it: "--mode 1 --set channels=32".
+  std::vector<std::string> files;    ///< That it was read from.
+  std::string options;               ///< Those that changed it: "--mode 1 --set channels=32".
 };
+
+/// Gives other values, as text, to settings of the `train` statement, or to "lr".
+void amendSettings(Graph &model, const std::map<std::string, std::string> &settings);
 
 /// Refuses a `rewrite` that is unsound.
 LoadedModel loadModel(const ModelRequest &request);

@@ -75,6 +75,21 @@ CUresult launchPersistent(const CUlaunchConfig *config, void **parameters) {
   return CUDA_SUCCESS;
 }
 
+CUresult launchForModels(unsigned models, const std::string &name, void **parameters) {
+  Addresses all{*static_cast<Feed **>(parameters[0]),
+                {{*static_cast<float **>(parameters[2])}},
+                static_cast<int>(models),
+                *static_cast<int64_t *>(parameters[3])};
+  gpu.enqueue([all, name, slot = *static_cast<int *>(parameters[1])] {
+    gpu.launches.push_back({name});
+    for (int model = 0; model < all.models; ++model) {
+      Addresses own = all.ofModel(model);
+      *own.arguments[0][0] += static_cast<float>(beginStep(own.feed, slot).index);
+    }
+  });
+  return CUDA_SUCCESS;
+}
+
 /// Each kernel adds 1 to the first element of its first argument.
 CUresult launchKernel(const CUlaunchConfig *config, CUfunction handle, void **parameters, void **) {
   auto &[name, optIn] = *reinterpret_cast<Function *>(handle);
@@ -83,6 +98,8 @@ CUresult launchKernel(const CUlaunchConfig *config, CUfunction handle, void **pa
   gpu.directLaunches += gpu.capturing == nullptr;
   if (name == persistentKernelName)
     return launchPersistent(config, parameters);
+  if (config->gridDimY > 1)
+    return launchForModels(config->gridDimY, name, parameters);
   gpu.enqueue(
       [name = name, overlaps = config->numAttrs > 0, feed = *static_cast<Feed **>(parameters[0]),
        slot = *static_cast<int *>(parameters[1]), counter = *static_cast<float **>(parameters[2])] {
@@ -246,6 +263,23 @@ TEST_F(MockedCuda, APartOfAnEpochEndsWithDirectLaunches) {
   device->wait();
   EXPECT_GT(gpu.directLaunches, 0);
   expectSteps(13, 300);
+}
+
+TEST_F(MockedCuda, OneLaunchServesEveryModelAtItsOwnStep) {
+  struct Model {
+    Feed feed{};
+    float sumOfSteps = 0;
+  } models[3];
+  Module module{device->target, {{"count", 1, Role::Parameter}}};
+  module.kernels = {{.name = "a", .arguments = {"count"}}};
+  std::unique_ptr<Executable> code = device->compile(module, "__global__ void a() {}");
+  Addresses all{&models[0].feed, {{&models[0].sumOfSteps}}, 3, sizeof(Model)};
+  code->prepare(all, 4);
+  code->runSteps(all, 2, 5);
+  device->wait();
+  EXPECT_EQ(gpu.graphLaunches, 1);
+  EXPECT_EQ(gpu.launches.size(), 5U);
+  EXPECT_THAT(models, testing::Each(testing::Field(&Model::sumOfSteps, 2 + 3 + 4 + 5 + 6)));
 }
 
 TEST_F(MockedCuda, APersistentKernelRunsManyStepsInOneLaunch) {

@@ -20,6 +20,8 @@ struct Command {
 /// The first is the default.
 constexpr Command commands[] = {
     {"train", "MODEL", "Compile, train and evaluate a model, and time its kernels", trainCommand},
+    {"sweep", "MODEL --seeds N --vary NAME=...", "Train many variants at once, and compare them",
+     sweepCommand},
     {"predict", "MODEL --load F INPUT...", "Classify images or a data set", predictCommand},
     {"verify", "[MODEL] [--rules F]", "Check rules, gradients and kernels numerically",
      verifyCommand},

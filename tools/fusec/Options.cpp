@@ -147,6 +147,10 @@ void DeviceFlags::follow(const Recipe &recipe) {
   modelPrecision = recipe.precision.value_or(Precision::F32);
 }
 
+std::optional<Precision> DeviceFlags::chosenPrecision() const {
+  return precision.given() ? std::optional(askedPrecision(precision, modelPrecision)) : std::nullopt;
+}
+
 Precision DeviceFlags::precisionOn(const Target &target) const {
   Precision asked = askedPrecision(precision, modelPrecision);
   if (supports(target, asked))

@@ -79,6 +79,7 @@ struct DeviceFlags {
 
   /// 0 if it was not given.
   [[nodiscard]] int chosenArch() const;
+  [[nodiscard]] std::optional<Precision> chosenPrecision() const;
   [[nodiscard]] Precision precisionOn(const Target &target) const;
 
   Option<std::string> device, arch, precision;

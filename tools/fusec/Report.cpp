@@ -11,13 +11,17 @@ namespace json = llvm::json;
 
 namespace fusec {
 
-void writeJson(const std::string &path, json::Object report) {
+std::string printJson(json::Object report) {
   report["format_version"] = 1;
   report["fusec_version"] = FUSEC_VERSION;
   std::string text;
   llvm::raw_string_ostream out(text);
   json::OStream(out, /*IndentSize=*/2).value(std::move(report));
-  writeFile(path, out.str() + "\n");
+  return out.str() + "\n";
+}
+
+void writeJson(const std::string &path, json::Object report) {
+  writeFile(path, printJson(std::move(report)));
 }
 
 std::string csvField(const std::string &text) {

@@ -9,6 +9,7 @@
 namespace fusec {
 
 /// Adds "format_version" and "fusec_version".
+std::string printJson(llvm::json::Object report);
 void writeJson(const std::string &path, llvm::json::Object report);
 
 /// Text as a field of a CSV file. What a spreadsheet would run as a formula gets a ' before it.

@@ -21,22 +21,32 @@ static void write(std::FILE *stream, const std::string &text) {
 void printText(const std::string &text) { write(stdout, text); }
 void printDiagnostic(const std::string &text) { write(stderr, text + "\n"); }
 
-void printTable(const std::vector<std::vector<std::string>> &rows, std::string_view alignments,
-                int indent) {
+/// In characters of UTF-8.
+static size_t lengthOf(const std::string &text) {
+  return std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; });
+}
+
+std::string formatTable(const std::vector<std::vector<std::string>> &rows,
+                        std::string_view alignments, int indent) {
   std::vector<size_t> widths(alignments.size());
   for (const std::vector<std::string> &row : rows)
     for (size_t i = 0; i < row.size(); ++i)
-      widths[i] = std::max(widths[i], row[i].size());
+      widths[i] = std::max(widths[i], lengthOf(row[i]));
   std::string text;
   for (const std::vector<std::string> &row : rows) {
     std::string line(indent, ' ');
     for (size_t i = 0; i < row.size(); ++i) {
-      std::string padding(widths[i] - row[i].size(), ' ');
+      std::string padding(widths[i] - lengthOf(row[i]), ' ');
       line += (alignments[i] == 'l' ? row[i] + padding : padding + row[i]) + "  ";
     }
     text += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
   }
-  printText(text);
+  return text;
+}
+
+void printTable(const std::vector<std::vector<std::string>> &rows, std::string_view alignments,
+                int indent) {
+  printText(formatTable(rows, alignments, indent));
 }
 
 void showProgress(const std::string &label, double fraction, const std::string &detail) {

@@ -19,6 +19,8 @@ void printDiagnostic(const std::string &text);
 inline void printNote(const std::string &text) { printDiagnostic("note: " + text); }
 
 /// Columns as wide as their content. `alignments` has an `l` or an `r` for each.
+std::string formatTable(const std::vector<std::vector<std::string>> &rows,
+                        std::string_view alignments, int indent = 0);
 void printTable(const std::vector<std::vector<std::string>> &rows, std::string_view alignments,
                 int indent = 0);
 

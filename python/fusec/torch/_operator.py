@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fusec import _core
+from fusec._constants import Constants, constant_texts
 from fusec._core import Error
-from fusec._training import Constants, constant_texts
 from fusec.torch import _kernels
 
 

@@ -39,7 +39,7 @@ public:
   void launch(size_t kernel, const Feed *feed, int slot,
               std::span<float *const> arguments) override {
     queue.enter();
-    enqueue(kernel, feed, slot, arguments, false);
+    enqueueOn(stream, kernel, feed, slot, arguments, false);
   }
   void launchOn(void *foreign, size_t kernel, std::span<float *const> arguments,
                 bool follows) override {
@@ -95,9 +95,9 @@ private:
   void prepareLooper(const Addresses &addresses);
   void enqueueLooper(const Addresses &addresses, int count) const;
   void runLooper(const Addresses &addresses, int first, int count);
-  void enqueue(size_t kernel, const Feed *feed, int slot, std::span<float *const> arguments,
-               bool overlap) const {
-    enqueueOn(stream, kernel, feed, slot, arguments, overlap);
+  void enqueue(size_t kernel, const Addresses &addresses, int slot, bool overlap) const {
+    enqueueOn(stream, kernel, addresses.feed, slot, addresses.arguments[kernel], overlap,
+              {addresses.models, addresses.modelBytes});
   }
   void enqueueOn(CUstream to, size_t kernel, const Feed *feed, int slot,
                  std::span<float *const> arguments, bool overlap, Models models = {}) const;
@@ -268,9 +268,7 @@ void CudaExecutable::enqueueSteps(const Addresses &addresses, int count) const {
   // The first kernel may not start early: it would read Feed::firstStep before that is set.
   for (int slot = 0; slot < count; ++slot)
     for (size_t kernel = 0; kernel < entries.size(); ++kernel)
-      enqueueOn(stream, kernel, addresses.feed, slot, addresses.arguments[kernel],
-                entries[kernel].overlaps && (slot > 0 || kernel > 0),
-                {addresses.models, addresses.modelBytes});
+      enqueue(kernel, addresses, slot, entries[kernel].overlaps && (slot > 0 || kernel > 0));
 }
 
 void CudaExecutable::setFirstStep(const Addresses &addresses, int step) const {
@@ -353,7 +351,7 @@ std::vector<double> CudaExecutable::timeWithCupti(const Addresses &addresses, in
     Owned<CUgraphExec> graph = capture(steps * entries.size(), [&] {
       for (int step = 0; step < steps; ++step)
         for (size_t kernel = 0; kernel < entries.size(); ++kernel)
-          enqueue(kernel, addresses.feed, 0, addresses.arguments[kernel], false);
+          enqueue(kernel, addresses, 0, false);
     });
     for (int done = 0; done < repeats; done += steps)
       replay(graph);
@@ -379,7 +377,7 @@ double CudaExecutable::timeWithEvents(const Addresses &addresses, size_t kernel,
                                       int repeats) const {
   Owned<CUgraphExec> graph = capture(repeats, [&] {
     for (int i = 0; i < repeats; ++i)
-      enqueue(kernel, addresses.feed, 0, addresses.arguments[kernel], false);
+      enqueue(kernel, addresses, 0, false);
   });
   // The first replay keeps the GPU busy while the second one is queued.
   Owned<CUevent> events[2];

@@ -74,13 +74,16 @@ std::string csvText(const std::string &text) {
   return cell + '"';
 }
 
-void print(const Table &table) {
-  if (table.rows.size() < 2)
-    return;
-  printLine("\n{}:", table.title);
-  printTable(table.rows, table.alignments, 2);
+std::string plainText(const Table &table) {
+  std::string text = table.title + ":\n" + formatTable(table.rows, table.alignments, 2);
   for (const std::string &note : table.notes)
-    printLine("  {}", note);
+    text += "  " + note + "\n";
+  return text;
+}
+
+void print(const Table &table) {
+  if (table.rows.size() > 1)
+    printText("\n" + plainText(table));
 }
 
 } // namespace fusec::page

@@ -15,7 +15,9 @@ struct Table {
   std::vector<std::string> notes;
 };
 
-/// With its title and notes, unless it has only headings.
+/// With its title and notes.
+std::string plainText(const Table &table);
+/// Nothing, if it has only headings.
 void print(const Table &table);
 
 /// Text that stays text in HTML and XML.

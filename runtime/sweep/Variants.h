@@ -1,0 +1,49 @@
+// From what is to be varied to the model of each combination.
+#pragma once
+
+#include "runtime/train/LoadModel.h"
+
+namespace fusec::sweep {
+
+struct Dimension {
+  std::string name;
+  std::vector<std::string> values; ///< Or one range: "0..1", "log:1e-4..1", "int:8..64".
+};
+
+/// NAME=V1,V2,... Commas inside brackets or quotes belong to a value.
+Dimension parseDimension(const std::string &text);
+
+struct Choice {
+  std::string name, text;
+
+  [[nodiscard]] std::optional<double> number() const;
+  /// Whether `other` is this value, however it is spelt.
+  [[nodiscard]] bool is(const std::string &other) const;
+};
+
+struct Variant {
+  std::vector<Choice> choices; ///< One for each dimension.
+  std::shared_ptr<const Graph> graph;
+  FuseLevel fuse = FuseLevel::All;
+  Precision precision = Precision::F32;
+  std::string options;  ///< See LoadedModel.
+  std::string identity; ///< A hash of the network, the recipe and the two levels above.
+  std::string code;     ///< The same, without what the kernels read as data.
+
+  /// "mode=1 lr=0.1"; "" if nothing is varied.
+  [[nodiscard]] std::string label(const char *separator = " ") const;
+};
+
+struct Variants {
+  std::vector<Variant> all; ///< The last dimension changes fastest.
+  std::vector<std::string> warnings;
+  std::vector<std::string> files; ///< That any of them was read from.
+};
+
+/// Every combination of the listed values, each with `draws` draws from all ranges. Throws an Error
+/// for a name or a value that any of them refuses. With `validation`, every epoch is validated, on
+/// that share if the recipe holds out none.
+Variants makeVariants(const ModelRequest &base, std::optional<Precision> precision,
+                      const std::vector<Dimension> &dimensions, int64_t draws, double validation);
+
+} // namespace fusec::sweep

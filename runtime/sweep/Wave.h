@@ -1,0 +1,83 @@
+// The work that a sweep gives to a device, and what comes back.
+#pragma once
+
+#include "ir/graph/Graph.h"
+#include "passes/Planner.h"
+#include "runtime/files/Safetensors.h"
+
+#include <optional>
+
+namespace fusec::sweep {
+
+/// By name: "loss", "test_loss", "test_accuracy", "validation_loss" and so on.
+using Figures = std::map<std::string, double>;
+
+struct Epoch {
+  int64_t steps = 0;
+  double seconds = 0; ///< This model's share of the wall time.
+  Figures figures;
+};
+
+/// What is known of a run.
+struct Record {
+  std::vector<Epoch> epochs;
+  Figures figures;    ///< Of the weights that it ended with, which patience may take from earlier.
+  bool ended = false; ///< Not if it was stopped to be judged, and could go on.
+  std::string divergence; ///< If it diverged: when.
+  std::string device;
+};
+
+/// What all runs of a sweep have in common.
+struct RunOptions {
+  bool shuffle = true;
+  std::optional<int64_t> steps;  ///< See TrainOptions.
+  bool epochsBoundSteps = false; ///< Whether the recipe's epochs end a run before `steps`.
+  double subset = 1;             ///< The share of the training samples that each run learns from.
+  int64_t dataBytes = 0;
+  Tuning tuning;
+  bool keepsWeights = false, keepsTestLogits = false, keepsTrainLogits = false;
+
+  [[nodiscard]] bool keepsSamples() const { return keepsTestLogits || subset < 1; }
+};
+
+struct Job {
+  int run = 0; ///< Its number in the sweep.
+  std::shared_ptr<const Graph> model;
+  std::string modelOptions; ///< See TrainOptions.
+  uint64_t seed = 0;
+  std::string key;                           ///< A hash of all that the result depends on.
+  int64_t lastEpoch = 0;                     ///< After which it stops to be judged; 0 for none.
+  std::shared_ptr<const SavedTensors> start; ///< Weights, or the checkpoint after `before`.
+  Record before;
+};
+
+/// Runs that share their code.
+struct Wave {
+  std::string code; ///< Equal for waves that can share it too.
+  FuseLevel fuse = FuseLevel::All;
+  Precision precision = Precision::F32;
+  /// How many models the plan is for. Fewer may be left to train, but the plan decides the
+  /// rounding.
+  int plannedModels = 1;
+  RunOptions options;
+  std::vector<Job> jobs;
+};
+
+/// In the metadata of a run's files: its key.
+inline const std::string runKeyEntry = "fusec_run";
+
+struct Outcome {
+  int run = 0;
+  Record record;
+  std::string weights, samples, checkpoint; ///< The bytes of safetensors files, or "".
+};
+
+/// Runs that ended together.
+struct Delivery {
+  std::vector<Outcome> outcomes;
+  double busySeconds = 0;    ///< That they held their device.
+  double compileSeconds = 0; ///< Since the device's last delivery.
+  std::vector<std::string> notes;
+};
+
+} // namespace fusec::sweep

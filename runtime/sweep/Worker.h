@@ -1,0 +1,56 @@
+// Trains waves on one device, which holds one copy of the data for all of them.
+#pragma once
+
+#include "runtime/sweep/Cohort.h"
+#include "runtime/sweep/Wave.h"
+#include "runtime/train/Trainer.h"
+
+namespace fusec::sweep {
+
+/// What each of so many models may count on, if they share a device's launches.
+Target shareOf(Target whole, int models);
+
+/// The sorted training samples that the runs with a seed learn from.
+std::vector<int> drawSubset(int64_t samples, double share, uint64_t seed);
+
+class Worker {
+public:
+  struct Listener {
+    std::function<void(Delivery)> deliver;
+    /// Is told of progress, in runs, by many threads. It may throw to end the wave.
+    std::function<void(double)> advance;
+  };
+
+  /// `data` must outlive this.
+  Worker(std::unique_ptr<Device> device, const Dataset &data);
+
+  /// Has a wave's code ready. Threads may call this at any time.
+  void compile(const Wave &wave);
+  /// Trains as many of its models at once as the memory holds.
+  void train(const Wave &wave, const Listener &listener);
+
+private:
+  struct SharedStep {
+    PlannedStep planned; ///< Without the kernels' bodies.
+    std::shared_ptr<Executable> code;
+  };
+
+  [[nodiscard]] Target targetOf(const Wave &wave) const;
+  const SharedStep &stepOf(const std::string &code, const Graph &model, StepKind kind,
+                           const PlanOptions &options);
+  void placeData(int64_t budget);
+  TrainOptions optionsOf(const Wave &wave, const Job &job, Slice &slice);
+  int64_t bytesPerModel(const Wave &wave);
+  Outcome trainOne(const Wave &wave, const Job &job, Slice &slice, const Listener &listener);
+
+  std::unique_ptr<Device> device;
+  const Dataset &data;
+  Copies copies;
+  int64_t dataBytes = 0; ///< Each model's TrainOptions::dataBytes, once the data is placed.
+
+  std::mutex mutex; ///< For the rest.
+  std::map<std::pair<std::string, StepKind>, std::shared_future<SharedStep>> steps;
+  Delivery pending; ///< The time and the notes of compilations.
+};
+
+} // namespace fusec::sweep
