@@ -121,6 +121,11 @@ ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options
 
 Plan lowerSchedule(const ScheduledProgram &program, bool stageClocks) {
   Plan plan = emitKernels(program, stageClocks);
+  for (size_t k = 0; k < program.kernels.size() && program.persistent; ++k)
+    if (int64_t blocks = plan.module.kernels[k].blocks; blocks > program.target.processors)
+      failAt(program.kernels[k].location,
+             "with those that prefetch, this phase has {} blocks, but there are {} multiprocessors",
+             blocks, program.target.processors);
   for (const KernelPass &pass : kernelPasses())
     pass.run(plan.module);
   return plan;

@@ -127,10 +127,10 @@ private:
     return parts;
   }
 
-  void addBuffer(Buffer buffer) {
+  void addBuffer(Buffer buffer, const Location &at = {}) {
     if (buffer.elements > maxTensorElements)
-      fail("'{}' would have {} elements, and a tensor may have {}", buffer.name, buffer.elements,
-           maxTensorElements);
+      failAt(at, "'{}' would have {} elements, and a tensor may have {}", buffer.name,
+             buffer.elements, maxTensorElements);
     if (bufferElements.try_emplace(buffer.name, buffer.elements).second)
       module.buffers.push_back(std::move(buffer));
   }
@@ -159,7 +159,8 @@ private:
       reportPart(groups[k][p], *part, schedule, target.cuda, plan.reports[k]);
       addStoredBuffers(groups[k][p]);
       if (schedule.scratchFloats > 0)
-        addBuffer({scratchName(kernel, p), schedule.scratchFloats * schedule.partition.blocks()});
+        addBuffer({scratchName(kernel, p), schedule.scratchFloats * schedule.partition.blocks()},
+                  program.kernels[k].parts[p].location);
     }
     setArguments(kernel, parts);
     setLaunch(kernel, parts, program.kernels[k].exclusive, target);
