@@ -49,27 +49,8 @@ Part extractPart(const Graph &model, llvm::ArrayRef<NodeId> nodes) {
   return part;
 }
 
-std::vector<int> countUses(const Graph &graph) {
-  std::vector<int> uses(graph.nodes.size());
-  for (const Node &node : graph.nodes)
-    for (NodeId input : node.inputs)
-      ++uses[input];
-  for (const Graph::Update &update : graph.updates)
-    ++uses[update.value];
-  for (const Graph::Output &output : graph.outputs)
-    ++uses[output.value];
-  return uses;
-}
-
 const Node &inputOf(const Graph &model) {
   return *std::ranges::find(model.nodes, Op::Input, &Node::op);
-}
-
-std::string lettersOf(const Shape &shape) {
-  std::string letters;
-  for (const Axis &axis : shape)
-    letters += axis.name;
-  return letters;
 }
 
 PythonNames::PythonNames(llvm::StringRef reserved) {

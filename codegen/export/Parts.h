@@ -1,7 +1,8 @@
 // What the exporters share: operators cut out of a model, Python's names, and templates.
 #pragma once
 
-#include "ir/graph/Graph.h"
+#include "ir/graph/Axes.h"
+#include "ir/graph/GraphBuilder.h"
 
 #include <llvm/ADT/ArrayRef.h>
 
@@ -21,11 +22,7 @@ struct Part {
 /// The last of `nodes` gives the result.
 Part extractPart(const Graph &model, llvm::ArrayRef<NodeId> nodes);
 
-/// How often each node is read, by other nodes, updates and outputs.
-std::vector<int> countUses(const Graph &graph);
 const Node &inputOf(const Graph &model);
-/// "nchw"
-std::string lettersOf(const Shape &shape);
 
 /// Hands out Python identifiers that differ from each other, the keywords and `reserved`.
 class PythonNames {

@@ -50,7 +50,7 @@ std::string nativeLayer(const Graph &graph, const Node &node) {
   if (node.inputs.size() != 1)
     return "";
   const Shape &in = graph[node.inputs[0]].shape;
-  if (lettersOf(in) != "nchw" && lettersOf(in) != "nc")
+  if (axesOf(in) != "nchw" && axesOf(in) != "nc")
     return "";
   int64_t channels = in[1].size, plane = in.size() == 4 ? in[2].size * in[3].size : 1;
   auto bias = [&] { return node.number("bias") != 0 ? "" : ", bias=False"; };
@@ -139,7 +139,7 @@ private:
 
   Member storedMember(const Node &node) {
     std::string shape = sizesOf(node.storage.savedShape);
-    if (lettersOf(node.shape) == "c" && node.shape[0].size == channels) {
+    if (axesOf(node.shape) == "c" && node.shape[0].size == channels) {
       takesChannels = true;
       shape = "(channels,)";
     }

@@ -400,8 +400,8 @@ private:
     FusedCall call{nodes, part.inputs};
     Lines arguments, callees;
     for (const Node &node : part.graph.nodes) {
-      if (node.op >= Op::Conv2d)
-        fail("it holds {}", calleeOf(node));
+      if (node.op == Op::Formula || node.op == Op::Uniform)
+        fail("it holds {}", node.op == Op::Formula ? "an index formula" : "random numbers");
       if (node.role == Role::Argument)
         arguments.push_back(node.name);
     }

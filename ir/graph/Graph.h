@@ -49,39 +49,34 @@ enum class Op {
   Detach,     ///< Its input, with no gradient.
   IfTraining, ///< The first input in training, the second in evaluation.
 
-  /// {over: "nhw", groups}. With groups > 0, `over` holds c and each group of channels is reduced
+  /// {over: see joinAxes(), groups}. With groups > 0, `over` holds c and each group of channels is
+  /// reduced
   /// on its own: the result keeps c, at full size, and a group's channels share their value.
   Sum,
   Mean,
   Var,
   Count, ///< {over, groups}: how many elements such a reduction of the input takes. Has no axes.
 
-  // Layers. Expansion appends the weight, and the bias if there is one, to the inputs.
-  Conv2d,    ///< {channels, kernel, stride, padding, groups, bias}; the weight is [o, i, y, x].
-  Linear,    ///< {features, bias}; the weight is [o, i].
-  MaxPool2d, ///< {kernel, stride, padding}
-  AvgPool2d, ///< {kernel, stride, padding}
+  Formula, ///< Node::formula
+  Uniform, ///< {stream}: random numbers in [0, 1).
+
+  // Calls of these definitions of the library have operators of their own. Like a Call, each has
+  // the definition's numbers as attributes, and expansion replaces it by the body.
+  Conv2d,
+  Linear,
+  MaxPool2d,
+  AvgPool2d,
   Flatten,
-  Dropout, ///< {p}
-  Softmax, ///< Only as the model's output.
+  Dropout,
+  Softmax, ///< As a model's output, it is left for the loss.
 
   // Made by passes, never written in a model.
   Setting,    ///< {which}: a column of the Feed's settings.
   BatchSize,  ///< The real samples of this step.
   RealSample, ///< [n]: 0 for the samples that fill up a last, smaller batch, else 1.
   OneHot,     ///< [n, c]: 1 where c is the sample's label.
-  Uniform,    ///< {stream}: random numbers in [0, 1).
   Broadcast,
-  Unflatten,
-  Shift,               ///< The maximum over c, for softmax to subtract. It has no gradient.
-  Dense,               ///< Linear, with a weight that has the input's axes and o in place of n.
-  DenseInputGradient,  ///< (gradient, weight)
-  DenseWeightGradient, ///< (gradient, input)
-  ConvInputGradient,   ///< (gradient, weight), with the attributes of the Conv2d.
-  ConvWeightGradient,  ///< (gradient, input)
-  MaxPosition,         ///< Where in its window MaxPool2d finds each maximum.
-  MaxPoolGradient,     ///< (gradient, position)
-  AvgPoolGradient,
+  Shift, ///< The maximum over c, for softmax to subtract. It has no gradient.
 };
 
 /// A list holds doubles only if one of them is not whole.
@@ -91,6 +86,11 @@ Attribute listOf(std::vector<double> numbers);
 std::vector<double> numbersOf(const Attribute &value);
 
 using NodeId = int;
+
+struct Formula;
+
+/// The streams of uniform() in ir/support/Feed.h. A model's draws have their own, from the last up.
+enum RandomStream { shiftDownStream, shiftRightStream, flipStream, firstModelStream };
 
 struct Node {
   Op op = Op::Constant;
@@ -103,6 +103,7 @@ struct Node {
   Storage storage;
   Origin origin;
   Location location;
+  std::shared_ptr<const Formula> formula = {};
 
   /// An attribute that must be there.
   [[nodiscard]] double number(const std::string &key) const;

@@ -57,6 +57,23 @@ std::string GraphBuilder::uniqueName(const std::string &name) {
   return candidate;
 }
 
+bool GraphBuilder::hasNode(const std::string &name) const {
+  auto found = names.find(name);
+  return found != names.end() && found->second >= 0;
+}
+
+std::vector<int> countUses(const Graph &graph) {
+  std::vector<int> uses(graph.nodes.size());
+  for (const Node &node : graph.nodes)
+    for (NodeId input : node.inputs)
+      ++uses[input];
+  for (const Graph::Update &update : graph.updates)
+    ++uses[update.value];
+  for (const Graph::Output &output : graph.outputs)
+    ++uses[output.value];
+  return uses;
+}
+
 void removeDeadNodes(Graph &graph) {
   std::vector<bool> live(graph.nodes.size());
   for (const Graph::Output &output : graph.outputs)

@@ -28,6 +28,7 @@ public:
   void rename(NodeId id, const std::string &name);
   /// `name`, or "name_2" and so on: one that no node has and that was not handed out before.
   std::string uniqueName(const std::string &name);
+  [[nodiscard]] bool hasNode(const std::string &name) const;
 
   Graph &graph;
   std::string scope;
@@ -43,15 +44,22 @@ private:
 /// shape.
 void checkForm(const Node &node);
 
-/// Checks a node's inputs and attributes and returns its shape. Input, Stored and Call nodes, and
-/// those that only passes make, keep the shape they have.
+/// Checks a node's inputs and attributes and returns its shape. Input, Stored, Formula and Uniform
+/// nodes, those that only passes make, and calls that have a shape keep it.
 Shape inferShape(const Graph &graph, const Node &node);
+/// Checks a call by expanding it on stand-ins for its inputs.
+Shape shapeOfCall(const Graph &graph, Node call);
+/// Refuses a tensor that 32-bit indices cannot cover.
+void checkElementCount(const Shape &shape, const std::string &name, const Location &location);
 
-/// The axes of both; activation axes come in the order n, c, h, w.
+/// The axes of both: in the order of one that has them all, or else each in its usual place.
 Shape broadcast(const Shape &a, const Shape &b, const Location &location = {});
 
 /// "[n=64, c=16]"
 std::string printShape(const Shape &shape);
+
+/// How often each node is read, by other nodes, updates and outputs.
+std::vector<int> countUses(const Graph &graph);
 
 /// Drops the nodes that no output or update needs, except the Input, and renumbers the rest.
 /// Graph::operators stays as it is.

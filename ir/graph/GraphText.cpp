@@ -1,10 +1,12 @@
 // The text of a graph. After the model's own definitions and its `train` statement come
 //   operator conv = conv2d line 4 group 1 [rule "name"]
 //   %conv = conv2d(%image, kernel=3, ...) : [n=64, c=16, ...] [role storage] [from conv backward]
+//   %y = formula(%x, %w, "sum[i=3] = x0[n, i] * x1[c, i]") : [n=64, c=10]
 //   update %target = %value
 //   output name = %value [log]
 // A node without `from` comes from the operator of its own name. Text written by hand may leave out
 // the shapes that can be inferred, and all operators.
+#include "ir/graph/Formula.h"
 #include "ir/graph/GraphBuilder.h"
 #include "ir/graph/Ops.h"
 #include "ir/language/Library.h"
@@ -28,6 +30,8 @@ std::string printNode(const Graph &graph, const Node &node, int namesake) {
     args.push_back("%" + graph[input].name);
   for (const auto &[key, value] : node.attributes)
     args.push_back(key + "=" + printAttribute(value));
+  if (node.formula)
+    args.push_back(printAttribute(printFormula(*node.formula)));
   std::string text = formatted("%{} = {}{}({}) : {}", node.name, node.op == Op::Call ? "call " : "",
                                calleeOf(node), llvm::join(args, ", "), printShape(node.shape));
   if (node.role != Role::Temporary)
@@ -35,6 +39,8 @@ std::string printNode(const Graph &graph, const Node &node, int namesake) {
   if (node.storage != Storage{})
     text += formatted(" saved {} fill {} bound {}", printAttribute(node.storage.savedShape),
                       node.storage.fill, node.storage.bound);
+  if (!node.storage.initializer.empty())
+    text += " initializer " + printAttribute(node.storage.initializer);
   if (node.origin != Origin{namesake}) {
     text += " from " + (node.origin.op < 0 ? "-" : graph.operators[node.origin.op].name);
     if (node.origin.direction != Direction::Forward)
@@ -152,6 +158,10 @@ private:
       node.inputs.push_back(reference());
       return;
     }
+    if (Location at = parser->location(); node.op == Op::Formula) {
+      node.formula = std::make_shared<const Formula>(parseFormula(parser->string(), at));
+      return;
+    }
     Attribute &value = node.attributes[parser->name("an input or an attribute")];
     parser->expect("=");
     if (parser->peek().kind == Token::Kind::String)
@@ -218,6 +228,8 @@ private:
       node.storage.fill = parser->real();
       parser->expect("bound");
       node.storage.bound = parser->real();
+      if (parser->accept("initializer"))
+        node.storage.initializer = parser->string();
     }
     node.origin = readOrigin(node.name);
     if (!nodes.try_emplace(node.name, static_cast<NodeId>(graph.nodes.size())).second)

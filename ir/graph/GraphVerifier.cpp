@@ -1,3 +1,4 @@
+#include "ir/graph/Formula.h"
 #include "ir/graph/Ops.h"
 #include "ir/language/Evaluator.h"
 
@@ -11,51 +12,6 @@ namespace {
 void require(bool holds, const Node &node, const std::string &problem) {
   if (!holds)
     failAt(node.location, "node '{}' {}", node.name, problem);
-}
-
-/// Checks the Calls by making them again, from stand-ins for their inputs.
-class CallChecker {
-public:
-  explicit CallChecker(const Graph &graph)
-      : graph(graph), library(graph.library ? *graph.library : *Library::builtIn()) {}
-
-  Shape shapeOf(Node call) {
-    const Definition &callee = library.resolve({.location = call.location, .name = call.callee});
-    require(!callee.primitive && !callee.isBlock, call, "calls what should not be a call");
-    for (const auto &[key, value] : call.attributes)
-      require(callee.findArgument(key) >= 0, call,
-              formatted("has the unknown attribute '{}'", key));
-    require(call.inputs.size() + call.attributes.size() == callee.arguments.size(), call,
-            formatted("needs {} inputs and attributes", callee.arguments.size()));
-    for (NodeId &input : call.inputs)
-      input = builder.add({.op = Op::Stored, .shape = graph[input].shape});
-    builder.location = call.location;
-    Operand result =
-        evaluator.apply(callee, argumentsOf(scratch, call, callee), builder.uniqueName(call.name));
-    return scratch[result.node].shape;
-  }
-
-private:
-  const Graph &graph;
-  const Library &library;
-  Graph scratch;
-  GraphBuilder builder{scratch};
-  Evaluator evaluator{builder, library};
-};
-
-void checkLayer(const Graph &graph, const Node &node) {
-  if ((node.op != Op::Conv2d && node.op != Op::Linear) || node.inputs.size() == 1)
-    return;
-  Graph scratch;
-  GraphBuilder builder(scratch);
-  Node bare = node;
-  bare.inputs = {builder.add({.op = Op::Stored, .shape = graph[node.inputs[0]].shape})};
-  addLayerParameters(builder, bare, node.name);
-  require(bare.inputs.size() == node.inputs.size(), node, "disagrees with its attribute 'bias'");
-  for (size_t i = 1; i < node.inputs.size(); ++i)
-    require(graph[node.inputs[i]].shape == scratch[bare.inputs[i]].shape, node,
-            formatted("needs the shape {} for '{}'", printShape(scratch[bare.inputs[i]].shape),
-                      graph[node.inputs[i]].name));
 }
 
 void checkStorage(const Node &node) {
@@ -97,6 +53,31 @@ void checkEnds(const Graph &graph) {
 
 } // namespace
 
+Shape shapeOfCall(const Graph &graph, Node call) {
+  const Library &library = graph.library ? *graph.library : *Library::builtIn();
+  const Definition &callee = library.resolve({.location = call.location, .name = calleeOf(call)});
+  require(!callee.primitive && !callee.intrinsic && !callee.isBlock, call,
+          "calls what should not be a call");
+  for (const auto &[key, value] : call.attributes)
+    require(callee.findArgument(key) >= 0, call, formatted("has the unknown attribute '{}'", key));
+  size_t needed = 0;
+  for (size_t i = 0; i < callee.arguments.size(); ++i)
+    needed += i < callee.firstByName || call.attributes.contains(callee.arguments[i].name) ? 1 : 0;
+  require(call.inputs.size() + call.attributes.size() == needed, call,
+          formatted("needs {} inputs and attributes", needed));
+  Graph scratch;
+  GraphBuilder builder(scratch);
+  for (NodeId &input : call.inputs)
+    input = builder.add({.op = Op::Stored, .shape = graph[input].shape, .name = graph[input].name});
+  builder.location = call.location;
+  Evaluator evaluator(builder, library, /*expands=*/true);
+  std::string name = builder.uniqueName(call.name);
+  NodeId result = evaluator.tensor(
+      evaluator.apply(callee, argumentsOf(scratch, call, callee, /*foldsConstants=*/false), name),
+      name);
+  return scratch[result].shape;
+}
+
 void checkForm(const Node &node) {
   const OpInfo &info = opInfo(node.op);
   auto inputs = static_cast<int>(node.inputs.size());
@@ -109,7 +90,6 @@ void checkForm(const Node &node) {
 
 void verifyGraph(const Graph &graph) {
   llvm::StringSet<> names;
-  CallChecker calls(graph);
   for (NodeId id = 0; id < static_cast<NodeId>(graph.nodes.size()); ++id) {
     const Node &node = graph[id];
     auto isNameCharacter = [](char c) { return llvm::isAlnum(c) || c == '_' || c == '.'; };
@@ -121,10 +101,11 @@ void verifyGraph(const Graph &graph) {
     require(node.origin.op >= -1 && node.origin.op < static_cast<int>(graph.operators.size()), node,
             "comes from an operator that does not exist");
     checkForm(node);
-    Shape shape = node.op == Op::Call ? calls.shapeOf(node) : inferShape(graph, node);
+    Shape shape = isCall(node) ? shapeOfCall(graph, node) : inferShape(graph, node);
     require(shape == node.shape, node,
             formatted("says it is {}, but is {}", printShape(node.shape), printShape(shape)));
-    checkLayer(graph, node);
+    if (node.op == Op::Formula)
+      checkFormula(graph, node);
     checkStorage(node);
   }
   checkEnds(graph);

@@ -6,7 +6,7 @@
 namespace fusec {
 
 std::span<const OpInfo> allOps() {
-  constexpr bool elementwise = true;
+  constexpr bool elementwise = true, defined = true;
   static constexpr OpInfo table[] = {
       {Op::Input, "input", 0, 0},
       {Op::Constant, "constant", 0, 0},
@@ -42,30 +42,22 @@ std::span<const OpInfo> allOps() {
       {Op::Mean, "mean", 1, 1},
       {Op::Var, "var", 1, 1},
       {Op::Count, "count", 1, 1},
-      {Op::Conv2d, "conv2d", 1, 3},
-      {Op::Linear, "linear", 1, 3},
-      {Op::MaxPool2d, "maxpool2d", 1, 1},
-      {Op::AvgPool2d, "avgpool2d", 1, 1},
-      {Op::Flatten, "flatten", 1, 1},
-      {Op::Dropout, "dropout", 1, 1},
-      {Op::Softmax, "softmax", 1, 1},
+      {Op::Formula, "formula", 0, 1000},
+      {Op::Uniform, "uniform", 0, 0},
+      {Op::Conv2d, "conv2d", 1, 1, !elementwise, defined},
+      {Op::Linear, "linear", 1, 1, !elementwise, defined},
+      {Op::MaxPool2d, "maxpool2d", 1, 1, !elementwise, defined},
+      {Op::AvgPool2d, "avgpool2d", 1, 1, !elementwise, defined},
+      {Op::Flatten, "flatten", 1, 1, !elementwise, defined},
+      {Op::Dropout, "dropout", 1, 1, !elementwise, defined},
+      {Op::Softmax, "softmax", 1, 1, !elementwise, defined},
       // Made by passes, which give them their shapes.
       {Op::Setting, "setting", 0, 0},
       {Op::BatchSize, "batch_size", 0, 0},
       {Op::RealSample, "real_sample", 0, 0},
       {Op::OneHot, "one_hot", 0, 0},
-      {Op::Uniform, "uniform", 0, 0},
       {Op::Broadcast, "broadcast", 1, 1},
-      {Op::Unflatten, "unflatten", 1, 1},
       {Op::Shift, "shift", 1, 1},
-      {Op::Dense, "dense", 2, 3},
-      {Op::DenseInputGradient, "dense_input_gradient", 2, 2},
-      {Op::DenseWeightGradient, "dense_weight_gradient", 2, 2},
-      {Op::ConvInputGradient, "conv_input_gradient", 2, 2},
-      {Op::ConvWeightGradient, "conv_weight_gradient", 2, 2},
-      {Op::MaxPosition, "max_position", 1, 1},
-      {Op::MaxPoolGradient, "max_pool_gradient", 2, 2},
-      {Op::AvgPoolGradient, "avg_pool_gradient", 1, 1},
   };
   return table;
 }
@@ -83,6 +75,8 @@ const OpInfo *findOp(std::string_view name) {
       return &info;
   return nullptr;
 }
+
+bool isCall(const Node &node) { return node.op == Op::Call || opInfo(node.op).defined; }
 
 std::string calleeOf(const Node &node) {
   return node.op == Op::Call ? node.callee : std::string(opInfo(node.op).name);

@@ -13,6 +13,7 @@ struct OpInfo {
   std::string_view name;
   int minInputs, maxInputs;
   bool elementwise = false;
+  bool defined = false; ///< It names a call of the library's definition.
 };
 
 std::span<const OpInfo> allOps();
@@ -20,6 +21,8 @@ const OpInfo &opInfo(Op op);
 /// Null for an unknown name.
 const OpInfo *findOp(std::string_view name);
 
+/// Whether it stands for the body of a definition.
+bool isCall(const Node &node);
 /// The definition that a Call names, or the operator's own name.
 std::string calleeOf(const Node &node);
 

@@ -1,4 +1,5 @@
 // The shape of each operator's result, and the checks on its inputs and attributes.
+#include "ir/graph/Axes.h"
 #include "ir/graph/GraphBuilder.h"
 #include "ir/graph/Ops.h"
 
@@ -29,9 +30,7 @@ Shape broadcast(const Shape &a, const Shape &b, const Location &location) {
     return a;
   if (result.size() == b.size())
     return b;
-  auto rank = [](const Axis &axis) { return std::string_view("nchwoiyx").find(axis.name); };
-  std::stable_sort(result.begin(), result.end(),
-                   [&](const Axis &x, const Axis &y) { return rank(x) < rank(y); });
+  std::ranges::stable_sort(result, {}, [](const Axis &axis) { return usualPlace(axis.name); });
   return result;
 }
 
@@ -55,52 +54,21 @@ bool hasAxes(const Shape &shape, std::string_view letters) {
                     [](const Axis &axis, char letter) { return axis.name == std::string{letter}; });
 }
 
-void checkDivides(const Node &node, int64_t groups, int64_t channels, const char *which) {
-  if (channels % groups != 0)
-    failAt(node.location, "{} {} cannot be split into {} equal groups", channels, which, groups);
-}
-
-Shape slideWindow(const Node &node, Shape shape) {
-  if (!hasAxes(shape, "nchw"))
-    failAt(node.location, "{} needs a tensor with the axes [n, c, h, w], not {}", calleeOf(node),
-           printShape(shape));
-  int64_t kernel = atLeast(node, "kernel", 1), stride = atLeast(node, "stride", 1);
-  int64_t padding = atLeast(node, "padding", 0);
-  if (node.op != Op::Conv2d && padding > kernel / 2)
-    failAt(node.location, "'padding' of {} is {}, but may be at most half of the kernel, {}",
-           calleeOf(node), padding, kernel);
-  if (std::min(shape[2].size, shape[3].size) + 2 * padding < kernel)
-    failAt(node.location, "a kernel of {} does not fit in a {}x{} image with padding {}", kernel,
-           shape[2].size, shape[3].size, padding);
-  for (int axis : {2, 3})
-    shape[axis].size = (shape[axis].size + 2 * padding - kernel) / stride + 1;
-  return shape;
-}
-
-Shape convolve(const Node &node, const Shape &input) {
-  Shape shape = slideWindow(node, input);
-  shape[1].size = atLeast(node, "channels", 1);
-  int64_t groups = atLeast(node, "groups", 1);
-  checkDivides(node, groups, input[1].size, "input channels");
-  checkDivides(node, groups, shape[1].size, "output channels");
-  checkFlag(node, "bias");
-  return shape;
-}
-
 Shape reduce(const Node &node, const Shape &input) {
   const std::string &over = node.text("over");
   int64_t groups = node.attributes.contains("groups") ? atLeast(node, "groups", 0) : 0;
-  for (char letter : over)
-    if (findAxis(input, {letter}) < 0)
-      failAt(node.location, "{} has no axis {} to reduce", printShape(input), letter);
+  for (const std::string &axis : splitAxes(over))
+    if (findAxis(input, axis) < 0)
+      failAt(node.location, "{} has no axis {} to reduce", printShape(input), axis);
   if (groups > 0) {
-    if (over.find('c') == std::string::npos)
+    if (!hasAxis(over, "c"))
       failAt(node.location, "'groups' needs the axis c, in the tensor and in 'over'");
-    checkDivides(node, groups, input[findAxis(input, "c")].size, "channels");
+    if (int64_t channels = input[findAxis(input, "c")].size; channels % groups != 0)
+      failAt(node.location, "{} channels cannot be split into {} equal groups", channels, groups);
   }
   Shape shape;
   for (const Axis &axis : input)
-    if (over.find(axis.name) == std::string::npos || (groups > 0 && axis.name == "c"))
+    if (!hasAxis(over, axis.name) || (groups > 0 && axis.name == "c"))
       shape.push_back(axis);
   return node.op == Op::Count ? Shape{} : shape;
 }
@@ -140,44 +108,25 @@ Shape shapeOf(const Graph &graph, const Node &node) {
   case Op::Var:
   case Op::Count:
     return reduce(node, input);
-  case Op::Conv2d:
-    return convolve(node, input);
-  case Op::MaxPool2d:
-  case Op::AvgPool2d:
-    return slideWindow(node, input);
-  case Op::Linear:
-  case Op::Softmax:
-    if (!hasAxes(input, "nc"))
-      failAt(node.location, "{} needs a tensor with the axes [n, c], not {}{}", calleeOf(node),
-             printShape(input), findAxis(input, "n") == 0 ? "; flatten it first" : "");
-    if (node.op == Op::Softmax)
-      return input;
-    checkFlag(node, "bias");
-    return {input[0], {"c", atLeast(node, "features", 1)}};
-  case Op::Flatten:
-    if (findAxis(input, "n") != 0)
-      failAt(node.location, "flatten needs a tensor with the axis n, not {}", printShape(input));
-    return {input[0], {"c", elementCount(input) / input[0].size}};
-  case Op::Dropout:
-    if (double p = node.number("p"); !(p >= 0 && p < 1))
-      failAt(node.location, "'p' of dropout must be at least 0 and below 1, not {}", p);
-    return input;
   default:
-    return node.shape;
+    return opInfo(node.op).defined && node.shape.empty() ? shapeOfCall(graph, node) : node.shape;
   }
 }
 
 } // namespace
 
-Shape inferShape(const Graph &graph, const Node &node) {
-  Shape shape = shapeOf(graph, node);
+void checkElementCount(const Shape &shape, const std::string &name, const Location &location) {
   double elements = 1; // An integer could overflow.
   for (const Axis &axis : shape)
     elements *= static_cast<double>(axis.size);
   if (elements > maxTensorElements)
-    failAt(node.location, "the tensor {}{} has {:.0f} elements; the limit is {}",
-           node.name.empty() ? "" : "'" + node.name + "' ", printShape(shape), elements,
-           maxTensorElements);
+    failAt(location, "the tensor {}{} has {:.0f} elements; the limit is {}",
+           name.empty() ? "" : "'" + name + "' ", printShape(shape), elements, maxTensorElements);
+}
+
+Shape inferShape(const Graph &graph, const Node &node) {
+  Shape shape = shapeOf(graph, node);
+  checkElementCount(shape, node.name, node.location);
   return shape;
 }
 

@@ -41,6 +41,8 @@ std::string printBuffer(const Buffer &buffer) {
     text += formatted(" shape=[{}] fill={} bound={}",
                       joined(storage.savedShape, [](int64_t n) { return std::to_string(n); }),
                       storage.fill, storage.bound);
+  if (!storage.initializer.empty())
+    text += formatted(" initializer \"{}\"", storage.initializer);
   return text + "\n";
 }
 
@@ -100,6 +102,8 @@ private:
       buffer.storage.fill = reader.real();
     if (acceptKey("bound"))
       buffer.storage.bound = reader.real();
+    if (reader.accept("initializer"))
+      buffer.storage.initializer = reader.string();
     return buffer;
   }
 

@@ -10,6 +10,7 @@
 #include <llvm/Support/FileSystem.h>
 #include <llvm/Support/Path.h>
 
+#include <algorithm>
 #include <set>
 
 namespace fusec {
@@ -22,7 +23,10 @@ Definition parseDefinition(Parser &parser) {
   parser.skipLineEnds();
   Location open = parser.location();
   parser.expect("{");
-  auto returned = [&] { return !definition.body.empty() && definition.body.back().kind == Return; };
+  auto returned = [&] {
+    return !definition.body.empty() && definition.body.back().kind == Return &&
+           !definition.body.back().condition;
+  };
   while (parser.skipLineEnds() && !parser.at("}")) {
     if (returned())
       parser.failExpecting("'}' after 'return'");
@@ -36,39 +40,72 @@ Definition parseDefinition(Parser &parser) {
   if (!parser.accept("}"))
     failAt(open, "this '{{' is not closed");
   if (!returned())
-    failAt(definition.location, "'{}' has no 'return'", definition.name);
+    failAt(definition.location, "'{}' has no 'return' at its end", definition.name);
   return definition;
 }
 
 /// Replaces constants by their values, so that a definition means the same in every file.
-void bindNames(Syntax &syntax, const Scope &locals, const Constants &constants) {
-  if (syntax.kind == Syntax::Kind::List) {
-    axisLetters(syntax);
-    return;
+struct NameBinder {
+  void bind(Syntax &syntax) const {
+    if (syntax.kind == Syntax::Kind::Formula)
+      return bindFormula(syntax);
+    for (Syntax &arg : syntax.args)
+      if (!namesAxis(syntax, arg))
+        bind(arg);
+    if (syntax.kind != Syntax::Kind::Name || locals.contains(syntax.name))
+      return;
+    if (constants.contains(syntax.name)) {
+      syntax.kind = Syntax::Kind::Literal;
+      syntax.literal = constants.at(syntax.name);
+    } else if (!hasUnknownIndices) {
+      Scope visible = locals;
+      visible.insert(constants.begin(), constants.end());
+      failUnknownName(syntax, visible);
+    }
   }
-  for (Syntax &arg : syntax.args)
-    bindNames(arg, locals, constants);
-  if (syntax.kind != Syntax::Kind::Name || locals.contains(syntax.name))
-    return;
-  if (!constants.contains(syntax.name)) {
-    Scope visible = locals;
-    visible.insert(constants.begin(), constants.end());
-    failUnknownName(syntax, visible);
-  }
-  syntax.kind = Syntax::Kind::Literal;
-  syntax.literal = constants.at(syntax.name);
-}
 
-void bindNames(Definition &definition, const Constants &constants) {
-  Scope locals;
-  for (auto &[name, fallback] : definition.arguments) {
-    if (fallback)
-      bindNames(*fallback, locals, constants);
-    locals[name];
+  [[nodiscard]] bool namesAxis(const Syntax &parent, const Syntax &arg) const {
+    bool isSize = parent.kind == Syntax::Kind::Call && parent.name == "size" && sizeIsBuiltIn;
+    if (parent.kind == Syntax::Kind::Subscript && &arg == &parent.args.front() &&
+        isReduction(arg.name))
+      return !constants.contains(arg.name); // Its error can say more.
+    return arg.kind == Syntax::Kind::Name &&
+           (parent.kind == Syntax::Kind::List || (isSize && &arg != &parent.args.front())) &&
+           (isImageAxis(arg.name) || !constants.contains(arg.name));
+  }
+
+  void bindFormula(Syntax &formula) const {
+    NameBinder inner = *this;
+    inner.locals["inf"];
+    for (Syntax &index : llvm::MutableArrayRef<Syntax>(formula.args).drop_back()) {
+      if (index.kind == Syntax::Kind::Spread || !index.keyword.empty())
+        bind(index);
+      if (index.kind == Syntax::Kind::Spread)
+        inner.hasUnknownIndices = true;
+      else
+        inner.locals[index.indexName()];
+    }
+    inner.bind(formula.args.back());
+  }
+
+  const Constants &constants;
+  bool sizeIsBuiltIn;
+  Scope locals = {};
+  bool hasUnknownIndices = false;
+};
+
+void bindNames(Definition &definition, NameBinder binder) {
+  Scope &locals = binder.locals;
+  for (Definition::Argument &argument : definition.arguments) {
+    if (argument.fallback)
+      binder.bind(*argument.fallback);
+    locals[argument.name];
   }
   std::map<std::string, ModelStatement::Kind> lines;
   for (ModelStatement &statement : definition.body) {
-    bindNames(statement.value, locals, constants);
+    binder.bind(statement.value);
+    if (statement.condition)
+      binder.bind(*statement.condition);
     if (statement.kind == Update) {
       auto line = lines.find(statement.name);
       if (line == lines.end() || (line->second != State && line->second != Update))
@@ -112,8 +149,11 @@ public:
         readOther(parser);
       parser.expectLineEnd();
     }
+    const Definition *size = library.find("size");
+    bool sizeIsBuiltIn = (!size || size->intrinsic) &&
+                         std::ranges::count(definitions, "size", &Definition::name) == 0;
     for (Definition &definition : definitions) {
-      bindNames(definition, constants);
+      bindNames(definition, {constants, sizeIsBuiltIn});
       define(std::move(definition));
     }
     openFiles.pop_back();
@@ -139,7 +179,7 @@ public:
     }
     auto added = std::make_shared<Definition>(std::move(definition));
     library.definitions[added->name] = added;
-    if (!added->primitive)
+    if (!added->primitive && !added->intrinsic)
       unchecked[added->name] = added;
   }
 
@@ -217,12 +257,14 @@ private:
       if (part.kind == Syntax::Kind::Call && !isOperatorSymbol(part.name))
         calls.push_back(&part);
     };
-    for (const auto &[name, fallback] : definition.arguments)
-      if (fallback)
-        visitSyntax(*fallback, collect);
+    for (const Definition::Argument &argument : definition.arguments)
+      if (argument.fallback)
+        visitSyntax(*argument.fallback, collect);
     for (const ModelStatement &statement : definition.body) {
       definition.hasParameters |= statement.kind == Param || statement.kind == State;
       visitSyntax(statement.value, collect);
+      if (statement.condition)
+        visitSyntax(*statement.condition, collect);
     }
     for (const Syntax *call : calls)
       checkCall(definition, *call);
@@ -233,7 +275,7 @@ private:
   void checkCall(Definition &caller, const Syntax &call) {
     const Definition &callee = library.resolve(call);
     bindArguments(callee, call);
-    if (callee.primitive == Op::Input || callee.primitive == Op::Softmax)
+    if (callee.primitive == Op::Input)
       failAt(call.location, "{} cannot be inside a definition", call.name);
     if (auto first = llvm::find(callers, call.name); first != callers.end())
       failAt(call.location, "a definition cannot be recursive: {} calls {}",
@@ -245,10 +287,10 @@ private:
       failAt(call.location, "definitions may be nested at most {} deep", limits::definitionDepth);
     caller.depth = std::max(caller.depth, callee.depth + 1);
     caller.hasParameters |= callee.hasParameters;
-    caller.isBlock |= caller.kinds.empty() && (callee.isBlock || callee.is("normalization"));
-    for (Op layer :
-         {Op::Conv2d, Op::Linear, Op::MaxPool2d, Op::AvgPool2d, Op::Flatten, Op::Dropout})
-      caller.isBlock |= caller.kinds.empty() && callee.primitive == layer;
+    bool isLayer = callee.builtIn && (callee.hasParameters || callee.is("pooling") ||
+                                      (callee.callOp != Op::Call && callee.callOp != Op::Softmax));
+    caller.isBlock |=
+        caller.kinds.empty() && (isLayer || callee.isBlock || callee.is("normalization"));
   }
 
   Library library;
@@ -269,11 +311,13 @@ Library readBuiltIns() {
     reader.define({.name = symbol, .arguments = {{"a"}, {"b"}}, .primitive = op});
   reader.define({.name = "neg-", .arguments = {{"x"}}, .primitive = Op::Neg});
   auto readPrimitive = [&](Parser &parser) {
-    parser.expect("primitive");
+    bool intrinsic = parser.accept("intrinsic");
+    if (!intrinsic)
+      parser.expect("primitive");
     Definition definition = parseSignature(parser);
-    definition.primitive = findOp(definition.name)->op;
-    definition.hasParameters =
-        definition.primitive == Op::Conv2d || definition.primitive == Op::Linear;
+    definition.intrinsic = intrinsic;
+    if (!intrinsic)
+      definition.primitive = findOp(definition.name)->op;
     reader.define(std::move(definition));
   };
   for (const auto &[path, text] : embeddedFiles())
@@ -283,6 +327,13 @@ Library readBuiltIns() {
   for (auto &[name, definition] : library.definitions) {
     auto marked = std::make_shared<Definition>(*definition);
     marked->builtIn = true;
+    marked->isBlock = false;
+    // How the library is written does not count against a model's limits.
+    marked->depth = std::min(marked->depth, 1);
+    if (const OpInfo *info = findOp(name); info && info->defined) {
+      marked->callOp = info->op;
+      marked->depth = 0;
+    }
     definition = marked;
   }
   return library;

@@ -1,11 +1,12 @@
-// Expressions and the bodies of definitions. ir/language/Primitives.cpp has the calls of
-// primitives.
+// Expressions and the bodies of definitions. Primitives.cpp has the calls of primitives.
 #include "ir/language/Evaluator.h"
 
 #include "ir/graph/Ops.h"
+#include "ir/language/Elements.h"
 #include "ir/support/Limits.h"
 
 #include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringRef.h>
 #include <llvm/Support/SaveAndRestore.h>
 
 #include <cmath>
@@ -16,6 +17,11 @@ void failUnknownName(const Syntax &name, const Scope &scope) {
   std::vector<std::string> known = {"true", "false"};
   for (const auto &[visible, value] : scope)
     known.push_back(visible);
+  if (isReduction(name.name))
+    failAt(name.location,
+           "unknown name '{0}'; a reduction is written {0}[i] term, with the term in brackets if "
+           "it starts with '-'",
+           name.name);
   failAt(name.location, "unknown name '{}'{}", name.name, suggestion(name.name, known));
 }
 
@@ -26,6 +32,9 @@ Arguments argumentsOf(const Graph &graph, const Node &node, const Definition &de
   for (const Definition::Argument &argument : definition.arguments) {
     if (auto found = node.attributes.find(argument.name); found != node.attributes.end())
       arguments.emplace_back(found->second);
+    else if (arguments.size() >= definition.firstByName)
+      arguments.emplace_back(
+          defaultOf(definition, arguments.size(), arguments, *Library::builtIn()));
     else if (inputs == node.inputs.size())
       arguments.emplace_back();
     else if (NodeId input = node.inputs[inputs++];
@@ -62,10 +71,20 @@ std::optional<Attribute> defaultOf(const Definition &definition, size_t index,
   }
 }
 
+/// A model's definition may hide a built-in one, but not from the library itself.
+const Library &Evaluator::definitions() const { return inBuiltIn ? *Library::builtIn() : library; }
+
+std::string Evaluator::describe(const Operand &value) const {
+  if (value.isTensor())
+    return printShape(builder.graph[value.node].shape);
+  return value.element ? "an element of a formula" : printAttribute(value.attribute);
+}
+
 const Syntax *Evaluator::namedCall(const Syntax &syntax) const {
   std::vector<const Syntax *> layers;
   visitSyntax(syntax, [&](const Syntax &part) {
-    const Definition *callee = part.kind == Syntax::Kind::Call ? library.find(part.name) : nullptr;
+    const Definition *callee =
+        part.kind == Syntax::Kind::Call ? definitions().find(part.name) : nullptr;
     if (callee && callee->hasParameters)
       layers.push_back(&part);
   });
@@ -99,80 +118,120 @@ Operand Evaluator::evaluate(const Syntax &syntax, const Line &line) {
   if (depth > limits::expandedDepth)
     failAt(builder.location, "with its definitions, an expression may be at most {} levels deep",
            limits::expandedDepth);
-  if (++terms > limits::expandedTerms)
+  if (countsTerms && ++terms > limits::expandedTerms)
     failAt(builder.location, "the model is too large: expanded, it may have at most {} terms",
            limits::expandedTerms);
-  if (syntax.kind == Syntax::Kind::Literal)
+  switch (syntax.kind) {
+  case Syntax::Kind::Literal:
     return syntax.literal;
-  if (syntax.kind == Syntax::Kind::List)
+  case Syntax::Kind::List:
     return list(syntax, line, /*wantsSizes=*/false);
-  if (syntax.kind == Syntax::Kind::Call)
+  case Syntax::Kind::Call:
     return isOperatorSymbol(syntax.name) && !library.find(syntax.name) ? logic(syntax, line)
                                                                        : call(syntax, line);
-  auto found = line.scope.find(syntax.name);
-  if (found == line.scope.end())
-    failUnknownName(syntax, line.scope);
-  return found->second;
+  case Syntax::Kind::Subscript:
+    return subscript(syntax, line);
+  case Syntax::Kind::Formula:
+    return formula(syntax, line);
+  default:
+    return lookUpName(syntax, line);
+  }
 }
 
+Operand Evaluator::lookUpName(const Syntax &syntax, const Line &line) const {
+  if (line.indexing)
+    if (auto index = line.indexing->names.find(syntax.name);
+        index != line.indexing->names.end() && findAxis(line.indexing->indices, index->second) >= 0)
+      return operandOf(variable(index->second));
+  if (auto found = line.scope.find(syntax.name); found != line.scope.end())
+    return found->second;
+  if (line.indexing && syntax.name == "inf")
+    return operandOf(real(HUGE_VAL));
+  failUnknownName(syntax, line.scope);
+}
+
+/// Whether a name in a list, or in size(), is that of an axis and not that of a value.
+static bool isAxis(const Syntax &item, const Scope &scope) {
+  auto found = scope.find(item.name);
+  return item.kind == Syntax::Kind::Name &&
+         (found == scope.end() || !found->second.isConstant() || isImageAxis(item.name));
+}
+
+/// Lists within a list are joined.
 Operand Evaluator::list(const Syntax &syntax, const Line &line, bool wantsSizes) {
-  auto isAxis = [&](const Syntax &item) {
-    return item.kind == Syntax::Kind::Name &&
-           (!line.scope.contains(item.name) ||
-            (item.name.size() == 1 && llvm::StringRef("nchw").contains(item.name)));
-  };
-  if (!wantsSizes && (syntax.args.empty() || isAxis(syntax.args[0])))
+  if (!wantsSizes && (syntax.args.empty() || isAxis(syntax.args[0], line.scope)))
     return Attribute(axisLetters(syntax));
   std::vector<double> numbers;
   for (const Syntax &item : syntax.args) {
     Operand value = evaluate(item, line);
-    if (!value.isNumber())
+    if (!value.isNumber() && !(value.isList() && item.kind == Syntax::Kind::List))
       failAt(item.location, "a list holds numbers, or the names of axes");
-    numbers.push_back(value.number());
+    llvm::append_range(numbers, numbersOf(value.attribute));
   }
   return listOf(std::move(numbers));
 }
 
-/// The operators that tensors do not have.
+/// The operators that tensors have only inside a formula.
 Operand Evaluator::logic(const Syntax &syntax, const Line &line) {
   const std::string &symbol = syntax.name;
-  Operand a = evaluate(syntax.args.front(), line);
-  Operand b = symbol == "not" ? a : evaluate(syntax.args.back(), line);
-  locate(syntax.location);
   auto truth = [](bool holds) { return Attribute(holds ? 1.0 : 0.0); };
+  Operand a = evaluate(syntax.args.front(), line), b = a;
+  bool chains = symbol == "and" || symbol == "or";
+  if (chains && a.isNumber() && (a.number() != 0) == (symbol == "or"))
+    return truth(symbol == "or");
+  if (symbol == "and" && a.element)
+    b = evaluateIf(truthOf(a.element), syntax.args.back(), line);
+  else if (symbol != "not")
+    b = evaluate(syntax.args.back(), line);
+  locate(syntax.location);
+  if (indexing && !(a.isConstant() && b.isConstant()))
+    return logicOnElements(symbol, a, b);
   if ((symbol == "==" || symbol == "!=") && !a.isTensor() && !b.isTensor())
     return truth((a == b) == (symbol == "=="));
   if (!a.isNumber() || !b.isNumber())
-    failAt(builder.location, "'{}' works only on numbers", symbol);
+    failAt(builder.location, "'{}' works only on numbers, or inside a formula", symbol);
   if (symbol == "%") {
     if (b.number() == 0)
       failAt(builder.location, "the remainder of a division by zero");
     return Attribute(std::fmod(a.number(), b.number()));
   }
-  bool left = a.number() != 0, right = b.number() != 0;
-  return truth(symbol == "not" ? !left : symbol == "and" ? left && right : left || right);
+  return truth((b.number() != 0) == chains);
+}
+
+Operand Evaluator::argument(const Definition &callee, size_t index, const Syntax &written,
+                            const Line &line) {
+  if (callee.primitive == Op::Input && written.kind == Syntax::Kind::List)
+    return list(written, line, /*wantsSizes=*/true);
+  if (!callee.intrinsic || index == 0 || callee.name != "size")
+    return evaluate(written, line);
+  if (isAxis(written, line.scope))
+    return Attribute(joinAxes({written.name}));
+  return evaluate(written, {line.scope, line.name, nullptr});
 }
 
 Operand Evaluator::call(const Syntax &syntax, const Line &line) {
   if (!syntax.label.empty())
     failAt(syntax.location, "only the pattern of a rule can have labels");
-  const Definition &callee = library.resolve(syntax);
-  Arguments arguments;
-  for (const Syntax *arg : bindArguments(callee, syntax)) {
-    if (!arg)
-      arguments.emplace_back();
-    else if (callee.primitive == Op::Input && arg->kind == Syntax::Kind::List)
-      arguments.emplace_back(list(*arg, line, /*wantsSizes=*/true));
-    else
-      arguments.emplace_back(evaluate(*arg, line));
+  const Definition &callee = definitions().resolve(syntax);
+  std::vector<const Syntax *> written = bindArguments(callee, syntax);
+  Arguments arguments(written.size());
+  if (callee.primitive == Op::Where && indexing && !llvm::is_contained(written, nullptr)) {
+    arguments = armsOf(written, line);
+    if (arguments[0]->isNumber())
+      return *arguments[1];
+  } else {
+    for (size_t i = 0; i < written.size(); ++i)
+      if (written[i])
+        arguments[i] = argument(callee, i, *written[i], line);
   }
   locate(syntax.location);
   if (&syntax == line.named)
     return apply(callee, arguments, line.name);
   std::string what = callee.primitive ? std::string(opInfo(*callee.primitive).name) : callee.name;
-  bool makesNode = !callee.primitive || !opInfo(*callee.primitive).elementwise ||
-                   callee.primitive == Op::IfTraining ||
-                   llvm::any_of(arguments, [](const auto &arg) { return arg && arg->isTensor(); });
+  bool makesNode =
+      !callee.primitive || !opInfo(*callee.primitive).elementwise ||
+      callee.primitive == Op::IfTraining ||
+      llvm::any_of(arguments, [](const auto &arg) { return arg && !arg->isConstant(); });
   return apply(callee, arguments, makesNode ? builder.uniqueName(line.name + "." + what) : what);
 }
 
@@ -198,8 +257,19 @@ Operand Evaluator::apply(const Definition &definition, const Arguments &argument
       all[i] = fallback(definition, i, all);
   if (definition.primitive)
     return primitive(definition, all, name);
-  bool takesTensor = llvm::any_of(all, [](const auto &arg) { return arg->isTensor(); });
-  if (expands || definition.isBlock || !takesTensor)
+  if (definition.intrinsic)
+    return intrinsic(definition, all, name);
+  for (size_t i = 0; i < all.size(); ++i) {
+    bool isLayer = definition.callOp != Op::Call, wantsTensor = isLayer && i == 0;
+    if ((isLayer || i >= definition.firstByName) &&
+        !(wantsTensor ? all[i]->isTensor() : all[i]->isConstant()))
+      failAt(builder.location, "'{}' of {} {} be a tensor", definition.arguments[i].name,
+             definition.name, wantsTensor ? "must" : "cannot");
+  }
+  bool onTensors = llvm::any_of(all, [](const auto &arg) { return arg->isTensor(); }) &&
+                   llvm::none_of(all, [](const auto &arg) { return bool(arg->element); });
+  llvm::SaveAndRestore<Indexing *> outside(indexing, onTensors ? nullptr : indexing);
+  if (expands || inBuiltIn || definition.isBlock || !onTensors)
     return inlineBody(definition, all, name);
   return keepAsCall(definition, all, name);
 }
@@ -208,8 +278,7 @@ NodeId Evaluator::tensor(const Operand &value, const std::string &name) {
   if (value.isTensor())
     return value.node;
   if (!value.isNumber())
-    failAt(builder.location, "expected a tensor or a number, but found {}",
-           printAttribute(value.attribute));
+    failAt(builder.location, "expected a tensor or a number, but found {}", describe(value));
   builder.scope = name;
   return builder.constant(value.number());
 }
@@ -217,13 +286,16 @@ NodeId Evaluator::tensor(const Operand &value, const std::string &name) {
 /// The shape comes from expanding the call in a graph of its own, which also checks it.
 Operand Evaluator::keepAsCall(const Definition &definition, const Arguments &arguments,
                               const std::string &name) {
-  Node node = makeNode(Op::Call);
-  node.callee = definition.name;
+  Node node = makeNode(definition.callOp);
+  if (node.op == Op::Call)
+    node.callee = definition.name;
   Graph scratch;
   Arguments standIns = arguments;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!arguments[i]->isTensor()) {
-      node.attributes[definition.arguments[i].name] = arguments[i]->attribute;
+      if (i < definition.firstByName ||
+          defaultOf(definition, i, arguments, library) != arguments[i]->attribute)
+        node.attributes[definition.arguments[i].name] = arguments[i]->attribute;
       continue;
     }
     node.inputs.push_back(arguments[i]->node);
@@ -231,6 +303,10 @@ Operand Evaluator::keepAsCall(const Definition &definition, const Arguments &arg
     scratch.nodes.push_back({.op = Op::Stored, .shape = builder.graph[arguments[i]->node].shape});
   }
   GraphBuilder scratchBuilder(scratch);
+  // Only messages see these names, so the builder need not know of them.
+  for (size_t i = 0; i < arguments.size(); ++i)
+    if (standIns[i]->isTensor())
+      scratch[standIns[i]->node].name = definition.arguments[i].name;
   scratchBuilder.location = builder.location;
   Evaluator inner(scratchBuilder, library, /*expands=*/true);
   inner.depth = depth;
@@ -246,6 +322,10 @@ Operand Evaluator::inlineBody(const Definition &definition, const Arguments &arg
   llvm::SaveAndRestore<Location> location(builder.location);
   llvm::SaveAndRestore<bool> hidden(inBuiltIn, inBuiltIn || definition.builtIn);
   llvm::SaveAndRestore<bool> inside(inDefinition, true), strict(oneLayerPerLine, true);
+  llvm::SaveAndRestore<bool> counts(countsTerms, countsTerms && definition.callOp == Op::Call);
+  llvm::SaveAndRestore<std::optional<Shape>> like(firstArgument, std::nullopt);
+  if (!arguments.empty() && arguments[0]->isTensor())
+    firstArgument = builder.graph[arguments[0]->node].shape;
   try {
     auto first = static_cast<NodeId>(builder.graph.nodes.size());
     Operand result = runBody(definition, arguments, name);
@@ -272,33 +352,35 @@ Operand Evaluator::runBody(const Definition &definition, const Arguments &argume
     if (statement.kind == Let)
       scope[statement.name] = line(statement.value, scope, inner);
     else if (statement.kind == Param || statement.kind == State)
-      scope[statement.name] = declare(statement, scope, arguments, inner);
+      scope[statement.name] = declare(statement, scope, inner);
     else if (statement.kind == Update)
       update(statement, scope, inner + ".next");
-    else if (number(statement.value, scope) == 0)
-      failAt(builder.location, "{} requires {}", definition.name, printSyntax(statement.value));
+    else if (statement.kind == Require)
+      require(definition, statement, scope);
+    else if (statement.condition && number(*statement.condition, scope) != 0)
+      return line(statement.value, scope, name);
   }
   return line(definition.body.back().value, scope, name);
 }
 
-Operand Evaluator::declare(const ModelStatement &statement, const Scope &scope,
-                           const Arguments &arguments, const std::string &name) {
-  double fill = number(statement.value, scope);
-  locate(statement.location);
-  Node node = makeNode(Op::Stored);
-  node.role = statement.kind == ModelStatement::Kind::Param ? Role::Parameter : Role::Statistic;
-  node.storage.fill = fill;
-  bool hasTensor = !arguments.empty() && arguments[0]->isTensor();
-  Shape like = hasTensor ? builder.graph[arguments[0]->node].shape : Shape{};
-  for (char letter : statement.axes) {
-    int axis = findAxis(like, {letter});
-    if (axis < 0)
-      failAt(builder.location, "'{}' takes its axis {} from the first argument, which is {}",
-             statement.name, letter, hasTensor ? printShape(like) : "no tensor");
-    node.shape.push_back(like[axis]);
-    node.storage.savedShape.push_back(like[axis].size);
+void Evaluator::require(const Definition &definition, const ModelStatement &statement,
+                        const Scope &scope) {
+  if (number(statement.value, scope) != 0)
+    return;
+  if (statement.message.empty())
+    failAt(builder.location, "{} requires {}", definition.name, printSyntax(statement.value));
+  std::string message;
+  for (llvm::StringRef rest = statement.message; !rest.empty();) {
+    auto [name, after] = rest.drop_front().split('}');
+    auto found = rest.startswith("{") ? scope.find(name.str()) : scope.end();
+    if (found == scope.end())
+      message += rest.front();
+    else
+      message += found->second.isString() ? std::get<std::string>(found->second.attribute)
+                                          : describe(found->second);
+    rest = found == scope.end() ? rest.drop_front() : after;
   }
-  return Operand::tensor(builder.addAs(name, std::move(node)));
+  failAt(builder.location, "{}", message);
 }
 
 void Evaluator::update(const ModelStatement &statement, const Scope &scope,

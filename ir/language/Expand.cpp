@@ -1,5 +1,8 @@
+#include "ir/graph/Ops.h"
 #include "ir/language/Evaluator.h"
 #include "ir/language/Model.h"
+
+#include <algorithm>
 
 namespace fusec {
 
@@ -8,6 +11,7 @@ Graph expandDefinitions(const Graph &graph) {
   const Library &library = graph.library ? *graph.library : *Library::builtIn();
   GraphBuilder builder(result);
   Evaluator evaluator(builder, library, /*expands=*/true);
+  bool isModel = std::ranges::count(graph.nodes, Op::Input, &Node::op) > 0;
   std::vector<NodeId> moved;
   for (Node node : graph.nodes) {
     for (NodeId &input : node.inputs)
@@ -15,15 +19,20 @@ Graph expandDefinitions(const Graph &graph) {
     builder.origin = node.origin;
     builder.location = node.location;
     std::string name = node.name;
-    if (node.op == Op::Call) {
-      const Definition &callee = library.resolve({.location = node.location, .name = node.callee});
+    bool isLeftForLoss = node.op == Op::Softmax && isModel &&
+                         std::ranges::count(graph.outputs, static_cast<NodeId>(moved.size()),
+                                            &Graph::Output::value) > 0;
+    if (isCall(node) && !isLeftForLoss) {
+      const Definition &callee =
+          library.resolve({.location = node.location, .name = calleeOf(node)});
       // An input that folded to a Constant stays a tensor, as it was when the call was checked.
       Arguments arguments = argumentsOf(result, node, callee, /*foldsConstants=*/false);
       moved.push_back(evaluator.tensor(evaluator.apply(callee, arguments, name), name));
     } else if (node.op == Op::Stored) {
       moved.push_back(builder.addAs(name, std::move(node)));
     } else {
-      addLayerParameters(builder, node, name);
+      if (node.op == Op::Uniform)
+        node.attributes["stream"] = static_cast<double>(nextRandomStream(result));
       moved.push_back(builder.add(std::move(node)));
     }
   }

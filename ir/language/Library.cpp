@@ -1,5 +1,6 @@
 #include "ir/language/Library.h"
 
+#include "ir/graph/Ops.h"
 #include "ir/support/Limits.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -38,6 +39,10 @@ Definition parseSignature(Parser &parser) {
   definition.name = parser.name();
   parser.expect("(");
   while (!parser.accept(")")) {
+    if (definition.firstByName == SIZE_MAX && parser.accept("*")) {
+      definition.firstByName = definition.arguments.size();
+      parser.expect(",");
+    }
     Location at = parser.location();
     Definition::Argument argument{parser.name("the name of an argument")};
     if (definition.findArgument(argument.name) >= 0)
@@ -46,6 +51,8 @@ Definition parseSignature(Parser &parser) {
       failAt(at, "a definition may have at most {} arguments", limits::arguments);
     if (parser.accept("="))
       argument.fallback = parser.expression();
+    else if (definition.firstByName != SIZE_MAX)
+      failAt(at, "an argument after '*' needs a default");
     definition.arguments.push_back(std::move(argument));
     if (!parser.at(")") && !parser.accept(","))
       parser.failExpecting("',' or ')'");
@@ -65,8 +72,11 @@ Definition parseSignature(Parser &parser) {
 
 std::string printDefinition(const Definition &definition) {
   std::vector<std::string> arguments;
-  for (const auto &[name, fallback] : definition.arguments)
+  for (const auto &[name, fallback] : definition.arguments) {
+    if (arguments.size() == definition.firstByName)
+      arguments.emplace_back("*");
     arguments.push_back(fallback ? name + "=" + printSyntax(*fallback) : name);
+  }
   std::string text =
       formatted("def {}({}){}{} {{\n", definition.name, llvm::join(arguments, ", "),
                 definition.kinds.empty() ? "" : ": ", llvm::join(definition.kinds, ", "));
@@ -90,6 +100,8 @@ std::vector<const Syntax *> bindArguments(const Definition &definition, const Sy
         failAt(arg.location, "an argument without a name cannot follow one with a name");
       if (i >= bound.size())
         failAt(arg.location, "too many arguments for {}", signature);
+      if (i >= definition.firstByName)
+        failAt(arg.location, "'{}' of {} must be given by name", names[i], call.name);
       bound[i] = &arg;
       continue;
     }
@@ -111,8 +123,8 @@ const Definition *Library::find(const std::string &name) const {
 }
 
 const Definition *Library::definitionOf(const Node &node) const {
-  if (node.op == Op::Call)
-    return find(node.callee);
+  if (isCall(node))
+    return find(calleeOf(node));
   for (const auto &[name, definition] : builtIn()->definitions)
     if (definition->primitive == node.op)
       return definition.get();
@@ -126,7 +138,7 @@ const Definition &Library::resolve(const Syntax &call) const {
     failAt(call.location, "'{}' works only on numbers", call.name);
   std::vector<std::string> names;
   for (const auto &[name, definition] : definitions)
-    if (!isOperatorSymbol(name))
+    if (!isOperatorSymbol(name) && !(definition->builtIn && name.starts_with('_')))
       names.push_back(name);
   failAt(call.location, "unknown operator '{}'{}", call.name,
          suggestion(llvm::StringRef(call.name).lower(), names));

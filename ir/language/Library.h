@@ -9,7 +9,7 @@
 
 namespace fusec {
 
-/// Anything that can be called: a `def`, or a primitive such as conv2d or "+".
+/// Anything that can be called: a `def`, or a primitive such as exp or "+".
 struct Definition {
   struct Argument {
     std::string name;
@@ -19,11 +19,16 @@ struct Definition {
   std::string name;
   Location location;
   std::vector<Argument> arguments;
+  /// The first of those after a `*`. A node leaves such an argument out when it has its default, so
+  /// a definition can gain one without changing the models, and their checksums, that call it.
+  size_t firstByName = SIZE_MAX;
   std::vector<std::string> kinds;
   std::optional<Op> primitive;
   /// Ends with a Return. Constants have been replaced by their values.
   std::vector<ModelStatement> body;
   bool builtIn = false;
+  bool intrinsic = false;     ///< ir/language/Intrinsics.cpp implements it.
+  Op callOp = Op::Call;       ///< Of the nodes that call it.
   bool hasParameters = false; ///< Or running statistics, itself or in what it calls.
   /// Has no kind, and calls a layer, a normalization or a block. The parser inlines it.
   bool isBlock = false;

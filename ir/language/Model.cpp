@@ -51,12 +51,15 @@ void checkEnds(const Graph &graph, const ModelStatement &output) {
   NodeId result = graph.outputs[0].value;
   if (graph[result].op != Op::Softmax)
     failAt(output.value.location, "the output must be softmax(...)");
+  if (const Shape &shape = graph[result].shape;
+      axesOf(shape) != "nc" || !graph[result].attributes.empty())
+    failAt(output.value.location,
+           "softmax needs a tensor with the axes [n, c], not {}; flatten it first",
+           printShape(shape));
   bool sawInput = false;
   for (const Node &node : graph.nodes) {
     if (node.op == Op::Input && std::exchange(sawInput, true))
       failAt(node.location, "a model has one input");
-    if (node.op == Op::Softmax && &node != &graph[result])
-      failAt(node.location, "softmax can only be the model's output");
   }
 }
 
@@ -183,7 +186,7 @@ Graph parseOperatorModel(const std::string &expression, const Shape &shape,
   if (!value.isTensor() || value == scope["x"])
     failAt(syntax.location, "expected an operator applied to x, such as layernorm(gelu(x))");
   for (const Node &node : graph.nodes)
-    if (node.op == Op::Input || node.op == Op::Softmax)
+    if (node.op == Op::Input)
       failAt(node.location, "{} can only be part of a whole model", calleeOf(node));
   graph.outputs.push_back({"y", value.node});
   return finish(std::move(graph));

@@ -34,7 +34,7 @@ Graph parseOperatorModel(const std::string &expression, const Shape &shape,
 /// Makes each node but a Constant an Operator of its own, in a group of its own.
 void assignOperators(Graph &graph);
 
-/// Replaces each Call by its body, and gives layers and definitions their Stored nodes. Every new
+/// Replaces each call by its body, and gives definitions their Stored nodes. Every new
 /// node has the origin of the operator that it came from.
 Graph expandDefinitions(const Graph &graph);
 

@@ -8,34 +8,6 @@
 
 namespace fusec {
 
-void addLayerParameters(GraphBuilder &builder, Node &layer, const std::string &name) {
-  if ((layer.op != Op::Conv2d && layer.op != Op::Linear) || layer.inputs.size() > 1)
-    return;
-  int64_t outputs = inferShape(builder.graph, layer)[1].size;
-  Shape weight = {{"o", outputs}, {"i", builder.graph[layer.inputs[0]].shape[1].size}};
-  if (layer.op == Op::Conv2d) {
-    weight[1].size /= layer.integer("groups");
-    weight.append({{"y", layer.integer("kernel")}, {"x", layer.integer("kernel")}});
-  }
-  double fanIn = 1;
-  for (const Axis &axis : llvm::drop_begin(weight))
-    fanIn *= static_cast<double>(axis.size);
-  auto add = [&](const char *suffix, const Shape &shape) {
-    Node node{.op = Op::Stored,
-              .shape = shape,
-              .role = Role::Parameter,
-              .storage = {.bound = 1 / std::sqrt(fanIn)},
-              .origin = layer.origin,
-              .location = layer.location};
-    for (const Axis &axis : shape)
-      node.storage.savedShape.push_back(axis.size);
-    layer.inputs.push_back(builder.addAs(name + suffix, std::move(node)));
-  };
-  add(".weight", weight);
-  if (layer.number("bias") != 0)
-    add(".bias", {{"c", outputs}});
-}
-
 Node Evaluator::makeNode(Op op) const {
   return {.op = op, .origin = builder.origin, .location = builder.location};
 }
@@ -77,17 +49,17 @@ std::optional<Operand> Evaluator::simplify(Op op, const Arguments &arguments,
 
 Operand Evaluator::reduction(Node node, const Operand &input, const std::string &name) {
   const auto *written = std::get_if<std::string>(&node.attributes["over"]);
-  if (!written || written->find_first_not_of("nchw") != std::string::npos)
+  if (!written)
     failAt(node.location, "'over' of {} must be a list of axes, such as [h, w]", calleeOf(node));
   node.inputs = {input.node};
   const Shape &shape = builder.graph[input.node].shape;
-  std::string over;
-  double count = 1;
-  for (const Axis &axis : shape)
-    if (written->find(axis.name) != std::string::npos) {
-      over += axis.name;
-      count *= static_cast<double>(axis.size);
-    }
+  for (const std::string &axis : splitAxes(*written))
+    if (!isImageAxis(axis) && findAxis(shape, axis) < 0)
+      failAt(node.location, "{} has no axis {} to reduce", printShape(shape), axis);
+  Shape reduced = shape;
+  llvm::erase_if(reduced, [&](const Axis &axis) { return !hasAxis(*written, axis.name); });
+  std::string over = axesOf(reduced);
+  auto count = static_cast<double>(elementCount(reduced));
   // A definition serves tensors of any axes; on a line of the model, this is a mistake.
   if (over.empty() && !inDefinition)
     failAt(node.location, "{} has nothing to reduce: {} has none of the axes in 'over'",
@@ -95,7 +67,7 @@ Operand Evaluator::reduction(Node node, const Operand &input, const std::string 
   node.attributes["over"] = over;
   inferShape(builder.graph, node);
   // The size of n is known only when the step runs: the last batch may be smaller.
-  if (node.op == Op::Count && !over.starts_with('n'))
+  if (node.op == Op::Count && !hasAxis(over, batchAxis))
     return Attribute(count / std::max(1.0, node.number("groups")));
   if (over.empty())
     return node.op == Op::Var ? combine(Op::Mul, input, Attribute(0.0), name) : input;
@@ -121,6 +93,8 @@ Operand Evaluator::primitive(const Definition &definition, const Arguments &argu
                              const std::string &name) {
   const OpInfo &info = opInfo(*definition.primitive);
   Node node = makeNode(info.op);
+  if (info.elementwise && worksOnElements(arguments))
+    return onElements(info.op, arguments, name);
   if (info.elementwise) {
     if (std::optional<Operand> simpler = simplify(info.op, arguments, name))
       return *simpler;
@@ -131,6 +105,11 @@ Operand Evaluator::primitive(const Definition &definition, const Arguments &argu
 
   for (size_t i = 0; i < arguments.size(); ++i) {
     bool wantsTensor = static_cast<int>(i) < info.minInputs;
+    if (arguments[i]->element)
+      failAt(node.location,
+             "{} needs a whole tensor, but this is one element of a formula; give it a line of its "
+             "own",
+             info.name);
     if (arguments[i]->isTensor() != wantsTensor)
       failAt(node.location, "'{}' of {} {} be a tensor", definition.arguments[i].name, info.name,
              wantsTensor ? "must" : "cannot");
@@ -143,8 +122,6 @@ Operand Evaluator::primitive(const Definition &definition, const Arguments &argu
     return input(std::move(node), name);
   if (node.attributes.contains("over"))
     return reduction(std::move(node), *arguments[0], name);
-  if (expands)
-    addLayerParameters(builder, node, name);
   return Operand::tensor(builder.addAs(name, std::move(node)));
 }
 

@@ -1,7 +1,9 @@
 #include "ir/language/Syntax.h"
 
+#include "ir/graph/Axes.h"
 #include "ir/support/Limits.h"
 
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
 #include <algorithm>
@@ -9,7 +11,7 @@
 namespace fusec {
 namespace {
 
-constexpr int notPrecedence = 3, negationPrecedence = 7;
+constexpr int notPrecedence = 3, sumPrecedence = 5, negationPrecedence = 7;
 
 /// Of a binary operator; 0 for anything else.
 int precedenceOf(std::string_view symbol) {
@@ -34,23 +36,43 @@ void append(Syntax &parent, Syntax arg) {
   parent.args.push_back(std::move(arg));
 }
 
-std::string printArguments(const Syntax &syntax) {
+std::string printArguments(llvm::ArrayRef<Syntax> args) {
   std::vector<std::string> parts;
-  for (const Syntax &arg : syntax.args)
+  for (const Syntax &arg : args)
     parts.push_back((arg.keyword.empty() ? "" : arg.keyword + "=") + printSyntax(arg));
   return llvm::join(parts, ", ");
 }
 
 std::string printOperand(const Syntax &syntax, int lowest) {
   int precedence = syntax.name == "not" ? notPrecedence : precedenceOf(syntax.name);
-  bool bracket = syntax.kind == Syntax::Kind::Call && precedence > 0 && precedence < lowest;
+  bool bracket = syntax.kind == Syntax::Kind::Formula ||
+                 (syntax.kind == Syntax::Kind::Call && precedence > 0 && precedence < lowest);
   return bracket ? "(" + printSyntax(syntax) + ")" : printSyntax(syntax);
+}
+
+/// Makes a Formula of what stood in its brackets.
+Syntax makeFormula(Syntax indices, Syntax body) {
+  for (const Syntax &index : indices.args)
+    if (index.keyword.empty() && index.kind != Syntax::Kind::Name &&
+        (index.kind != Syntax::Kind::Spread || !indices.name.empty()))
+      failAt(index.location, "expected an index, such as i or i=8");
+  indices.kind = Syntax::Kind::Formula;
+  append(indices, std::move(body));
+  return indices;
 }
 
 } // namespace
 
 bool isOperatorSymbol(const std::string &name) {
   return precedenceOf(name) > 0 || name == "neg-" || name == "not";
+}
+
+bool isImageAxis(const std::string &name) {
+  return name.size() == 1 && llvm::StringRef("nchw").contains(name);
+}
+
+bool isReduction(const std::string &name) {
+  return name == "sum" || name == "mean" || name == "max" || name == "min";
 }
 
 Syntax Parser::operation(int lowestPrecedence) {
@@ -81,9 +103,11 @@ Syntax Parser::operand() {
   } else if (accept("(")) {
     syntax = expression();
     expect(")");
+    return subscripted(std::move(syntax));
   } else if (accept("[")) {
     syntax.kind = Syntax::Kind::List;
     readArguments(syntax, "]");
+    return subscripted(std::move(syntax));
   } else if (at("true") || at("false")) {
     syntax.literal = next().text == "true" ? 1.0 : 0.0;
   } else if (peek().kind == Token::Kind::Number) {
@@ -91,7 +115,7 @@ Syntax Parser::operand() {
   } else if (peek().kind == Token::Kind::String) {
     syntax.literal = next().text;
   } else {
-    return nameOrCall();
+    return subscripted(nameOrCall());
   }
   return syntax;
 }
@@ -108,13 +132,46 @@ Syntax Parser::nameOrCall() {
   if (accept("(")) {
     syntax.kind = Syntax::Kind::Call;
     readArguments(syntax, ")");
+    auto isOver = [](const Syntax &arg) { return arg.keyword == "over"; };
+    if ((syntax.name == "max" || syntax.name == "min") && llvm::any_of(syntax.args, isOver))
+      syntax.name = "reduce_" + syntax.name;
   }
   return syntax;
 }
 
+Syntax Parser::brackets() {
+  Syntax items{.kind = Syntax::Kind::Subscript, .location = location()};
+  expect("[");
+  readArguments(items, "]");
+  return items;
+}
+
+Syntax Parser::subscripted(Syntax base) {
+  if (!at("["))
+    return base;
+  Syntax items = brackets();
+  items.location = base.location;
+  // A line may be called `mean`, so only an operand after the brackets makes this a reduction.
+  bool operandFollows = at("(") || peek().kind == Token::Kind::Number ||
+                        (peek().kind == Token::Kind::Name && !at("if") && !at("and") && !at("or"));
+  if (base.kind == Syntax::Kind::Name && operandFollows && isReduction(base.name)) {
+    items.name = base.name;
+    return makeFormula(std::move(items), operation(sumPrecedence));
+  }
+  append(items, std::move(base));
+  std::rotate(items.args.begin(), items.args.end() - 1, items.args.end());
+  return items;
+}
+
 void Parser::readArguments(Syntax &parent, std::string_view close) {
   while (!accept(close)) {
-    append(parent, parent.kind == Syntax::Kind::List ? expression() : argument());
+    if (Syntax spread{.kind = Syntax::Kind::Spread, .location = location()};
+        parent.kind == Syntax::Kind::Subscript && accept("...")) {
+      append(spread, expression());
+      append(parent, std::move(spread));
+    } else {
+      append(parent, parent.kind == Syntax::Kind::List ? expression() : argument());
+    }
     if (!at(close) && !accept(","))
       failExpecting(formatted("',' or '{}'", close));
   }
@@ -134,19 +191,27 @@ Syntax Parser::argument() {
 ModelStatement Parser::declaration(ModelStatement::Kind kind) {
   ModelStatement statement{.kind = kind, .location = location(), .name = name("a statement")};
   bool stored = kind == ModelStatement::Kind::Param || kind == ModelStatement::Kind::State;
-  if (stored && at("[")) {
-    statement.axes = axisLetters(operand());
-    if (statement.axes.starts_with('n'))
+  std::optional<Syntax> indices;
+  if (at("["))
+    indices = brackets();
+  if (stored && indices) {
+    if (llvm::any_of(indices->args,
+                     [](const Syntax &index) { return index.indexName() == batchAxis; }))
       failAt(statement.location, "'{}' cannot have the batch axis n", statement.name);
+    if (llvm::all_of(indices->args, [](const Syntax &index) {
+          return index.keyword.empty() && isImageAxis(index.name);
+        }))
+      std::ranges::stable_sort(indices->args, {},
+                               [](const Syntax &index) { return usualPlace(index.name); });
   }
-  if (!at("=") && kind == ModelStatement::Kind::Let) {
+  if (!at("=") && !indices && kind == ModelStatement::Kind::Let) {
     std::string hint = suggestion(statement.name, {"const", "def", "import", "output", "train",
                                                    "param", "state", "update", "return"});
     failAt(statement.location, "expected a statement, such as 'name = ...', but found '{}'{}",
            statement.name, hint.find("'" + statement.name + "'") == std::string::npos ? hint : "");
   }
   expect("=");
-  statement.value = expression();
+  statement.value = indices ? makeFormula(std::move(*indices), expression()) : expression();
   return statement;
 }
 
@@ -157,8 +222,16 @@ ModelStatement Parser::statement() {
     if (acceptKeyword(word))
       return declaration(kind);
   for (auto [word, kind] : {std::pair{"require", Require}, {"return", Return}, {"output", Output}})
-    if (acceptKeyword(word))
-      return {.kind = kind, .location = start, .name = word, .value = expression()};
+    if (acceptKeyword(word)) {
+      ModelStatement result{.kind = kind, .location = start, .name = word, .value = expression()};
+      if (kind == Return && accept("if"))
+        result.condition = expression();
+      if (kind == Require && accept(",")) {
+        skipLineEnds();
+        result.message = string();
+      }
+      return result;
+    }
   if (!acceptKeyword("train"))
     return declaration(Let);
   Syntax settings{.kind = Syntax::Kind::Call, .location = start, .name = "train"};
@@ -168,19 +241,31 @@ ModelStatement Parser::statement() {
   return {.kind = Train, .location = start, .name = "train", .value = std::move(settings)};
 }
 
+void checkAxisName(const std::string &name, const Location &location) {
+  static constexpr std::string_view taken[] = {"acc",   "block", "chunk",  "false", "inf", "nan",
+                                               "piece", "then",  "thread", "times", "true"};
+  auto isNameCharacter = [](char c) { return llvm::isAlnum(c) || c == '_'; };
+  if (llvm::is_contained(taken, name) || name.empty() || llvm::isDigit(name[0]) ||
+      !llvm::all_of(name, isNameCharacter))
+    failAt(location, "an axis cannot be called '{}'; choose another name", name);
+}
+
+std::string sortedAxes(std::vector<std::string> names) {
+  std::ranges::sort(names, {},
+                    [](const std::string &name) { return std::pair(usualPlace(name), name); });
+  return joinAxes(names);
+}
+
 std::string axisLetters(const Syntax &list) {
-  std::string_view order = "nchw";
-  std::string letters;
+  std::vector<std::string> names;
   for (const Syntax &axis : list.args) {
-    if (axis.kind != Syntax::Kind::Name || axis.name.size() != 1 ||
-        order.find(axis.name) == std::string::npos)
-      failAt(axis.location, "unknown axis '{}'; the axes are n, c, h and w", printSyntax(axis));
-    if (letters.find(axis.name) != std::string::npos)
+    if (axis.kind != Syntax::Kind::Name)
+      failAt(axis.location, "expected the name of an axis, but found {}", printSyntax(axis));
+    if (llvm::is_contained(names, axis.name))
       failAt(axis.location, "the axis {} is listed twice", axis.name);
-    letters += axis.name;
+    names.push_back(axis.name);
   }
-  std::ranges::sort(letters, {}, [&](char letter) { return order.find(letter); });
-  return letters;
+  return sortedAxes(std::move(names));
 }
 
 std::string printAttribute(const Attribute &value) {
@@ -200,7 +285,15 @@ std::string printSyntax(const Syntax &syntax) {
   if (syntax.kind == Syntax::Kind::Name)
     return syntax.name;
   if (syntax.kind == Syntax::Kind::List)
-    return "[" + printArguments(syntax) + "]";
+    return "[" + printArguments(syntax.args) + "]";
+  if (syntax.kind == Syntax::Kind::Spread)
+    return "..." + printSyntax(syntax.args[0]);
+  if (syntax.kind == Syntax::Kind::Subscript)
+    return formatted("{}[{}]", printOperand(syntax.args[0], negationPrecedence),
+                     printArguments(llvm::ArrayRef<Syntax>(syntax.args).drop_front()));
+  if (syntax.kind == Syntax::Kind::Formula)
+    return formatted("{}[{}] ({})", syntax.name, printArguments(syntax.indices()),
+                     printSyntax(syntax.args.back()));
   if (syntax.name == "neg-")
     return "-" + printOperand(syntax.args[0], negationPrecedence);
   if (syntax.name == "not")
@@ -209,24 +302,26 @@ std::string printSyntax(const Syntax &syntax) {
     return formatted("{} {} {}", printOperand(syntax.args[0], precedence), syntax.name,
                      printOperand(syntax.args[1], precedence + 1));
   return (syntax.label.empty() ? "" : syntax.label + "@") + syntax.name + "(" +
-         printArguments(syntax) + ")";
+         printArguments(syntax.args) + ")";
 }
 
 std::string printStatement(const ModelStatement &statement) {
   using enum ModelStatement::Kind;
   if (statement.kind == Train)
-    return "train " + printArguments(statement.value);
+    return "train " + printArguments(statement.value.args);
   if (statement.kind == Require || statement.kind == Return || statement.kind == Output)
-    return statement.name + " " + printSyntax(statement.value);
-  std::string axes;
-  for (char letter : statement.axes)
-    axes += formatted("{}{}", axes.empty() ? "[" : ", ", letter);
+    return statement.name + " " + printSyntax(statement.value) +
+           (statement.condition ? " if " + printSyntax(*statement.condition) : "") +
+           (statement.message.empty() ? "" : ", " + printAttribute(statement.message));
   const char *keyword = statement.kind == Param    ? "param "
                         : statement.kind == State  ? "state "
                         : statement.kind == Update ? "update "
                                                    : "";
-  return formatted("{}{}{}{} = {}", keyword, statement.name, axes, axes.empty() ? "" : "]",
-                   printSyntax(statement.value));
+  const Syntax &value = statement.value;
+  if (value.kind != Syntax::Kind::Formula || !value.name.empty())
+    return formatted("{}{} = {}", keyword, statement.name, printSyntax(value));
+  return formatted("{}{}[{}] = {}", keyword, statement.name, printArguments(value.indices()),
+                   printSyntax(value.args.back()));
 }
 
 } // namespace fusec

@@ -4,11 +4,25 @@
 #include "ir/graph/Graph.h"
 #include "ir/support/Lexer.h"
 
+#include <llvm/ADT/ArrayRef.h>
+
+#include <optional>
+
 namespace fusec {
 
 /// An expression. An operator is a Call of its symbol: "+", "<=", "and", and "neg-" for -x.
 struct Syntax {
-  enum class Kind { Literal, Name, List, Call };
+  enum class Kind {
+    Literal,
+    Name,
+    List,
+    Call,
+    Subscript, ///< A tensor, then its subscripts.
+    /// Indices, then a body. `name` is that of a reduction, or empty for a line `y[indices] =
+    /// body`. An index is a Name, a size with the index as its keyword, or a Spread.
+    Formula,
+    Spread, ///< `...x`
+  };
   Kind kind = Kind::Literal;
   Location location;
   std::string name;
@@ -20,6 +34,10 @@ struct Syntax {
   int depth = 1;
 
   [[nodiscard]] Location keywordLocation() const { return {location.file, keywordOffset}; }
+  [[nodiscard]] llvm::ArrayRef<Syntax> indices() const {
+    return llvm::ArrayRef<Syntax>(args).drop_back();
+  }
+  [[nodiscard]] const std::string &indexName() const { return keyword.empty() ? name : keyword; }
 };
 
 struct ModelStatement {
@@ -27,8 +45,9 @@ struct ModelStatement {
   Kind kind = Kind::Let;
   Location location;
   std::string name;
-  std::string axes; ///< Of a Param or State, as letters.
-  Syntax value;     ///< Of a Train, a Call that holds the settings.
+  Syntax value;                         ///< Of a Train, a Call that holds the settings.
+  std::optional<Syntax> condition = {}; ///< Of a `return value if condition`.
+  std::string message = {};             ///< Of a Require.
 };
 
 /// Calls `visitor` on every part of an expression, arguments first.
@@ -39,13 +58,21 @@ template <typename Tree, typename Visitor> void visitSyntax(Tree &syntax, const 
 }
 
 bool isOperatorSymbol(const std::string &name);
+/// Whether `name[i] term` combines terms.
+bool isReduction(const std::string &name);
 
 // What these print reads back as the same.
 std::string printAttribute(const Attribute &value);
 std::string printSyntax(const Syntax &syntax);
 std::string printStatement(const ModelStatement &statement);
 
-/// A list of axis names as letters, in the order n, c, h, w.
+/// Whether it is n, c, h or w. In a list, these are axes even if a number has their name.
+bool isImageAxis(const std::string &name);
+/// Refuses the names that the lower levels of the IR need for themselves.
+void checkAxisName(const std::string &name, const Location &location);
+/// A set of axes as an attribute, which is the same in whatever order they are given.
+std::string sortedAxes(std::vector<std::string> names);
+/// The same for a written list.
 std::string axisLetters(const Syntax &list);
 
 class Parser : public Lexer {
@@ -62,6 +89,8 @@ private:
   Syntax operation(int lowestPrecedence);
   Syntax operand();
   Syntax nameOrCall();
+  Syntax subscripted(Syntax base);
+  Syntax brackets();
   void readArguments(Syntax &parent, std::string_view close);
   ModelStatement declaration(ModelStatement::Kind kind);
 

@@ -162,7 +162,7 @@ private:
     specialize(statement.value);
     if (defines)
       host.erase(statement.name);
-    if (statement.kind == State && statement.axes.empty()) {
+    if (statement.kind == State && statement.value.kind != Syntax::Kind::Formula) {
       Graph scratch;
       GraphBuilder builder(scratch);
       rule.states.emplace_back(statement.name,

@@ -1,5 +1,7 @@
 #include "ir/stage/Interpreter.h"
 
+#include "ir/support/ExprParser.h"
+
 #include <algorithm>
 #include <cmath>
 #include <future>
@@ -301,6 +303,18 @@ std::vector<double> interpretStage(const StageProgram &program, const Stage &sta
 void interpret(const StageProgram &program, Values &values, const Feed &feed, int slot) {
   for (const Stage &stage : program.stages)
     values[stage.name] = interpretStage(program, stage, values, feed, slot);
+}
+
+std::vector<double> interpretInitializer(const Storage &storage, int64_t elements, unsigned seed) {
+  IrReader reader(std::make_shared<SourceFile>(SourceFile{"<initializer>", storage.initializer}));
+  StageProgram program;
+  program.stages.push_back({.name = "initializer",
+                            .shape = {{Storage::position, elements}},
+                            .body = reader.expression()});
+  verifyStages(program);
+  Feed feed{};
+  feed.seed = seed;
+  return interpretStage(program, program.stages[0], {}, feed);
 }
 
 void applyUpdates(const StageProgram &program, Values &values) {

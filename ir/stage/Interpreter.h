@@ -17,6 +17,9 @@ void interpret(const StageProgram &program, Values &values, const Feed &feed = {
 std::vector<double> interpretStage(const StageProgram &program, const Stage &stage,
                                    const Values &values, const Feed &feed = {}, int slot = 0);
 
+/// The first values of a tensor whose Storage has an initializer.
+std::vector<double> interpretInitializer(const Storage &storage, int64_t elements, unsigned seed);
+
 /// Ends a step: each source that a stage updates takes that stage's value.
 void applyUpdates(const StageProgram &program, Values &values);
 

@@ -22,6 +22,8 @@ enum class Combiner {
   Argmax, ///< The row-major position of the first maximum; 0 if all are -inf, any after a NaN.
 };
 
+inline constexpr std::string_view combinerNames[] = {"", "sum", "max", "argmax"};
+
 /// In Stage::finish, the Float variable that holds the combined value.
 inline const std::string combinedName = "acc";
 

@@ -12,10 +12,9 @@
 namespace fusec {
 namespace {
 
-// In the order of their enums.
+// In the order of their enum.
 constexpr std::string_view stageRoles[] = {"stage",    "parameter", "statistic", "optimizer",
                                            "argument", "result",    "log"};
-constexpr std::string_view combiners[] = {"", "sum", "max", "argmax"};
 
 std::string joined(const std::vector<std::string> &items, const char *open, const char *close) {
   std::string text;
@@ -34,6 +33,8 @@ std::string printSource(const Source &source) {
     notes.push_back(formatted("fill={}", source.storage.fill));
   if (source.storage.bound != 0)
     notes.push_back(formatted("bound={}", source.storage.bound));
+  if (!source.storage.initializer.empty())
+    notes.push_back(formatted("initializer=\"{}\"", source.storage.initializer));
   return formatted("{} {}{}{}", stageRoles[static_cast<int>(source.role)], source.name,
                    printShape(source.shape), joined(notes, " {", "}"));
 }
@@ -126,11 +127,13 @@ private:
           source.storage.fill = reader.real();
         } else if (acceptKey("bound")) {
           source.storage.bound = reader.real();
+        } else if (acceptKey("initializer")) {
+          source.storage.initializer = reader.string();
         } else if (acceptKey("saved")) {
           reader.expect("[");
           parseList("]", [&] { source.storage.savedShape.push_back(smallInteger()); });
         } else {
-          reader.failExpecting("'saved', 'fill' or 'bound'");
+          reader.failExpecting("'saved', 'fill', 'bound' or 'initializer'");
         }
       });
     program.sources.push_back(std::move(source));
@@ -138,7 +141,7 @@ private:
 
   void parseStage(Role role) {
     Stage stage{.name = reader.name(), .shape = parseShape(), .role = role};
-    if (acceptOneOf(combiners, stage.combiner))
+    if (acceptOneOf(combinerNames, stage.combiner))
       stage.reduction = parseShape();
     reader.expect("=");
     stage.body = reader.expression();
@@ -168,7 +171,7 @@ std::string printStage(const Stage &stage) {
   std::string text = formatted("{} {}{}", stageRoles[static_cast<int>(stage.role)], stage.name,
                                printShape(stage.shape));
   if (stage.combiner != Combiner::None)
-    text += formatted(" {}{}", combiners[static_cast<int>(stage.combiner)],
+    text += formatted(" {}{}", combinerNames[static_cast<int>(stage.combiner)],
                       printShape(stage.reduction));
   text += " = " + printExpr(stage.body);
   if (stage.finish)

@@ -7,10 +7,7 @@
 namespace fusec {
 namespace {
 
-/// Doubles, so that an unknown bound can be huge without overflowing.
-struct Range {
-  double low = -1e18, high = 1e18;
-};
+using Range = IndexRange;
 
 bool isByConstant(const Expr &e, Prim prim) {
   return e->prim == prim && e->args[1]->prim == Prim::Int && e->args[1]->integer > 0;
@@ -73,6 +70,8 @@ public:
 
   Expr run(const Expr &e) { return e->type == Type::Int ? toExpr(linear(e)) : runOnOperands(e); }
 
+  Range bounds(const Expr &e) { return range(linear(e)); }
+
 private:
   Expr runOnOperands(const Expr &e) {
     if (e->args.empty())
@@ -120,10 +119,10 @@ private:
         whole.terms.push_back({atom, factor / divisor});
       else
         rest.terms.push_back({atom, factor});
-    Range bounds = range(rest);
-    if (bounds.low < 0)
+    Range within = range(rest);
+    if (within.low < 0)
       return single(binary(prim, toExpr(dividend), integer(divisor)));
-    if (bounds.high < static_cast<double>(divisor))
+    if (within.high < static_cast<double>(divisor))
       return prim == Prim::Div ? whole : rest;
     Expr left = toExpr(rest);
     if (prim == Prim::Mod)
@@ -196,6 +195,10 @@ private:
 
 LinearForm linearForm(const Expr &index, const Extents &extents) {
   return Simplifier(extents).linear(index);
+}
+
+IndexRange rangeOf(const Expr &index, const Extents &extents) {
+  return Simplifier(extents).bounds(index);
 }
 
 Expr simplify(const Expr &e, const Extents &extents) { return Simplifier(extents).run(e); }

@@ -22,6 +22,13 @@ struct LinearForm {
 
 LinearForm linearForm(const Expr &index, const Extents &extents);
 
+/// Doubles, so that an unknown bound can be huge without overflowing.
+struct IndexRange {
+  double low = -1e18, high = 1e18;
+  [[nodiscard]] bool isKnown() const { return low > -1e17 && high < 1e17; }
+};
+IndexRange rangeOf(const Expr &index, const Extents &extents);
+
 /// Normalises the integer parts of `e`, and drops the comparisons that the extents decide.
 Expr simplify(const Expr &e, const Extents &extents);
 

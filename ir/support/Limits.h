@@ -14,6 +14,8 @@ constexpr int importDepth = 16;
 constexpr int expandedDepth = 600;
 /// Names, numbers and calls in a model whose definitions are expanded.
 constexpr int expandedTerms = 250'000;
+/// In one formula: the indices of one list, its terms, and the elements of a constant tensor.
+constexpr unsigned indices = 12, formulaTerms = 20'000, constantElements = 2048;
 /// Calls and operators in the pattern of a rule, and in its replacement.
 constexpr unsigned patternCalls = 24, replacementCalls = 256;
 constexpr unsigned rules = 1000;

@@ -15,7 +15,7 @@ struct Axis {
   bool operator==(const Axis &) const = default;
 };
 
-/// Row-major. Activations use a subsequence of n, c, h, w.
+/// Row-major. The batch is the axis n, and comes first.
 using Shape = llvm::SmallVector<Axis, 4>;
 
 inline int64_t elementCount(const Shape &shape) {
@@ -56,6 +56,9 @@ struct Storage {
   std::vector<int64_t> savedShape;
   double fill = 0; ///< Starts at fill + uniform(-bound, bound).
   double bound = 0;
+  /// If not empty, the first values instead: an expression of the IR in the variable `position`.
+  std::string initializer = {};
+  static constexpr const char *position = "i";
   bool operator==(const Storage &) const = default;
 };
 

@@ -30,6 +30,7 @@ public:
   }
 
   RuleReport run() {
+    checkNothingIsHidden();
     graph.library = set.library;
     if (set.mode && !hasPairForModes(graph, library)) {
       std::string reason = "the model has no activation next to a normalization";
@@ -55,6 +56,16 @@ private:
     size_t lastRound = 0; ///< In which the rule fired; 0 if it never did.
     NearestMiss miss;
   };
+
+  /// A rule file's definition must not change what a call in the model means.
+  void checkNothingIsHidden() const {
+    for (const Node &node : graph.nodes) {
+      const Definition *own = graph.library ? graph.library->definitionOf(node) : nullptr;
+      if (const Definition *seen = library.definitionOf(node);
+          own && own->builtIn && seen && !seen->builtIn)
+        failAt(seen->location, "the model uses the built-in '{}'; choose another name", own->name);
+    }
+  }
 
   /// With `apart`, a match that overlaps an earlier one is left out.
   static std::vector<Match> findMatches(Matcher &matcher, const Graph &in, const Rule &rule,

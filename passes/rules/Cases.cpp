@@ -115,14 +115,20 @@ private:
   }
 
   Attribute drawAttribute(const std::string &name, const std::optional<Attribute> &usual) {
-    static const std::map<std::string, std::vector<double>> typical = {{"kernel", {2, 3, 1, 4, 5}},
-                                                                       {"stride", {1, 2, 3}},
-                                                                       {"padding", {0, 1, 2}},
-                                                                       {"channels", {2, 4, 3}},
-                                                                       {"features", {3, 1, 4}},
-                                                                       {"groups", {1, 2, 3}},
-                                                                       {"bias", {0, 1}},
-                                                                       {"p", {0.5, 0.25, 0}}};
+    static const std::map<std::string, std::vector<double>> typical = {
+        {"kernel", {2, 3, 1, 4, 5}},
+        {"stride", {1, 2, 3}},
+        {"padding", {0, 1, 2}},
+        {"channels", {2, 4, 3}},
+        {"features", {3, 1, 4}},
+        {"groups", {1, 2, 3}},
+        {"bias", {0, 1}},
+        {"dilation", {1, 2}},
+        {"ceil_mode", {0, 1}},
+        {"count_include_pad", {1, 0}},
+        {"p", {0.5, 0.25, 0}}};
+    if (name == "padding_mode" || name == "mode")
+      return pick<std::string>({"zeros", "reflect", "replicate"});
     if (name == "over" || (usual && std::holds_alternative<std::string>(*usual)))
       return pick<std::string>({"hw", "chw", "nhw", "nchw", "n", "c", "h", "w"});
     if (!numbers.empty() && oneIn(3))
@@ -156,6 +162,8 @@ private:
   bool takesTensor(const Definition &callee, size_t index) {
     if (callee.primitive)
       return static_cast<int>(index) < opInfo(*callee.primitive).minInputs;
+    if (callee.callOp != Op::Call)
+      return index == 0;
     // A definition does not say, so both are tried.
     return index == 0 || (!callee.arguments[index].fallback && random() % 2 == 0);
   }
@@ -179,7 +187,7 @@ private:
       if (written[i])
         arguments[i] =
             instantiate(*written[i], wantsTensor && takesTensor(callee, i), argument, standard);
-      else if (!fallback || oneIn(3))
+      else if (!fallback || oneIn(i >= callee.firstByName ? 6 : 3))
         arguments[i] = drawAttribute(argument, standard);
     }
     std::string what = callee.primitive ? std::string(opInfo(*callee.primitive).name) : callee.name;

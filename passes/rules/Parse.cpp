@@ -96,9 +96,8 @@ public:
     checkSize(pattern, limits::patternCalls, "pattern");
     checkPattern(pattern);
     for (const Syntax *call : callsOf(pattern))
-      if (!call->label.empty() &&
-          (variables.contains(call->label) || isKind(call->label) || library.find(call->label) ||
-           findLabel(pattern, call->label) != call))
+      if (!call->label.empty() && (variables.contains(call->label) || isKind(call->label) ||
+                                   isTaken(call->label) || findLabel(pattern, call->label) != call))
         failAt(call->location, "the label '{}' already has a meaning", call->label);
     Rule rule = written.rule;
     if (written.replacement) {
@@ -115,6 +114,12 @@ public:
   }
 
 private:
+  /// A label, like a definition, may hide a built-in name that is not reserved.
+  [[nodiscard]] bool isTaken(const std::string &name) const {
+    const Definition *definition = library.find(name);
+    return definition && (!definition->builtIn || isReservedName(name));
+  }
+
   static void checkSize(const Syntax &syntax, unsigned limit, const char *what) {
     if (callsOf(syntax).size() > limit)
       failAt(syntax.location, "a {} may have at most {} calls", what, limit);
@@ -122,8 +127,11 @@ private:
 
   /// Turns lists and constants into literals, and says whether `syntax` is one now.
   bool makeLiteral(Syntax &syntax) const {
+    if (syntax.kind == Syntax::Kind::Formula || syntax.kind == Syntax::Kind::Subscript)
+      failAt(syntax.location,
+             "a rule cannot hold an index formula; put it in a definition, and call that");
     if (syntax.kind == Syntax::Kind::List)
-      syntax.literal = axisLetters(syntax);
+      syntax.literal = evaluateConstant(syntax, Scope(constants.begin(), constants.end()), library);
     else if (syntax.kind == Syntax::Kind::Name && constants.contains(syntax.name))
       syntax.literal = constants.at(syntax.name);
     else if (syntax.kind != Syntax::Kind::Literal)
@@ -146,7 +154,7 @@ private:
       failAt(call.location, "unknown operator '{}'{}", call.name, kind);
     const Definition &callee = library.resolve(call);
     bindArguments(callee, call);
-    if (callee.primitive == Op::Input || callee.primitive == Op::Softmax)
+    if (callee.primitive == Op::Input || callee.callOp == Op::Softmax)
       failAt(call.location, "{} cannot be part of a rule", call.name);
     return &callee;
   }
@@ -213,8 +221,6 @@ private:
         failAt(arg.location, "the arguments of {} are plain names", call.name);
       if (wanted[i] == 'v' && !isLabel(arg.name))
         checkVariable(arg);
-      else if (wanted[i] == 'a')
-        axisLetters({.args = {arg}});
       else if (wanted[i] == 'o' && !isKind(arg.name))
         (void)library.resolve(arg);
     }

@@ -203,7 +203,10 @@ public:
     }
     builder.location = node.location;
     std::string name = node.name;
-    if (sameShapes || node.op != Op::Call) {
+    if (!sameShapes && node.op == Op::Formula)
+      failAt(node.location, "the rule changes the shape of what this formula reads; put the "
+                            "formula in a definition of its own, which can follow that");
+    if (sameShapes || !isCall(node)) {
       moved.push_back(builder.addAs(name, std::move(node)));
       return;
     }

@@ -124,7 +124,7 @@ private:
     }
     // A sample's own part of a sum over the batch is a value that others may need too.
     Reduction plane = reduction.only("hw");
-    if (reduction.has('n') && !plane.over.empty())
+    if (reduction.has("n") && !plane.over.empty())
       return reduce(op, reduce(op, x, plane), reduction.without("hw"));
     return reduce(op, x, reduction);
   }

@@ -1,6 +1,7 @@
 #include "passes/step/Builder.h"
 
 #include "ir/graph/Elementwise.h"
+#include "ir/graph/Formula.h"
 #include "ir/graph/Ops.h"
 #include "ir/language/Syntax.h"
 
@@ -47,13 +48,6 @@ std::optional<double> Value::constant() const {
   return (*this)->op == Op::Constant ? std::optional((*this)->number("value")) : std::nullopt;
 }
 
-std::string axesOf(const Shape &shape) {
-  std::string axes;
-  for (const Axis &axis : shape)
-    axes += axis.name;
-  return axes;
-}
-
 Reduction Reduction::of(const Graph &graph, NodeId node) {
   const Node &reducer = graph[node];
   Reduction all{axesOf(graph[reducer.inputs[0]].shape),
@@ -64,9 +58,10 @@ Reduction Reduction::of(const Graph &graph, NodeId node) {
 Reduction Reduction::only(std::string_view axes) const { return without(without(axes).over); }
 
 Reduction Reduction::without(std::string_view axes) const {
-  Reduction rest = *this;
-  std::erase_if(rest.over, [&](char axis) { return axes.find(axis) != std::string_view::npos; });
-  rest.groups = rest.has('c') ? groups : 0;
+  std::vector<std::string> names = splitAxes(over);
+  std::erase_if(names, [&](const std::string &axis) { return hasAxis(axes, axis); });
+  Reduction rest{joinAxes(names)};
+  rest.groups = rest.has("c") ? groups : 0;
   return rest;
 }
 
@@ -78,8 +73,7 @@ Builder::Builder(Graph &graph) : graph(graph), fedBatch(findFedBatch(graph)) {
 std::string Builder::keyOf(const Node &node) const {
   std::string key = calleeOf(node) + printShape(node.shape);
   // These have an identity of their own: a name in saved files, parameters or a random stream.
-  if (node.op == Op::Stored || node.op == Op::Call || node.op == Op::Dropout ||
-      ((node.op == Op::Conv2d || node.op == Op::Linear) && node.inputs.size() == 1))
+  if (node.op == Op::Stored || isCall(node))
     return key + node.name;
   auto inputs = node.inputs;
   if ((node.op == Op::Add || node.op == Op::Mul) && inputs[0] > inputs[1])
@@ -88,7 +82,7 @@ std::string Builder::keyOf(const Node &node) const {
     key += formatted(" {}", input);
   for (const auto &[name, attribute] : node.attributes)
     key += formatted(" {}={}", name, printAttribute(attribute));
-  return key;
+  return node.formula ? key + printFormula(*node.formula) : key;
 }
 
 Value Builder::fold(const Node &node) {
@@ -146,10 +140,10 @@ Value Builder::named(Value value, const std::string &name) {
 }
 
 Value Builder::count(const Shape &shape, const Reduction &reduction) {
-  bool varies = fedBatch && reduction.has('n');
+  bool varies = fedBatch && reduction.has("n");
   int64_t fixed = 1;
   for (const Axis &axis : shape)
-    if (reduction.has(axis.name[0]) && !(varies && axis.name == "n"))
+    if (reduction.has(axis.name) && !(varies && axis.name == "n"))
       fixed *= axis.size;
   fixed /= std::max<int64_t>(reduction.groups, 1);
   return (varies ? add(Op::BatchSize, {}) : constant(1)) * static_cast<double>(fixed);
@@ -182,6 +176,9 @@ void rebuild(Graph &graph, llvm::function_ref<Value(Builder &, Node, NodeId)> vi
     builder.origin = old.origin;
     builder.location = old.location;
     Value value = visit(builder, std::move(node), static_cast<NodeId>(moved.size()));
+    // Subscripts go by position, so the axes must stay in their order.
+    if (value.rank() == old.shape.size())
+      value = broadcastTo(value, old.shape);
     if (value->origin == old.origin)
       builder.named(value, old.name);
     moved.push_back(value.id);

@@ -1,6 +1,7 @@
 // Writing graph passes as arithmetic: `x * rsqrt(v + eps)` adds the nodes that are not there yet.
 #pragma once
 
+#include "ir/graph/Axes.h"
 #include "ir/graph/GraphBuilder.h"
 
 #include <llvm/ADT/STLFunctionalExtras.h>
@@ -26,21 +27,18 @@ struct Value {
   [[nodiscard]] std::optional<double> constant() const;
 };
 
-/// The axes of a reduction, a letter each, in the order of the tensor's axes.
+/// The axes of a reduction, as joinAxes() gives them, in the order of the tensor's axes.
 struct Reduction {
   std::string over;
   int64_t groups = 0;
 
   static Reduction of(const Graph &graph, NodeId node);
-  [[nodiscard]] bool has(char axis) const { return over.find(axis) != std::string::npos; }
+  [[nodiscard]] bool has(const std::string &axis) const { return hasAxis(over, axis); }
   /// The same over only those of its axes that are among `axes`, or are not.
   [[nodiscard]] Reduction only(std::string_view axes) const;
   [[nodiscard]] Reduction without(std::string_view axes) const;
   bool operator==(const Reduction &) const = default;
 };
-
-/// A letter per axis.
-std::string axesOf(const Shape &shape);
 
 /// Never adds a node twice, and folds constants and identities such as x * 1.
 class Builder {
@@ -87,6 +85,7 @@ void rebuild(Graph &graph, llvm::function_ref<Value(Builder &, Node, NodeId)> vi
 
 inline const Node *Value::operator->() const { return &builder->graph[id]; }
 
+inline Value constantLike(Value a, double value) { return a.builder->constant(value); }
 inline Value apply(Op op, Value a) { return a.builder->add(op, {a}); }
 inline Value apply(Op op, Value a, Value b) { return a.builder->add(op, {a, b}); }
 inline Value apply(Op op, Value a, double b) { return apply(op, a, a.builder->constant(b)); }

@@ -1,4 +1,4 @@
-// The passes that complete the forward computation: its mode, its loss and its linear layers.
+// The passes that complete the forward computation: its mode and its loss.
 #include "passes/step/Builder.h"
 #include "passes/step/Passes.h"
 
@@ -6,14 +6,6 @@
 
 namespace fusec::step {
 namespace {
-
-Value dropout(Value x, double p, int stream) {
-  Builder &builder = *x.builder;
-  if (p == 0)
-    return x;
-  Value random = builder.add(Op::Uniform, {}, {{"stream", static_cast<double>(stream)}}, x.shape());
-  return x * where(apply(Op::Less, random, p), builder.constant(0), builder.constant(1 / (1 - p)));
-}
 
 /// log(sum(exp(z))) - sum(target * z). Any shift of z leaves it unchanged, so the one that keeps
 /// exp from overflowing needs no gradient.
@@ -33,12 +25,9 @@ void chooseMode(Graph &graph, StepKind kind) {
   bool training = kind != StepKind::Evaluate;
   if (!training)
     graph.updates.clear();
-  int stream = firstDropoutStream;
   rebuild(graph, [&](Builder &builder, Node node, NodeId) {
     if (node.op == Op::IfTraining)
       return broadcastTo(builder[node.inputs[training ? 0 : 1]], node.shape);
-    if (node.op == Op::Dropout)
-      return dropout(builder[node.inputs[0]], training ? node.number("p") : 0, stream++);
     if (node.op == Op::Input && !training)
       node.attributes["shift"] = node.attributes["flip"] = 0.0;
     return builder.add(std::move(node));
@@ -60,26 +49,6 @@ void addLoss(Graph &graph, StepKind kind) {
     output = {"loss", builder.named(loss, "loss").id, Role::Log};
   }
   builder.finish();
-}
-
-void absorbFlatten(Graph &graph, StepKind) {
-  rebuild(graph, [&](Builder &builder, Node node, NodeId) {
-    if (node.op == Op::Flatten && builder[node.inputs[0]]->shape == node.shape)
-      return builder[node.inputs[0]];
-    if (node.op != Op::Linear)
-      return builder.add(std::move(node));
-    if (node.inputs.size() < 2 || builder[node.inputs[1]]->op != Op::Stored)
-      failAt(node.location, "'{}' has no weight yet: run the pass 'expand' first", node.name);
-    if (Value x = builder[node.inputs[0]]; x->op == Op::Flatten)
-      node.inputs[0] = x.input(0).id;
-    // The elements stay in the same order, so saved files are not affected.
-    Shape &weight = builder.graph[node.inputs[1]].shape;
-    weight = builder[node.inputs[0]].shape();
-    weight[0] = {"o", node.shape[1].size};
-    node.op = Op::Dense;
-    node.attributes.clear();
-    return builder.add(std::move(node));
-  });
 }
 
 } // namespace fusec::step

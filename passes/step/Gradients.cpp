@@ -1,80 +1,22 @@
 // Reverse-mode differentiation. A gradient may lack axes of its value: it is then the same all
 // along them. The gradients of the padding samples of a last, smaller batch are always zero.
 #include "ir/graph/Ops.h"
-#include "passes/step/Builder.h"
+#include "passes/step/Formulas.h"
 #include "passes/step/Passes.h"
+#include "passes/step/Singular.h"
+#include "passes/step/Slopes.h"
 
-#include <numbers>
+#include <llvm/ADT/STLExtras.h>
+
+#include <algorithm>
 #include <set>
 
 namespace fusec::step {
 namespace {
 
-/// How much of the gradient of max(a, b) goes to a. A tie is shared, as in PyTorch.
-Value shareOfMaximum(Value a, Value b, bool isMinimum) {
-  Builder &builder = *a.builder;
-  Value wins = isMinimum ? apply(Op::Less, a, b) : apply(Op::Less, b, a);
-  Value loses = isMinimum ? apply(Op::Less, b, a) : apply(Op::Less, a, b);
-  Value otherwise = where(loses, builder.constant(0), builder.constant(0.5));
-  return where(wins, builder.constant(1), otherwise);
-}
-
-Value zeroWhereZero(Value test, Value value) {
-  return where(apply(Op::LessEqual, apply(Op::Abs, test), 0), test.builder->constant(0), value);
-}
-
 /// `g` times the derivative of the elementwise `y` by its input `i`.
-Value elementwiseGradient(Value y, size_t i, Value g) {
-  Value a = y.input(0), b = y.input(y->inputs.size() - 1), zero = y.builder->constant(0);
-  switch (y->op) {
-  case Op::Add:
-    return g;
-  case Op::Sub:
-    return i == 0 ? g : -g;
-  case Op::Neg:
-    return -g;
-  case Op::Mul:
-    return g * (i == 0 ? b : a);
-  case Op::Div:
-    g = g * (1 / b);
-    // With a small divisor, g * a is summed: a product that other gradients need too.
-    return i == 0 ? g : -(b.rank() < a.rank() ? g * a * (1 / b) : g * y);
-  case Op::Pow:
-    return g * (i == 0 ? zeroWhereZero(b, apply(Op::Pow, a, b + -1) * b)
-                       : zeroWhereZero(a, apply(Op::Log, a) * y));
-  case Op::Max:
-  case Op::Min:
-    a = shareOfMaximum(a, b, y->op == Op::Min);
-    return g * (i == 0 ? a : 1 - a);
-  case Op::Where:
-    return i == 1 ? where(a, g, zero) : where(a, zero, g);
-  case Op::Exp:
-    return g * y;
-  case Op::Log:
-    return g * (1 / a);
-  case Op::Sqrt:
-    return g * (1 / y * 0.5);
-  case Op::Rsqrt:
-    return g * (y * y * y * -0.5);
-  case Op::Abs:
-    b = apply(Op::Less, a, zero);
-    return g * (apply(Op::Less, zero, a) - b);
-  case Op::Erf:
-    return g * (apply(Op::Exp, -(a * a)) * (2 * std::numbers::inv_sqrtpi));
-  case Op::Tanh:
-    return g * (1 - y * y);
-  case Op::Sigmoid:
-    return g * (y - y * y);
-  case Op::Softplus:
-    return g * apply(Op::Sigmoid, a);
-  case Op::Sin:
-    return g * apply(Op::Cos, a);
-  case Op::Cos:
-    return -(g * apply(Op::Sin, a));
-  default:
-    failAt(y->location, "{} has no gradient: run the passes before 'gradients' first",
-           opInfo(y->op).name);
-  }
+Value elementwiseGradient(Value y, size_t i, Value g, bool selects) {
+  return timesSlope(y->op, i, g, y.input(0), y.input(y->inputs.size() - 1), y, selects);
 }
 
 /// Sums `g`, a gradient for `from`, over the axes that `to` lacks.
@@ -93,7 +35,7 @@ Value reductionGradient(Value y, Value g) {
     g = reduce(Op::Sum, broadcastTo(g, y.shape()), reduction.only("c"));
   if (y->op != Op::Sum)
     g = g * (1 / builder.count(x.shape(), reduction));
-  if (reduction.has('n'))
+  if (reduction.has("n"))
     g = builder.onlyRealSamples(g);
   if (y->op != Op::Var)
     return g;
@@ -102,51 +44,16 @@ Value reductionGradient(Value y, Value g) {
 }
 
 /// What `g`, the gradient of `y`, adds to the gradient of y's input `i`.
-Value gradient(Value y, size_t i, Value g) {
-  Value x = y.input(i);
-  auto layer = [&](Op op, Value other = {}) {
-    std::vector<Value> inputs = {broadcastTo(g, y.shape())};
-    if (other)
-      inputs.push_back(other);
-    return y.builder->add(op, inputs, y->attributes, x.shape());
-  };
-  switch (y->op) {
-  case Op::Sum:
-  case Op::Mean:
-  case Op::Var:
+Value gradient(Value y, size_t i, Value g, bool selects) {
+  if (y->op == Op::Sum || y->op == Op::Mean || y->op == Op::Var)
     return reductionGradient(y, g);
-  case Op::Conv2d:
-    if (i < 2)
-      return layer(i == 0 ? Op::ConvInputGradient : Op::ConvWeightGradient, y.input(1 - i));
-    return sumTo(g, y.shape(), x.shape());
-  case Op::Dense:
-    if (i < 2)
-      return layer(i == 0 ? Op::DenseInputGradient : Op::DenseWeightGradient, y.input(1 - i));
-    return sumTo(g, y.shape(), x.shape());
-  case Op::MaxPool2d:
-    return layer(Op::MaxPoolGradient, [&] {
-      // The forward pass saves it: finding the maximum again could round differently.
-      y.builder->origin.direction = Direction::Forward;
-      Value position = y.builder->add(Op::MaxPosition, {x}, y->attributes, y.shape());
-      y.builder->origin.direction = Direction::Backward;
-      return y.builder->named(position, y->name + ".position");
-    }());
-  case Op::AvgPool2d:
-    return layer(Op::AvgPoolGradient);
-  case Op::Flatten:
-    return layer(Op::Unflatten);
-  case Op::Broadcast:
-    return sumTo(g, y.shape(), x.shape());
-  default:
-    g = elementwiseGradient(y, i, g);
-    return sumTo(g, y.shape(), x.shape());
-  }
+  if (y->op != Op::Broadcast)
+    g = elementwiseGradient(y, i, g, selects);
+  return sumTo(g, y.shape(), y.input(i).shape());
 }
 
 bool passesGradient(const Node &node, size_t input) {
-  return node.op != Op::Less && node.op != Op::LessEqual && node.op != Op::Count &&
-         node.op != Op::Shift && node.op != Op::Floor && node.op != Op::Round &&
-         node.op != Op::Detach && !(node.op == Op::Where && input == 0);
+  return node.op != Op::Count && node.op != Op::Shift && hasSlope(node.op, input);
 }
 
 /// Coefficients, from that of x^0 up; empty for "not a polynomial".
@@ -185,7 +92,8 @@ Value derivative(const Polynomial &polynomial, Value x) {
 class Differentiator {
 public:
   Differentiator(Builder &builder, bool ofArguments)
-      : builder(builder), gradients(builder.graph.nodes.size()), active(gradients.size()) {
+      : builder(builder), gradients(builder.graph.nodes.size()), active(gradients.size()),
+        singular(findSingularNodes(builder.graph)), unbounded(gradients.size()) {
     for (NodeId id = 0; id < std::ssize(active); ++id) {
       const Node &node = builder.graph[id];
       active[id] = node.role == Role::Parameter || (ofArguments && node.role == Role::Argument);
@@ -217,7 +125,7 @@ private:
   /// only numbers and one tensor from outside.
   struct Body {
     std::set<NodeId> nodes, tensors;
-    bool elementwise = true;
+    bool elementwise = true, singular = false;
   };
 
   [[nodiscard]] bool flowsTo(NodeId id, size_t input) const {
@@ -229,6 +137,7 @@ private:
     Body &body = bodies[node.origin.op];
     body.nodes.insert(id);
     body.elementwise &= opInfo(node.op).elementwise;
+    body.singular |= singular[id];
     for (NodeId input : node.inputs) {
       const Node &read = builder.graph[input];
       bool isOwn = read.origin == node.origin && opInfo(read.op).elementwise;
@@ -253,7 +162,7 @@ private:
       else
         for (size_t i = 0; i < node->inputs.size(); ++i)
           if (flowsTo(id, i))
-            sum = sum + elementwiseGradient(node, i, slopes[node->inputs[i]]);
+            sum = sum + elementwiseGradient(node, i, slopes[node->inputs[i]], /*selects=*/false);
       slopes[id] = sum;
     }
     return builder.named(slopes[y.id], y->name + ".slope");
@@ -268,30 +177,54 @@ private:
         g->op != Op::Stored && passedOn.insert(g.id).second)
       builder.graph[g.id].name = y->name + ".grad";
     builder.workFor(y.id, Direction::Backward);
-    if (const Body &body = bodies[y->origin.op]; body.elementwise && body.tensors.size() == 1) {
-      Value x = builder[*body.tensors.begin()];
-      accumulate(x, g * slope(body, x, y));
+    // A weight's gradient is lost anyway if that of its product is not finite.
+    bool meetsWeight = y->formula && isProduct(*y->formula);
+    mayBeInfinite = (unbounded[y.id] && !meetsWeight) || singular[y.id];
+    if (const Body &body = bodies[y->origin.op];
+        body.elementwise && !body.singular && body.tensors.size() == 1) {
+      Value x = builder[*body.tensors.begin()], factor = slope(body, x, y);
+      accumulate(x, mayBeInfinite ? where(factor, g * factor, builder.constant(0)) : g * factor);
       return;
     }
-    for (size_t i = y->inputs.size(); i-- > 0;)
-      if (flowsTo(y.id, i))
-        accumulate(y.input(i), gradient(y, i, g));
+    for (size_t i = y->inputs.size(); i-- > 0;) {
+      if (!flowsTo(y.id, i))
+        continue;
+      if (y->op != Op::Formula)
+        accumulate(y.input(i), gradient(y, i, g, unbounded[y.id]));
+      else if (llvm::find(y->inputs, y->inputs[i]) == &y->inputs[i])
+        for (auto [x, term] : formulaGradients(y, y.input(i), g))
+          accumulate(x, term);
+    }
   }
 
-  void accumulate(Value x, Value g) { gradients[x.id] = gradients[x.id] ? gradients[x.id] + g : g; }
+  void accumulate(Value x, Value g) {
+    gradients[x.id] = gradients[x.id] ? gradients[x.id] + g : g;
+    unbounded[x.id] = unbounded[x.id] || mayBeInfinite;
+  }
 
   Builder &builder;
   std::vector<Value> gradients;
-  std::vector<bool> active;   ///< Whether a node depends on something that needs a gradient.
+  std::vector<bool> active; ///< Whether a node depends on something that needs a gradient.
+  /// Whether a node's slope may be infinite, and whether its gradient may. A slope of 0 then has to
+  /// select. Elsewhere it multiplies, which leaves more to the algebra.
+  std::vector<bool> singular, unbounded;
+  bool mayBeInfinite = false; ///< What the node that is being propagated passes on.
   std::map<int, Body> bodies; ///< By operator.
   std::set<NodeId> passedOn;
 };
+
+void removeDetachments(Graph &graph) {
+  if (std::ranges::count(graph.nodes, Op::Detach, &Node::op) > 0)
+    rebuild(graph, [](Builder &builder, Node node, NodeId) {
+      return node.op == Op::Detach ? builder[node.inputs[0]] : builder.add(std::move(node));
+    });
+}
 
 } // namespace
 
 void addGradients(Graph &graph, StepKind kind) {
   if (kind == StepKind::Evaluate)
-    return;
+    return removeDetachments(graph);
   if (graph.outputs.size() != 1)
     fail("gradients need a graph with one output, not {}", graph.outputs.size());
   Builder builder(graph);
@@ -310,6 +243,7 @@ void addGradients(Graph &graph, StepKind kind) {
   }
   differentiator.run(output.value, seed);
   builder.finish();
+  removeDetachments(graph);
 }
 
 } // namespace fusec::step

@@ -9,6 +9,8 @@
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringSet.h>
 
+#include <algorithm>
+
 namespace fusec::step {
 namespace {
 
@@ -32,11 +34,14 @@ bool isCondition(Op op) {
 std::vector<NodeId> loweringOrder(const Graph &graph) {
   std::vector<NodeId> order;
   for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
-    auto isItsPooling = [&](NodeId other) {
-      return graph[other].op == Op::MaxPool2d && graph[other].origin == graph[id].origin &&
+    auto combines = [&](NodeId node, Combiner combiner) {
+      return graph[node].formula && graph[node].formula->combiner == combiner;
+    };
+    auto isItsMaximum = [&](NodeId other) {
+      return combines(other, Combiner::Max) && graph[other].origin == graph[id].origin &&
              graph[other].inputs == graph[id].inputs;
     };
-    auto at = graph[id].op == Op::MaxPosition ? llvm::find_if(order, isItsPooling) : order.end();
+    auto at = combines(id, Combiner::Argmax) ? llvm::find_if(order, isItsMaximum) : order.end();
     order.insert(at == order.end() ? at : at + 1, id);
   }
   return order;
@@ -53,23 +58,15 @@ template <typename Visitor> void forEachLoad(const Stage &stage, Visitor visitor
 
 } // namespace
 
-std::vector<Expr> indicesOf(const Shape &shape) {
-  std::vector<Expr> indices;
-  for (const Axis &axis : shape)
-    indices.push_back(variable(axis.name));
-  return indices;
-}
-
-Expr flatIndex(const Shape &shape) {
-  Expr index = integer(0);
-  int64_t stride = elementCount(shape);
-  for (const Axis &axis : shape)
-    index = index + variable(axis.name) * (stride /= axis.size);
-  return index;
-}
-
 Lowering::Lowering(const Graph &graph)
-    : graph(graph), names(graph.nodes.size()), folded(names.size()), stageOf(names.size(), -1) {}
+    : graph(graph), uses(countUses(graph)), batchSize(call("batch_size", {})),
+      names(graph.nodes.size()), folded(names.size()), stageOf(names.size(), -1) {
+  // A graph on Arguments has no Feed to ask, and no padding samples.
+  if (std::ranges::count(graph.nodes, Op::Input, &Node::op) == 0)
+    for (const Node &node : graph.nodes)
+      if (findAxis(node.shape, batchAxis) == 0)
+        batchSize = integer(node.shape[0].size);
+}
 
 Expr Lowering::read(NodeId id) const { return read(id, indicesOf(graph[id].shape)); }
 
@@ -96,9 +93,9 @@ std::string Lowering::addHelper(const Node &node, const std::string &suffix, Sta
   return name;
 }
 
-/// Whether the node's own stage can be an output. That of a Dense calls its second axis o.
+/// Whether the node's own stage can be an output.
 bool Lowering::canBeOutput(NodeId id) const {
-  return graph[id].op != Op::Stored && graph[id].op != Op::Dense && !graph[id].shape.empty();
+  return graph[id].op != Op::Stored && !graph[id].shape.empty();
 }
 
 /// Sources and outputs keep their exact names.
@@ -151,7 +148,7 @@ Stage Lowering::reduction(NodeId id) {
   stage.combiner = node.op == Op::Shift ? Combiner::Max : Combiner::Sum;
   stage.body = read(node.inputs[0]);
   for (const Axis &axis : input)
-    if (reduction.has(axis.name[0]))
+    if (reduction.has(axis.name))
       stage.reduction.push_back(axis);
   int64_t count = elementCount(stage.reduction) / std::max<int64_t>(reduction.groups, 1);
   if (node.op == Op::Mean)
@@ -160,22 +157,53 @@ Stage Lowering::reduction(NodeId id) {
     return stage;
 
   Axis &member = stage.reduction[findAxis(stage.reduction, "c")];
-  member = {"i", member.size / reduction.groups};
+  member = {freshAxis("i", input), member.size / reduction.groups};
+  std::string groups = freshAxis("g", input);
   int64_t size = member.size;
   // Each channel of a small group sums the group for itself, so the stage keeps the axis c.
   constexpr int64_t largestSmallGroup = 32;
-  Expr group = size <= largestSmallGroup ? variable("c") / size : variable("g");
-  stage.body = substitute(stage.body, {{"c", group * size + variable("i")}});
+  Expr group = size <= largestSmallGroup ? variable("c") / size : variable(groups);
+  stage.body = substitute(stage.body, {{"c", group * size + variable(member.name)}});
   if (size <= largestSmallGroup)
     return stage;
-  stage.shape[findAxis(stage.shape, "c")] = {"g", reduction.groups};
+  stage.shape[findAxis(stage.shape, "c")] = {groups, reduction.groups};
   Expr total = load(addHelper(node, "groups", stage), indicesOf(stage.shape));
-  return {.shape = node.shape, .body = substitute(total, {{"g", variable("c") / size}})};
+  return {.shape = node.shape, .body = substitute(total, {{groups, variable("c") / size}})};
+}
+
+Stage Lowering::indexFormula(const Node &node) const {
+  Formula formula = formulaOf(node);
+  Stage stage{"", node.shape, formula.reduction, formula.combiner};
+  stage.body = rewrite(formula.body, [&](const Expr &e) {
+    if (e->prim == Prim::Load)
+      return read(loadedNode(e), e->args);
+    return e->prim == Prim::Call && e->name == "batch_size" ? batchSize : e;
+  });
+  if (formula.scale != 1)
+    stage.finish = variable(combinedName, Type::Float) * real(formula.scale);
+  return stage;
+}
+
+/// Whether a node adds something, such as a bias, to a sum that nothing else reads.
+bool Lowering::finishesSum(NodeId id) const {
+  const Node &node = graph[id];
+  if (node.op != Op::Add || node.origin.direction != Direction::Forward)
+    return false;
+  const Node &sum = graph[node.inputs[0]];
+  return sum.formula && sum.formula->combiner == Combiner::Sum && uses[node.inputs[0]] == 1 &&
+         sum.origin == node.origin && sum.shape == node.shape &&
+         graph[node.inputs[1]].shape.size() < node.shape.size();
 }
 
 Stage Lowering::formula(NodeId id) {
   const Node &node = graph[id];
   auto each = [&](Expr body) { return Stage{.shape = node.shape, .body = std::move(body)}; };
+  if (finishesSum(id)) { // The sum's own stage is then dead.
+    Stage stage = indexFormula(graph[node.inputs[0]]);
+    stage.finish =
+        (stage.finish ? stage.finish : variable(combinedName, Type::Float)) + read(node.inputs[1]);
+    return stage;
+  }
   if (isCondition(node.op))
     return each(select(condition(id), real(1), real(0)));
   if (opInfo(node.op).elementwise && node.op != Op::IfTraining)
@@ -199,24 +227,8 @@ Stage Lowering::formula(NodeId id) {
     return reduction(id);
   case Op::Input:
     return lowerInput(*this, node);
-  case Op::Flatten:
-  case Op::Unflatten:
-    return lowerFlatten(*this, node);
-  case Op::Dense:
-  case Op::DenseInputGradient:
-  case Op::DenseWeightGradient:
-    return lowerDense(*this, node);
-  case Op::Conv2d:
-  case Op::ConvInputGradient:
-  case Op::ConvWeightGradient:
-    return lowerConvolution(*this, node);
-  case Op::MaxPool2d:
-  case Op::MaxPosition:
-  case Op::AvgPool2d:
-    return lowerPooling(*this, node);
-  case Op::MaxPoolGradient:
-  case Op::AvgPoolGradient:
-    return lowerPoolingGradient(*this, node);
+  case Op::Formula:
+    return indexFormula(node);
   default:
     failAt(node.location, "{} cannot be lowered: run the passes before 'lower' first",
            calleeOf(node));

@@ -1,9 +1,7 @@
-// From graph nodes to stages. Lowering.cpp has the driver and the simple operators, and
-// LowerLayers.cpp those that move data: the input, contractions and pooling.
+// From graph nodes to stages.
 #pragma once
 
-#include "ir/graph/Graph.h"
-#include "ir/stage/Stage.h"
+#include "ir/graph/Formula.h"
 
 #include <llvm/ADT/StringMap.h>
 
@@ -29,6 +27,8 @@ private:
   [[nodiscard]] bool canBeOutput(NodeId id) const;
   void lower(NodeId id);
   Stage formula(NodeId id);
+  [[nodiscard]] Stage indexFormula(const Node &node) const;
+  [[nodiscard]] bool finishesSum(NodeId id) const;
   Stage reduction(NodeId id);
   [[nodiscard]] Expr elementwise(const Node &node) const;
   [[nodiscard]] Expr condition(NodeId id) const;
@@ -37,6 +37,8 @@ private:
   Stage &addCopy(NodeId id, const Shape &shape, const std::string &name);
 
   StageProgram program;
+  std::vector<int> uses;          ///< By node.
+  Expr batchSize;                 ///< Its real samples.
   std::vector<std::string> names; ///< By node.
   std::vector<Expr> folded;       ///< By node: a number that is written into its users' bodies.
   std::vector<int> stageOf;       ///< By node, or -1.
@@ -44,17 +46,7 @@ private:
   std::map<std::pair<int, std::string>, std::string> helpers;
 };
 
-/// The variables of a shape's axes.
-std::vector<Expr> indicesOf(const Shape &shape);
-/// The row-major position that those variables stand for.
-Expr flatIndex(const Shape &shape);
-
-/// These fill in everything of the stage but its name and origin.
+/// Fills in everything of the stage but its name and origin.
 Stage lowerInput(Lowering &lowering, const Node &node);
-Stage lowerFlatten(const Lowering &lowering, const Node &node);
-Stage lowerDense(const Lowering &lowering, const Node &node);
-Stage lowerConvolution(Lowering &lowering, const Node &node);
-Stage lowerPooling(const Lowering &lowering, const Node &node);
-Stage lowerPoolingGradient(const Lowering &lowering, const Node &node);
 
 } // namespace fusec::step

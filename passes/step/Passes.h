@@ -9,6 +9,7 @@ void freezeTensors(Graph &graph, StepKind kind);
 void chooseMode(Graph &graph, StepKind kind);
 void addLoss(Graph &graph, StepKind kind);
 void absorbFlatten(Graph &graph, StepKind kind);
+void splitProducts(Graph &graph, StepKind kind);
 void simplify(Graph &graph, StepKind kind);
 void splitBatchStatistics(Graph &graph, StepKind kind);
 void addGradients(Graph &graph, StepKind kind);
@@ -18,8 +19,5 @@ void addOptimizer(Graph &graph, StepKind kind);
 
 void removeDeadStages(StageProgram &program, StepKind kind);
 void markBoundaries(StageProgram &program, StepKind kind);
-
-/// The streams of uniform() in ir/support/Feed.h. Each dropout has its own, from the last one up.
-enum RandomStream { shiftDownStream, shiftRightStream, flipStream, firstDropoutStream };
 
 } // namespace fusec::step

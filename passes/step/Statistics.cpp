@@ -17,7 +17,7 @@ Value expand(Op op, Value x, const Reduction &reduction) {
   }
   if (reduction.groups > 0 && reduction.over != "c")
     return reduce(op, expand(op, x, reduction.without("c")), reduction.only("c"));
-  if (!builder.fedBatch || !reduction.has('n'))
+  if (!builder.fedBatch || !reduction.has("n"))
     return reduce(op, x, reduction);
   // The gradients of padding samples are zero already.
   if (op == Op::Sum && builder.origin.direction == Direction::Backward)

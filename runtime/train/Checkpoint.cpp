@@ -1,7 +1,9 @@
 // A checkpoint is a safetensors file of every persistent tensor, with the run's place as metadata.
 // The order of the samples, the schedule and dropout all follow from the seed and the step.
+#include "ir/graph/Formula.h"
 #include "ir/graph/Ops.h"
 #include "ir/language/Recipe.h"
+#include "ir/language/Syntax.h"
 #include "runtime/train/Trainer.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -32,6 +34,10 @@ std::string Trainer::describeComputation(const Graph &model) {
     for (const auto &[key, value] : node.attributes)
       if (const double *number = std::get_if<double>(&value))
         text += formatted(" {}={}", key, *number);
+      else if (node.op != Op::Input && (!numbersOf(value).empty() || opInfo(node.op).defined))
+        text += formatted(" {}={}", key, printAttribute(value));
+    if (node.formula)
+      text += " " + printFormula(*node.formula);
     for (const Axis &axis : node.shape)
       text += axis.name == "n" ? "" : formatted(" {}{}", axis.name, axis.size);
     text += '\n';

@@ -15,9 +15,10 @@ static StageProgram buildOperator(Graph graph, bool training) {
     op.group = 0;
   graph = expandDefinitions(graph);
   for (const Node &node : graph.nodes)
-    if (node.op == Op::Dropout)
-      failAt(node.location, "dropout needs a training run's random numbers, so it cannot be part "
-                            "of an operator that runs on its own");
+    if (node.op == Op::Uniform)
+      failAt(node.location,
+             "dropout and random() need a training run's random numbers, so they cannot be part "
+             "of an operator that runs on its own");
   if (!training)
     step::chooseMode(graph, StepKind::Evaluate);
   return buildStep(std::move(graph), StepKind::Operator);

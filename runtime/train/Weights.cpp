@@ -1,6 +1,7 @@
 #include "runtime/train/Weights.h"
 
 #include "ir/language/Recipe.h"
+#include "ir/stage/Interpreter.h"
 #include "runtime/train/Random.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -16,6 +17,14 @@ static bool isIncluded(const Buffer &buffer, Contents contents) {
 
 std::vector<float> initialValues(const Buffer &buffer, uint64_t seed) {
   Random random(seed, buffer.name);
+  if (!buffer.storage.initializer.empty()) {
+    std::vector<double> exact =
+        interpretInitializer(buffer.storage, buffer.elements, static_cast<unsigned>(random.next()));
+    std::vector<float> values(exact.begin(), exact.end());
+    if (!llvm::all_of(values, [](float value) { return std::isfinite(value); }))
+      fail("the first values of '{}' are not all finite", buffer.name);
+    return values;
+  }
   std::vector<float> values(buffer.elements);
   for (float &value : values)
     value = static_cast<float>(buffer.storage.fill + buffer.storage.bound * random.symmetric());

@@ -30,7 +30,7 @@ json::Object describe(const Graph &graph, NodeId id) {
   json::Object attributes, entry{{"op", calleeOf(node)},
                                  {"name", node.name},
                                  {"inputs", json::Array(node.inputs)},
-                                 {"axes", exports::lettersOf(node.shape)}};
+                                 {"axes", axesOf(node.shape)}};
   for (const auto &[key, value] : node.attributes)
     if (const auto *number = std::get_if<double>(&value))
       attributes[key] = *number;
