@@ -2,6 +2,7 @@
 #include "codegen/Printers.h"
 #include "codegen/export/Export.h"
 #include "codegen/export/Parts.h"
+#include "ir/stage/Interpreter.h"
 #include "ir/support/Embedded.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -71,12 +72,16 @@ std::string printTensors(const Module &train, const Layout &layout) {
   for (const Buffer &buffer : train.buffers) {
     if (buffer.role != Role::Parameter && buffer.role != Role::Statistic)
       continue;
-    std::vector<std::string> sizes;
+    std::vector<std::string> sizes, values;
+    if (!buffer.storage.initializer.empty())
+      for (double value : interpretInitializer(buffer.storage, buffer.elements,
+                                               static_cast<unsigned>(rows.size())))
+        values.push_back(formatted("{}", static_cast<float>(value)));
     for (int64_t size : buffer.storage.savedShape)
       sizes.push_back(std::to_string(size));
-    rows += formatted("    {{\"{}\", \"[{}]\", {}, {}, {}, {}}},\n", buffer.name,
+    rows += formatted("    {{\"{}\", \"[{}]\", {}, {}, {}, {}, {{{}}}}},\n", buffer.name,
                       llvm::join(sizes, ","), layout.offsets.at(buffer.name), buffer.elements,
-                      buffer.storage.fill, buffer.storage.bound);
+                      buffer.storage.fill, buffer.storage.bound, llvm::join(values, ", "));
   }
   return rows;
 }

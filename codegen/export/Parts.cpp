@@ -5,6 +5,7 @@
 #include "ir/language/Model.h"
 #include "ir/support/Embedded.h"
 
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
 #include <algorithm>
@@ -47,6 +48,20 @@ Part extractPart(const Graph &model, llvm::ArrayRef<NodeId> nodes) {
       part.savedNames[node.name] = model[originals.at(owner)].name + node.name.substr(owner.size());
   }
   return part;
+}
+
+bool isPlainLayer(const Graph &graph, const Node &node) {
+  if (node.op == Op::Softmax) // The loss takes its place.
+    return std::ranges::count(graph.nodes, Op::Input, &Node::op) > 0 &&
+           llvm::any_of(graph.outputs,
+                        [&](const Graph::Output &output) { return &graph[output.value] == &node; });
+  if (node.op == Op::Linear)
+    return node.shape.size() == 2;
+  return opInfo(node.op).defined && llvm::all_of(node.attributes, [&](const auto &attribute) {
+           const auto &[key, value] = attribute;
+           return key != "padding_mode" && key != "ceil_mode" && key != "count_include_pad" &&
+                  numbersOf(value).size() <= 2;
+         });
 }
 
 const Node &inputOf(const Graph &model) {

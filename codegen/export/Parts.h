@@ -22,6 +22,9 @@ struct Part {
 /// The last of `nodes` gives the result.
 Part extractPart(const Graph &model, llvm::ArrayRef<NodeId> nodes);
 
+/// Whether a call of conv2d, a pool or the like is one that other tools have a layer for. The rest
+/// are exported as their definitions say.
+bool isPlainLayer(const Graph &graph, const Node &node);
 const Node &inputOf(const Graph &model);
 
 /// Hands out Python identifiers that differ from each other, the keywords and `reserved`.

@@ -2,6 +2,7 @@
 #include "codegen/export/Export.h"
 #include "codegen/export/Parts.h"
 #include "codegen/export/TorchExpr.h"
+#include "codegen/export/TorchFormula.h"
 #include "ir/graph/Ops.h"
 #include "ir/language/Library.h"
 
@@ -47,7 +48,7 @@ std::string sizesOf(llvm::ArrayRef<int64_t> sizes) {
 
 /// PyTorch's own layer for a node, or "".
 std::string nativeLayer(const Graph &graph, const Node &node) {
-  if (node.inputs.size() != 1)
+  if (node.inputs.size() != 1 || (node.op != Op::Call && !isPlainLayer(graph, node)))
     return "";
   const Shape &in = graph[node.inputs[0]].shape;
   if (axesOf(in) != "nchw" && axesOf(in) != "nc")
@@ -56,7 +57,7 @@ std::string nativeLayer(const Graph &graph, const Node &node) {
   auto bias = [&] { return node.number("bias") != 0 ? "" : ", bias=False"; };
   if (node.op == Op::Conv2d)
     return formatted("nn.Conv2d({}, {}, {}{}{})", channels, node.integer("channels"),
-                     node.integer("kernel"), windowKeywords(node), bias());
+                     windowSize(node, "kernel"), windowKeywords(node), bias());
   if (node.op == Op::Linear)
     return formatted("nn.Linear({}, {}{})", channels, node.integer("features"), bias());
   // Its normalizations refuse a single value, which a last batch of one sample may be.
@@ -144,7 +145,8 @@ private:
       shape = "(channels,)";
     }
     std::string value =
-        node.storage.bound != 0
+        !node.storage.initializer.empty() ? torchInitializer(node)
+        : node.storage.bound != 0
             ? formatted("torch.empty({0}).uniform_(-{1}, {1})", shape, node.storage.bound)
             : formatted("torch.full({}, {})", shape, pythonFloat(node.storage.fill));
     bool isBuffer = node.role == Role::Statistic;
@@ -155,8 +157,8 @@ private:
   void nameArguments(const Node &call, Part &part) const {
     std::map<NodeId, std::string> names;
     const NodeId *input = call.inputs.begin();
-    for (const Definition::Argument &argument : graph.library->find(call.callee)->arguments)
-      if (!call.attributes.contains(argument.name))
+    for (const Definition::Argument &argument : graph.library->definitionOf(call)->arguments)
+      if (!call.attributes.contains(argument.name) && input != call.inputs.end())
         names.try_emplace(*input++, argument.name);
     size_t next = 0;
     for (Node &node : part.graph.nodes)
@@ -173,10 +175,10 @@ private:
     }
     nameArguments(node, part);
     inputs[id] = part.inputs;
-    ModulePrinter inner(part.graph, node.callee, classes);
+    ModulePrinter inner(part.graph, calleeOf(node), classes);
     const Shape &first = graph[node.inputs[0]].shape;
     inner.channels = findAxis(first, "c") < 0 ? 0 : first[findAxis(first, "c")].size;
-    std::string name = classes.add(camelCase(node.callee), inner.print());
+    std::string name = classes.add(camelCase(calleeOf(node)), inner.print());
     Member member{name + "(" + (inner.takesChannels ? std::to_string(inner.channels) : "") + ")"};
     for (const auto &[local, path] : inner.tensors)
       member.tensors[part.savedNames.at(local)] = "." + path;
@@ -192,7 +194,8 @@ private:
       inputs[id] = {node.inputs[0]};
       for (const auto &[local, saved] : extractPart(graph, {id}).savedNames)
         member.tensors[saved] = saved.substr(node.name.size());
-    } else if (node.op == Op::Call && !nativeFunctions().contains(node.callee)) {
+    } else if (isCall(node) && !isPlainLayer(graph, node) &&
+               !nativeFunctions().contains(node.callee)) {
       member = classMember(id, extractPart(graph, {id}));
     }
     if (member.value.empty() || (member.tensors.empty() && fusedCalls.contains(id)))
@@ -229,6 +232,8 @@ private:
     expressions.codes[id] = {name};
     if (expressions.like.empty())
       expressions.like = name;
+    if (expressions.batch.empty() && findAxis(graph[id].shape, batchAxis) == 0)
+      expressions.batch = name + ".shape[0]";
   }
 
   void prepareInput(const Node &node, const std::string &name) {
@@ -341,7 +346,7 @@ private:
   std::map<std::string, Member> members;
   std::map<std::string, std::string> paths;
   std::map<std::string, PythonNames> attributes; ///< By the key of their module.
-  PythonNames locals{"self torch F augment max min float"};
+  PythonNames locals{"self torch F augment max min float formula take"};
   std::string arguments;
   std::vector<std::string> constructor, forward;
 };
@@ -382,6 +387,7 @@ std::string printTorch(const Graph &model, const std::string &weights,
   for (const Axis &axis : llvm::drop_begin(input.shape))
     shape.push_back(axis.size);
   bool augments = input.integer("shift") > 0 || input.number("flip") != 0;
+  bool hasFormulas = (classes.text + body).find("formula(") != std::string::npos;
   auto textOrNone = [](const std::string &text) {
     return text.empty() ? "None" : formatted("{:?}", text);
   };
@@ -398,8 +404,9 @@ std::string printTorch(const Graph &model, const std::string &weights,
        {"WEIGHTS",
         weights.empty() ? "None" : "Path(__file__).with_name(" + textOrNone(weights) + ")"},
        {"RENAMED", renamed},
-       {"DEFINITIONS",
-        triton.source + (augments ? fillTemplate("augment.py") + "\n\n" : "") + classes.text},
+       {"DEFINITIONS", triton.source + (augments ? fillTemplate("augment.py") + "\n\n" : "") +
+                           (hasFormulas ? fillTemplate("formulas.py") + "\n\n" : "") +
+                           classes.text},
        {"MODEL", body},
        {"OPTIMIZER", optimizerOf(recipe)},
        {"SCHEDULE", scheduleOf(recipe)},

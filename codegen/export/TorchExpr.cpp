@@ -1,6 +1,7 @@
 #include "codegen/export/TorchExpr.h"
 
 #include "codegen/export/Parts.h"
+#include "codegen/export/TorchFormula.h"
 #include "ir/graph/Ops.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -8,15 +9,18 @@
 
 namespace fusec::exports {
 
+std::string windowSize(const Node &node, const std::string &key) {
+  std::vector<double> sizes = numbersOf(node.attributes.at(key));
+  return sizes.size() == 1 ? formatted("{}", sizes[0]) : formatted("({}, {})", sizes[0], sizes[1]);
+}
+
 std::string windowKeywords(const Node &node) {
-  bool pools = node.op != Op::Conv2d;
-  std::string text;
-  for (auto [key, usual] : {std::pair<const char *, int64_t>{"padding", 0}, {"groups", 1}})
-    if (node.attributes.contains(key) && node.integer(key) != usual)
-      text += formatted(", {}={}", key, node.integer(key));
-  if (node.integer("stride") == (pools ? node.integer("kernel") : 1))
-    return text;
-  return formatted(", stride={}{}", node.integer("stride"), text);
+  std::string text, stride = node.op == Op::Conv2d ? "1" : windowSize(node, "kernel");
+  for (const auto &[key, usual] :
+       {std::pair{"stride", stride.c_str()}, {"padding", "0"}, {"dilation", "1"}, {"groups", "1"}})
+    if (node.attributes.contains(key) && windowSize(node, key) != usual)
+      text += formatted(", {}={}", key, windowSize(node, key));
+  return text;
 }
 
 Code TorchExpressions::tensor(NodeId id) const {
@@ -29,6 +33,16 @@ Code TorchExpressions::tensor(NodeId id) const {
 
 /// PyTorch broadcasts by position, from the right.
 static Code aligned(Code code, const Shape &from, const Shape &to) {
+  std::vector<int> order;
+  for (const Axis &axis : to)
+    if (int at = findAxis(from, axis.name); at >= 0)
+      order.push_back(at);
+  if (!llvm::is_sorted(order)) {
+    std::string positions;
+    for (int at : order)
+      positions += formatted("{}{}", positions.empty() ? "" : ", ", at);
+    code = {formatted("{}.permute({})", code.at(Code::Atom), positions), Code::Atom, code.kind};
+  }
   std::vector<std::string> indices;
   for (const Axis &axis : to)
     if (findAxis(from, axis.name) >= 0)
@@ -95,8 +109,8 @@ Code TorchExpressions::reduction(const Node &node) const {
   int64_t groups = node.integer("groups");
   int channel = findAxis(shape, "c");
   std::vector<std::string> positions;
-  for (char letter : node.text("over")) {
-    int position = findAxis(shape, {letter});
+  for (const std::string &axis : splitAxes(node.text("over"))) {
+    int position = findAxis(shape, axis);
     positions.push_back(std::to_string(position + (groups > 0 && position >= channel ? 1 : 0)));
   }
   std::string over = llvm::join(positions, ", "), x = tensor(node.inputs[0]).at(Code::Atom);
@@ -113,7 +127,7 @@ Code TorchExpressions::reduction(const Node &node) const {
 Code TorchExpressions::count(const Node &node) const {
   int64_t each = 1;
   for (const Axis &axis : llvm::drop_begin(graph[node.inputs[0]].shape))
-    each *= node.text("over").find(axis.name) == std::string::npos ? 1 : axis.size;
+    each *= hasAxis(node.text("over"), axis.name) ? axis.size : 1;
   return {formatted("{}.shape[0] * {}", codes[node.inputs[0]].at(Code::Atom),
                     each / std::max<int64_t>(node.integer("groups"), 1)),
           Code::Product, Code::Number};
@@ -125,14 +139,14 @@ Code TorchExpressions::layer(const Node &node) const {
     inputs.push_back(tensor(input).text);
   std::string x = llvm::join(inputs, ", ");
   switch (node.op) {
-  case Op::Conv2d:
-    return {formatted("F.conv2d({}{})", x, windowKeywords(node))};
-  case Op::Linear:
-    return {formatted("F.linear({})", x)};
+  case Op::Formula:
+    return {torchFormula(node, inputs, like, batch)};
+  case Op::Uniform:
+    return {formatted("{}.new_empty({}).uniform_()", like, pythonShape(node.shape, batch))};
   case Op::MaxPool2d:
   case Op::AvgPool2d:
     return {formatted("F.{}_pool2d({}, {}{})", node.op == Op::MaxPool2d ? "max" : "avg", x,
-                      node.integer("kernel"), windowKeywords(node))};
+                      windowSize(node, "kernel"), windowKeywords(node))};
   case Op::Flatten:
     return {tensor(node.inputs[0]).at(Code::Atom) +
             (graph[node.inputs[0]].shape.size() == 1 ? "[:, None]" : ".flatten(1)")};
@@ -167,6 +181,8 @@ Code TorchExpressions::primitive(const Node &node) const {
     return function(node, takesOnlyNumbers(node) ? "min" : "torch.minimum");
   case Op::Softplus:
     return function(node, "F.softplus");
+  case Op::Detach:
+    return {operand(node, 0, true).at(Code::Atom) + ".detach()"};
   case Op::Where:
     return where(node);
   case Op::IfTraining:

@@ -31,6 +31,7 @@ public:
 
   std::vector<Code> codes; ///< By node.
   std::string like;        ///< A tensor whose type and device new tensors take.
+  std::string batch;       ///< The size of the batch.
 
 private:
   [[nodiscard]] Code operand(const Node &node, size_t index, bool asTensor = false) const;
@@ -46,6 +47,8 @@ private:
   const Graph &graph;
 };
 
+/// A size of a window, as a number or a pair.
+std::string windowSize(const Node &node, const std::string &key);
 /// ", stride=2, padding=1": the attributes of a convolution or a pooling that are not PyTorch's
 /// defaults.
 std::string windowKeywords(const Node &node);

@@ -110,6 +110,8 @@ private:
       return "(" + args[0] + " * 1.0)";
     if (e->name == "max" || e->name == "min")
       return formatted("tl.{}imum({}, {}, tl.PropagateNan.ALL)", e->name, args[0], args[1]);
+    if (e->name == "round")
+      fail("Triton cannot round halves to even");
     bool isHelper = e->name == "tanh" || e->name == "softplus" || e->name == "pow";
     return (isHelper ? "tl_" : "tl.") + e->name + "(" + llvm::join(args, ", ") + ")";
   }
@@ -389,8 +391,9 @@ private:
         return addLongest(chain.drop_back());
       llvm::StringRef reason = error.what();
       reason.consume_front("error: ");
-      result.refusals.push_back(
-          formatted("'{}' is left to PyTorch: {}", model[chain[0]].name, reason.str()));
+      result.refusals.push_back(formatted("'{}' (line {}) is left to PyTorch: {}",
+                                          model[chain[0]].name, model[chain[0]].location.line(),
+                                          reason.str()));
     }
     return chain.size();
   }
@@ -402,6 +405,8 @@ private:
     for (const Node &node : part.graph.nodes) {
       if (node.op == Op::Formula || node.op == Op::Uniform)
         fail("it holds {}", node.op == Op::Formula ? "an index formula" : "random numbers");
+      if (llvm::any_of(node.shape, [](const Axis &axis) { return !isImageAxis(axis.name); }))
+        fail("it has other axes than n, c, h and w");
       if (node.role == Role::Argument)
         arguments.push_back(node.name);
     }

@@ -3,6 +3,7 @@
 import argparse
 import gzip
 import json
+import math
 import os
 import sys
 import tarfile

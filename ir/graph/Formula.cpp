@@ -40,6 +40,17 @@ bool isProduct(const Formula &formula) {
          llvm::all_of(formula.body->args, [](const Expr &e) { return e->prim == Prim::Load; });
 }
 
+Expr isRealSample(const std::string &index) {
+  return less(variable(index), call("batch_size", {}));
+}
+
+bool runsOverBatch(const Formula &formula, const std::string &index) {
+  bool found = false;
+  visit(formula.body,
+        [&, test = isRealSample(index)](const Expr &e) { found |= sameExpr(e, test); });
+  return found;
+}
+
 std::string printFormula(const Formula &formula) {
   std::string text = printExpr(formula.body);
   if (formula.combiner != Combiner::None)

@@ -28,6 +28,10 @@ Formula formulaOf(const Node &node);
 /// Whether it is a sum of products of two loads: the form that tensor cores take.
 bool isProduct(const Formula &formula);
 
+/// Whether an index of the reduction runs over the samples, and so stops at the last real one.
+bool runsOverBatch(const Formula &formula, const std::string &index);
+Expr isRealSample(const std::string &index);
+
 /// "sum[i=3] = x0[n, i] * x1[c, i]", and the same back from a string.
 std::string printFormula(const Formula &formula);
 Formula parseFormula(const std::string &text, const Location &location);

@@ -269,7 +269,7 @@ Operand Evaluator::reduce(const Syntax &syntax, const Line &line) {
       count *= static_cast<double>(axis.size);
       continue;
     }
-    guards.push_back(less(variable(axis.name), fusec::call("batch_size", {})));
+    guards.push_back(isRealSample(axis.name));
     if (syntax.name == "mean")
       formula.body = formula.body / asFloat(fusec::call("batch_size", {}));
   }

@@ -32,6 +32,11 @@ IndexRange rangeOf(const Expr &index, const Extents &extents);
 /// Normalises the integer parts of `e`, and drops the comparisons that the extents decide.
 Expr simplify(const Expr &e, const Extents &extents);
 
+/// index + offset, written as a difference if the offset is negative.
+inline Expr offsetBy(const Expr &index, int64_t offset) {
+  return offset < 0 ? index - -offset : index + offset;
+}
+
 inline int64_t ceilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t floorDiv(int64_t a, int64_t b) { return a >= 0 ? a / b : -ceilDiv(-a, b); }
 inline int64_t roundUp(int64_t a, int64_t b) { return ceilDiv(a, b) * b; }

@@ -125,7 +125,7 @@ Expr Lowering::condition(NodeId id) const {
   case Op::LessEqual:
     return lessEqual(read(node.inputs[0]), read(node.inputs[1]));
   case Op::RealSample:
-    return less(variable("n"), call("batch_size", {}));
+    return isRealSample(batchAxis);
   default:
     return equal(variable("c"), call("label", {variable("n")}));
   }

@@ -37,10 +37,7 @@ public:
     if (elements > maxTensorElements || (value->prim != Prim::Load && 2 * elements > terms))
       return {};
     Expr own = onOwnAxes(guarded(guards, value));
-    if (!own)
-      return {};
-    own = fusec::simplify(own, extentsOf(shape));
-    return staysInside(graph, own, extentsOf(shape)) ? own : Expr();
+    return own && staysInside(graph, own, extentsOf(shape)) ? own : Expr();
   }
 
   Shape shape;
@@ -53,7 +50,7 @@ private:
       for (int sign : {1, -1})
         if (LinearForm rest = linearForm(e - subscripts[i] * sign, extents);
             shape[i].size > 1 && rest.terms.empty())
-          return variable("@" + shape[i].name) * sign + rest.constant;
+          return offsetBy(variable("@" + shape[i].name) * sign, rest.constant);
     return {};
   }
 

@@ -9,10 +9,6 @@
 namespace fusec::step {
 namespace {
 
-Expr plus(const Expr &index, int64_t offset) {
-  return offset < 0 ? index - -offset : index + offset;
-}
-
 class Solver {
 public:
   Solver(const Graph &graph, const Shape &outputs, const Shape &reduction,
@@ -139,7 +135,7 @@ private:
         terms.push_back(part);
       else
         value = value - part.atom * part.factor;
-    solveLinear(std::move(terms), plus(value, -form.constant));
+    solveLinear(std::move(terms), offsetBy(value, -form.constant));
   }
 
   /// Makes the sum of the terms, whose factors are positive, equal to `value`.

@@ -142,6 +142,8 @@ class Storage:
     shape: list[int]
     fill: float
     bound: float
+    initializer: str
+    def values(self, elements: int, seed: int) -> list[float]: ...
 
 class OperatorGraph:
     result: list[int]

@@ -1,5 +1,6 @@
 // Single operators on another framework's tensors, which arrive through DLPack.
 #include "ir/language/Model.h"
+#include "ir/stage/Interpreter.h"
 #include "python/native/Bindings.h"
 #include "runtime/train/OperatorKernels.h"
 
@@ -80,7 +81,9 @@ void bindOperators(nb::module_ &module) {
   nb::class_<Storage>(module, "Storage")
       .def_ro("shape", &Storage::savedShape)
       .def_ro("fill", &Storage::fill)
-      .def_ro("bound", &Storage::bound);
+      .def_ro("bound", &Storage::bound)
+      .def("values", &interpretInitializer)
+      .def_ro("initializer", &Storage::initializer);
   nb::class_<OperatorGraph>(module, "OperatorGraph")
       .def(nb::init<std::string, Sizes, std::string, std::string,
                     std::map<std::string, std::string>>())

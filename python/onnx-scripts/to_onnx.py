@@ -4,20 +4,15 @@ A value has exactly the axes of its node. Definitions that ONNX has no operator 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+from formulas import COMPARISONS, ELEMENTWISE, Formula, Node
 from onnx import TensorProto, helper, numpy_helper
 
 OPSET, IR_VERSION = 20, 9
-Node = dict[str, Any]
-
-ELEMENTWISE = {
-    name.lower(): name
-    for name in "Add Sub Mul Div Neg Pow Max Min Exp Log Sqrt Abs Erf Tanh Sigmoid Softplus".split()  # noqa: SIM905
-}
-COMPARISONS = {"less": "Less", "less_equal": "LessOrEqual"}
 
 
 class Exporter:
@@ -52,8 +47,11 @@ class Exporter:
         self.initializers[name] = numpy_helper.from_array(self.weights[name], name)
         return name
 
-    def aligned(self, value: str, axes: str, wanted: str) -> str:
+    def aligned(self, value: str, axes: Sequence[str], wanted: list[str]) -> str:
         """ONNX broadcasts by position, from the right."""
+        order = [axes.index(axis) for axis in wanted if axis in axes]
+        if order != sorted(order):
+            value, axes = self.add("Transpose", value, perm=order), [axes[at] for at in order]
         span = wanted[wanted.index(axes[0]) :] if axes else ""
         missing = [i for i, axis in enumerate(span) if axis not in axes]
         return self.add("Unsqueeze", value, self.integers(missing)) if missing else value
@@ -82,6 +80,13 @@ class Exporter:
             return self.call(node, sources[0], inputs[0]) or self.graph(node["body"], arguments)
         if op == "stored":
             return self.weight(node["name"])
+        if op == "formula":
+            return Formula(self, node, sources, inputs).build()
+        if op == "uniform":
+            raise ValueError(
+                f"line {node['line']} draws random numbers in evaluation too, which ONNX export "
+                "cannot hold; put them in if_training()"
+            )
         if op == "constant":
             return self.constant(attributes["value"])
         if op == "input":
@@ -103,12 +108,14 @@ class Exporter:
         ]
         return self.elementwise(node, aligned)
 
-    def sizes(self, axes: str, sizes: list[int]) -> str:
+    def batch(self) -> str:
+        return self.add("Shape", "images", end=1)
+
+    def sizes(self, axes: list[str], sizes: list[int]) -> str:
         """A shape, with the batch's size taken from the input."""
-        if not axes.startswith("n"):
+        if "n" not in axes:
             return self.integers(sizes)
-        batch = self.add("Shape", "images", end=1)
-        return self.add("Concat", batch, self.integers(sizes[1:]), axis=0)
+        return self.add("Concat", self.batch(), self.integers(sizes[1:]), axis=0)
 
     def elementwise(self, node: Node, inputs: list[str]) -> str:
         op = node["op"]
@@ -116,6 +123,8 @@ class Exporter:
             return self.add("Cast", self.add(COMPARISONS[op], *inputs), to=TensorProto.FLOAT)
         if op == "where":
             return self.add("Where", self.add("Cast", inputs[0], to=TensorProto.BOOL), *inputs[1:])
+        if op == "detach":
+            return inputs[0]
         if op == "rsqrt":
             return self.add("Reciprocal", self.add("Sqrt", *inputs))
         if op == "if_training":
@@ -127,11 +136,11 @@ class Exporter:
         axes, sizes = source["axes"], list(source["sizes"])
         if node["op"] == "count":  # Over n: any other count is a constant by now.
             each = math.prod(sizes[axes.index(axis)] for axis in over[1:]) / max(groups, 1)
-            batch = self.add("Cast", self.add("Shape", "images", end=1), to=TensorProto.FLOAT)
+            batch = self.add("Cast", self.batch(), to=TensorProto.FLOAT)
             return self.add("Mul", self.add("Squeeze", batch), self.constant(each))
         if groups:
             at = axes.index("c")
-            axes, sizes[at : at + 1] = axes.replace("c", "gc"), [groups, sizes[at] // groups]
+            axes, sizes[at : at + 1] = [*axes[:at], "", *axes[at:]], [groups, sizes[at] // groups]
             x = self.add("Reshape", x, self.integers([0, *sizes[1:]] if "n" in axes else sizes))
         positions = self.integers([axes.index(axis) for axis in over])
         if node["op"] == "var":
@@ -149,16 +158,22 @@ class Exporter:
             return inputs[0]
         if op == "flatten":
             return self.add("Flatten", *inputs)
-        if op in ("conv2d", "linear") and len(inputs) == 1:
+        if op in ("conv2d", "linear"):
             parts = ["weight", "bias"] if attributes["bias"] else ["weight"]
             inputs = inputs + [self.weight(f"{node['name']}.{part}") for part in parts]
         if op == "linear":
             return self.add("Gemm", *inputs, transB=1)
+
+        def pair(key: str) -> list[int]:
+            return [int(size) for size in np.broadcast_to(attributes[key], 2)]
+
         window: dict[str, Any] = {
-            "kernel_shape": [int(attributes["kernel"])] * 2,
-            "strides": [int(attributes["stride"])] * 2,
-            "pads": [int(attributes["padding"])] * 4,
+            "kernel_shape": pair("kernel"),
+            "strides": pair("stride"),
+            "pads": pair("padding") * 2,
         }
+        if "dilation" in attributes:
+            window["dilations"] = pair("dilation")
         if op == "conv2d":
             return self.add("Conv", *inputs, group=int(attributes["groups"]), **window)
         if op == "maxpool2d":
@@ -172,7 +187,7 @@ class Exporter:
             return self.add("Relu", x)
         if op == "gelu":
             return self.add("Gelu", x, approximate="tanh")
-        if len(node["inputs"]) > 1 or source["axes"] not in ("nchw", "nc"):
+        if len(node["inputs"]) > 1 or source["axes"] not in (list("nchw"), list("nc")):
             return None
 
         def weights(*parts: str) -> list[str]:

@@ -99,7 +99,7 @@ def test_large_tensors(exported, shape, line):
 def test_what_is_left_to_pytorch_is_named(fusec, tmp_path):
     options = "--to", "triton", "-o", tmp_path / "net.py"
     result = fusec("export", Path(__file__).with_name("everything.cnn"), *options)
-    assert "'mixed' is left to PyTorch: it holds conv2d" in result.stderr
+    assert "'mixed' (line 46) is left to PyTorch: it holds an index formula" in result.stderr
 
 
 def test_kernels_compile_for_a_gpu(fusec, root, tmp_path):

@@ -1,6 +1,7 @@
 // ONNX export, and fusec import. The work is done by the built-in scripts of python/onnx-scripts,
 // on the official Python package, so the program itself needs neither libonnx nor protobuf.
 #include "codegen/export/Parts.h"
+#include "ir/graph/Formula.h"
 #include "ir/graph/Ops.h"
 #include "runtime/files/Python.h"
 #include "tools/fusec/Export.h"
@@ -25,33 +26,76 @@ void runScript(const TemporaryFolder &folder, const std::vector<std::string> &ar
 
 json::Object describe(const Graph &graph);
 
+json::Object describe(const Shape &shape) {
+  json::Array axes, sizes;
+  for (const Axis &axis : shape) {
+    axes.push_back(axis.name);
+    sizes.push_back(axis.size);
+  }
+  return json::Object{{"axes", std::move(axes)}, {"sizes", std::move(sizes)}};
+}
+
+json::Object describe(const Expr &e) {
+  // In the order of Prim and of Type.
+  static constexpr const char *prims[] = {
+      "number", "number", "index", "load",       "add",   "sub", "mul", "div",
+      "mod",    "neg",    "less",  "less_equal", "equal", "and", "or",  "select"};
+  static constexpr const char *types[] = {"int", "float", "bool"};
+  json::Array args;
+  for (const Expr &arg : e->args)
+    args.push_back(describe(arg));
+  return json::Object{
+      {"op", e->prim == Prim::Call ? e->name : prims[static_cast<int>(e->prim)]},
+      {"type", types[static_cast<int>(e->type)]},
+      {"name", e->name},
+      {"input", e->prim == Prim::Load ? loadedNode(e) : -1},
+      {"value", formatted("{}", static_cast<double>(e->integer) + e->real)}, // JSON lacks inf.
+      {"args", std::move(args)}};
+}
+
+json::Object describe(const Formula &formula) {
+  json::Object entry = describe(formula.reduction);
+  json::Array overBatch;
+  for (const Axis &axis : formula.reduction)
+    if (runsOverBatch(formula, axis.name))
+      overBatch.push_back(axis.name);
+  entry["batch"] = std::move(overBatch);
+  entry["body"] = describe(formula.body);
+  entry["combiner"] = std::string(combinerNames[static_cast<int>(formula.combiner)]);
+  entry["product"] = isProduct(formula);
+  entry["scale"] = formula.scale;
+  return entry;
+}
+
 json::Object describe(const Graph &graph, NodeId id) {
   const Node &node = graph[id];
-  json::Object attributes, entry{{"op", calleeOf(node)},
-                                 {"name", node.name},
-                                 {"inputs", json::Array(node.inputs)},
-                                 {"axes", axesOf(node.shape)}};
+  json::Object attributes, entry = describe(node.shape);
+  entry["op"] = calleeOf(node);
+  entry["name"] = node.name;
+  entry["inputs"] = json::Array(node.inputs);
+  if (node.op == Op::Uniform)
+    entry["line"] = node.location.line();
   for (const auto &[key, value] : node.attributes)
     if (const auto *number = std::get_if<double>(&value))
       attributes[key] = *number;
-    else if (key == "over" && node.op != Op::Call)
-      attributes[key] = node.text(key);
+    else if (!std::holds_alternative<std::string>(value))
+      attributes[key] = json::Array(numbersOf(value));
+    else if (key == "over" && !isCall(node))
+      attributes[key] = json::Array(splitAxes(node.text(key)));
   entry["attributes"] = std::move(attributes);
-  json::Array sizes;
-  for (const Axis &axis : node.shape)
-    sizes.push_back(axis.size);
-  entry["sizes"] = std::move(sizes);
-  if (node.op != Op::Call)
+  if (node.formula)
+    entry["formula"] = describe(*node.formula);
+  if (!isCall(node) || exports::isPlainLayer(graph, node))
     return entry;
 
+  std::string callee = calleeOf(node);
   exports::Part part = exports::extractPart(graph, {id});
   for (Node &inner : part.graph.nodes)
     if (inner.role == Role::Argument)
       inner.name.clear();
     else
-      inner.name =
-          node.name + (inner.name.starts_with(node.callee) ? inner.name.substr(node.callee.size())
-                                                           : "." + inner.name);
+      inner.name = node.name + (inner.name.starts_with(callee) ? inner.name.substr(callee.size())
+                                                               : "." + inner.name);
   entry["body"] = describe(part.graph);
   entry["arguments"] = json::Array(part.inputs);
   return entry;

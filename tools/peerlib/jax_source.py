@@ -7,6 +7,7 @@ import json
 import re
 from collections import Counter
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from typing import Any
 
 FORMULAS = {
@@ -32,7 +33,13 @@ FORMULAS = {
     "avgpool2d": "mean_pool({}, {kernel}, {stride}, {padding})",
 }
 # The definitions for which JAX has a function of its own, and their parameters.
-NATIVE = {"relu": [], "gelu": [], "swish": [], "layernorm": ["weight", "bias"]}
+NATIVE = {
+    **{
+        name: []
+        for name in ("relu", "gelu", "swish", "maxpool2d", "avgpool2d", "flatten", "dropout")
+    },
+    **{name: ["weight", "bias"] for name in ("layernorm", "conv2d", "linear")},
+}
 
 
 @dataclass
@@ -73,8 +80,12 @@ class Translation:
         self.nodes = read_nodes(expanded)
         for name, call in read_nodes(graph).items():
             if call.op in NATIVE:
-                call.inputs += [f"{name}.{parameter}" for parameter in NATIVE[call.op]]
+                parameters = (f"{name}.{parameter}" for parameter in NATIVE[call.op])
+                call.inputs += [parameter for parameter in parameters if parameter in self.nodes]
                 self.nodes[name] = call
+        # A call that changes nothing has no node of its own in the expansion.
+        order = TopologicalSorter({name: node.inputs for name, node in self.nodes.items()})
+        self.nodes = {name: self.nodes[name] for name in order.static_order()}
         self.operators = set(re.findall(r"^operator (\S+)", expanded, re.MULTILINE))
         self.updates = dict(re.findall(r"^update %(\S+) = %(\S+)", expanded, re.MULTILINE))
         self.output = re.findall(r"^output \S+ = %(\S+)", expanded, re.MULTILINE)[0]
@@ -123,6 +134,13 @@ class Translation:
 
     def expression(self, name: str, node: Node, inputs: list[str], index: int) -> str:
         attributes = node.attributes
+        if any(isinstance(value, list) for value in attributes.values()) or attributes.keys() & {
+            "dilation",
+            "padding_mode",
+            "ceil_mode",
+            "count_include_pad",
+        }:
+            raise ValueError(f"the window of '{name}' has no translation to JAX")
         if node.op in FORMULAS:
             return FORMULAS[node.op].format(*inputs, **attributes)
         if node.op == "input":

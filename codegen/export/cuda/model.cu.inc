@@ -19,7 +19,8 @@ namespace {
 struct Tensor {
   const char *name, *shape;
   size_t offset, size;
-  double fill, bound; // It starts at fill + uniform(-bound, bound).
+  double fill, bound; // It starts at fill + uniform(-bound, bound),
+  std::vector<double> start; // or with these values, which a formula gave at the export.
 };
 
 const std::vector<Tensor> tensors = {
@@ -116,6 +117,7 @@ const char *model_create(Model **result, unsigned seed) {
     for (const Tensor &tensor : tensors) {
       std::vector<float> values(tensor.size);
       for (float &value : values) value = float(tensor.fill + tensor.bound * (random() * 0x1p-31 - 1));
+      if (!tensor.start.empty()) values.assign(tensor.start.begin(), tensor.start.end());
       copy(model->memory + tensor.offset, values.data(), values.size());
     }
   });

@@ -40,7 +40,10 @@ def example_graph(spec: str, shape: int | Sequence[int]) -> _core.OperatorGraph:
 
 def initial_value(storage: _core.Storage) -> Tensor:
     value = torch.full(storage.shape, storage.fill, dtype=torch.float32)
-    if storage.bound:
+    if storage.initializer:
+        seed = int(torch.randint(2**31, ()))
+        value.view(-1).copy_(torch.tensor(storage.values(value.numel(), seed)))
+    elif storage.bound:
         value.uniform_(storage.fill - storage.bound, storage.fill + storage.bound)
     return value
 

@@ -1,0 +1,130 @@
+#include "codegen/export/TorchFormula.h"
+
+#include "codegen/export/Parts.h"
+#include "ir/graph/Formula.h"
+#include "ir/support/ExprParser.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+#include <algorithm>
+
+namespace fusec::exports {
+namespace {
+
+/// An index i is _i, which no local can be called.
+struct FormulaPrinter {
+  [[nodiscard]] std::string print(const Expr &root) const {
+    return printExpr(root, [&](const Expr &e) { return special(e); });
+  }
+
+  /// PyTorch's functions take no plain numbers.
+  [[nodiscard]] std::string tensor(const Expr &e) const {
+    if (e->prim == Prim::Float)
+      return formatted("{}.new_tensor({})", like, print(e));
+    return e->prim == Prim::Int || e->name == "batch_size" ? formatted("torch.tensor({})", print(e))
+                                                           : print(e);
+  }
+
+  [[nodiscard]] std::string function(const Expr &e) const {
+    std::vector<std::string> args;
+    for (const Expr &arg : e->args)
+      args.push_back(tensor(arg));
+    if (e->name == "batch_size")
+      return batch;
+    if (e->name == "uniform")
+      return formatted("draws[{}]", print(e->args[0]));
+    if (e->name == "float")
+      return formatted("({}).to({}.dtype)", args[0], like);
+    if (e->name == "int")
+      return formatted("({}).long()", args[0]);
+    std::string name = e->name == "softplus"                   ? "F.softplus"
+                       : e->name == "max"                      ? "torch.maximum"
+                       : e->name == "min" || e->name == "imin" ? "torch.minimum"
+                                                               : "torch." + e->name;
+    return name + "(" + llvm::join(args, ", ") + ")";
+  }
+
+  [[nodiscard]] std::string special(const Expr &e) const {
+    std::string text;
+    switch (e->prim) {
+    case Prim::Int:
+      return e->type != Type::Bool ? "" : e->integer != 0 ? "True" : "False";
+    case Prim::Float:
+      return pythonFloat(e->real);
+    case Prim::Var:
+      return "_" + e->name;
+    case Prim::Load:
+      for (const Expr &subscript : e->args)
+        text += ", " + print(subscript);
+      return formatted("take({}{})", inputs[loadedNode(e)], text);
+    case Prim::Div: // Python's // binds as tightly as the / that the printer brackets for.
+      return e->type == Type::Int ? formatted("(({}) // {})", print(e->args[0]), print(e->args[1]))
+                                  : "";
+    case Prim::And:
+    case Prim::Or:
+      return formatted("(({}) {} ({}))", print(e->args[0]), e->prim == Prim::And ? '&' : '|',
+                       print(e->args[1]));
+    case Prim::Select:
+      return formatted("torch.where({}, {}, {})", print(e->args[0]), tensor(e->args[1]),
+                       print(e->args[2]));
+    case Prim::Call:
+      return function(e);
+    default:
+      return "";
+    }
+  }
+
+  llvm::ArrayRef<std::string> inputs;
+  std::string like, batch;
+};
+
+} // namespace
+
+std::string pythonShape(const Shape &shape, const std::string &batch) {
+  std::vector<std::string> sizes;
+  for (const Axis &axis : shape)
+    sizes.push_back(axis.name == batchAxis ? batch : std::to_string(axis.size));
+  return "(" + llvm::join(sizes, ", ") + (sizes.size() == 1 ? ",)" : ")");
+}
+
+std::string torchFormula(const Node &node, llvm::ArrayRef<std::string> inputs,
+                         const std::string &like, const std::string &batch) {
+  const Formula &formula = *node.formula;
+  FormulaPrinter printer{inputs, like, batch};
+  std::vector<std::string> names;
+  for (const Shape *axes : {&node.shape, &formula.reduction})
+    for (const Axis &axis : *axes)
+      names.push_back("_" + axis.name);
+  Shape reduction = formula.reduction;
+  for (Axis &axis : reduction)
+    if (runsOverBatch(formula, axis.name))
+      axis.name = batchAxis;
+  bool contracts = isProduct(formula);
+  std::string body = contracts ? formatted("({}, {})", printer.print(formula.body->args[0]),
+                                           printer.print(formula.body->args[1]))
+                               : printer.tensor(formula.body);
+  std::string text = formatted("formula({}, {}, {}, \"{}\", lambda {}: {})", like,
+                               pythonShape(node.shape, batch), pythonShape(reduction, batch),
+                               contracts                           ? "product"
+                               : formula.combiner == Combiner::Max ? "max"
+                                                                   : "sum",
+                               llvm::join(names, ", "), body);
+  return formula.scale == 1 ? text : formatted("{}.mul({})", text, pythonFloat(formula.scale));
+}
+
+std::string torchInitializer(const Node &node) {
+  Expr body =
+      IrReader(std::make_shared<SourceFile>(SourceFile{node.name, node.storage.initializer}))
+          .expression();
+  int64_t draws = 0;
+  visit(body, [&](const Expr &e) {
+    if (e->prim == Prim::Call && e->name == "uniform")
+      draws = std::max(draws, e->args[0]->integer + 1);
+  });
+  return formatted("formula(torch.empty(0), ({0},), (), \"sum\", lambda _{1}, "
+                   "draws=torch.rand({2}, {0}): {3}).view({4})",
+                   elementCount(node.shape), Storage::position, draws,
+                   FormulaPrinter{{}, "torch.empty(0)"}.tensor(body), pythonShape(node.shape, ""));
+}
+
+} // namespace fusec::exports

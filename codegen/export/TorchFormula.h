@@ -1,0 +1,20 @@
+// Index formulas as PyTorch expressions, on the functions of codegen/export/formulas.py.inc.
+#pragma once
+
+#include "ir/graph/Graph.h"
+
+#include <llvm/ADT/ArrayRef.h>
+
+namespace fusec::exports {
+
+/// "(x.shape[0], 16)", where `batch` is the code of the batch's size.
+std::string pythonShape(const Shape &shape, const std::string &batch);
+
+/// `inputs` holds the code of each input. New tensors take their type and device from `like`.
+std::string torchFormula(const Node &node, llvm::ArrayRef<std::string> inputs,
+                         const std::string &like, const std::string &batch);
+
+/// The first value of a Stored node that has an initializer.
+std::string torchInitializer(const Node &node);
+
+} // namespace fusec::exports
