@@ -1,5 +1,6 @@
 #include "codegen/export/Parts.h"
 
+#include "ir/graph/Formula.h"
 #include "ir/graph/GraphBuilder.h"
 #include "ir/graph/Ops.h"
 #include "ir/language/Model.h"
@@ -62,6 +63,27 @@ bool isPlainLayer(const Graph &graph, const Node &node) {
            return key != "padding_mode" && key != "ceil_mode" && key != "count_include_pad" &&
                   numbersOf(value).size() <= 2;
          });
+}
+
+std::vector<std::set<std::string>> findBatchAxes(const Graph &graph) {
+  std::vector<std::set<std::string>> found;
+  for (const Node &node : graph.nodes) {
+    std::set<std::string> axes = {batchAxis};
+    if (node.formula)
+      visit(formulaOf(node).body, [&](const Expr &e) {
+        for (size_t i = 0; e->prim == Prim::Load && i < e->args.size(); ++i)
+          if (NodeId input = loadedNode(e);
+              e->args[i]->prim == Prim::Var && found[input].contains(graph[input].shape[i].name))
+            axes.insert(e->args[i]->name);
+      });
+    else
+      for (NodeId input : node.inputs)
+        for (const Axis &axis : graph[input].shape)
+          if (found[input].contains(axis.name))
+            axes.insert(axis.name);
+    found.push_back(std::move(axes));
+  }
+  return found;
 }
 
 const Node &inputOf(const Graph &model) {

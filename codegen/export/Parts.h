@@ -25,6 +25,9 @@ Part extractPart(const Graph &model, llvm::ArrayRef<NodeId> nodes);
 /// Whether a call of conv2d, a pool or the like is one that other tools have a layer for. The rest
 /// are exported as their definitions say.
 bool isPlainLayer(const Graph &graph, const Node &node);
+/// By node: its axes, and the indices of its reduction, whose size is that of the batch. An export
+/// runs at any batch size, and a formula over pairs of samples has a second such axis.
+std::vector<std::set<std::string>> findBatchAxes(const Graph &graph);
 const Node &inputOf(const Graph &model);
 
 /// Hands out Python identifiers that differ from each other, the keywords and `reserved`.

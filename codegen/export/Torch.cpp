@@ -139,7 +139,7 @@ private:
   }
 
   Member storedMember(const Node &node) {
-    std::string shape = sizesOf(node.storage.savedShape);
+    std::string shape = pythonShape(node.shape);
     if (axesOf(node.shape) == "c" && node.shape[0].size == channels) {
       takesChannels = true;
       shape = "(channels,)";

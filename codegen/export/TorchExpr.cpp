@@ -1,6 +1,5 @@
 #include "codegen/export/TorchExpr.h"
 
-#include "codegen/export/Parts.h"
 #include "codegen/export/TorchFormula.h"
 #include "ir/graph/Ops.h"
 
@@ -138,11 +137,12 @@ Code TorchExpressions::layer(const Node &node) const {
   for (NodeId input : node.inputs)
     inputs.push_back(tensor(input).text);
   std::string x = llvm::join(inputs, ", ");
+  Batch own{batch, batchAxes[&node - graph.nodes.data()]};
   switch (node.op) {
   case Op::Formula:
-    return {torchFormula(node, inputs, like, batch)};
+    return {torchFormula(node, inputs, like, own)};
   case Op::Uniform:
-    return {formatted("{}.new_empty({}).uniform_()", like, pythonShape(node.shape, batch))};
+    return {formatted("{}.new_empty({}).uniform_()", like, pythonShape(node.shape, own))};
   case Op::MaxPool2d:
   case Op::AvgPool2d:
     return {formatted("F.{}_pool2d({}, {}{})", node.op == Op::MaxPool2d ? "max" : "avg", x,

@@ -1,7 +1,7 @@
 // The primitives of a graph as PyTorch expressions.
 #pragma once
 
-#include "ir/graph/Graph.h"
+#include "codegen/export/Parts.h"
 
 namespace fusec::exports {
 
@@ -22,7 +22,8 @@ struct Code {
 
 class TorchExpressions {
 public:
-  explicit TorchExpressions(const Graph &graph) : codes(graph.nodes.size()), graph(graph) {}
+  explicit TorchExpressions(const Graph &graph)
+      : codes(graph.nodes.size()), graph(graph), batchAxes(findBatchAxes(graph)) {}
 
   /// Of a node that holds no state, from the codes of its inputs.
   [[nodiscard]] Code primitive(const Node &node) const;
@@ -45,6 +46,7 @@ private:
   [[nodiscard]] Code layer(const Node &node) const;
 
   const Graph &graph;
+  std::vector<std::set<std::string>> batchAxes;
 };
 
 /// A size of a window, as a number or a pair.

@@ -80,35 +80,32 @@ struct FormulaPrinter {
 
 } // namespace
 
-std::string pythonShape(const Shape &shape, const std::string &batch) {
+std::string pythonShape(const Shape &shape, const Batch &batch) {
   std::vector<std::string> sizes;
   for (const Axis &axis : shape)
-    sizes.push_back(axis.name == batchAxis ? batch : std::to_string(axis.size));
+    sizes.push_back(batch.axes.contains(axis.name) ? batch.size : std::to_string(axis.size));
   return "(" + llvm::join(sizes, ", ") + (sizes.size() == 1 ? ",)" : ")");
 }
 
 std::string torchFormula(const Node &node, llvm::ArrayRef<std::string> inputs,
-                         const std::string &like, const std::string &batch) {
+                         const std::string &like, const Batch &batch) {
   const Formula &formula = *node.formula;
-  FormulaPrinter printer{inputs, like, batch};
+  FormulaPrinter printer{inputs, like, batch.size};
   std::vector<std::string> names;
   for (const Shape *axes : {&node.shape, &formula.reduction})
     for (const Axis &axis : *axes)
       names.push_back("_" + axis.name);
-  Shape reduction = formula.reduction;
-  for (Axis &axis : reduction)
-    if (runsOverBatch(formula, axis.name))
-      axis.name = batchAxis;
   bool contracts = isProduct(formula);
   std::string body = contracts ? formatted("({}, {})", printer.print(formula.body->args[0]),
                                            printer.print(formula.body->args[1]))
                                : printer.tensor(formula.body);
-  std::string text = formatted("formula({}, {}, {}, \"{}\", lambda {}: {})", like,
-                               pythonShape(node.shape, batch), pythonShape(reduction, batch),
-                               contracts                           ? "product"
-                               : formula.combiner == Combiner::Max ? "max"
-                                                                   : "sum",
-                               llvm::join(names, ", "), body);
+  std::string text =
+      formatted("formula({}, {}, {}, \"{}\", lambda {}: {})", like, pythonShape(node.shape, batch),
+                pythonShape(formula.reduction, batch),
+                contracts                           ? "product"
+                : formula.combiner == Combiner::Max ? "max"
+                                                    : "sum",
+                llvm::join(names, ", "), body);
   return formula.scale == 1 ? text : formatted("{}.mul({})", text, pythonFloat(formula.scale));
 }
 
@@ -124,7 +121,7 @@ std::string torchInitializer(const Node &node) {
   return formatted("formula(torch.empty(0), ({0},), (), \"sum\", lambda _{1}, "
                    "draws=torch.rand({2}, {0}): {3}).view({4})",
                    elementCount(node.shape), Storage::position, draws,
-                   FormulaPrinter{{}, "torch.empty(0)"}.tensor(body), pythonShape(node.shape, ""));
+                   FormulaPrinter{{}, "torch.empty(0)"}.tensor(body), pythonShape(node.shape));
 }
 
 } // namespace fusec::exports

@@ -5,14 +5,22 @@
 
 #include <llvm/ADT/ArrayRef.h>
 
+#include <set>
+
 namespace fusec::exports {
 
-/// "(x.shape[0], 16)", where `batch` is the code of the batch's size.
-std::string pythonShape(const Shape &shape, const std::string &batch);
+/// The code of the batch's size, and the axes that have it.
+struct Batch {
+  std::string size;
+  std::set<std::string> axes;
+};
+
+/// "(x.shape[0], 16)"
+std::string pythonShape(const Shape &shape, const Batch &batch = {});
 
 /// `inputs` holds the code of each input. New tensors take their type and device from `like`.
 std::string torchFormula(const Node &node, llvm::ArrayRef<std::string> inputs,
-                         const std::string &like, const std::string &batch);
+                         const std::string &like, const Batch &batch);
 
 /// The first value of a Stored node that has an initializer.
 std::string torchInitializer(const Node &node);

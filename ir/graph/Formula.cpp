@@ -44,13 +44,6 @@ Expr isRealSample(const std::string &index) {
   return less(variable(index), call("batch_size", {}));
 }
 
-bool runsOverBatch(const Formula &formula, const std::string &index) {
-  bool found = false;
-  visit(formula.body,
-        [&, test = isRealSample(index)](const Expr &e) { found |= sameExpr(e, test); });
-  return found;
-}
-
 std::string printFormula(const Formula &formula) {
   std::string text = printExpr(formula.body);
   if (formula.combiner != Combiner::None)

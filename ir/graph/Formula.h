@@ -28,8 +28,7 @@ Formula formulaOf(const Node &node);
 /// Whether it is a sum of products of two loads: the form that tensor cores take.
 bool isProduct(const Formula &formula);
 
-/// Whether an index of the reduction runs over the samples, and so stops at the last real one.
-bool runsOverBatch(const Formula &formula, const std::string &index);
+/// The guard of a reduction over the samples.
 Expr isRealSample(const std::string &index);
 
 /// "sum[i=3] = x0[n, i] * x1[c, i]", and the same back from a string.

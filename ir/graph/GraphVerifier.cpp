@@ -68,7 +68,7 @@ Shape shapeOfCall(const Graph &graph, Node call) {
   Graph scratch;
   GraphBuilder builder(scratch);
   for (NodeId &input : call.inputs)
-    input = builder.add({.op = Op::Stored, .shape = graph[input].shape, .name = graph[input].name});
+    input = builder.add({.op = Op::Stored, .shape = graph[input].shape, .name = "x"});
   builder.location = call.location;
   Evaluator evaluator(builder, library, /*expands=*/true);
   std::string name = builder.uniqueName(call.name);

@@ -40,7 +40,7 @@ class Formula:
         self.formula, self.outputs = node["formula"], node["axes"]
         self.axes = node["axes"] + self.formula["axes"]
         self.sizes = [
-            onnx.batch() if axis == "n" or axis in self.formula["batch"] else onnx.integers([size])
+            onnx.batch() if axis in node["batch"] else onnx.integers([size])
             for axis, size in zip(self.axes, node["sizes"] + self.formula["sizes"], strict=True)
         ]
 
@@ -55,9 +55,12 @@ class Formula:
 
     def load(self, position: int, subscripts: list[str]) -> str:
         """A subscript can only be outside the tensor where the formula does not use the element."""
-        add, offset = self.onnx.add, self.whole(0)
-        for subscript, size in zip(subscripts, self.sources[position]["sizes"], strict=True):
-            offset = add("Add", add("Mul", offset, self.whole(size)), subscript)
+        add, offset, source = self.onnx.add, self.whole(0), self.sources[position]
+        for subscript, axis, size in zip(subscripts, source["axes"], source["sizes"], strict=True):
+            step = (
+                add("Squeeze", self.onnx.batch()) if axis in source["batch"] else self.whole(size)
+            )
+            offset = add("Add", add("Mul", offset, step), subscript)
         flat = add("Reshape", self.inputs[position], self.onnx.integers([-1]))
         last = add("Sub", add("Size", flat), self.whole(1))
         return add("Gather", flat, add("Clip", offset, self.whole(0), last))

@@ -60,7 +60,7 @@ def diagonals(x) {
 def looked_up(x, image) {
   ids[n, t=5] = floor(3.99 * image[n, 0, t, 0])
   table = embedding(ids, entries=4, features=4)
-  picked[n, t, c] = table * x[n, ids[n, t], t, c]
+  picked[n, t=5, c=4] = table * x[n, ids[n, t], t, c]
   return picked
 }
 """
@@ -269,7 +269,7 @@ def test_training(cases, images, start, trained):
 
 def test_export_to_torch(cases, images, script, start, tmp_path):
     torch.manual_seed(0)
-    model, x = script.Model().double(), images[:3].double()
+    model, x = script.Model().double(), images[:5].double()
     weights = {name: value.requires_grad_() for name, value in start.items()}
     got, expected = model(x), scores(cases, weights, x)
     torch.testing.assert_close(got, expected)

@@ -55,11 +55,6 @@ json::Object describe(const Expr &e) {
 
 json::Object describe(const Formula &formula) {
   json::Object entry = describe(formula.reduction);
-  json::Array overBatch;
-  for (const Axis &axis : formula.reduction)
-    if (runsOverBatch(formula, axis.name))
-      overBatch.push_back(axis.name);
-  entry["batch"] = std::move(overBatch);
   entry["body"] = describe(formula.body);
   entry["combiner"] = std::string(combinerNames[static_cast<int>(formula.combiner)]);
   entry["product"] = isProduct(formula);
@@ -104,8 +99,11 @@ json::Object describe(const Graph &graph, NodeId id) {
 /// A Call also holds its expansion, whose arguments are the Stored nodes without a name.
 json::Object describe(const Graph &graph) {
   json::Array nodes;
-  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id)
-    nodes.push_back(describe(graph, id));
+  for (const std::set<std::string> &axes : exports::findBatchAxes(graph)) {
+    json::Object entry = describe(graph, static_cast<NodeId>(nodes.size()));
+    entry["batch"] = json::Array(axes);
+    nodes.push_back(std::move(entry));
+  }
   return json::Object{{"nodes", std::move(nodes)}, {"result", graph.outputs[0].value}};
 }
 
