@@ -37,6 +37,10 @@ public:
       schedule.teams.push_back(resolve(team));
     for (const CopySchedule &copy : stated.copies)
       addCopy(copy);
+    // A team's spare threads repeat others' loads, which must not meet the stores of an update.
+    for (int i = 0; i < part.stageCount() && !stated.teams.empty(); ++i)
+      if (int old = part.subgraph.overwrittenBy(i); old >= 0)
+        schedule.tensors[old].place = Place::Shared;
     for (const StageSchedule &stage : stated.stages)
       if (stage.team >= 0 || stage.onTensorCores)
         addMapping(stage);
