@@ -9,7 +9,6 @@
 
 #include <algorithm>
 #include <clocale>
-#include <filesystem>
 
 namespace fusec::data {
 namespace {

@@ -8,7 +8,6 @@
 #include <llvm/Support/ConvertUTF.h>
 
 #include <algorithm>
-#include <filesystem>
 
 namespace fusec::data {
 namespace {

@@ -8,10 +8,8 @@
 #include <llvm/ADT/StringExtras.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <functional>
 #include <optional>
-#include <set>
 
 namespace fusec::data {
 namespace {
@@ -60,9 +58,10 @@ void sortOut(std::vector<Source> sources, const DataRequest &request, Inventory 
     if (format == Format::Png || format == Format::Jpeg || format == Format::OtherImage ||
         name.suggestsImage())
       inventory.images.push_back(std::move(source));
-    else if (format == Format::Zip || format == Format::Tar || format == Format::Foreign)
-      (format == Format::Foreign ? inventory.foreign : inventory.archives)
-          .push_back(std::move(source));
+    else if (format == Format::Zip || format == Format::Tar)
+      inventory.archives.push_back(std::move(source));
+    else if (format == Format::Foreign)
+      inventory.foreign.push_back(std::move(source));
     else if (source.name.ends_with("label_names.txt") || source.name.ends_with("batches.meta.txt"))
       inventory.classLists.push_back(std::move(source));
     else if (auto content = inspect(source, request);
@@ -120,12 +119,11 @@ std::vector<Source> withCompanions(const fs::path &path, const DataOptions &opti
                                    Purpose purpose) {
   std::vector<Source> sources = {fileSource(path, path.filename())};
   FileName own(path.filename(), options);
-  std::set<fs::path> beside;
   std::error_code error;
-  for (fs::directory_iterator at(path.has_parent_path() ? path.parent_path() : ".", error), end;
-       !error && at != end; at.increment(error))
-    beside.insert(path.parent_path() / at->path().filename());
-  for (const fs::path &other : own.suggestsData() ? beside : std::set<fs::path>()) {
+  if (!own.suggestsData())
+    return sources;
+  for (fs::path other : entriesOf(path.has_parent_path() ? path.parent_path() : ".")) {
+    other = path.parent_path() / other.filename();
     FileName name(other.filename(), options);
     bool isAlike = name.set == own.set &&
                    (own.has("ubyte") ? name.has("ubyte") : name.extension == own.extension);
@@ -244,12 +242,11 @@ StoredSamples readClassFiles(const Entries &entries, bool byFolder, const DataRe
     StoredSamples some = readEntry(entry, request);
     pixels.addBytes({reinterpret_cast<const char *>(some.pixels.data()), some.pixels.size()});
     llvm::for_each(some.reals, [&](float value) { pixels.add(value); });
-    std::string stem =
+    std::string name =
         llvm::StringRef(entry.fileName()).rsplit("." + entry.name.extension).first.str();
-    FileName own(stem, request.options);
-    names.resize(all.count += some.count, byFolder ? folderOf(entry).filename().string()
-                                          : own.split == Split::None || own.set.empty() ? stem
-                                                                                        : own.set);
+    if (FileName own(name, request.options); own.split != Split::None && !own.set.empty())
+      name = own.set; // As in cat_train.npy.
+    names.resize(all.count += some.count, byFolder ? folderOf(entry).filename().string() : name);
     all.isUint16 = some.isUint16;
   }
   setNamedLabels(all, names);

@@ -2,13 +2,12 @@
 
 #include "ir/support/Error.h"
 #include "runtime/data/Fetch.h"
+#include "runtime/data/Source.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
 #include <algorithm>
-#include <filesystem>
-#include <set>
 
 namespace fusec::data {
 namespace {
@@ -80,17 +79,9 @@ std::string plainName(const std::string &name) {
   return llvm::join(words, "");
 }
 
-std::vector<fs::path> entriesOf(const fs::path &folder) {
-  std::set<fs::path> entries;
-  std::error_code error;
-  for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error))
-    entries.insert(at->path());
-  return {entries.begin(), entries.end()};
-}
-
 /// A folder or file of that name, or else the training images of a set whose files carry it.
 std::string findIn(const fs::path &folder, const std::string &wanted) {
-  std::vector<fs::path> entries = entriesOf(folder);
+  std::set<fs::path> entries = entriesOf(folder);
   std::error_code error;
   for (bool wantsFolder : {true, false})
     for (const fs::path &entry : entries)

@@ -3,7 +3,6 @@
 #include "runtime/data/Readers.h"
 #include "runtime/files/Python.h"
 
-#include <filesystem>
 #include <fstream>
 
 namespace fusec::data {

@@ -39,17 +39,15 @@ RowReader::RowReader(const Source &source) : path(source.path), stream(source.op
   }
 }
 
-bool RowReader::refill() {
-  position = 0;
-  buffer = stream->take(refillBytes);
-  return !buffer.empty();
-}
-
 bool RowReader::readRow() {
   row.clear();
   line = nextLine;
   bool isQuoted = false;
-  while (position < buffer.size() || refill()) {
+  for (;;) {
+    if (position == buffer.size())
+      buffer = stream->take(refillBytes), position = 0;
+    if (buffer.empty())
+      break;
     if (std::exchange(followsReturn, false) && buffer[position] == '\n') {
       ++position;
       continue;

@@ -23,7 +23,6 @@ public:
   const std::vector<std::string_view> &fields(char separator);
 
 private:
-  bool refill();
   bool readRow();
 
   std::string path, buffer, row;

@@ -11,8 +11,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <filesystem>
-#include <set>
 
 namespace fusec::data {
 namespace {
@@ -148,9 +146,7 @@ void listBelow(const fs::path &folder, const std::string &prefix, std::set<fs::p
   std::error_code error;
   if (!ancestors.insert(fs::canonical(folder, error)).second)
     return; // A link to a folder that is being listed.
-  std::set<fs::path> entries;
-  for (fs::directory_iterator at(folder, error), end; !error && at != end; at.increment(error))
-    entries.insert(at->path());
+  std::set<fs::path> entries = entriesOf(folder, &error);
   if (error)
     fail("{}: {}", folder.string(), error.message());
   for (const fs::path &path : entries) {
@@ -227,6 +223,11 @@ Source memorySource(std::string bytes, const std::string &path, const std::strin
   auto shared = std::make_shared<std::string>(std::move(bytes));
   return identified(
       {path, name, shared->size(), [=] { return std::make_unique<FileStream>(path, shared); }});
+}
+
+std::set<fs::path> entriesOf(const fs::path &folder, std::error_code *error) {
+  std::error_code ignored;
+  return {fs::directory_iterator(folder, error ? *error : ignored), {}};
 }
 
 std::vector<Source> listFolder(const std::string &folder) {

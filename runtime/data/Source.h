@@ -1,10 +1,10 @@
 // Files wherever they lie: on the disk, compressed, or inside an archive.
 #pragma once
 
-#include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
-#include <string>
+#include <set>
 #include <vector>
 
 namespace fusec::data {
@@ -43,6 +43,9 @@ Source fileSource(const std::string &path, const std::string &name);
 Source memorySource(std::string bytes, const std::string &path, const std::string &name);
 Source identified(Source source);
 
+/// What a folder holds directly. Without `error`, one that cannot be listed is empty.
+std::set<std::filesystem::path> entriesOf(const std::filesystem::path &folder,
+                                          std::error_code *error = nullptr);
 /// Every file in and below a folder, sorted, without hidden ones.
 std::vector<Source> listFolder(const std::string &folder);
 /// The same for an archive. A file in bzip2, xz or zstd is an archive of one.

@@ -17,7 +17,7 @@ namespace {
 
 using Fields = std::vector<std::string_view>;
 
-constexpr int maxTitleRows = 30;
+constexpr int maxTitleRows = 30, maxColumnsBesidePacked = 30;
 constexpr std::array separators = {';', '\t', '|', ',', ' '};
 
 struct Table {
@@ -50,6 +50,12 @@ char findSeparator(RowReader &rows) {
   return *std::ranges::max_element(separators, {}, score);
 }
 
+/// Not a number, a list of them, or the mark of a missing one.
+bool isWord(std::string_view field) {
+  return field.find_first_not_of("0123456789+-.,e[] ") != std::string_view::npos &&
+         !isOneOf(field, {"NA", "N/A", "#N/A", "?", "null", "NULL", "None", "nan", "NaN"});
+}
+
 Fields unpack(std::string_view field) {
   llvm::SmallVector<llvm::StringRef> values;
   llvm::SplitString(field, values, " ,[]\t\r\n");
@@ -70,10 +76,9 @@ bool countsUp(const Fields &fields) {
   size_t steps = 0;
   for (size_t i = 1; i < fields.size(); ++i)
     steps += parseNumber(fields[i]).value_or(-2) == parseNumber(fields[i - 1]).value_or(-2) + 1;
+  auto isStart = [](std::string_view field) { return field == "0" || field == "1"; };
   return fields.size() > 8 && steps + 3 >= fields.size() &&
-         std::any_of(&fields[0], &fields[3], [](auto field) {
-           return isOneOf(field, {"0", "1"});
-         });
+         std::any_of(&fields[0], &fields[3], isStart);
 }
 
 std::vector<std::string> columnNames(const Fields &fields) {
@@ -95,7 +100,8 @@ Table findClearRow(const Source &source, size_t pixels) {
       continue;
     for (char separator : {';', '\t', '|', ','}) {
       const Fields &fields = rows.fields(separator);
-      for (size_t i = 0; pixels > 2 && i < fields.size() && fields.size() < maxTitleRows; ++i)
+      for (size_t i = 0; pixels > 2 && i < fields.size() && fields.size() < maxColumnsBesidePacked;
+           ++i)
         if (Fields values = unpack(fields[i]); (fields.size() > 1 || rows.text()[0] == '"') &&
                                                values.size() == pixels &&
                                                countNumbers(values) == pixels)
@@ -120,12 +126,7 @@ Table findFirstRow(const Source &source, size_t pixels) {
     Fields fields = rows.fields(table.separator);
     if (!fields.empty() && fields.front() == "#")
       fields.erase(fields.begin());
-    size_t numbers = countNumbers(fields),
-           words = std::ranges::count_if(fields, [](auto field) {
-             return field.find_first_not_of("0123456789+-.,e[] ") != field.npos &&
-                    !isOneOf(field,
-                             {"NA", "N/A", "#N/A", "?", "null", "NULL", "None", "nan", "NaN"});
-           });
+    size_t numbers = countNumbers(fields), words = llvm::count_if(fields, isWord);
     bool isWordy = 2 * words > fields.size(), isWide = 2 * fields.size() > table.width;
     bool mayBeHeader =
         isWordy || isComment(rows) || countsUp(fields) || llvm::is_contained(fields, "label");
@@ -169,12 +170,13 @@ std::optional<size_t> findColumn(const Table &table, const std::string &wanted) 
 
 void assignNamedColumns(Table &table, size_t pixels) {
   std::vector<size_t> numbered, others;
-  for (size_t column = 0; column < table.width; ++column)
-    if (const std::string &name = table.header[column];
-        column != table.labelColumn && !isIndexName(name))
-      ((table.isPacked ? column == table.pixelColumns[0] : llvm::isDigit(name.back())) ? numbered
-                                                                                       : others)
-          .push_back(column);
+  for (size_t column = 0; column < table.width; ++column) {
+    const std::string &name = table.header[column];
+    if (column == table.labelColumn || isIndexName(name))
+      continue;
+    bool isPixel = table.isPacked ? column == table.pixelColumns[0] : llvm::isDigit(name.back());
+    (isPixel ? numbered : others).push_back(column);
+  }
   if (!table.isPacked && numbered.size() != pixels) {
     std::ranges::merge(numbered, others, std::back_inserter(table.pixelColumns));
     return;
@@ -221,9 +223,9 @@ Table findImageTable(const Source &source, const DataRequest &request) {
   if (!table.header.empty()) {
     assignNamedColumns(table, pixels);
   } else if (!table.isPacked) {
-    for (size_t column = table.width == pixels + 2 && table.labelColumn != 0U &&
-                         firstColumnCountsRows(source, table);
-         column < table.width; ++column)
+    bool hasIndex = table.width == pixels + 2 && table.labelColumn != 0U &&
+                    firstColumnCountsRows(source, table);
+    for (size_t column = hasIndex; column < table.width; ++column)
       if (column != table.labelColumn)
         table.pixelColumns.push_back(column);
   } else if (!table.labelColumn && table.width == 2) {
@@ -364,6 +366,9 @@ StoredSamples readStoredTable(const Source &source, const DataRequest &request) 
   if (int64_t titles = table.rowsBefore - !table.header.empty(); titles > 0)
     samples.notes.push_back(
         formatted("{}: rows above the samples are taken as titles ({})", source.path, titles));
+  if (request.options.labelColumn.empty() && llvm::count_if(table.header, isLabelName) > 1)
+    samples.notes.push_back(formatted("{}: the labels are '{}'; --label-column chooses others",
+                                      source.path, table.header[table.labelColumn.value_or(0)]));
   PixelReader pixels(samples, source.path);
   forEachRow(source, table, [&](const Fields &fields, const RowReader &rows) {
     Fields packed = table.isPacked ? unpack(fields[table.pixelColumns[0]]) : Fields();
@@ -411,12 +416,10 @@ std::map<std::string, Array> readColumns(const std::string &path) {
         bytes.append(reinterpret_cast<const char *>(&number), sizeof number);
       else
         bytes.append(cell).append(characters - cell.size(), 0);
-    arrays[std::string(name)] = {memorySource(bytes, formatted("{}: column '{}'", path, name), ""),
-                                 {std::ssize(cells)},
-                                 characters ? ElementType{} : ElementType{ElementType::Float, 8},
-                                 characters,
-                                 false,
-                                 1};
+    Array &array = arrays[std::string(name)] = {.characters = characters, .headerBytes = 1};
+    array.source = memorySource(bytes, formatted("{}: column '{}'", path, name), "");
+    array.extents = {std::ssize(cells)};
+    array.type = characters ? ElementType{} : ElementType{ElementType::Float, 8};
   }
   return arrays;
 }

@@ -1,4 +1,4 @@
-// CIFAR's binary batches.
+// The binary batches of CIFAR-10 and CIFAR-100.
 #include "test/fuzz/DataFuzzing.h"
 
 using namespace fusec;

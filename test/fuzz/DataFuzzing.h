@@ -8,8 +8,11 @@
 
 namespace fusec::data {
 
-/// The shapes of the files in test/data, and one with channels.
-inline const DataRequest fuzzedRequests[] = {{{1, 4, 6}, 3}, {{3, 2, 4}, 2}};
+/// The shapes of the files in test/data, and one with channels and stated options.
+inline const DataRequest fuzzedRequests[] = {
+    {{1, 4, 6}, 3},
+    {{3, 2, 4}, 2},
+    {{3, 1, 2}, 2, 0, {}, {16, PixelLayout::ChannelsLast, "2", "", "val", true}}};
 
 /// The trainer indexes these arrays without checks.
 inline void checkSizes(const Samples &samples) {

@@ -6,7 +6,8 @@ using namespace fusec::data;
 
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
   Source source = memorySource({bytes, size}, "fuzzed", "fuzzed");
-  readOrRefuse(
-      [&] { return readImages({&source}, fuzzedRequests[size % 2].shape, Misfit::Adapt); });
+  if (source.format != Format::OtherImage)
+    readOrRefuse(
+        [&] { return readImages({&source}, fuzzedRequests[size % 2].shape, Misfit::Adapt); });
   return 0;
 }

@@ -7,6 +7,7 @@ using namespace fusec::data;
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
   Source source = memorySource({bytes, size}, "labels.csv", "labels.csv");
   if (source.format == Format::Text)
-    readOrRefuse([&] { return readTable(source, fuzzedRequests[0]); });
+    for (const DataRequest &request : fuzzedRequests)
+      readOrRefuse([&] { return readTable(source, request); });
   return 0;
 }
