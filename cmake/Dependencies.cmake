@@ -8,6 +8,7 @@ endif()
 
 # LLVM 14's json::Array uses its vector while the element type is incomplete, which Clang rejects in
 # C++20. In this copy of the header, for Clang and clang-tidy, those uses wait in templates.
+# It can go with LLVM 14, which is the one that Debian 12 and Ubuntu 22.04 install.
 if(LLVM_VERSION_MAJOR EQUAL 14)
   list(GET LLVM_INCLUDE_DIRS 0 llvm_headers)
   file(READ ${llvm_headers}/llvm/Support/JSON.h json)

@@ -1,4 +1,4 @@
-"""tools/peers.py, on the CPU."""
+"""tools/bench, on the CPU."""
 
 import json
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 np = pytest.importorskip("numpy")
-TOOLS = Path(__file__).resolve().parents[2] / "tools"
+TOOLS = Path(__file__).resolve().parents[2] / "tools/bench"
 sys.path.insert(0, str(TOOLS))
 worker = pytest.importorskip("peerlib.worker")
 
@@ -105,7 +105,14 @@ def test_one_command_adds_the_peers_to_the_report(fusec, tmp_path):
     pytest.importorskip("torch")
     model, study, page = (tmp_path / name for name in ("model.cnn", "study.json", "study.html"))
     model.write_text(SMALL)
-    command = [sys.executable, TOOLS / "peers.py", model, "--fusec", fusec("--version").args[0]]
+    command = [
+        sys.executable,
+        TOOLS / "compare.py",
+        "study",
+        model,
+        "--fusec",
+        fusec("--version").args[0],
+    ]
     command += ["--json", study, "--html", page, "--peers=jax,eager", "--mode=2", "--batch=8"]
     command += ["--fuse=all", "--device=cpu", "--synthetic", "--no-roofline"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -115,3 +122,21 @@ def test_one_command_adds_the_peers_to_the_report(fusec, tmp_path):
     assert [peer["system"] for peer in peers] == ["jax", "eager"]
     assert all(peer["test_accuracy"] > 0.9 and peer["lines"] > 5 for peer in peers)
     assert "PyTorch eager" in page.read_text()
+
+
+def test_the_ladder_times_systems_that_learn(fusec, tmp_path):
+    pytest.importorskip("jax")
+    pytest.importorskip("torch")
+    labels = np.arange(256) % 10
+    images = np.zeros((256, 28, 28), np.uint8)
+    images[np.arange(256), 2 * labels + 4] = 255
+    np.savez(tmp_path / "rows.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    command = [sys.executable, TOOLS / "compare.py", "ladder", "mode1", "--device=cpu"]
+    command += ["--data", tmp_path / "rows.npz", "--fusec", fusec("--version").args[0]]
+    command += ["--systems=fusec:tf32,graph:tf32,matmul:tf32", "--json", tmp_path / "times.json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    cases = json.loads((tmp_path / "times.json").read_text())["cases"]
+    assert len(cases) == 3 and all(case["loss"] < 1 and case["step_us"] > 0 for case in cases)
+    assert cases[0]["flops"] == 64 * (4 * 16 * 28 * 28 * 9 + 6 * 3136 * 10)
+    assert "mode1: fusec is" in done.stdout

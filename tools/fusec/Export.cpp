@@ -7,8 +7,10 @@
 #include "runtime/train/Compile.h"
 #include "runtime/train/Provenance.h"
 #include "runtime/train/Weights.h"
+#include "tools/fusec/GraphJson.h"
 #include "tools/fusec/Options.h"
 #include "tools/fusec/Outputs.h"
+#include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
 
 #include <llvm/Support/FileSystem.h>
@@ -20,7 +22,7 @@ namespace fs = llvm::sys::fs;
 namespace fusec {
 namespace {
 
-enum class Format { Torch, Triton, Cuda, Onnx };
+enum class Format { Torch, Triton, Cuda, Onnx, Json };
 
 /// A module with the model's saved tensors, and no kernels.
 Module savedBuffers(const Graph &model) {
@@ -38,7 +40,7 @@ void writeOutput(const std::string &path, const std::string &content) {
 
 struct ExportFlags {
   cl::opt<std::string> path{cl::Positional, cl::Required, cl::desc("MODEL")};
-  Option<std::string> to{"to", "torch|triton|cuda|onnx", "The form to write"};
+  Option<std::string> to{"to", "torch|triton|cuda|onnx|json", "The form to write"};
   Option<std::string> output{"o", "path", "The file to write; for cuda, a folder"};
   Option<std::string> load{"load", "file", "Include the weights in a safetensors file"};
   ModelFlags model;
@@ -114,9 +116,9 @@ int exportCommand(const Invocation &invocation) {
   ExportFlags flags;
   flags.device.device.removeArgument(); // Nothing runs.
   invocation.parse();
-  std::optional<int> chosen = choice(flags.to, {"torch", "triton", "cuda", "onnx"});
+  std::optional<int> chosen = choice(flags.to, {"torch", "triton", "cuda", "onnx", "json"});
   if (!chosen || flags.output.empty())
-    throw UsageError("export needs --to torch|triton|cuda|onnx and -o PATH");
+    throw UsageError("export needs --to torch|triton|cuda|onnx|json and -o PATH");
   auto format = static_cast<Format>(*chosen);
   flags.device.validate(invocation);
   if (format != Format::Cuda && (flags.device.arch.given() || flags.device.precision.given()))
@@ -127,6 +129,10 @@ int exportCommand(const Invocation &invocation) {
   LoadedModel model = flags.model.load(flags.path);
   if (format != Format::Cuda)
     Outputs({&flags.output}).spare(model);
+  if (format == Format::Json) {
+    writeOutput(*flags.output, printJson(modelJson(model.graph)));
+    return 0;
+  }
   if (const Recipe &recipe = model.graph.recipe;
       format != Format::Onnx &&
       (recipe.optimizer == Recipe::Optimizer::Other || recipe.schedule == Recipe::Schedule::Other ||

@@ -1,30 +1,23 @@
-#!/usr/bin/env python3
 """Measures the Python package against torch.compile on a GPU, and prints a JSON line per case.
 
-The cases compile at the same time, in processes of their own, and are then timed one at a time.
 torch.compile gets TF32, resident data, a fused optimizer and one CUDA graph over many steps.
 """
 
 import argparse
 import json
-import multiprocessing
-import statistics
-import sys
-import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from functools import partial
 from typing import Any
 
 import fusec
 import fusec.torch
 import torch
 import torch.nn.functional as F
+from peerlib.torch_timer import step_timer
+from peerlib.turns import Figures, take_turns
 from torch import Tensor, nn
 
 MEAN, STD, BATCH = 0.1307, 0.3081, 64
-Figures = dict[str, Any]
-# Compiles and warms up, and returns the function that measures.
-Case = Callable[[argparse.Namespace, str], Callable[[], Figures]]
 
 
 class MnistNet(nn.Module):
@@ -62,36 +55,6 @@ class EvoNormB0(nn.Module):
 def compiled(function: Any, mode: str, device: str) -> Any:
     options: Figures = {"mode": mode} if device == "cuda" else {"backend": "aot_eager"}
     return torch.compile(function, fullgraph=True, dynamic=False, **options)
-
-
-def step_timer(step: Callable[[int], object], steps: int, device: str) -> Callable[[], float]:
-    """Returns a function that measures the median microseconds per step."""
-
-    def run() -> None:
-        for index in range(steps):
-            step(index)
-
-    replay, wait = run, torch.get_device_module(device).synchronize
-    if device == "cuda":
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for index in range(3):
-                step(index)
-        torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
-        replay = graph.replay
-
-    def once() -> float:
-        wait()
-        start = time.perf_counter()
-        replay()
-        wait()
-        return (time.perf_counter() - start) * 1e6 / steps
-
-    once()
-    return lambda: round(statistics.median(once() for _ in range(7)), 1)
 
 
 def normalized(samples: fusec.Samples, device: str) -> tuple[Tensor, Tensor]:
@@ -159,7 +122,7 @@ def evonorm(args: argparse.Namespace, peer: str) -> Callable[[], Figures]:
     return lambda: {"forward_and_backward_us": timer(), "error_against_eager": error}
 
 
-CASES: dict[str, tuple[Case, str]] = {
+CASES: dict[str, tuple[Callable[..., Callable[[], Figures]], str]] = {
     "evonorm-fusec": (evonorm, "fusec"),
     "evonorm-torch": (evonorm, "default"),
     "evonorm-torch-autotune": (evonorm, "max-autotune-no-cudagraphs"),
@@ -170,25 +133,13 @@ CASES: dict[str, tuple[Case, str]] = {
 }
 
 
-def serve(name: str, args: argparse.Namespace, parent: Connection) -> None:
+def prepare(name: str, args: argparse.Namespace) -> Callable[[], Figures]:
     torch.manual_seed(0)
     case, variant = CASES[name]
-    start = time.perf_counter()
-    measure = case(args, variant)
-    parent.send({"setup_s": round(time.perf_counter() - start, 1)})
-    parent.recv()
-    parent.send(measure())
+    return case(args, variant)
 
 
-def receive(child: Connection) -> Figures:
-    try:
-        return child.recv()
-    except EOFError:
-        return {"failed": "see its error above"}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--data", default="mnist", help="the path or name of MNIST")
     parser.add_argument("--epochs", type=int, default=3)
@@ -197,30 +148,9 @@ def main() -> int:
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu only checks this script"
     )
-    args = parser.parse_args()
-
-    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + args.patience
-    children = {}
-    for name in args.cases:
-        pipe, end = context.Pipe()
-        children[name] = context.Process(target=serve, args=(name, args, end)), pipe
-        children[name][0].start()
-        end.close()
-
-    rows = {}
-    for name, (process, pipe) in children.items():
-        if pipe.poll(max(deadline - time.monotonic(), 0)):
-            rows[name] = receive(pipe)
-        else:
-            process.terminate()
-            rows[name] = {"failed": "not compiled in time"}
-    for name, (_, pipe) in children.items():
-        if "failed" not in rows[name]:
-            pipe.send("measure")
-            rows[name] |= receive(pipe)
-        print(json.dumps({"case": name, **rows[name]}), flush=True)
-    return any("failed" in row for row in rows.values())
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    args = parser.parse_args(words)
+    cases, failed = {name: partial(prepare, name, args) for name in args.cases}, False
+    for name, row in take_turns(cases, args.patience):
+        print(json.dumps({"case": name, **row}), flush=True)
+        failed |= "failed" in row
+    return failed

@@ -1,8 +1,7 @@
-#!/usr/bin/env python3
 """Times PyTorch and JAX on the networks of a fusion study, and adds them to its JSON and page.
 
-    tools/peers.py study.json --html study.html                # after fusec bench --json
-    tools/peers.py models/sprint.cnn --json s.json --peers jax # runs fusec bench first
+    compare.py study study.json --html study.html                # after fusec bench --json
+    compare.py study models/sprint.cnn --json s.json --peers jax # runs fusec bench first
 
 With a model, other options go to fusec bench.
 By default JAX runs every configuration, and the others each mode at the study's own size.
@@ -13,9 +12,7 @@ import importlib.util
 import json
 import multiprocessing
 import os
-import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -23,18 +20,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from peerlib.program import add_program_option, run_fusec
 from peerlib.worker import Job, Setting, framework_of, serve
 
 PEERS = ["jax", "eager", "graph", "compile", "triton"]
 AXES = ["mode", "batch", "channels"]
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+def parse_arguments(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("study", type=Path, help="the JSON of fusec bench, or a .cnn file")
     add("--peers", default=",".join(PEERS), help="default: %(default)s")
@@ -45,9 +38,8 @@ def parse_arguments() -> argparse.Namespace:
         add(f"--{form}", help="as for fusec bench")
     add("--jobs", type=int, help="compilations at once (default: a core each; torch.compile: 4)")
     add("--steps", type=int, help="in each timed round (default: by peer, network and device)")
-    built = Path(__file__).resolve().parent.parent / "build/bin/fusec"
-    add("--fusec", default=str(built) if built.exists() else "fusec", help="default: %(default)s")
-    options, options_of_bench = parser.parse_known_args()
+    add_program_option(parser)
+    options, options_of_bench = parser.parse_known_args(words)
     options.bench = options_of_bench
     options.peers = options.peers.split(",")
     if unknown := set(options.peers) - set(PEERS):
@@ -62,16 +54,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"unrecognized arguments: {' '.join(options.bench)}")
     if any(value is not None and value < 1 for value in (options.jobs, options.steps)):
         parser.error("--jobs and --steps must be at least 1")
-    if not shutil.which(options.fusec):
-        parser.error(f"{options.fusec} was not found; build it, or give --fusec")
     options.json = options.json or options.study
     return options
-
-
-def fusec(options: argparse.Namespace, *words: Any, quiet: bool = False) -> None:
-    command = [options.fusec, *map(str, words)]
-    if subprocess.run(command, stdout=subprocess.DEVNULL if quiet else None).returncode != 0:
-        sys.exit(1)  # It has said why.
 
 
 def load_study(options: argparse.Namespace) -> Any:
@@ -79,9 +63,9 @@ def load_study(options: argparse.Namespace) -> Any:
     if path.suffix == ".cnn":
         given = {axis: getattr(options, axis) for axis in AXES}
         chosen = [f"--{axis}={value}" for axis, value in given.items() if value and value != "all"]
-        fusec(options, "bench", path, *chosen, *options.bench, "--json", options.json, quiet=True)
+        run_fusec(options.fusec, "bench", path, *chosen, *options.bench, "--json", options.json)
         path = options.json
-    fusec(options, "bench", "--from", path, quiet=True)  # Checks the format.
+    run_fusec(options.fusec, "bench", "--from", path)  # Checks the format.
     return json.loads(path.read_text(encoding="utf-8"))
 
 
@@ -148,12 +132,14 @@ def record(study: Any, result: Any, path: Path) -> None:
     print(*(result[key] for key in keys), outcome, file=sys.stderr, flush=True)
 
 
-def main() -> int:
-    options = parse_arguments()
+def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    options = parse_arguments(parser, words)
     study = load_study(options)
     on_gpu, cores, failed = study["device"] == "cuda", len(os.sched_getaffinity(0)), False
     with tempfile.TemporaryDirectory() as folder:
-        fusec(options, "bench", study["model"], *study["data_arguments"], "--save-data", folder)
+        run_fusec(
+            options.fusec, "bench", study["model"], *study["data_arguments"], "--save-data", folder
+        )
         for peer in options.peers:
             interpreted = peer == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
             if peer in ("graph", "triton") and not on_gpu and not interpreted:
@@ -169,12 +155,12 @@ def main() -> int:
             print(f"{peer} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
     forms = {form: getattr(options, form) for form in ("html", "csv", "svg")}
     source = options.json if options.json.exists() else options.study
-    fusec(options, "bench", "--from", source, *(f"--{k}={v}" for k, v in forms.items() if v))
+    run_fusec(
+        options.fusec,
+        "bench",
+        "--from",
+        source,
+        *(f"--{k}={v}" for k, v in forms.items() if v),
+        quiet=False,
+    )
     return int(failed)
-
-
-if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except OSError as error:
-        sys.exit(f"error: {error}")

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Times four large normalizations, forward and backward, in fusec and in PyTorch.
 
 The floor is five passes over the tensor (read x, write y; read x and y's gradient, write x's) at
@@ -7,17 +6,15 @@ the rate of a copy on this device.
 
 import argparse
 import json
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from peerlib.ladder_torch import evonorm_b0
+from peerlib.program import add_program_option, report_of
+from peerlib.torch_timer import step_timer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -33,14 +30,6 @@ def batchnorm_relu(x: Any, weight: Any, bias: Any, v: Any) -> Any:
     return F.batch_norm(x, None, None, weight, bias, training=True).relu()
 
 
-def evonorm_b0(x: Any, weight: Any, bias: Any, v: Any) -> Any:
-    def std(*axes: int) -> Any:
-        return (x.var(axes, correction=0, keepdim=True) + 1e-5).sqrt()
-
-    weight, bias, v = (part[:, None, None] for part in (weight, bias, v))
-    return x / torch.maximum(std(0, 2, 3), v * x + std(2, 3)) * weight + bias
-
-
 CASES = [
     ("layernorm(gelu(x))", (16384, 4096), gelu_layernorm),
     ("layernorm(gelu(x))", (512, 64, 32, 32), gelu_layernorm),
@@ -50,27 +39,7 @@ CASES = [
 
 
 def microseconds(work: Callable[[], Any]) -> float:
-    """The median of a few rounds; on a GPU, each is one graph of many calls."""
-    calls, run = 1, work
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            work()
-            work()
-        torch.cuda.synchronize()
-        calls, graph = 20, torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for _ in range(calls):
-                work()
-        run = graph.replay
-    rounds = []
-    for _ in range(6):
-        start = time.perf_counter()
-        run()
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-        rounds.append((time.perf_counter() - start) * 1e6 / calls)
-    return statistics.median(rounds[1:])
+    return step_timer(lambda _: work(), 20 if DEVICE == "cuda" else 1, DEVICE)()
 
 
 def time_torch(function: Any, shape: tuple[int, ...]) -> float:
@@ -87,23 +56,12 @@ def time_floor(shape: tuple[int, ...]) -> float:
     return microseconds(lambda: target.copy_(source)) * 5 / 2
 
 
-def time_fusec(program: str, expression: str, shape: str) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "times.json")
-        words = ["time", expression, f"--shape={shape}", f"--device={DEVICE}", f"--json={path}"]
-        if subprocess.run([program, *words], stdout=subprocess.DEVNULL).returncode != 0:
-            sys.exit(1)  # It has said why.
-        return json.loads(path.read_text())["both"]["us"]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    built = Path(__file__).resolve().parent.parent / "build/bin/fusec"
-    parser.add_argument("--fusec", default=str(built) if built.exists() else "fusec")
+def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    add_program_option(parser)
     parser.add_argument("--shrink", type=int, default=1, help="divide each batch size by this")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--json", type=Path, help="where to write the times")
-    options = parser.parse_args()
+    options = parser.parse_args(words)
     if not 1 <= options.shrink <= 128:
         parser.error("--shrink must be from 1 to 128")
 
@@ -111,9 +69,10 @@ def main() -> None:
     for expression, (batch, *rest), function in CASES:
         shape = (batch // options.shrink, *rest)
         text = "x".join(map(str, shape))
+        own = report_of(options.fusec, "time", expression, f"--shape={text}", f"--device={DEVICE}")
         times = {
             "floor": time_floor(shape),
-            "fusec": time_fusec(options.fusec, expression, text),
+            "fusec": own["both"]["us"],
             "eager": time_torch(function, shape),
         }
         if not options.no_compile:
@@ -125,10 +84,4 @@ def main() -> None:
         if options.json:
             report = {"format_version": 1, "device": DEVICE, "cases": rows}
             options.json.write_text(json.dumps(report, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except OSError as error:
-        sys.exit(f"error: {error}")
+    return 0

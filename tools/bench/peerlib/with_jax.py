@@ -1,9 +1,11 @@
 """JAX at its best: a whole pass over resident data as one jitted, unrolled scan."""
 
+import json
 import math
 import os
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -94,12 +96,9 @@ class Network:
     def __init__(self, job: Job, setting: Setting) -> None:
         self.device = jax.devices("gpu" if setting.on_gpu else "cpu")[0]
         self.setting = setting
-        self.model = model = Translation(
-            *(
-                setting.ask_fusec(setting.model, *job.arguments, "--device=cpu", f"--dump-ir={ir}")
-                for ir in ("graph", "expand")
-            )
-        )
+        path = Path(setting.folder, f"jax_{job.mode}_{job.batch}_{job.channels}.json")
+        setting.ask_fusec("export", setting.model, *job.arguments, "--to=json", "-o", str(path))
+        self.model = model = Translation(json.loads(path.read_bytes()))
         source, functions = model.source(), dict[str, Any](HELPERS)
         exec(source, functions)
         self.forward, self.classes = functions["forward"], model.nodes[model.output].shape["c"]
@@ -158,7 +157,7 @@ class Network:
     def step(self, state: Any, batch: Any) -> tuple[Any, None]:
         parameters, statistics, moments, step = state
         images, labels = batch
-        smoothing = self.model.recipe.get("label_smoothing", 0)
+        smoothing = self.model.recipe["label_smoothing"]
         targets = jax.nn.one_hot(labels, self.classes) * (1 - smoothing) + smoothing / self.classes
 
         def loss(trained: Any) -> tuple[Any, Any]:

@@ -1,10 +1,8 @@
-"""From the text of a fusec graph to the source of `init` and `forward` in JAX.
+"""From the JSON of a fusec model to the source of `init` and `forward` in JAX.
 
 Every tensor has the four axes n, c, h and w, with size 1 for those that it lacks.
 """
 
-import json
-import re
 from collections import Counter
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
@@ -48,37 +46,34 @@ class Node:
     inputs: list[str]
     attributes: dict[str, Any]
     shape: dict[str, int]
-    rest: list[str]  # The role and the storage of a stored tensor.
+    stored: dict[str, Any] | None  # The role and the first values of a stored tensor.
 
 
-def read_value(text: str) -> Any:
-    if text.startswith('"'):
-        return text[1:-1]
-    return float(text) if text.lstrip("-") in ("inf", "nan") else json.loads(text)
+def read_nodes(graph: Any) -> dict[str, Node]:
+    def whole(value: Any) -> Any:
+        return int(value) if isinstance(value, float) and value.is_integer() else value
 
-
-def read_attributes(text: str) -> dict[str, Any]:
-    pairs = re.findall(r'(\w+)=("[^"]*"|\[.*?\]|[^,()]+)', text)
-    return {key: read_value(value) for key, value in pairs}
-
-
-def read_nodes(graph: str) -> dict[str, Node]:
-    nodes = {}
-    pattern = r"^%(\S+) = (?:call )?(\w+)\((.*)\) : \[(.*?)\](.*)$"
-    for name, op, arguments, shape, rest in re.findall(pattern, graph, re.MULTILINE):
-        inputs = re.findall(r"%([^,]+)", re.sub(r"\w+=.*", "", arguments))
-        sizes = read_attributes(shape)
-        nodes[name] = Node(op, inputs, read_attributes(arguments), sizes, rest.split())
-    return nodes
+    return {
+        node["name"]: Node(
+            node["op"],
+            [graph["nodes"][position]["name"] for position in node["inputs"]],
+            {key: whole(value) for key, value in node["attributes"].items()} | node["words"],
+            dict(zip(node["axes"], node["sizes"], strict=True)),
+            node.get("stored"),
+        )
+        for node in graph["nodes"]
+    }
 
 
 class Translation:
-    def __init__(self, graph: str, expanded: str) -> None:
-        """Takes --dump-ir=graph and --dump-ir=expand."""
-        if not expanded.startswith("graph 1\n"):
-            raise ValueError("fusec printed a graph of an unknown version")
-        self.nodes = read_nodes(expanded)
-        for name, call in read_nodes(graph).items():
+    def __init__(self, model: Any) -> None:
+        """Takes what `fusec export --to json` writes."""
+        recipe, expanded = model["recipe"], model["expanded"]
+        if recipe["optimizer"] not in ("sgd", "adam", "adamw") or not recipe["plain"]:
+            raise ValueError(f"'{recipe['text']}' has no translation to JAX")
+        self.nodes, written = read_nodes(expanded), read_nodes(model["graph"])
+        names = list(self.nodes)
+        for name, call in written.items():
             if call.op in NATIVE:
                 parameters = (f"{name}.{parameter}" for parameter in NATIVE[call.op])
                 call.inputs += [parameter for parameter in parameters if parameter in self.nodes]
@@ -86,14 +81,13 @@ class Translation:
         # A call that changes nothing has no node of its own in the expansion.
         order = TopologicalSorter({name: node.inputs for name, node in self.nodes.items()})
         self.nodes = {name: self.nodes[name] for name in order.static_order()}
-        self.operators = set(re.findall(r"^operator (\S+)", expanded, re.MULTILINE))
-        self.updates = dict(re.findall(r"^update %(\S+) = %(\S+)", expanded, re.MULTILINE))
-        self.output = re.findall(r"^output \S+ = %(\S+)", expanded, re.MULTILINE)[0]
+        self.operators = set(written)
+        self.updates = {names[one["target"]]: names[one["value"]] for one in expanded["updates"]}
+        self.output = names[expanded["result"]]
         self.input = next(node for node in self.nodes.values() if node.op == "input")
 
-        train = re.findall(r"^train optimizer=(\w+)\((.*)", expanded, re.MULTILINE)[0]
-        self.optimizer, self.scheduled = train[0], "schedule=" in train[1]
-        self.recipe = read_attributes(re.sub(r"schedule=[^,]*", "", train[1]))
+        self.optimizer, self.scheduled = recipe["optimizer"], recipe["schedule"] != "constant()"
+        self.recipe = recipe["settings"] | {"label_smoothing": recipe["label_smoothing"]}
         self.layers = sum(node.op in ("conv2d", "linear") for node in self.nodes.values())
 
     def source(self) -> str:
@@ -125,16 +119,20 @@ class Translation:
 
     @staticmethod
     def declaration(name: str, node: Node) -> str:
-        fill, bound = (node.rest[node.rest.index(word) + 1] for word in ("fill", "bound"))
+        if not node.stored or node.stored["initializer"]:
+            raise ValueError(f"the first values of '{name}' have no translation to JAX")
+        fill, bound = node.stored["fill"], node.stored["bound"]
         shape = tuple(node.shape.values())
         if set(node.shape) <= set("nchw"):
             shape = tuple(node.shape.get(axis, 1) for axis in "nchw")
-        owner = "parameters" if node.rest[0] == "parameter" else "statistics"
+        owner = "parameters" if node.stored["role"] == "parameter" else "statistics"
         return f"{owner}[{name!r}] = uniform({shape}, {float(fill)}, {float(bound)})"
 
     def expression(self, name: str, node: Node, inputs: list[str], index: int) -> str:
         attributes = node.attributes
-        if any(isinstance(value, list) for value in attributes.values()) or attributes.keys() & {
+        if any(
+            isinstance(attributes.get(key), list) for key in ("kernel", "stride", "padding")
+        ) or attributes.keys() & {
             "dilation",
             "padding_mode",
             "ceil_mode",

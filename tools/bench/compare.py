@@ -1,0 +1,42 @@
+#!/usr/bin/env python3
+"""Times fusec beside PyTorch, torch.compile, Triton and JAX. Each comparison has its own --help."""
+
+import argparse
+import importlib
+import sys
+
+# Each is a module with a main(), which is only imported when it is asked for.
+COMPARISONS = {
+    "ladder": "the training step of networks of growing size, alone or many at once",
+    "study": "adds the peers to a study of fusec bench",
+    "operators": "four large normalizations, forward and backward",
+    "module": "a PyTorch module and a layer, through the Python package",
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="\n".join(f"{name:<10} {summary}" for name, summary in COMPARISONS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("comparison", choices=COMPARISONS)
+    name = parser.parse_args(sys.argv[1:2]).comparison
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: this comparison needs the package {error.name}")
+    own = argparse.ArgumentParser(
+        f"{parser.prog} {name}",
+        description=module.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    try:
+        return module.main(own, sys.argv[2:])
+    except OSError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

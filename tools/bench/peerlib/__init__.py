@@ -1,0 +1,1 @@
+"""What the comparisons are made of."""
