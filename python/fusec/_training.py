@@ -65,11 +65,13 @@ class Result:
     epochs: list[Epoch] = field(repr=False)
     weights: dict[str, NDArray[np.float32]] = field(repr=False)
     class_names: list[str] = field(repr=False)
+    provenance: dict[str, str] = field(repr=False, default_factory=dict)
+    """What a saved file records of the network and of how the data was read."""
 
     def save(self, path: Path) -> None:
         """Writes the weights as safetensors."""
         weights = {name: to_floats(array) for name, array in self.weights.items()}
-        _core.write_weights(os.fspath(path), weights, self.class_names)
+        _core.write_weights(os.fspath(path), weights, self.class_names, self.provenance)
 
 
 def warn(notes: Iterable[str]) -> None:
@@ -273,6 +275,7 @@ def train(
         epochs=history,
         weights=conversion.store(trained, trainer.steps_done) if conversion else trained,
         class_names=dataset.class_names,
+        provenance={} if conversion else trainer.provenance(),
     )
 
 
@@ -295,6 +298,8 @@ def predict(
     images = to_images(images, parsed.shape, "images")
     backend = open_backend(device, mode, fuse, precision)
     logits, unused = _core.predict(backend, parsed, arrays, name, images)
+    if isinstance(weights, str | os.PathLike) and (other := _core.compare_networks(parsed, name)):
+        warn([other])
     warn(
         parsed.warnings + [f"{name} holds '{key}', which this model does not use" for key in unused]
     )

@@ -1,5 +1,6 @@
 // Whole models: parsing, data, training and classifying. Arrays are copied in and out.
 #include "python/native/Model.h"
+#include "runtime/train/Provenance.h"
 #include "runtime/train/Trainer.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -132,9 +133,14 @@ void bindModels(nb::module_ &module) {
              [](const std::string &path, const std::string &text) { writeFile(path, text); });
   module.def("read_weights",
              [](const std::string &path) { return toNumpy(readSafetensors(path)); });
+  module.def("compare_networks", [](const LoadedModel &model, const std::string &path) {
+    return compareNetworks(describeNetwork(model.graph), readSafetensors(path), path);
+  });
   module.def("write_weights", [](const std::string &path, const Weights &weights,
-                                 const std::vector<std::string> &classNames) {
+                                 const std::vector<std::string> &classNames,
+                                 const std::map<std::string, std::string> &provenance) {
     SavedTensors saved = toSaved(weights);
+    saved.metadata = provenance;
     saveClassNames(saved, classNames);
     writeSafetensors(path, saved);
   });
@@ -229,6 +235,13 @@ void bindTraining(nb::module_ &module) {
           },
           WithoutGil())
       .def("weights", [](const Trainer &trainer) { return toNumpy(trainer.weights()); })
+      .def("provenance",
+           [](const Trainer &trainer) {
+             std::map<std::string, std::string> metadata = trainer.weights().metadata;
+             std::erase_if(metadata,
+                           [](const auto &entry) { return entry.first.starts_with("class."); });
+             return metadata;
+           })
       .def("load", [](Trainer &trainer, const Weights &weights, const std::string &name) {
         return trainer.load(toSaved(weights), name);
       });

@@ -135,10 +135,13 @@ Table findFirstRow(const Source &source, size_t pixels) {
     // A spreadsheet pads its titles with separators too, but they hold no numbers.
     bool isPadded =
         std::cmp_greater_equal(llvm::count(rows.text(), table.separator) + 1, table.width);
+    bool isUnits = words != 1 && llvm::all_of(fields, [](auto field) {
+                     return isWord(field) || isOneOf(field, {"", "-"});
+                   });
     if (isWide && mayBeHeader && fields.size() > table.header.size()) {
       table.header = columnNames(fields);
       table.rowsBefore = clearRow;
-    } else if (!isComment(rows) && !(isWide && isWordy) &&
+    } else if (!isComment(rows) && !isUnits &&
                (!table.header.empty() || isWide || numbers > 2 || (numbers > 0 && isPadded))) {
       table.rowsBefore = std::min(table.rowsBefore, row);
     }

@@ -78,6 +78,12 @@ def test_saved_weights(data, trained, tmp_path):
         fusec.predict(REFERENCE, trained.weights | {"extra": [1.0]}, images, **SETTINGS)
 
 
+def test_saved_weights_know_their_network(data, tmp_path):
+    fusec.train(REFERENCE, data[0], mode=1, steps=1, **SETTINGS).save(path := tmp_path / "weights")
+    with pytest.warns(UserWarning, match="trained as another network, which has gelu"):
+        fusec.predict(REFERENCE, path, data[0][0], **SETTINGS)
+
+
 @pytest.mark.parametrize("last", [2, np.float64(2)])
 def test_stopping_early_without_test_samples(data, last):
     result = fusec.train(REFERENCE, data[0], on_epoch=lambda epoch: epoch.epoch < last, **SETTINGS)

@@ -184,7 +184,9 @@ TEST(Rows, AFaultyFirstOneIsNoTitle) {
       EXPECT_THAT(refusal({{"a.csv", above + row + good}}, threeValues),
                   HasSubstr(formatted("a.csv:{}: ", std::ranges::count(above, '\n') + 1)))
           << above << row;
-  EXPECT_EQ(load({{"a.csv", "Pets,2024,,\n" + header + good}}, threeValues).train.count, 1);
+  EXPECT_EQ(
+      load({{"a.csv", "Pets,2024,,\n" + header + "-,px,px,\n" + good}}, threeValues).train.count,
+      1);
 }
 
 TEST(Rows, MayHoldAllPixelsInOneColumnAndTheirSplitInAnother) {
