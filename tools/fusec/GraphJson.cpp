@@ -95,8 +95,11 @@ json::Object describe(const Graph &graph, NodeId id) {
 
 json::Object graphJson(const Graph &graph) {
   json::Array nodes, updates;
-  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id)
-    nodes.push_back(describe(graph, id));
+  for (const std::set<std::string> &axes : exports::findBatchAxes(graph)) {
+    json::Object entry = describe(graph, static_cast<NodeId>(nodes.size()));
+    entry["batch"] = json::Array(axes);
+    nodes.push_back(std::move(entry));
+  }
   for (const Graph::Update &update : graph.updates)
     updates.push_back(json::Object{{"target", update.target}, {"value", update.value}});
   return json::Object{{"nodes", std::move(nodes)},
