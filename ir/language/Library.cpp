@@ -89,7 +89,7 @@ std::vector<const Syntax *> bindArguments(const Definition &definition, const Sy
   std::vector<std::string> names;
   for (const Definition::Argument &argument : definition.arguments)
     names.push_back(argument.name);
-  std::string signature = formatted("{}({})", call.name, llvm::join(names, ", "));
+  auto signature = [&] { return formatted("{}({})", call.name, llvm::join(names, ", ")); };
 
   std::vector<const Syntax *> bound(names.size());
   bool sawKeyword = false;
@@ -99,7 +99,7 @@ std::vector<const Syntax *> bindArguments(const Definition &definition, const Sy
       if (sawKeyword)
         failAt(arg.location, "an argument without a name cannot follow one with a name");
       if (i >= bound.size())
-        failAt(arg.location, "too many arguments for {}", signature);
+        failAt(arg.location, "too many arguments for {}", signature());
       if (i >= definition.firstByName)
         failAt(arg.location, "'{}' of {} must be given by name", names[i], call.name);
       bound[i] = &arg;
@@ -108,7 +108,7 @@ std::vector<const Syntax *> bindArguments(const Definition &definition, const Sy
     sawKeyword = true;
     int at = definition.findArgument(arg.keyword);
     if (at < 0)
-      failAt(arg.keywordLocation(), "{} has no argument '{}'{}", signature, arg.keyword,
+      failAt(arg.keywordLocation(), "{} has no argument '{}'{}", signature(), arg.keyword,
              suggestion(arg.keyword, names));
     if (bound[at])
       failAt(arg.keywordLocation(), "'{}' is given twice", arg.keyword);

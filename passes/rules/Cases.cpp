@@ -47,6 +47,10 @@ public:
     }
     if (shape.size() == 4 && oneIn(2))
       shape[3].size = shape[2].size;
+    // What no image suits may be a rule on signals, or on tokens.
+    if (attempt >= usualAttempts && shape.size() == 4 && oneIn(2))
+      shape = oneIn(2) ? Shape{shape[0], shape[1], shape[3]}
+                       : Shape{shape[0], {"t", shape[3].size}, shape[1]};
     graph.recipe.batch = shape[0].size;
   }
 
@@ -129,6 +133,8 @@ private:
         {"p", {0.5, 0.25, 0}}};
     if (name == "padding_mode" || name == "mode")
       return pick<std::string>({"zeros", "reflect", "replicate"});
+    if (name == "along")
+      return pick<std::string>({"c", "h", "w"});
     if (name == "over" || (usual && std::holds_alternative<std::string>(*usual)))
       return pick<std::string>({"hw", "chw", "nhw", "nchw", "n", "c", "h", "w"});
     if (!numbers.empty() && oneIn(3))

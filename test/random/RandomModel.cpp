@@ -1,6 +1,7 @@
 #include "test/random/RandomModel.h"
 
 #include "ir/support/Format.h"
+#include "test/random/RandomFormula.h"
 
 #include <algorithm>
 
@@ -76,6 +77,7 @@ private:
     Make onImage =
         dice.pick({&Writer::convolution, &Writer::convolution, &Writer::convolution,
                    &Writer::convolution, &Writer::convolution, &Writer::pool, &Writer::pool,
+                   &Writer::indexFormula, &Writer::indexFormula, &Writer::indexFormula,
                    &Writer::residual, &Writer::gate, &Writer::leaveImage});
     (this->*(dice.oneIn(2) ? onAny : x.isImage ? onImage : &Writer::linear))();
   }
@@ -116,6 +118,13 @@ private:
     int kernel = dice.pick({2, 2, 2, 3, 3, 4});
     std::string shape = window(kernel, dice.oneIn(2) ? kernel : dice.between(1, 3));
     add(formatted("{}({}, {})", dice.pick({"maxpool2d", "maxpool2d", "avgpool2d"}), x.name, shape));
+  }
+
+  void indexFormula() {
+    ImageSize size{x.channels, x.height, x.width};
+    std::string call = define(randomFormula(dice, size));
+    x = {x.name, size.channels, size.height, size.width};
+    add(call);
   }
 
   void linear() {

@@ -1,5 +1,6 @@
 // fusec-random: compares random models on the back ends with the interpreter.
 #include "runtime/device/Host.h"
+#include "test/random/RandomFormula.h"
 #include "test/random/Trials.h"
 
 #include <llvm/Support/CommandLine.h>
@@ -28,6 +29,8 @@ cl::opt<bool> every("every", cl::desc("Each architecture and precision for each 
                     cl::cat(category));
 cl::opt<bool> shrinks("shrink", cl::desc("Make each failing model as small as it can be"),
                       cl::cat(category));
+cl::opt<bool> formulas("formulas", cl::desc("Only check the gradients of random index formulas"),
+                       cl::cat(category));
 cl::opt<bool> prints("print", cl::desc("Only print the models"), cl::cat(category));
 
 /// A value that child processes share with their parent.
@@ -118,6 +121,12 @@ void shrink(RandomModel &model, uint64_t seed, const Trial &trial, std::string &
 }
 
 bool passes(uint64_t seed, const std::vector<std::string> &devices) {
+  if (formulas) {
+    std::string mismatch = checkRandomFormula(seed);
+    if (!mismatch.empty())
+      llvm::outs() << formatted("seed {} fails: {}\n", seed, mismatch);
+    return mismatch.empty();
+  }
   RandomModel model(seed);
   std::vector<Trial> trials = trialsFor(seed, devices, every);
   auto failure = isolated([&](size_t &current) { return runTrials(model, seed, trials, current); });
@@ -161,7 +170,7 @@ int run() {
       llvm::outs() << "# seed " << seed << "\n" << RandomModel(seed).text();
     return 0;
   }
-  std::vector<std::string> devices = chosenDevices();
+  std::vector<std::string> devices = formulas ? std::vector<std::string>() : chosenDevices();
   struct Progress {
     std::atomic<unsigned> taken, passed;
   };
