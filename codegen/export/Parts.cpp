@@ -14,7 +14,7 @@
 
 namespace fusec::exports {
 
-Part extractPart(const Graph &model, llvm::ArrayRef<NodeId> nodes) {
+Excerpt extractExcerpt(const Graph &model, llvm::ArrayRef<NodeId> nodes) {
   Graph graph{.library = model.library};
   GraphBuilder builder(graph);
   std::map<NodeId, NodeId> moved;
@@ -38,17 +38,18 @@ Part extractPart(const Graph &model, llvm::ArrayRef<NodeId> nodes) {
   graph.outputs.push_back({"y", moved[nodes.back()]});
   assignOperators(graph);
 
-  Part part{expandDefinitions(graph)};
-  for (const Node &node : part.graph.nodes) {
+  Excerpt excerpt{expandDefinitions(graph)};
+  for (const Node &node : excerpt.graph.nodes) {
     if (node.op != Op::Stored)
       continue;
     std::string owner = node.name.substr(0, node.name.find('.'));
     if (node.role == Role::Argument)
-      part.inputs.push_back(originals.at(owner));
+      excerpt.inputs.push_back(originals.at(owner));
     else
-      part.savedNames[node.name] = model[originals.at(owner)].name + node.name.substr(owner.size());
+      excerpt.savedNames[node.name] =
+          model[originals.at(owner)].name + node.name.substr(owner.size());
   }
-  return part;
+  return excerpt;
 }
 
 bool isPlainLayer(const Graph &graph, const Node &node) {

@@ -12,7 +12,7 @@ namespace fusec::exports {
 
 /// Some operators of a model as an expanded graph, from the Arguments "x", "x2"... to the Result
 /// "y". Each is named after its callee, so equal operators give equal graphs.
-struct Part {
+struct Excerpt {
   Graph graph;
   std::vector<NodeId> inputs; ///< The model's node for each Argument.
   /// The model's name for each parameter and statistic.
@@ -20,7 +20,7 @@ struct Part {
 };
 
 /// The last of `nodes` gives the result.
-Part extractPart(const Graph &model, llvm::ArrayRef<NodeId> nodes);
+Excerpt extractExcerpt(const Graph &model, llvm::ArrayRef<NodeId> nodes);
 
 /// Whether a call of conv2d, a pool or the like is one that other tools have a layer for. The rest
 /// are exported as their definitions say.

@@ -154,34 +154,34 @@ private:
   }
 
   /// The definition's own names read better than x and x_2.
-  void nameArguments(const Node &call, Part &part) const {
+  void nameArguments(const Node &call, Excerpt &excerpt) const {
     std::map<NodeId, std::string> names;
     const NodeId *input = call.inputs.begin();
     for (const Definition::Argument &argument : graph.library->definitionOf(call)->arguments)
       if (!call.attributes.contains(argument.name) && input != call.inputs.end())
         names.try_emplace(*input++, argument.name);
     size_t next = 0;
-    for (Node &node : part.graph.nodes)
+    for (Node &node : excerpt.graph.nodes)
       if (node.role == Role::Argument)
-        node.name = names[part.inputs[next++]];
+        node.name = names[excerpt.inputs[next++]];
   }
 
-  Member classMember(NodeId id, Part part) {
+  Member classMember(NodeId id, Excerpt excerpt) {
     const Node &node = graph[id];
     // A definition that ignores its tensors still needs one to take the device from.
-    if (part.inputs.empty()) {
-      part.inputs = {node.inputs[0]};
-      part.graph.nodes.push_back({.op = Op::Stored, .role = Role::Argument});
+    if (excerpt.inputs.empty()) {
+      excerpt.inputs = {node.inputs[0]};
+      excerpt.graph.nodes.push_back({.op = Op::Stored, .role = Role::Argument});
     }
-    nameArguments(node, part);
-    inputs[id] = part.inputs;
-    ModulePrinter inner(part.graph, calleeOf(node), classes);
+    nameArguments(node, excerpt);
+    inputs[id] = excerpt.inputs;
+    ModulePrinter inner(excerpt.graph, calleeOf(node), classes);
     const Shape &first = graph[node.inputs[0]].shape;
     inner.channels = findAxis(first, "c") < 0 ? 0 : first[findAxis(first, "c")].size;
     std::string name = classes.add(camelCase(calleeOf(node)), inner.print());
     Member member{name + "(" + (inner.takesChannels ? std::to_string(inner.channels) : "") + ")"};
     for (const auto &[local, path] : inner.tensors)
-      member.tensors[part.savedNames.at(local)] = "." + path;
+      member.tensors[excerpt.savedNames.at(local)] = "." + path;
     return member;
   }
 
@@ -192,11 +192,11 @@ private:
       member = storedMember(node);
     } else if (!member.value.empty()) {
       inputs[id] = {node.inputs[0]};
-      for (const auto &[local, saved] : extractPart(graph, {id}).savedNames)
+      for (const auto &[local, saved] : extractExcerpt(graph, {id}).savedNames)
         member.tensors[saved] = saved.substr(node.name.size());
     } else if (isCall(node) && !isPlainLayer(graph, node) &&
                !nativeFunctions().contains(node.callee)) {
-      member = classMember(id, extractPart(graph, {id}));
+      member = classMember(id, extractExcerpt(graph, {id}));
     }
     if (member.value.empty() || (member.tensors.empty() && fusedCalls.contains(id)))
       return;

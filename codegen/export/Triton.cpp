@@ -399,10 +399,10 @@ private:
   }
 
   void addCall(const std::vector<NodeId> &nodes) {
-    Part part = extractPart(model, nodes);
-    FusedCall call{nodes, part.inputs};
+    Excerpt excerpt = extractExcerpt(model, nodes);
+    FusedCall call{nodes, excerpt.inputs};
     Lines arguments, callees;
-    for (const Node &node : part.graph.nodes) {
+    for (const Node &node : excerpt.graph.nodes) {
       if (node.op == Op::Formula || node.op == Op::Uniform)
         fail("it holds {}", node.op == Op::Formula ? "an index formula" : "random numbers");
       if (llvm::any_of(node.shape, [](const Axis &axis) { return !isImageAxis(axis.name); }))
@@ -410,19 +410,20 @@ private:
       if (node.role == Role::Argument)
         arguments.push_back(node.name);
     }
-    if (llvm::none_of(part.inputs, [&](NodeId id) { return findAxis(model[id].shape, "n") == 0; }))
+    if (llvm::none_of(excerpt.inputs,
+                      [&](NodeId id) { return findAxis(model[id].shape, "n") == 0; }))
       fail("it does not depend on the batch");
-    for (const auto &[local, saved] : part.savedNames) {
+    for (const auto &[local, saved] : excerpt.savedNames) {
       arguments.push_back(local);
       call.tensors.push_back(saved);
     }
     for (NodeId id : nodes)
       callees.push_back(calleeOf(model[id]));
     auto print = [&](bool training) {
-      return FunctionPrinter(stagesOf(part.graph, training), arguments).print();
+      return FunctionPrinter(stagesOf(excerpt.graph, training), arguments).print();
     };
-    bool differs = !part.graph.updates.empty() ||
-                   std::ranges::count(part.graph.nodes, Op::IfTraining, &Node::op) > 0;
+    bool differs = !excerpt.graph.updates.empty() ||
+                   std::ranges::count(excerpt.graph.nodes, Op::IfTraining, &Node::op) > 0;
     std::string name = llvm::join(callees, "_"), training = print(true);
     std::string evaluation = differs ? print(false) : training;
     call.function = addFunction(name, training);

@@ -41,12 +41,20 @@ struct SizeSearch {
         tensor && tensor->isTensor() && !byName)
       if (int at = findAxis(graph[tensor->node].shape, axis); at >= 0)
         byName = graph[tensor->node].shape[at].size;
-    if (std::optional<Operand> base =
-            syntax.kind == Syntax::Kind::Subscript ? lookUp(syntax.args[0], scope) : std::nullopt)
-      findPlainUses(syntax, base->isTensor() ? graph[base->node].shape
-                                             : Shape{{"", std::ssize(numbersOf(base->attribute))}});
+    if (syntax.kind == Syntax::Kind::Subscript)
+      findPlainUses(syntax, shapeOf(syntax.args[0]));
     for (const Syntax &arg : syntax.args)
       run(arg);
+  }
+
+  /// As far as it shows without evaluating anything.
+  [[nodiscard]] Shape shapeOf(const Syntax &base) const {
+    std::optional<Operand> value = lookUp(base, scope);
+    if (value && value->isTensor())
+      return graph[value->node].shape;
+    if (value && value->isList())
+      return {{"", std::ssize(numbersOf(value->attribute))}};
+    return base.kind == Syntax::Kind::List ? Shape{{"", std::ssize(base.args)}} : Shape();
   }
 
   void findPlainUses(const Syntax &load, const Shape &shape) {
@@ -56,7 +64,7 @@ struct SizeSearch {
         continue;
       int at =
           subscript.keyword.empty() ? i - 1 : findAxis(shape, axisNamed(subscript.keyword, scope));
-      if (at >= 0 && at < std::ssize(shape) && shape[at].size > 0)
+      if (at >= 0 && at < std::ssize(shape))
         plain.push_back({shape[at].size, &load.args.front(), &subscript});
     }
   }
@@ -115,7 +123,7 @@ int64_t Evaluator::inferredSize(const std::string &axis, const Syntax &formula, 
     if (const SizeSearch::Use &first = search.plain[0]; size != first.size) {
       locate(subscript->location);
       failAt(builder.location, "the index {} runs over {} elements of '{}', but over {} of '{}'",
-             subscript->name, first.size, first.tensor->name, size, tensor->name);
+             subscript->name, first.size, printSyntax(*first.tensor), size, printSyntax(*tensor));
     }
   if (!search.plain.empty())
     return search.plain[0].size;

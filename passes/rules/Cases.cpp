@@ -32,7 +32,7 @@ std::vector<double> numbersOf(const Rule &rule) {
 class CaseBuilder {
 public:
   /// The first attempts are the plainest; `turn` goes round the members of a kind.
-  CaseBuilder(const Rule &rule, const RuleSet &set, unsigned attempt, size_t turn)
+  CaseBuilder(const Rule &rule, const RuleSet &set, unsigned attempt, size_t turn, bool anyAxes)
       : rule(rule), library(*set.library), numbers(numbersOf(rule)), random(attempt),
         plain(attempt < 6), mostElements(attempt < usualAttempts ? 1 << 15 : 1 << 20),
         turn(turn), graph{.library = set.library} {
@@ -47,8 +47,7 @@ public:
     }
     if (shape.size() == 4 && oneIn(2))
       shape[3].size = shape[2].size;
-    // What no image suits may be a rule on signals, or on tokens.
-    if (attempt >= usualAttempts && shape.size() == 4 && oneIn(2))
+    if (anyAxes && shape.size() == 4 && oneIn(2))
       shape = oneIn(2) ? Shape{shape[0], shape[1], shape[3]}
                        : Shape{shape[0], {"t", shape[3].size}, shape[1]};
     graph.recipe.batch = shape[0].size;
@@ -229,13 +228,16 @@ std::vector<RuleCase> ruleCases(const Rule &rule, const RuleSet &rules, int coun
   std::set<std::string> seen;
   std::optional<Error> lastError;
   size_t turn = 0;
+  bool anyAxes = false;
   for (unsigned attempt = 0; attempt < mostAttempts && std::ssize(cases) < count; ++attempt) {
     if (attempt >= usualAttempts && cases.size() >= fewestCases)
       break;
+    // What no image suits may be a rule on signals, or on tokens.
+    anyAxes |= attempt == usualAttempts / 10 && cases.empty();
     // A member of a kind that cannot meet the condition must not hold up the others.
     turn += attempt % 16 == 15 ? 1 : 0;
     try {
-      std::optional<RuleCase> drawn = CaseBuilder(rule, rules, attempt, turn).build();
+      std::optional<RuleCase> drawn = CaseBuilder(rule, rules, attempt, turn, anyAxes).build();
       if (drawn && seen.insert(drawn->description).second) {
         cases.push_back(std::move(*drawn));
         ++turn;

@@ -79,15 +79,15 @@ json::Object describe(const Graph &graph, NodeId id) {
     return entry;
 
   std::string callee = calleeOf(node);
-  exports::Part part = exports::extractPart(graph, {id});
-  for (Node &inner : part.graph.nodes)
+  exports::Excerpt excerpt = exports::extractExcerpt(graph, {id});
+  for (Node &inner : excerpt.graph.nodes)
     if (inner.role == Role::Argument)
       inner.name.clear();
     else
       inner.name = node.name + (inner.name.starts_with(callee) ? inner.name.substr(callee.size())
                                                                : "." + inner.name);
-  entry["body"] = graphJson(part.graph);
-  entry["arguments"] = json::Array(part.inputs);
+  entry["body"] = graphJson(excerpt.graph);
+  entry["arguments"] = json::Array(excerpt.inputs);
   return entry;
 }
 
