@@ -98,7 +98,7 @@ def read_cifar(files: list[Path]) -> Members:
         yield "", [text(name) for name in names]
     elif "data" in batches[0]:
         split = "train_" if "data_batch" in PATHS[int(files[0].name)].name else ""
-        pixels = np.frombuffer(b"".join(batch["data"].content() for batch in batches), "u1")
+        pixels: Any = np.frombuffer(b"".join(batch["data"].content() for batch in batches), "u1")
         labels = [k for batch in batches for k in batch.get("labels") or batch[f"{level}_labels"]]
         yield f"/{split}images.npy", pixels.reshape(len(labels), 3, 32, 32)
         yield f"/{split}labels.npy", np.array(labels, "i8")
@@ -180,6 +180,9 @@ with zipfile.ZipFile(FOLDER / "converted", "w") as converted:
             )
             if isinstance(error, ModuleNotFoundError):
                 package = str(error.name).replace("PIL", "pillow")
-                cause = f"this format needs the package {package}, which {sys.executable} lacks; run 'pip install {package}', or set $FUSEC_PYTHON to a Python that has it"
+                cause = (
+                    f"this format needs the package {package}, which {sys.executable} lacks; run"
+                    f" 'pip install {package}', or set $FUSEC_PYTHON to a Python that has it"
+                )
             (FOLDER / "error").write_bytes(os.fsencode(f"{PATHS[int(files[0].name)]}: {cause}"))
             sys.exit(1)

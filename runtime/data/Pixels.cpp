@@ -116,18 +116,20 @@ void rescale(Samples &samples, double scale) {
     return;
   std::vector<float> values = std::exchange(samples.reals, {});
   values.insert(values.end(), samples.pixels.begin(), samples.pixels.end());
-  samples.pixels = std::vector<uint8_t>();
+  samples.pixels.clear();
+  samples.pixels.reserve(values.size());
   // In 8-bit steps: how far k/255 moves when saved as float16 or with four decimals.
   double tolerance = scale == 1 ? 0.07 : 0;
-  auto step = [&](double value) { return std::rint(value * 255 / scale); };
-  if (std::ranges::all_of(values, [&](double value) {
-        return value == 0 || (step(value) >= 1 && step(value) <= 255 &&
-                              std::abs(value * 255 / scale - step(value)) <= tolerance);
-      })) {
-    samples.pixels.resize(values.size());
-    std::ranges::transform(values, samples.pixels.begin(), step);
-    return;
+  for (double value : values) {
+    double steps = value * 255 / scale;
+    auto nearest = static_cast<uint8_t>(std::clamp(steps + 0.5, 0.0, 255.0));
+    if (std::abs(steps - nearest) > (nearest == 0 ? 0 : tolerance))
+      break;
+    samples.pixels.push_back(nearest);
   }
+  if (samples.pixels.size() == values.size())
+    return;
+  samples.pixels = std::vector<uint8_t>();
   for (float &value : values)
     value = static_cast<float>(value / scale);
   samples.reals = std::move(values);
