@@ -8,6 +8,7 @@
 #include <llvm/Support/ConvertUTF.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace fusec::data {
 namespace {

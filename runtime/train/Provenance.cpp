@@ -1,7 +1,7 @@
 #include "runtime/train/Provenance.h"
 
 #include "ir/graph/Ops.h"
-#include "ir/language/Syntax.h"
+#include "ir/language/Library.h"
 
 #include <llvm/ADT/StringExtras.h>
 
@@ -23,6 +23,17 @@ std::string describeNetwork(const Graph &model) {
         arguments.push_back(key + "=" + printAttribute(value));
     text += formatted("{}({})\n", calleeOf(node), llvm::join(arguments, ", "));
   }
+  if (!model.library)
+    return text;
+  // The model's own definitions hold the values of its constants. A caller is deeper than its
+  // callee.
+  std::multimap<int, const Definition *, std::greater<>> own;
+  for (const auto &[name, definition] : model.library->definitions)
+    if (!definition->builtIn)
+      own.emplace(definition->depth, definition.get());
+  for (const auto &[depth, definition] : own)
+    if (text.find(definition->name + "(") != std::string::npos)
+      text += printDefinition(*definition);
   return text;
 }
 
@@ -44,7 +55,7 @@ std::optional<std::string> compareNetworks(const std::string &network, const Sav
     ours = ours.second.split('\n');
   }
   return formatted("{} was trained as another network, which has {} where this one has {}; {}",
-                   path, theirs.first.str(), ours.first.str(),
+                   path, theirs.first.trim().str(), ours.first.trim().str(),
                    options.empty() ? "give the model, --mode, --rules and --set of that run"
                                    : "that run had " + options);
 }

@@ -9,7 +9,8 @@
 
 namespace fusec {
 
-/// A line for each operator. What only training uses, such as augmentation, is left out.
+/// A line for each operator, then the definitions of the model that they use. What only training
+/// uses, such as augmentation, is left out.
 std::string describeNetwork(const Graph &model);
 
 /// `options` are those that made the network out of its file, as a user would type them.

@@ -99,6 +99,7 @@ void checkUsage(const BenchFlags &flags) {
   if (*flags.synthetic && flags.data.given())
     throw UsageError("--synthetic cannot go with --data");
   flags.outputs().spare("the input", {*flags.from, flags.path});
+  flags.outputs().spare("the rules", std::vector(flags.rules.begin(), flags.rules.end()));
 }
 
 /// Makes the model's networks, and lists the runs that the flags ask for.
