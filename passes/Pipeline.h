@@ -13,7 +13,8 @@ namespace fusec {
 enum class StepKind {
   /// Updates every persistent tensor. The Log "loss" [n] holds each sample's loss.
   Train,
-  /// The Log "logits" [n, c] holds the scores before softmax. Reads no labels and updates nothing.
+  /// Each output is a Log of its name, and updates nothing. A classifier's is "logits" [n, c], the
+  /// scores before softmax. A loss and metrics are [n], and only they read targets.
   Evaluate,
   /// Train, with a Result "<parameter>.grad" in place of each update by the optimizer.
   Gradients,

@@ -2,6 +2,8 @@
 #include "codegen/Printers.h"
 #include "codegen/export/Export.h"
 #include "codegen/export/Parts.h"
+#include "ir/graph/Axes.h"
+#include "ir/graph/Task.h"
 #include "ir/stage/Interpreter.h"
 #include "ir/support/Embedded.h"
 
@@ -67,11 +69,14 @@ std::string printStep(Module module, const std::string &step, const Layout &layo
                                 step, source.substr(source.find('\n')), launches));
 }
 
-std::string printTensors(const Module &train, const Layout &layout) {
+std::string printTensors(const Module &train, const Layout &layout, bool averages) {
   std::string rows;
   for (const Buffer &buffer : train.buffers) {
-    if (buffer.role != Role::Parameter && buffer.role != Role::Statistic)
+    if (!isPersistent(buffer.role) ||
+        (averages && buffer.role == Role::Optimizer && buffer.name.ends_with(averageSuffix)))
       continue;
+    auto average = layout.offsets.find(buffer.name + averageSuffix);
+    bool isAveraged = averages && buffer.role == Role::Parameter && average != layout.offsets.end();
     std::vector<std::string> sizes, values;
     if (!buffer.storage.initializer.empty())
       for (double value : interpretInitializer(buffer.storage, buffer.elements,
@@ -79,9 +84,11 @@ std::string printTensors(const Module &train, const Layout &layout) {
         values.push_back(formatted("{}", static_cast<float>(value)));
     for (int64_t size : buffer.storage.savedShape)
       sizes.push_back(std::to_string(size));
-    rows += formatted("    {{\"{}\", \"[{}]\", {}, {}, {}, {}, {{{}}}}},\n", buffer.name,
-                      llvm::join(sizes, ","), layout.offsets.at(buffer.name), buffer.elements,
-                      buffer.storage.fill, buffer.storage.bound, llvm::join(values, ", "));
+    rows += formatted(
+        "    {{\"{}\", \"[{}]\", {}, {}, {}, {}, {}, {}, {{{}}}}},\n", buffer.name,
+        llvm::join(sizes, ","), buffer.role != Role::Optimizer, layout.offsets.at(buffer.name),
+        isAveraged ? average->second : layout.offsets.at(buffer.name), buffer.elements,
+        buffer.storage.fill, buffer.storage.bound, llvm::join(values, ", "));
   }
   return rows;
 }
@@ -95,27 +102,52 @@ std::string flagsOf(const Target &target) {
 std::map<std::string, std::string> printCudaLibrary(const Graph &model, Module train,
                                                     Module predict) {
   const Recipe &recipe = model.recipe;
-  bool corrects = recipe.optimizer != Recipe::Optimizer::Sgd;
-  constexpr const char *schedules[] = {"constant", "cosine", "onecycle"};
+  UpdateRules rules(recipe);
+  std::string fields, rates;
+  int64_t record = 0;
+  for (const Node &node : model.nodes)
+    if ((node.op == Op::Input || node.op == Op::Target) && isInRecord(node)) {
+      record = node.integer("record");
+      fields += formatted(" {} from {};", fieldName(node), node.integer("offset"));
+    }
+  for (int column : rules.mainRates)
+    rates += formatted("{}, ", column);
   std::map<std::string, std::string> files;
   std::map<std::string, std::string> values = {
       {"BATCH", std::to_string(recipe.batch)},
       {"EPOCHS", std::to_string(recipe.epochs)},
       {"IMAGE", std::to_string(elementCount(inputOf(model).shape) / recipe.batch)},
-      {"CLASSES", std::to_string(model[model.outputs[0].value].shape[1].size)},
+      {"CLASSES",
+       isClassifier(model) ? std::to_string(model[model.outputs[0].value].shape[1].size) : "0"},
       {"LR", pythonFloat(recipe.lr)},
-      {"BETA1", pythonFloat(corrects ? recipe.beta1 : 0)},
-      {"BETA2", pythonFloat(corrects ? recipe.beta2 : 0)},
-      {"SCHEDULE", schedules[static_cast<int>(recipe.schedule)]},
+      {"NEEDS_LENGTH", recipe.groups.empty() ? "false" : "true"},
+      {"RECORD", std::to_string(record)},
+      {"FIELDS", fields},
+      {"VIEWS", std::to_string(recipe.views)},
+      {"COLUMNS", std::to_string(rules.table.stride())},
+      {"RATES", rates},
+      {"SETTINGS", printCppSettings(rules.table)},
       {"FLAGS", flagsOf(train.target)}};
 
   Layout layout;
   layout.add(train);
-  values["TENSORS"] = printTensors(train, layout);
+  values["TENSORS"] = printTensors(train, layout, recipe.average > 0);
   values["LOSS"] = std::to_string(layout.offsets.at("loss"));
   files["train_step.cu"] = printStep(std::move(train), "train_step", layout);
+  for (const Buffer &buffer : predict.buffers)
+    if (recipe.average > 0 && buffer.role == Role::Parameter)
+      layout.offsets[buffer.name] = layout.offsets.at(buffer.name + averageSuffix);
   layout.add(predict);
-  values["LOGITS"] = std::to_string(layout.offsets.at("logits"));
+  int64_t width = 0;
+  for (const Graph::Output &output : model.outputs) {
+    if (!isPrediction(output.name))
+      continue;
+    int64_t size = elementCount(sampleOf(model[output.value].shape));
+    values["OUTPUTS"] += formatted(
+        "{{{}, {}}}, ", layout.offsets.at(isClassifier(model) ? "logits" : output.name), size);
+    values["NAMES"] += formatted(" {} from {};", output.name, std::exchange(width, width + size));
+  }
+  values["WIDTH"] = std::to_string(width);
   files["predict.cu"] = printStep(std::move(predict), "predict", layout);
   values["MEMORY"] = std::to_string(layout.size);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ir/graph/Graph.h"
+#include "ir/language/UpdateRules.h"
 #include "passes/Planner.h"
 
 namespace fusec::exports {
@@ -26,6 +27,9 @@ TritonKernels printTriton(const Graph &model, FuseLevel fuse);
 /// An nn.Module and a script that trains it. `weights` is a file beside it, or "".
 std::string printTorch(const Graph &model, const std::string &weights,
                        const TritonKernels &triton = {});
+
+/// Statements that fill `float *row` from the doubles `step`, `steps` and `steps_per_epoch`.
+std::string printCppSettings(const SettingsTable &table);
 
 /// By file name, the sources of a library with a C interface around the two steps.
 std::map<std::string, std::string> printCudaLibrary(const Graph &model, Module train,

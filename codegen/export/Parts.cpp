@@ -3,6 +3,7 @@
 #include "ir/graph/Formula.h"
 #include "ir/graph/GraphBuilder.h"
 #include "ir/graph/Ops.h"
+#include "ir/graph/Task.h"
 #include "ir/language/Model.h"
 #include "ir/support/Embedded.h"
 
@@ -54,9 +55,7 @@ Excerpt extractExcerpt(const Graph &model, llvm::ArrayRef<NodeId> nodes) {
 
 bool isPlainLayer(const Graph &graph, const Node &node) {
   if (node.op == Op::Softmax) // The loss takes its place.
-    return std::ranges::count(graph.nodes, Op::Input, &Node::op) > 0 &&
-           llvm::any_of(graph.outputs,
-                        [&](const Graph::Output &output) { return &graph[output.value] == &node; });
+    return isClassifier(graph) && &graph[graph.outputs[0].value] == &node;
   if (node.op == Op::Linear)
     return node.shape.size() == 2;
   return opInfo(node.op).defined && llvm::all_of(node.attributes, [&](const auto &attribute) {

@@ -3,7 +3,9 @@
 #include "codegen/export/Parts.h"
 #include "codegen/export/TorchExpr.h"
 #include "codegen/export/TorchFormula.h"
+#include "codegen/export/TorchRecipe.h"
 #include "ir/graph/Ops.h"
+#include "ir/graph/Task.h"
 #include "ir/language/Library.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -35,7 +37,7 @@ struct Classes {
   }
 
   std::string text;
-  PythonNames names{"Any F Model Path Tensor Callable"};
+  PythonNames names{"Any F Model Path Tensor Callable Clock Field NamedTuple Recipe Samples"};
   std::map<std::string, std::string> byBody;
 };
 
@@ -82,6 +84,10 @@ const std::map<std::string, std::pair<const char *, const char *>> &nativeFuncti
   return table;
 }
 
+bool isArgument(const Node &node) {
+  return node.op == Op::Input || node.op == Op::Target || node.role == Role::Argument;
+}
+
 /// Prints the body of a class: the model's, or that of one expanded Call.
 class ModulePrinter {
 public:
@@ -105,23 +111,29 @@ public:
       if (keys.contains(id))
         declare(keys[id]);
     for (NodeId id = 0; id < std::ssize(graph.nodes); ++id)
-      if (graph[id].op == Op::Input || graph[id].role == Role::Argument)
+      if (isArgument(graph[id]))
         addArgument(id);
     for (NodeId id = 0; id < std::ssize(graph.nodes); ++id)
       compute(id);
     addUpdates();
-    forward.push_back("return " + expressions.tensor(graph.outputs[0].value).text);
+    std::vector<std::string> results;
+    for (const Graph::Output &output : graph.outputs)
+      results.push_back((namesResults ? "\"" + output.name + "\": " : "") +
+                        expressions.tensor(output.value).text);
+    forward.push_back(namesResults ? "return {" + llvm::join(results, ", ") + "}"
+                                   : "return " + results[0]);
 
     std::string text;
     if (!constructor.empty())
       text = formatted("    def __init__(self{}) -> None:\n        super().__init__()\n{}\n",
                        takesChannels ? ", channels: int" : "", indented(constructor, 2));
-    return text +
-           formatted("    def forward(self{}) -> Tensor:\n{}", arguments, indented(forward, 2));
+    return text + formatted("    def forward(self{}) -> {}:\n{}", arguments,
+                            namesResults ? "dict[str, Tensor]" : "Tensor", indented(forward, 2));
   }
 
   int64_t channels = 0; ///< A size that the constructor may take as an argument.
   bool takesChannels = false;
+  bool namesResults = false;                  ///< Whether it returns a dictionary.
   std::map<std::string, std::string> tensors; ///< By a node's name, its path from `self`.
 
 private:
@@ -281,7 +293,8 @@ private:
   /// Whether anything but its own update reads a statistic in training.
   [[nodiscard]] bool needsOldValue(NodeId state) const {
     std::vector<bool> read(graph.nodes.size());
-    read[graph.outputs[0].value] = true;
+    for (const Graph::Output &output : graph.outputs)
+      read[output.value] = true;
     for (const Graph::Update &update : graph.updates)
       read[update.value] = read[update.value] || update.target != state;
     for (NodeId id = static_cast<NodeId>(read.size()) - 1; id > state; --id)
@@ -313,8 +326,7 @@ private:
     const Node &node = graph[id];
     if (node.op == Op::Input)
       prepareInput(node, expressions.codes[id].text);
-    if (node.op == Op::Input || node.role == Role::Argument ||
-        (fusedCalls.contains(id) && fusedCalls[id]->nodes.back() != id))
+    if (isArgument(node) || (fusedCalls.contains(id) && fusedCalls[id]->nodes.back() != id))
       return;
     Code code = codeOf(id);
     if (!staysInline(id, code)) {
@@ -346,31 +358,11 @@ private:
   std::map<std::string, Member> members;
   std::map<std::string, std::string> paths;
   std::map<std::string, PythonNames> attributes; ///< By the key of their module.
-  PythonNames locals{"self torch F augment max min float formula take"};
+  PythonNames locals{"self torch F augment max min float formula take Clock eigenvectors "
+                     "sample_number start_from"};
   std::string arguments;
   std::vector<std::string> constructor, forward;
 };
-
-std::string optimizerOf(const Recipe &recipe) {
-  std::string decay = "weight_decay=" + pythonFloat(recipe.weightDecay);
-  if (recipe.optimizer == Recipe::Optimizer::Sgd)
-    return formatted("SGD(\n        model.parameters(), lr, momentum={}, {}, nesterov={}",
-                     pythonFloat(recipe.momentum), decay,
-                     recipe.nesterov && recipe.momentum != 0 ? "True" : "False");
-  return formatted("{}(\n        model.parameters(), lr, betas=({}, {}), eps={}, {}",
-                   recipe.optimizer == Recipe::Optimizer::Adam ? "Adam" : "AdamW",
-                   pythonFloat(recipe.beta1), pythonFloat(recipe.beta2), pythonFloat(recipe.eps),
-                   decay);
-}
-
-const char *scheduleOf(const Recipe &recipe) {
-  if (recipe.schedule == Recipe::Schedule::Constant)
-    return "LambdaLR(optimizer, lambda step: 1.0)";
-  if (recipe.schedule == Recipe::Schedule::Cosine)
-    return "CosineAnnealingLR(optimizer, total_steps)";
-  return "OneCycleLR(\n        optimizer, optimizer.defaults[\"lr\"], total_steps, "
-         "cycle_momentum=False\n    )";
-}
 
 } // namespace
 
@@ -378,7 +370,12 @@ std::string printTorch(const Graph &model, const std::string &weights,
                        const TritonKernels &triton) {
   Classes classes;
   ModulePrinter printer(model, "", classes, triton.calls);
+  printer.namesResults = !trainsAsClassifier(model);
   std::string body = printer.print(), renamed;
+  std::string training = printTorchTraining(
+      model, [&](const std::string &name, const Graph &graph, const std::string &scope) {
+        return classes.add(name, ModulePrinter(graph, scope, classes).print());
+      });
   for (const auto &[saved, path] : printer.tensors)
     if (saved != path)
       renamed += formatted("{}\"{}\": \"{}\"", renamed.empty() ? "" : ", ", path, saved);
@@ -386,7 +383,7 @@ std::string printTorch(const Graph &model, const std::string &weights,
   std::vector<int64_t> shape;
   for (const Axis &axis : llvm::drop_begin(input.shape))
     shape.push_back(axis.size);
-  bool augments = input.integer("shift") > 0 || input.number("flip") != 0;
+  bool augments = body.find(" = augment(") != std::string::npos;
   bool hasFormulas = (classes.text + body).find("formula(") != std::string::npos;
   auto textOrNone = [](const std::string &text) {
     return text.empty() ? "None" : formatted("{:?}", text);
@@ -396,7 +393,8 @@ std::string printTorch(const Graph &model, const std::string &weights,
       "torch.py",
       {{"IMPORTS", triton.source.empty() ? "" : "import triton\nimport triton.language as tl\n"},
        {"SHAPE", sizesOf(shape)},
-       {"CLASSES", std::to_string(model[model.outputs[0].value].shape[1].size)},
+       {"CLASSES",
+        isClassifier(model) ? std::to_string(model[model.outputs[0].value].shape[1].size) : "None"},
        {"BATCH", std::to_string(recipe.batch)},
        {"EPOCHS", std::to_string(recipe.epochs)},
        {"LR", pythonFloat(recipe.lr)},
@@ -406,11 +404,15 @@ std::string printTorch(const Graph &model, const std::string &weights,
        {"RENAMED", renamed},
        {"DEFINITIONS", triton.source + (augments ? fillTemplate("augment.py") + "\n\n" : "") +
                            (hasFormulas ? fillTemplate("formulas.py") + "\n\n" : "") +
+                           (printer.namesResults ? fillTemplate("clock.py") + "\n\n" : "") +
                            classes.text},
        {"MODEL", body},
-       {"OPTIMIZER", optimizerOf(recipe)},
-       {"SCHEDULE", scheduleOf(recipe)},
-       {"SMOOTHING", pythonFloat(recipe.labelSmoothing)}});
+       {"PURPOSE",
+        printer.namesResults
+            ? "From inputs and targets to outputs, loss and metrics. run() calls it."
+            : "From images of [n, *INPUT_SHAPE] in 0..1 to their scores before softmax."},
+       {"TYPING", printer.namesResults ? ", NamedTuple" : ""},
+       {"TRAINING", training}});
 }
 
 } // namespace fusec::exports

@@ -185,6 +185,15 @@ Code TorchExpressions::primitive(const Node &node) const {
     return {operand(node, 0, true).at(Code::Atom) + ".detach()"};
   case Op::Where:
     return where(node);
+  case Op::PassNumber:
+    return {"Clock.number", Code::Atom, Code::Number};
+  case Op::SampleNumber:
+    return {formatted("sample_number({}, {})", like, batch)};
+  case Op::StartFrom:
+    return {
+        formatted("start_from({}, {})", tensor(node.inputs[0]).text, tensor(node.inputs[1]).text)};
+  case Op::Eigenvectors:
+    return {formatted("eigenvectors({})", tensor(node.inputs[0]).text)};
   case Op::IfTraining:
     return ifTraining(node);
   case Op::Sum:

@@ -405,6 +405,8 @@ private:
     for (const Node &node : excerpt.graph.nodes) {
       if (node.op == Op::Formula || node.op == Op::Uniform)
         fail("it holds {}", node.op == Op::Formula ? "an index formula" : "random numbers");
+      if (node.op == Op::PassNumber || node.op == Op::SampleNumber || node.op == Op::StartFrom)
+        fail("it calls {}", calleeOf(node));
       if (llvm::any_of(node.shape, [](const Axis &axis) { return !isImageAxis(axis.name); }))
         fail("it has other axes than n, c, h and w");
       if (node.role == Role::Argument)

@@ -9,7 +9,7 @@ import sys
 import tarfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any@TYPING@
 
 import numpy as np
 import torch
@@ -28,23 +28,9 @@ SAVED_NAMES: dict[str, str] = {@RENAMED@}
 
 
 @DEFINITIONS@class Model(nn.Module):
-    """From images of [n, *INPUT_SHAPE] in 0..1 to their scores before softmax."""
+    """@PURPOSE@"""
 
 @MODEL@
-
-def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits, labels, label_smoothing=@SMOOTHING@)
-
-
-def make_optimizer(model: nn.Module, lr: Any = LEARNING_RATE, **extra: Any) -> Any:
-    return torch.optim.@OPTIMIZER@, **extra
-    )
-
-
-def make_schedule(optimizer: Any, total_steps: int) -> Any:
-    """It advances every step."""
-    return torch.optim.lr_scheduler.@SCHEDULE@
-
 
 def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict().items()
@@ -106,58 +92,7 @@ def read_split(path: Path, split: str) -> list[np.ndarray]:
     return [read_idx(found[0]) for found in files]
 
 
-def load_data(name: Any = DATA) -> list[tuple[Tensor, Tensor]]:
-    """The images and labels for training, and those for the test."""
-    splits = []
-    for split in ("train", "test"):
-        images, labels = (torch.tensor(array) for array in read_split(find_data(str(name)), split))
-        if images.dim() == 4 and images.shape[1:] != INPUT_SHAPE:
-            images = images.permute(0, 3, 1, 2)
-        if images.dim() == 3:
-            images = images[:, None]
-        if len(INPUT_SHAPE) == 1:
-            images = images.flatten(1)
-        if images.shape[1:] != INPUT_SHAPE or labels.max() >= CLASSES:
-            raise ValueError(f"{name} does not fit a model for {CLASSES} classes of {INPUT_SHAPE}")
-        scale = 255 if images.dtype == torch.uint8 else 1
-        splits.append((images.float().contiguous() / scale, labels.long().flatten()))
-    return splits
-
-
-@torch.no_grad()
-def evaluate(model: nn.Module, images: Tensor, labels: Tensor, batch: int = BATCH) -> dict[str, float]:
-    model.eval()
-    logits = torch.cat([model(part) for part in images.split(batch)])
-    accuracy = (logits.argmax(1) == labels).float().mean()
-    return {"test_loss": F.cross_entropy(logits, labels).item(), "test_accuracy": accuracy.item()}
-
-
-def train(model: nn.Module, options: argparse.Namespace) -> dict[str, Any]:
-    (images, labels), test = ([part.to(options.device) for part in split] for split in load_data(options.data))
-    steps = -(-len(images) // options.batch)
-    optimizer = make_optimizer(model, options.lr)
-    schedule = make_schedule(optimizer, max(options.epochs * steps, 1))
-    epochs = []
-    for epoch in range(1, options.epochs + 1):
-        start = time.perf_counter()
-        model.train()
-        order = (torch.arange if options.no_shuffle else torch.randperm)(len(images), device=options.device)
-        total = torch.zeros((), device=options.device)
-        for batch in order.split(options.batch):
-            loss = loss_of(model(images[batch]), labels[batch])
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-            total += loss.detach() * len(batch)
-        row = {"epoch": epoch, "train_loss": total.item() / len(images), "seconds": time.perf_counter() - start}
-        if not np.isfinite(row["train_loss"]):
-            raise ValueError(f"the loss is not finite in epoch {epoch}; try a smaller --lr")
-        epochs.append(row | evaluate(model, *test, options.batch))
-        print("  ".join(f"{key} {value:.4g}" for key, value in epochs[-1].items()), flush=True)
-    step_us = 1e6 * sum(row["seconds"] for row in epochs) / max(options.epochs * steps, 1)
-    return {"device": options.device, "epochs": epochs, "step_us": step_us, **evaluate(model, *test, options.batch)}
-
+@TRAINING@
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains the network.")
@@ -184,7 +119,8 @@ def main() -> None:
     if options.load:
         load_weights(model, options.load)
     results = train(model, options)
-    print(f"test accuracy {results['test_accuracy']:.2%}, loss {results['test_loss']:.4f}")
+    accuracy = f"accuracy {results['test_accuracy']:.2%}, " if "test_accuracy" in results else ""
+    print(f"test {accuracy}loss {results['test_loss']:.4f}")
     if options.save:
         save_weights(model, options.save)
     if options.json:

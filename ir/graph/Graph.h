@@ -14,9 +14,14 @@ namespace fusec {
 /// Attributes are in braces. Elementwise operators broadcast their inputs by axis name.
 enum class Op {
   // Sources.
-  Input,    ///< {data, mean, std, shift, flip}
-  Constant, ///< {value}; has no axes.
-  Stored,   ///< A parameter, statistic, optimizer state or argument: see Node::role.
+  Input, ///< {data, mean, std, shift, flip}, and `raw` if set.
+  /// {classes}, and `ignore` if set. An Input or Target that is in the Feed's fields has {offset,
+  /// record}: where it starts among a sample's values, and how many those are.
+  Target,
+  PassNumber,   ///< The epoch, or in evaluation the view.
+  SampleNumber, ///< [n]: each sample's place in its data set.
+  Constant,     ///< {value}; has no axes.
+  Stored,       ///< A parameter, statistic, optimizer state or argument: see Node::role.
 
   /// A definition that is not expanded yet: Node::callee, with its numbers as attributes.
   Call,
@@ -59,6 +64,9 @@ enum class Op {
 
   Formula, ///< Node::formula
   Uniform, ///< {stream}: random numbers in [0, 1).
+
+  StartFrom,    ///< Its first input, a Stored node that the second fills before a run.
+  Eigenvectors, ///< The host computes them, so they can only lead to a StartFrom.
 
   // Calls of these definitions of the library have operators of their own. Like a Call, each has
   // the definition's numbers as attributes, and expansion replaces it by the body.
@@ -126,7 +134,7 @@ struct Graph {
   std::vector<Node> nodes; ///< Inputs come before their users.
   std::vector<Operator> operators;
   std::vector<Update> updates;
-  std::vector<Output> outputs; ///< A parsed model has one: its Softmax.
+  std::vector<Output> outputs; ///< Of a parsed model: see ir/graph/Task.h.
   Recipe recipe;
   std::shared_ptr<const Library> library;
 

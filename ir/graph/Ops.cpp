@@ -9,6 +9,9 @@ std::span<const OpInfo> allOps() {
   constexpr bool elementwise = true, defined = true;
   static constexpr OpInfo table[] = {
       {Op::Input, "input", 0, 0},
+      {Op::Target, "target", 0, 0},
+      {Op::PassNumber, "pass_number", 0, 0},
+      {Op::SampleNumber, "sample_number", 0, 0},
       {Op::Constant, "constant", 0, 0},
       {Op::Stored, "stored", 0, 0},
       {Op::Call, "call", 1, 1000},
@@ -44,6 +47,8 @@ std::span<const OpInfo> allOps() {
       {Op::Count, "count", 1, 1},
       {Op::Formula, "formula", 0, 1000},
       {Op::Uniform, "uniform", 0, 0},
+      {Op::StartFrom, "start_from", 2, 2},
+      {Op::Eigenvectors, "eigenvectors", 1, 1},
       {Op::Conv2d, "conv2d", 1, 1, !elementwise, defined},
       {Op::Linear, "linear", 1, 1, !elementwise, defined},
       {Op::MaxPool2d, "maxpool2d", 1, 1, !elementwise, defined},

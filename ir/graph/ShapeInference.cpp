@@ -74,15 +74,15 @@ Shape reduce(const Node &node, const Shape &input) {
 }
 
 void checkInput(const Node &node) {
-  if (!hasAxes(node.shape, "nchw") && !hasAxes(node.shape, "nc"))
-    failAt(node.location, "an input has the axes [n, c, h, w] or [n, c]");
+  if (!hasAxes(node.shape, "nchw") && !hasAxes(node.shape, "ncw") && !hasAxes(node.shape, "nc"))
+    failAt(node.location, "an input has the axes [n, c, h, w], [n, c, w] or [n, c]");
   (void)node.text("data");
   (void)node.number("mean");
   if (!(node.number("std") > 0))
     failAt(node.location, "'std' of input must be above 0, not {}", node.number("std"));
   checkFlag(node, "flip");
   int64_t shift = atLeast(node, "shift", 0);
-  if (node.shape.size() == 2 && (shift > 0 || node.number("flip") != 0))
+  if (node.shape.size() < 4 && (shift > 0 || node.number("flip") != 0))
     failAt(node.location, "'shift' and 'flip' need an image: shape=[channels, height, width]");
   if (shift > 0 && shift >= std::min(node.shape[2].size, node.shape[3].size))
     failAt(node.location, "a shift of {} can move the whole image out of view", shift);
@@ -100,6 +100,20 @@ Shape shapeOf(const Graph &graph, const Node &node) {
   case Op::Input:
     checkInput(node);
     return node.shape;
+  case Op::Target:
+    if (findAxis(node.shape, batchAxis) != 0 ||
+        (atLeast(node, "classes", 0) > 0 && findAxis(node.shape, "c") != 1))
+      failAt(node.location, "a target has the axis n, and then c if it has classes");
+    return node.shape;
+  case Op::StartFrom:
+    if (const Shape &value = graph[node.inputs[1]].shape; value != input)
+      failAt(node.location, "a tensor of {} cannot start from one of {}", printShape(input),
+             printShape(value));
+    return input;
+  case Op::Eigenvectors:
+    if (input.size() != 2 || input[0].size != input[1].size || input[0].name == batchAxis)
+      failAt(node.location, "eigenvectors needs a square matrix, not {}", printShape(input));
+    return input;
   case Op::Constant:
     (void)node.number("value");
     return {};

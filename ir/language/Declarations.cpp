@@ -11,6 +11,7 @@
 #include <llvm/Support/Path.h>
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 namespace fusec {
@@ -31,7 +32,7 @@ Definition parseDefinition(Parser &parser) {
     if (returned())
       parser.failExpecting("'}' after 'return'");
     ModelStatement statement = parser.statement();
-    if (statement.kind == Output || statement.kind == Train)
+    if (llvm::is_contained(std::array{Output, Loss, Metric, Train}, statement.kind))
       failAt(statement.location, "'{}' cannot be inside a definition", statement.name);
     definition.body.push_back(std::move(statement));
     if (!parser.at("}"))
@@ -275,7 +276,7 @@ private:
   void checkCall(Definition &caller, const Syntax &call) {
     const Definition &callee = library.resolve(call);
     bindArguments(callee, call);
-    if (callee.primitive == Op::Input)
+    if (callee.primitive == Op::Input || callee.primitive == Op::Target)
       failAt(call.location, "{} cannot be inside a definition", call.name);
     if (auto first = llvm::find(callers, call.name); first != callers.end())
       failAt(call.location, "a definition cannot be recursive: {} calls {}",

@@ -200,7 +200,8 @@ Operand Evaluator::logic(const Syntax &syntax, const Line &line) {
 
 Operand Evaluator::argument(const Definition &callee, size_t index, const Syntax &written,
                             const Line &line) {
-  if (callee.primitive == Op::Input && written.kind == Syntax::Kind::List)
+  if ((callee.primitive == Op::Input || callee.primitive == Op::Target) &&
+      written.kind == Syntax::Kind::List)
     return list(written, line, /*wantsSizes=*/true);
   if (!callee.intrinsic || index == 0 || callee.name != "size")
     return evaluate(written, line);

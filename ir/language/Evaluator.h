@@ -113,7 +113,6 @@ private:
                     const std::string &name);
   std::optional<Operand> simplify(Op op, const Arguments &arguments, const std::string &name);
   Operand reduction(Node node, const Operand &input, const std::string &name);
-  Operand input(Node node, const std::string &name);
   Operand keepAsCall(const Definition &definition, const Arguments &arguments,
                      const std::string &name);
   Operand inlineBody(const Definition &definition, const Arguments &arguments,
@@ -124,6 +123,10 @@ private:
   void update(const ModelStatement &statement, const Scope &scope, const std::string &name);
   [[nodiscard]] Node makeNode(Op op) const;
   Operand combine(Op op, const Operand &a, const Operand &b, const std::string &name);
+
+  // Inputs.cpp
+  Operand input(Node node, const std::string &name);
+  Operand sampleNumber(Node node, const Operand &like, const std::string &name);
 
   // Formulas.cpp
   Operand formula(const Syntax &syntax, const Line &line);

@@ -1,8 +1,7 @@
 #include "ir/graph/Ops.h"
+#include "ir/graph/Task.h"
 #include "ir/language/Evaluator.h"
 #include "ir/language/Model.h"
-
-#include <algorithm>
 
 namespace fusec {
 
@@ -11,7 +10,7 @@ Graph expandDefinitions(const Graph &graph) {
   const Library &library = graph.library ? *graph.library : *Library::builtIn();
   GraphBuilder builder(result);
   Evaluator evaluator(builder, library, /*expands=*/true);
-  bool isModel = std::ranges::count(graph.nodes, Op::Input, &Node::op) > 0;
+  NodeId leftForLoss = isClassifier(graph) ? graph.outputs[0].value : -1;
   std::vector<NodeId> moved;
   for (Node node : graph.nodes) {
     for (NodeId &input : node.inputs)
@@ -19,10 +18,7 @@ Graph expandDefinitions(const Graph &graph) {
     builder.origin = node.origin;
     builder.location = node.location;
     std::string name = node.name;
-    bool isLeftForLoss = node.op == Op::Softmax && isModel &&
-                         std::ranges::count(graph.outputs, static_cast<NodeId>(moved.size()),
-                                            &Graph::Output::value) > 0;
-    if (isCall(node) && !isLeftForLoss) {
+    if (isCall(node) && std::ssize(moved) != leftForLoss) {
       const Definition &callee =
           library.resolve({.location = node.location, .name = calleeOf(node)});
       // An input that folded to a Constant stays a tensor, as it was when the call was checked.

@@ -3,6 +3,7 @@
 #include "ir/graph/Ops.h"
 #include "ir/language/Evaluator.h"
 #include "ir/language/Recipe.h"
+#include "ir/language/Task.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -32,34 +33,18 @@ private:
   std::map<const SourceFile *, std::vector<size_t>> starts;
 };
 
-/// The statement of a kind that a model has at most once, or null.
-const ModelStatement *findOnly(const std::vector<ModelStatement> &statements,
-                               ModelStatement::Kind kind) {
-  const ModelStatement *only = nullptr;
+void readTrainStatements(Graph &graph, const std::vector<ModelStatement> &statements,
+                         const Constants &constants) {
+  const ModelStatement *first = nullptr;
   for (const ModelStatement &statement : statements) {
-    if (statement.kind != kind || (kind == Train && isGroup(statement)))
+    if (statement.kind != Train)
       continue;
-    if (only)
-      failAt(statement.location, "a model has one '{}' statement; the first is on line {}",
-             statement.name, only->location.line());
-    only = &statement;
-  }
-  return only;
-}
-
-void checkEnds(const Graph &graph, const ModelStatement &output) {
-  NodeId result = graph.outputs[0].value;
-  if (graph[result].op != Op::Softmax)
-    failAt(output.value.location, "the output must be softmax(...)");
-  if (const Shape &shape = graph[result].shape;
-      axesOf(shape) != "nc" || !graph[result].attributes.empty())
-    failAt(output.value.location,
-           "softmax needs a tensor with the axes [n, c], not {}; flatten it first",
-           printShape(shape));
-  bool sawInput = false;
-  for (const Node &node : graph.nodes) {
-    if (node.op == Op::Input && std::exchange(sawInput, true))
-      failAt(node.location, "a model has one input");
+    if (first && !isGroup(statement))
+      failAt(statement.location,
+             "a model has one 'train' statement besides those of groups; the first is on line {}",
+             first->location.line());
+    first = isGroup(statement) ? first : &statement;
+    amendRecipe(graph.recipe, statement, constants, graph.library);
   }
 }
 
@@ -125,10 +110,7 @@ Graph parseModel(const std::shared_ptr<const SourceFile> &source, const ModelOpt
       [&](Parser &parser) { statements.push_back(parser.statement()); }, options.constants,
       options.declared);
   Graph graph{.library = library};
-  findOnly(statements, Train);
-  for (const ModelStatement &statement : statements)
-    if (statement.kind == Train)
-      amendRecipe(graph.recipe, statement, constants, library);
+  readTrainStatements(graph, statements, constants);
   graph.recipe.batch = options.batch.value_or(graph.recipe.batch);
   if (graph.recipe.batch < 1)
     fail("the batch size must be at least 1, not {}", graph.recipe.batch);
@@ -137,23 +119,18 @@ Graph parseModel(const std::shared_ptr<const SourceFile> &source, const ModelOpt
   Evaluator evaluator(builder, *library);
   evaluator.batch = graph.recipe.batch;
   Scope scope(constants.begin(), constants.end());
-  const ModelStatement *output = findOnly(statements, Output);
+  TaskReader task(builder, evaluator, statements);
   for (const ModelStatement &statement : statements) {
     builder.location = statement.location;
     if (statement.kind == Let) {
       defineLine(statement, statements, evaluator, scope);
-    } else if (statement.kind == Output) {
-      std::string name = builder.uniqueName("output");
-      NodeId value = evaluator.tensor(evaluator.line(statement.value, scope, name), name);
-      graph.outputs.push_back({"output", value});
+    } else if (statement.kind == Output || statement.kind == Loss || statement.kind == Metric) {
+      task.read(statement, scope);
     } else if (statement.kind != Train) {
       failAt(statement.location, "this statement can only be inside a definition");
     }
   }
-  if (!output)
-    failAt({source, llvm::StringRef(source->text).rtrim().size()},
-           "the model has no output; end it with 'output softmax(...)'");
-  checkEnds(graph, *output);
+  task.finish({source, llvm::StringRef(source->text).rtrim().size()});
   if (options.warnings)
     warnOfUnusedLines(statements, scope, *options.warnings);
   return finish(std::move(graph));
@@ -186,7 +163,7 @@ Graph parseOperatorModel(const std::string &expression, const Shape &shape,
   if (!value.isTensor() || value == scope["x"])
     failAt(syntax.location, "expected an operator applied to x, such as layernorm(gelu(x))");
   for (const Node &node : graph.nodes)
-    if (node.op == Op::Input)
+    if (node.op == Op::Input || node.op == Op::Target)
       failAt(node.location, "{} can only be part of a whole model", calleeOf(node));
   graph.outputs.push_back({"y", value.node});
   return finish(std::move(graph));

@@ -74,21 +74,6 @@ Operand Evaluator::reduction(Node node, const Operand &input, const std::string 
   return Operand::tensor(builder.addAs(name, std::move(node)));
 }
 
-Operand Evaluator::input(Node node, const std::string &name) {
-  const auto *sizes = std::get_if<std::vector<int64_t>>(&node.attributes["shape"]);
-  if (llvm::any_of(numbersOf(node.attributes["shape"]), [](double size) { return size < 1; }) ||
-      std::holds_alternative<std::vector<double>>(node.attributes["shape"]))
-    failAt(node.location, "a size is a whole number from 1 to {}", maxTensorElements);
-  if (!sizes || (sizes->size() != 3 && sizes->size() != 1))
-    failAt(node.location, "'shape' of input is that of one sample: [channels, height, width], or "
-                          "[features]");
-  node.shape = {{"n", batch}};
-  for (size_t i = 0; i < sizes->size(); ++i)
-    node.shape.push_back({{"chw"[i]}, (*sizes)[i]});
-  node.attributes.erase("shape");
-  return Operand::tensor(builder.addAs(name, std::move(node)));
-}
-
 Operand Evaluator::primitive(const Definition &definition, const Arguments &arguments,
                              const std::string &name) {
   const OpInfo &info = opInfo(*definition.primitive);
@@ -103,6 +88,8 @@ Operand Evaluator::primitive(const Definition &definition, const Arguments &argu
     return Operand::tensor(builder.addAs(name, std::move(node)));
   }
 
+  if (info.op == Op::SampleNumber)
+    return sampleNumber(std::move(node), *arguments[0], name);
   for (size_t i = 0; i < arguments.size(); ++i) {
     bool wantsTensor = static_cast<int>(i) < info.minInputs;
     if (arguments[i]->element)
@@ -118,7 +105,7 @@ Operand Evaluator::primitive(const Definition &definition, const Arguments &argu
     else
       node.attributes[definition.arguments[i].name] = arguments[i]->attribute;
   }
-  if (info.op == Op::Input)
+  if (info.op == Op::Input || info.op == Op::Target)
     return input(std::move(node), name);
   if (node.attributes.contains("over"))
     return reduction(std::move(node), *arguments[0], name);

@@ -205,8 +205,9 @@ ModelStatement Parser::declaration(ModelStatement::Kind kind) {
                                [](const Syntax &index) { return usualPlace(index.name); });
   }
   if (!at("=") && !indices && kind == ModelStatement::Kind::Let) {
-    std::string hint = suggestion(statement.name, {"const", "def", "import", "output", "train",
-                                                   "param", "state", "update", "return"});
+    std::string hint =
+        suggestion(statement.name, {"const", "def", "import", "output", "loss", "metric", "train",
+                                    "param", "state", "update", "return"});
     failAt(statement.location, "expected a statement, such as 'name = ...', but found '{}'{}",
            statement.name, hint.find("'" + statement.name + "'") == std::string::npos ? hint : "");
   }
@@ -221,7 +222,10 @@ ModelStatement Parser::statement() {
   for (auto [word, kind] : {std::pair{"param", Param}, {"state", State}, {"update", Update}})
     if (acceptKeyword(word))
       return declaration(kind);
-  for (auto [word, kind] : {std::pair{"require", Require}, {"return", Return}, {"output", Output}})
+  for (auto [word, kind] : {std::pair{"output", Output}, {"loss", Loss}, {"metric", Metric}})
+    if (!followedBy('[') && acceptKeyword(word))
+      return {kind, start, word, kind == Loss ? expression() : argument()};
+  for (auto [word, kind] : {std::pair{"require", Require}, {"return", Return}})
     if (acceptKeyword(word)) {
       ModelStatement result{.kind = kind, .location = start, .name = word, .value = expression()};
       if (kind == Return && accept("if"))
@@ -237,7 +241,7 @@ ModelStatement Parser::statement() {
   Syntax settings{.kind = Syntax::Kind::Call, .location = start, .name = "train"};
   do
     append(settings, argument());
-  while (accept(","));
+  while (accept(",") && skipLineEnds());
   return {.kind = Train, .location = start, .name = "train", .value = std::move(settings)};
 }
 
@@ -309,7 +313,9 @@ std::string printStatement(const ModelStatement &statement) {
   using enum ModelStatement::Kind;
   if (statement.kind == Train)
     return "train " + printArguments(statement.value.args);
-  if (statement.kind == Require || statement.kind == Return || statement.kind == Output)
+  if (statement.kind == Output || statement.kind == Loss || statement.kind == Metric)
+    return statement.name + " " + printArguments(statement.value);
+  if (statement.kind == Require || statement.kind == Return)
     return statement.name + " " + printSyntax(statement.value) +
            (statement.condition ? " if " + printSyntax(*statement.condition) : "") +
            (statement.message.empty() ? "" : ", " + printAttribute(statement.message));

@@ -41,7 +41,7 @@ struct Syntax {
 };
 
 struct ModelStatement {
-  enum class Kind { Let, Param, State, Update, Require, Return, Output, Train };
+  enum class Kind { Let, Param, State, Update, Require, Return, Output, Train, Loss, Metric };
   Kind kind = Kind::Let;
   Location location;
   std::string name;

@@ -160,6 +160,8 @@ private:
       return;
     }
     specialize(statement.value);
+    if (statement.condition)
+      specialize(*statement.condition);
     if (defines)
       host.erase(statement.name);
     if (statement.kind == State && statement.value.kind != Syntax::Kind::Formula) {
@@ -257,6 +259,8 @@ UpdateRules::UpdateRules(const Recipe &written) : recipe(written) {
     int rate = writer.addColumn(writer.evaluate(
         "lr * factor",
         {{"lr", writer.opaque(call.settings.at("lr") * group.lrScale)}, {"factor", factor}}));
+    if (!group.optimizer)
+      mainRates.push_back(rate);
     const Definition *optimizer = findOfKind(&library, call.name, "optimizer");
     if (!optimizer)
       fail("unknown optimizer '{}'", call.name);
@@ -279,7 +283,9 @@ Graph UpdateRules::updateOf(const Node &parameter) const {
   const Rule &rule = rules.at(group ? static_cast<int>(group - recipe.groups.data()) : -1);
   Graph graph{.library = recipe.library};
   GraphBuilder builder(graph);
-  builder.location = group ? group->location : parameter.location;
+  builder.location = group                     ? group->location
+                     : rule.definition.builtIn ? parameter.location
+                                               : rule.definition.location;
   auto addLikeParameter = [&](const std::string &suffix, Role role, double fill) {
     return Operand::tensor(
         builder.addAs(parameter.name + suffix, {.op = Op::Stored,
@@ -339,7 +345,10 @@ void checkSettings(const Definition &optimizer, const OptimizerCall &call, const
       settings.erase(statement.name);
     else if (needsOnly(statement.value, settings) &&
              evaluateConstant(statement.value, settings, *Library::builtIn()) == Attribute(0.0))
-      failAt(site, "{} requires {}", optimizer.name, printSyntax(statement.value));
+      failAt(site, "{}",
+             statement.message.empty()
+                 ? formatted("{} requires {}", optimizer.name, printSyntax(statement.value))
+                 : statement.message);
 }
 
 void checkSchedule(const Syntax &expression, const Library &library) {

@@ -35,6 +35,7 @@ public:
   [[nodiscard]] Graph updateOf(const Node &parameter) const;
 
   SettingsTable table;
+  std::vector<int> mainRates; ///< The columns that are multiples of Recipe::lr.
   /// With Recipe::average, the column of the share that the old average keeps.
   int averageColumn = -1;
 

@@ -129,12 +129,20 @@ private:
       return uniform(step, arg(0), arg(1));
     if (name == "step_index" || name == "batch_size")
       return name == "step_index" ? step_index(step) : batch_size(step);
+    if (name == "pass_number")
+      return pass_number(step);
     if (name == "setting") {
       require(step.feed.settings && arg(0) >= 0 &&
               arg(0) < (step.feed.settingsStride > 0 ? step.feed.settingsStride : mostSettings));
       return setting(step, arg(0));
     }
     require(step.feed.order && step.size > 0 && arg(0) >= 0);
+    if (name == "sample_number")
+      return sample_number(step, arg(0));
+    if (name == "field") {
+      require(step.feed.fields && arg(2) >= 0 && arg(2) < arg(1));
+      return field(step, arg(0), arg(1), arg(2));
+    }
     if (name == "label") {
       require(step.feed.labels);
       return label(step, arg(0));

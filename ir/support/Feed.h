@@ -29,6 +29,7 @@ struct Feed {
   const float *fields = nullptr; ///< [sample][value]: further inputs and targets.
   /// Beside `order`, the samples' numbers in their data set. Null if they are the same.
   const int *numbers = nullptr;
+  int pass = 0; ///< The epoch, or the view of an evaluation.
 };
 
 struct Step {
@@ -63,6 +64,19 @@ FUSEC_INLINE float pixel(const Step &step, int n, int size, int offset) {
   int byte = step.feed.pixels ? step.feed.pixels[at] : 0;
   float scaled = step.feed.pixels ? 0 : step.feed.reals[at];
   return static_cast<float>(byte) * (1.0F / 255) + scaled;
+}
+
+/// The same for the `size` values of a sample's fields. Any offset is safe, so it needs no guard.
+FUSEC_INLINE float field(const Step &step, int n, int size, int offset) {
+  int inside = offset < 0 ? 0 : offset < size ? offset : size - 1;
+  return step.feed.fields[static_cast<long long>(sampleAt(step, n)) * size + inside];
+}
+
+FUSEC_INLINE int pass_number(const Step &step) { return step.feed.pass; }
+
+FUSEC_INLINE int sample_number(const Step &step, int n) {
+  const int *numbers = step.feed.numbers ? step.feed.numbers : step.feed.order;
+  return numbers[step.index * step.feed.batch + (n < step.size ? n : step.size - 1)];
 }
 
 FUSEC_INLINE unsigned mixBits(unsigned x) {

@@ -1,4 +1,5 @@
 // The passes that complete the forward computation: its mode and its loss.
+#include "ir/graph/Task.h"
 #include "passes/step/Builder.h"
 #include "passes/step/Passes.h"
 
@@ -19,6 +20,12 @@ Value crossEntropy(Value logits, double smoothing) {
   return normalizer - reduce(Op::Sum, target * z, {"c"});
 }
 
+/// A loss or a metric as one number for each sample.
+Value perSample(Value value) {
+  Value mean = reduce(Op::Mean, value, Reduction{axesOf(value->shape)}.without(batchAxis));
+  return broadcastTo(mean, {*value.builder->fedBatch});
+}
+
 } // namespace
 
 void chooseMode(Graph &graph, StepKind kind) {
@@ -28,6 +35,10 @@ void chooseMode(Graph &graph, StepKind kind) {
   rebuild(graph, [&](Builder &builder, Node node, NodeId) {
     if (node.op == Op::IfTraining)
       return broadcastTo(builder[node.inputs[training ? 0 : 1]], node.shape);
+    if (node.op == Op::StartFrom)
+      return builder[node.inputs[0]];
+    if (node.op == Op::Target && !isInRecord(node))
+      return builder.add(Op::OneHot, {}, {}, node.shape);
     if (node.op == Op::Input && !training)
       node.attributes["shift"] = node.attributes["flip"] = 0.0;
     return builder.add(std::move(node));
@@ -36,18 +47,28 @@ void chooseMode(Graph &graph, StepKind kind) {
 
 void addLoss(Graph &graph, StepKind kind) {
   Builder builder(graph);
-  for (Graph::Output &output : graph.outputs) {
-    if (graph[output.value].op != Op::Softmax)
-      continue;
+  if (!builder.fedBatch)
+    return builder.finish();
+  bool evaluates = kind == StepKind::Evaluate, hasLoss = statesLoss(graph);
+  if (hasLoss && graph.recipe.labelSmoothing != 0)
+    fail("'label_smoothing' does not reach a loss of the model's own");
+  std::vector<Graph::Output> logs;
+  for (const Graph::Output &output : graph.outputs) {
     builder.workFor(output.value, Direction::Forward);
-    Value logits = builder[output.value].input(0);
-    if (kind == StepKind::Evaluate) {
-      output = {"logits", logits.id, Role::Log};
-      continue;
-    }
-    Value loss = crossEntropy(logits, graph.recipe.labelSmoothing);
-    output = {"loss", builder.named(loss, "loss").id, Role::Log};
+    Value value = builder[output.value];
+    if (value->op == Op::Softmax && evaluates)
+      logs.push_back({"logits", value.input(0).id, Role::Log});
+    else if (value->op == Op::Softmax && !hasLoss)
+      logs.push_back(
+          {lossName,
+           builder.named(crossEntropy(value.input(0), graph.recipe.labelSmoothing), lossName).id,
+           Role::Log});
+    else if (output.name == lossName || (evaluates && output.name.starts_with(metricPrefix)))
+      logs.push_back({output.name, perSample(value).id, Role::Log});
+    else if (evaluates)
+      logs.push_back({output.name, value.id, isPrediction(output.name) ? Role::Log : output.role});
   }
+  graph.outputs = std::move(logs);
   builder.finish();
 }
 

@@ -1,4 +1,5 @@
-// The stage that reads a sample from the Feed, moved and mirrored.
+// The stages that read samples from the Feed: an input, moved and mirrored, or a target.
+#include "ir/graph/Task.h"
 #include "passes/step/Lowering.h"
 
 namespace fusec::step {
@@ -12,7 +13,31 @@ Expr within(const Expr &index, int64_t least, int64_t most, int64_t size) {
               most >= size ? less(index, integer(size)) : boolean(true));
 }
 
+/// The element at `offset` of what the Feed has for a node of this sample.
+Expr storedElement(const Node &node, const Shape &sample, const Expr &offset) {
+  if (!isInRecord(node))
+    return call("pixel", {n, integer(elementCount(sample)), offset});
+  return call("field", {n, integer(node.integer("record")), offset + node.integer("offset")});
+}
+
 } // namespace
+
+Stage lowerTarget(const Node &node) {
+  bool isOneHot = node.integer("classes") > 0;
+  Shape sample(node.shape.begin() + (isOneHot ? 2 : 1), node.shape.end());
+  if (!isInRecord(node))
+    failAt(node.location, "a label cannot be lowered: run the passes before 'lower' first");
+  Expr value = storedElement(node, sample, flatIndex(sample));
+  if (isOneHot) {
+    Expr isHot = equal(call("float", {variable("c")}), value);
+    if (node.attributes.contains("ignore"))
+      value = select(equal(value, real(node.number("ignore"))), real(0),
+                     select(isHot, real(1), real(0)));
+    else
+      value = select(isHot, real(1), real(0));
+  }
+  return {.shape = node.shape, .body = value};
+}
 
 Stage lowerInput(Lowering &lowering, const Node &node) {
   auto draw = [&](const char *name, RandomStream stream, int64_t choices) {
@@ -34,7 +59,7 @@ Stage lowerInput(Lowering &lowering, const Node &node) {
       inside = both(inside, within(moved[axis.name], -shift, axis.size - 1 + shift, axis.size));
   }
   Expr offset = substitute(flatIndex(sample), moved);
-  Expr value = select(inside, call("pixel", {n, integer(elementCount(sample)), offset}), real(0));
+  Expr value = select(inside, storedElement(node, sample, offset), real(0));
   return {.shape = node.shape,
           .body = (value - real(node.number("mean"))) * real(1 / node.number("std"))};
 }

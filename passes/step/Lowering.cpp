@@ -225,6 +225,15 @@ Stage Lowering::formula(NodeId id) {
   case Op::Mean:
   case Op::Shift:
     return reduction(id);
+  case Op::PassNumber:
+    return each(call("float", {call("pass_number", {})}));
+  case Op::SampleNumber:
+    return each(call("float", {call("sample_number", {variable(batchAxis)})}));
+  case Op::Eigenvectors:
+    failAt(node.location,
+           "eigenvectors are computed once, before the run, so they can only lead to start_from()");
+  case Op::Target:
+    return lowerTarget(node);
   case Op::Input:
     return lowerInput(*this, node);
   case Op::Formula:

@@ -1,5 +1,6 @@
 """Checks the user's arrays, and puts them in the form that the runtime reads."""
 
+import io
 import sys
 from typing import Any, NamedTuple
 
@@ -28,6 +29,13 @@ def to_numpy(array: Any) -> NDArray[Any]:
 
 def to_floats(array: Any) -> NDArray[np.float32]:
     return np.require(to_numpy(array), np.float32, ["C", "A"])
+
+
+def to_npy(array: Any) -> bytes:
+    file = io.BytesIO()
+    values = to_numpy(array)
+    np.save(file, values.astype(str) if values.dtype == object else values)
+    return file.getvalue()
 
 
 def to_images(array: Any, shape: tuple[int, int, int], what: str) -> NDArray[Any]:

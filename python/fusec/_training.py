@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusec import _core
-from fusec._arrays import Samples, to_floats, to_images, to_labels, to_numpy
+from fusec._arrays import Samples, to_floats, to_images, to_labels, to_npy, to_numpy
 from fusec._constants import Constants, constant_texts
 from fusec._core import Error
 
@@ -44,11 +44,14 @@ class Epoch:
     seconds: float
     test_loss: float | None
     test_accuracy: float | None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Every figure of the validation and the test, such as "validation_loss" or "test_mae"."""
 
     def __str__(self) -> str:
         text = f"epoch {self.epoch}  loss {self.loss:.4f}"
-        if self.test_accuracy is not None:
-            text += f"  test loss {self.test_loss:.4f}  test accuracy {self.test_accuracy:.2%}"
+        for name, value in self.metrics.items():
+            figure = f"{value:.2%}" if name.endswith("accuracy") else f"{value:.4f}"
+            text += f"  {name.replace('_', ' ', 1)} {figure}"
         return f"{text}  {self.seconds:.3g} s"
 
 
@@ -67,6 +70,10 @@ class Result:
     class_names: list[str] = field(repr=False)
     provenance: dict[str, str] = field(repr=False, default_factory=dict)
     """What a saved file records of the network and of how the data was read."""
+    metrics: dict[str, float] = field(repr=False, default_factory=dict)
+    """Every figure of the test, such as "test_mae"."""
+    best_epoch: int | None = field(repr=False, default=None)
+    """With patience, the epoch that the weights are from."""
 
     def save(self, path: Path) -> None:
         """Writes the weights as safetensors."""
@@ -101,14 +108,19 @@ def on_device(device: object, open_on: Callable[[int | None], Opened], any_gpu: 
 
 
 def open_backend(
-    device: object, mode: int | None, fuse: str | None, precision: str
+    device: object, mode: int | None, fuse: str | None, precision: str | None, model: _core.Model
 ) -> _core.Backend:
     fuse = fuse or ("all" if mode is None else "rules" if mode else "none")
-    levels = position("fuse", fuse, FUSE_LEVELS), position("precision", precision, PRECISIONS)
+    wanted = precision or PRECISIONS[model.precision]
+    levels = position("fuse", fuse, FUSE_LEVELS), position("precision", wanted, PRECISIONS)
     backend = on_device(device, lambda gpu: _core.Backend(gpu, *levels))
-    if not backend.has_precision:
-        raise Error(f"precision {precision!r} needs a GPU of sm_80 or newer, not {backend.name}")
-    return backend
+    if backend.has_precision:
+        return backend
+    problem = f"precision {wanted!r} needs a GPU of sm_80 or newer, not {backend.name}"
+    if precision:
+        raise Error(problem)
+    warn([f"the model's {problem}; using 'f32'"])
+    return open_backend(device, mode, fuse, "f32", model)
 
 
 def model_request(
@@ -140,20 +152,39 @@ def pair(data: Any, name: str) -> tuple[Any, Any]:
     return data[0], data[1]
 
 
+def set_split(
+    dataset: _core.Dataset, model: _core.Model, data: Any, name: str, needs_targets: bool = True
+) -> None:
+    """`name` is that of the argument. Any but "data" is the test split."""
+    if model.fields:
+        if not isinstance(data, Mapping):
+            given = data if isinstance(data, tuple) else (data,)
+            if len(given) > len(model.fields):
+                raise Error(f"{name} has {len(given)} arrays, but the model takes {model.fields}")
+            data = dict(zip(model.fields, given, strict=False))
+        arrays = {str(key): to_npy(array) for key, array in data.items()}
+        dataset.set_fields(name != "data", model, name, arrays, needs_targets)
+        return
+    split = {"data": "training ", "test": "test "}.get(name, "")
+    labelled = needs_targets and model.classes > 0
+    if labelled or (needs_targets and isinstance(data, tuple)):
+        data, labels = pair(data, name)
+    images = to_images(data, model.shape, f"{split}images")
+    if labelled:
+        labels = to_labels(labels, len(images), model.classes, f"{split}labels")
+    dataset.set(name != "data", images, labels if labelled else np.empty(0, np.int32))
+
+
 def make_dataset(model: _core.Model, data: Any, test: Any, seed: int) -> _core.Dataset:
     if data is None and not model.data:
         raise Error("the model names no data set; give a pair (images, labels), a path or a name")
-    splits = [] if test is None else [("test", pair(test, "test"))]
     if data is None or isinstance(data, str | os.PathLike):
-        name = model.data if data is None else os.fspath(data)
-        dataset = _core.load_dataset(name, *model.shape, model.classes, seed, _core.DataOptions())
+        dataset = model.load_dataset(model.data if data is None else os.fspath(data), seed)
     else:
         dataset = _core.Dataset()
-        splits.append(("training", pair(data, "data")))
-    for split, (images, labels) in splits:
-        images = to_images(images, model.shape, f"{split} images")
-        labels = to_labels(labels, len(images), model.classes, f"{split} labels")
-        dataset.set(split == "test", images, labels)
+        set_split(dataset, model, data, "data")
+    if test is not None:
+        set_split(dataset, model, test, "test")
     return dataset
 
 
@@ -182,14 +213,20 @@ def is_false(answer: Any) -> bool:
     return (answer.item() if holds_one else answer) is False
 
 
+def prefixed(split: str, figures: Mapping[str, float]) -> dict[str, float]:
+    return {f"{split}_{name}": figures[name] for name in sorted(figures, key=lambda n: n != "loss")}
+
+
 def run_epochs(
     trainer: _core.Trainer, evaluates: bool, on_epoch: Callable[[Epoch], object] | None
 ) -> list[Epoch]:
     epochs = []
     while not trainer.finished:
         done = trainer.train_epoch()
-        test = trainer.evaluate() if evaluates else (None, None)
-        epochs.append(Epoch(done.epoch, done.steps, done.loss, done.seconds, *test))
+        test = trainer.evaluate() if evaluates else {}
+        metrics = prefixed("validation", done.validation) | prefixed("test", test)
+        figures = test.get("loss"), test.get("accuracy"), metrics
+        epochs.append(Epoch(done.epoch, done.steps, done.loss, done.seconds, *figures))
         if on_epoch and is_false(on_epoch(epochs[-1])):
             break
     return epochs
@@ -197,13 +234,15 @@ def run_epochs(
 
 def train(
     model: Path | torch.nn.Module,
-    data: Path | tuple[Any, Any] | None = None,
-    test: tuple[Any, Any] | None = None,
+    data: Any = None,
+    test: Any = None,
     *,
     optimizer: str | torch.optim.Optimizer | None = None,
     lr: float | None = None,
     schedule: str | None = None,
     label_smoothing: float | None = None,
+    validation: float | None = None,
+    patience: int | None = None,
     batch: int | None = None,
     epochs: int | None = None,
     steps: int | None = None,
@@ -212,18 +251,20 @@ def train(
     mean: float = 0,
     std: float = 1,
     weights: Path | Mapping[str, Any] | None = None,
+    partial: bool = False,
     constants: Constants | None = None,
     mode: int | None = None,
     rules: Path | Sequence[Path] = (),
     fuse: Fuse | None = None,
-    precision: Precision = "f32",
+    precision: Precision | None = None,
     device: str | torch.device = "auto",
     on_epoch: Callable[[Epoch], object] | None = None,
 ) -> Result:
-    """Trains a .cnn file or a PyTorch module with cross-entropy.
+    """Trains a .cnn file, or a PyTorch module with cross-entropy.
 
     `data` and `test` are pairs (images, labels). For a file, `data` may also be a data set's path
-    or name, and is the model's own by default. uint8 images are scaled to 0..1.
+    or name, and is the model's own by default. uint8 images are scaled to 0..1. A model of other
+    inputs and targets takes a mapping from their names to arrays, or a tuple with the inputs first.
 
     A module starts from its own weights and receives the trained ones, also after Ctrl-C. Its
     input is (image - mean) / std. `on_epoch` may return False to end the run.
@@ -247,35 +288,40 @@ def train(
         "optimizer": optimizer,
         "schedule": schedule,
         "label_smoothing": label_smoothing,
+        "validation": validation,
+        "patience": patience,
         "epochs": epochs,
     }
     parsed.set_recipe({key: str(value) for key, value in settings.items() if value is not None}, lr)
     start = None if weights is None else read_weights(weights)
     dataset = make_dataset(parsed, data, test, seed)
-    backend = open_backend(device, mode, fuse, precision)
+    backend = open_backend(device, mode, fuse, precision, parsed)
     trainer = _core.Trainer(backend, parsed, dataset, seed, shuffle, steps)
-    unused = trainer.load(*start) if start else []
+    unused = (trainer.load_part if partial else trainer.load)(*start) if start else []
     warn(parsed.warnings + dataset.notes + trainer.refused_rules + unused)
 
     try:
-        history = run_epochs(trainer, dataset.has_test, on_epoch)
+        history = run_epochs(trainer, dataset.has_test and parsed.evaluates_each_epoch, on_epoch)
     except KeyboardInterrupt:
         if conversion:
             conversion.store(trainer.weights(), trainer.steps_done)
         raise
+    best_epoch = trainer.restore_best()
     trained = trainer.weights()
-    test_loss, test_accuracy = trainer.evaluate() if dataset.has_test else (None, None)
+    figures = trainer.evaluate() if dataset.has_test else {}
     return Result(
         device=backend.name,
         compile_s=trainer.compile_s,
         launches_per_step=trainer.launches,
         step_us=1e6 * sum(epoch.seconds for epoch in history) / max(trainer.steps_done, 1),
-        test_loss=test_loss,
-        test_accuracy=test_accuracy,
+        test_loss=figures.get("loss"),
+        test_accuracy=figures.get("accuracy"),
         epochs=history,
         weights=conversion.store(trained, trainer.steps_done) if conversion else trained,
         class_names=dataset.class_names,
         provenance={} if conversion else trainer.provenance(),
+        metrics=prefixed("test", figures),
+        best_epoch=best_epoch or None,
     )
 
 
@@ -289,21 +335,25 @@ def predict(
     mode: int | None = None,
     rules: Path | Sequence[Path] = (),
     fuse: Fuse | None = None,
-    precision: Precision = "f32",
+    precision: Precision | None = None,
     device: str | torch.device = "auto",
-) -> NDArray[np.float32]:
-    """The scores before softmax, [n, classes], of a .cnn file with trained weights."""
+) -> Any:
+    """The output of a .cnn file with trained weights, or its several outputs by name.
+
+    A classifier's is its scores before softmax, [n, classes]. Several inputs come as in `train`.
+    """
     parsed = model_request(os.fspath(model), None, constants, batch, mode, rules).load()
     arrays, name = read_weights(weights)
-    images = to_images(images, parsed.shape, "images")
-    backend = open_backend(device, mode, fuse, precision)
-    logits, unused = _core.predict(backend, parsed, arrays, name, images)
+    dataset = _core.Dataset()
+    set_split(dataset, parsed, images, "images", needs_targets=False)
+    backend = open_backend(device, mode, fuse, precision, parsed)
+    outputs, unused = _core.predict(backend, parsed, arrays, name, dataset)
     if isinstance(weights, str | os.PathLike) and (other := _core.compare_networks(parsed, name)):
         warn([other])
     warn(
         parsed.warnings + [f"{name} holds '{key}', which this model does not use" for key in unused]
     )
-    return logits
+    return outputs if len(outputs) > 1 else outputs["output"]
 
 
 def load_data(

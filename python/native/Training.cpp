@@ -1,9 +1,13 @@
 // Whole models: parsing, data, training and classifying. Arrays are copied in and out.
 #include "python/native/Model.h"
+#include "runtime/data/Fields.h"
+#include "runtime/train/Prediction.h"
 #include "runtime/train/Provenance.h"
 #include "runtime/train/Trainer.h"
 
 #include <llvm/ADT/STLExtras.h>
+
+#include <algorithm>
 
 namespace fusec::python {
 namespace {
@@ -73,30 +77,47 @@ EpochResult trainEpoch(Trainer &trainer) {
   });
 }
 
-/// The logits, and the names of the weights that the model has no use for.
+/// The outputs for the test samples by name, and the names of the weights that the model has no
+/// use for.
 nb::tuple predict(Backend &backend, const LoadedModel &model, const Weights &weights,
-                  const std::string &weightsName, const HostArray<nb::ndim<4>> &images) {
-  Samples samples = toSamples(images);
+                  const std::string &weightsName, const Dataset &data) {
   SavedTensors saved = toSaved(weights);
+  preferAverages(saved);
   DataRequest request = dataRequest(model.graph);
-  if (samples.shape != request.shape || samples.count < 1)
-    fail("the images do not fit the model");
-  Scores scores;
-  std::vector<std::string> unused;
+  if (data.test.shape != request.shape || data.test.count < 1 ||
+      std::ssize(data.test.fields) != data.test.count * request.recordSize())
+    fail("the samples do not fit the model");
+  Predictions predictions;
   {
     nb::gil_scoped_release released;
-    Device &device = *backend.device;
-    PlanOptions options{device.target, backend.fuse};
+    PlanOptions options{backend.device->target, backend.fuse};
     options.target.precision = backend.precision;
-    CompiledStep compiled = compileStep(device, model.graph, StepKind::Evaluate, options);
-    auto batch = static_cast<int>(model.graph.recipe.batch);
-    auto steps = static_cast<int>((samples.count + batch - 1) / batch);
-    LoadedStep step(device, compiled.plan.module, {steps, nullptr, std::move(compiled.executable)});
-    unused = writeTensors(step, Contents::Weights, saved, weightsName);
-    Feeder feeder(device, samples, batch, Feeder::defaultBudget(device));
-    scores = classify(step, feeder, batch, request.classes);
+    predictions =
+        predictOutputs(*backend.device, model.graph, options, saved, weightsName, data.test);
   }
-  return nb::make_tuple(toNumpy(std::move(scores.logits), {samples.count, scores.classes}), unused);
+  nb::dict outputs;
+  for (auto &[name, tensor] : predictions.outputs)
+    outputs[name.c_str()] = toNumpy(std::move(tensor.values), tensor.shape);
+  return nb::make_tuple(outputs, predictions.unused);
+}
+
+/// Each array is the bytes of an .npy file, so it is read and checked as a file's is.
+void setFields(Dataset &data, bool test, const LoadedModel &model, const std::string &origin,
+               const std::map<std::string, nb::bytes> &arrays, bool needsTargets) {
+  data::NamedArrays split{origin};
+  for (const auto &[name, bytes] : arrays)
+    split.arrays[name] = data::openArray(
+        data::memorySource({bytes.c_str(), bytes.size()}, formatted("{}['{}']", origin, name), ""));
+  DataRequest request = dataRequest(model.graph);
+  request.classNames = data.classNames;
+  Samples &samples = (test ? data.test : data.train) = assembleFields(split, request, needsTargets);
+  if (!samples.classNames.empty())
+    data.classNames = samples.classNames;
+}
+
+std::map<std::string, double> figuresByName(Evaluation evaluation) {
+  evaluation.metrics["loss"] = evaluation.loss;
+  return evaluation.metrics;
 }
 
 void bindModels(nb::module_ &module) {
@@ -109,6 +130,26 @@ void bindModels(nb::module_ &module) {
       .def_prop_ro("data", [](const LoadedModel &model) { return dataSetName(model.graph); })
       .def_prop_ro("classes",
                    [](const LoadedModel &model) { return dataRequest(model.graph).classes; })
+      .def_prop_ro("fields",
+                   [](const LoadedModel &model) {
+                     std::vector<Field> fields = dataRequest(model.graph).fields;
+                     std::ranges::stable_sort(fields, {}, &Field::isTarget);
+                     std::vector<std::string> names(fields.size());
+                     std::ranges::transform(fields, names.begin(), &Field::name);
+                     return names;
+                   })
+      .def_prop_ro("precision",
+                   [](const LoadedModel &model) {
+                     return static_cast<int>(model.graph.recipe.precision.value_or(Precision::F32));
+                   })
+      .def_prop_ro("evaluates_each_epoch",
+                   [](const LoadedModel &model) { return model.graph.recipe.evaluatesEachEpoch; })
+      .def(
+          "load_dataset",
+          [](const LoadedModel &model, const std::string &name, uint64_t seed) {
+            return loadDataset(name, dataRequest(model.graph, seed));
+          },
+          WithoutGil())
       .def_prop_ro("shape",
                    [](const LoadedModel &model) {
                      auto [channels, height, width] = dataRequest(model.graph).shape;
@@ -154,6 +195,7 @@ void bindData(nb::module_ &module) {
       .def_prop_ro("has_test", [](const Dataset &data) { return data.test.count > 0; })
       .def("get",
            [](const Dataset &data, bool test) { return toNumpy(test ? data.test : data.train); })
+      .def("set_fields", setFields)
       .def("set", [](Dataset &data, bool test, const HostArray<nb::ndim<4>> &images,
                      const HostArray<int32_t> &labels) {
         (test ? data.test : data.train) = toSamples(images, copyOf<int32_t>(labels));
@@ -202,6 +244,11 @@ void bindTraining(nb::module_ &module) {
       .def_ro("epoch", &EpochResult::epoch)
       .def_ro("steps", &EpochResult::steps)
       .def_ro("loss", &EpochResult::loss)
+      .def_prop_ro("validation",
+                   [](const EpochResult &epoch) {
+                     return epoch.validation ? figuresByName(*epoch.validation)
+                                             : std::map<std::string, double>();
+                   })
       .def_ro("seconds", &EpochResult::seconds);
   nb::class_<Trainer>(module, "Trainer")
       .def(
@@ -227,12 +274,13 @@ void bindTraining(nb::module_ &module) {
       .def_prop_ro("refused_rules",
                    [](const Trainer &trainer) { return trainer.planned().plan.refusedRules; })
       .def("train_epoch", trainEpoch)
+      .def("restore_best", &Trainer::restoreBest)
+      .def("load_part",
+           [](Trainer &trainer, const Weights &weights, const std::string &name) {
+             return trainer.loadPart(toSaved(weights), name);
+           })
       .def(
-          "evaluate",
-          [](Trainer &trainer) {
-            Evaluation test = trainer.evaluate();
-            return std::pair(test.loss, test.accuracy);
-          },
+          "evaluate", [](Trainer &trainer) { return figuresByName(trainer.evaluate()); },
           WithoutGil())
       .def("weights", [](const Trainer &trainer) { return toNumpy(trainer.weights()); })
       .def("provenance",

@@ -18,6 +18,7 @@ OPSET, IR_VERSION = 20, 9
 class Exporter:
     def __init__(self, weights: dict[str, np.ndarray]) -> None:
         self.weights = weights
+        self.inputs: dict[str, str] = {}  # By their nodes' names.
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: dict[str, onnx.TensorProto] = {}
         self.taken = {"images", "logits", "probabilities", *weights}
@@ -57,9 +58,11 @@ class Exporter:
         return self.add("Unsqueeze", value, self.integers(missing)) if missing else value
 
     def graph(self, graph: dict[str, Any], arguments: list[str]) -> str:
-        """Adds only the nodes that the result needs in evaluation."""
-        nodes = graph["nodes"]
-        needed = {graph["result"]}
+        return self.results(graph["nodes"], [graph["result"]], arguments)[0]
+
+    def results(self, nodes: list[Node], wanted: list[int], arguments: list[str]) -> list[str]:
+        """Adds only the nodes that these need in evaluation."""
+        needed = set(wanted)
         for index in reversed(range(len(nodes))):
             if index in needed:
                 needed.update(reads(nodes[index]))
@@ -69,7 +72,7 @@ class Exporter:
             if index in needed:
                 self.scope = node["name"] or self.scope
                 values[index] = argument or self.node(node, nodes, values)
-        return values[graph["result"]]
+        return [values[index] for index in wanted]
 
     def node(self, node: Node, nodes: list[Node], values: dict[int, str]) -> str:
         op, attributes = node["op"], node["attributes"]
@@ -87,10 +90,17 @@ class Exporter:
                 f"line {node['line']} draws random numbers in evaluation too, which ONNX export "
                 "cannot hold; put them in if_training()"
             )
-        if op == "constant":
-            return self.constant(attributes["value"])
+        if op in ("target", "sample_number"):
+            raise ValueError(
+                f"the outputs depend on {op}() in line {node['line']}, which ONNX export cannot "
+                "hold; put it in if_training()"
+            )
+        if op in ("constant", "pass_number"):
+            return self.constant(attributes.get("value", 0))
+        if op == "start_from":
+            return inputs[0]
         if op == "input":
-            value = "images"
+            value = self.inputs[node["name"]]
             if attributes["mean"] != 0:
                 value = self.add("Sub", value, self.constant(attributes["mean"]))
             if attributes["std"] != 1:
@@ -109,7 +119,7 @@ class Exporter:
         return self.elementwise(node, aligned)
 
     def batch(self) -> str:
-        return self.add("Shape", "images", end=1)
+        return self.add("Shape", next(iter(self.inputs.values())), end=1)
 
     def sizes(self, axes: list[str], sizes: list[int]) -> str:
         """A shape, with the batch's size taken from the input."""
@@ -212,6 +222,8 @@ class Exporter:
 def reads(node: Node) -> list[int]:
     if node["op"] == "count":
         return []
+    if node["op"] == "start_from":
+        return list(node["inputs"][:1])
     return list(node.get("arguments", node["inputs"][node["op"] == "if_training" :]))
 
 
@@ -221,20 +233,33 @@ def export(
     if sum(tensor.nbytes for tensor in weights.values()) > onnx.checker.MAXIMUM_PROTOBUF:
         raise ValueError("the weights do not fit in an ONNX file, which holds at most 2 GB")
     exporter = Exporter(weights)
-    exporter.add("Identity", exporter.graph(model, []), output="logits")
-    exporter.add("Softmax", "logits", output="probabilities", axis=1)
+    nodes = model["nodes"]
+    sources = [node for node in nodes if node["op"] == "input"]
+    for source in sources:
+        is_images = model["classifies"] and len(sources) == 1
+        name = "images" if is_images else exporter.fresh(source["name"].split(".")[0])
+        exporter.inputs[source["name"]] = name
+    outputs = {
+        "logits" if model["classifies"] else exporter.fresh(name): index
+        for name, index in model["outputs"]
+    }
+    values = exporter.results(nodes, list(outputs.values()), [])
+    for name, value in zip(outputs, values, strict=True):
+        exporter.add("Identity", value, output=name)
+    if model["classifies"]:
+        exporter.add("Softmax", "logits", output="probabilities", axis=1)
+        outputs["probabilities"] = outputs["logits"]
 
     def declare(name: str, node: Node) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", *node["sizes"][1:]])
 
-    source = next(node for node in model["nodes"] if node["op"] == "input")
     graph = helper.make_graph(
         exporter.nodes,
         "model",
-        [declare("images", source)],
-        [declare(name, model["nodes"][model["result"]]) for name in ("logits", "probabilities")],
+        [declare(exporter.inputs[source["name"]], source) for source in sources],
+        [declare(name, nodes[index]) for name, index in outputs.items()],
         list(exporter.initializers.values()),
-        doc_string="Classifies images whose pixels are in 0..1.",
+        doc_string="The pixels of images are in 0..1.",
     )
     result = helper.make_model(
         graph,

@@ -15,6 +15,7 @@ struct Array {
   size_t characters = 0; ///< Of each text; 0 for numbers.
   bool isColumnMajor = false;
   uint64_t headerBytes = 0;
+  size_t column = 0; ///< From 1, if it is one of a table's.
 
   [[nodiscard]] int64_t size() const { return arrayBytes(extents, 1).value_or(0); }
   /// Passes on the bytes of whole numbers in row-major order. Fails if the file has another size.

@@ -1,6 +1,7 @@
 // Chooses the splits, and checks their labels against the model.
 #include "ir/support/Error.h"
 #include "runtime/data/Collection.h"
+#include "runtime/data/Fields.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
@@ -36,6 +37,10 @@ int64_t numberOf(llvm::StringRef name) {
 StoredSamples readSplit(const Collection &collection, const SplitFiles &files,
                         const DataRequest &request) try {
   StoredSamples samples = files.readStored(request);
+  if (request.classes == 0) { // The model reads no labels.
+    samples.labels.clear();
+    samples.classNames.clear();
+  }
   // Folders that are numbered, where a list has the names.
   if (!collection.classNames.empty() && !samples.classNames.empty() &&
       !llvm::is_contained(llvm::map_range(samples.classNames, numberOf), -1)) {
@@ -151,27 +156,11 @@ StoredSamples extract(StoredSamples &from, Split split) {
   move(from.pixels, chosen.pixels);
   move(from.reals, chosen.reals);
   move(from.labels, chosen.labels);
+  move(from.fields, chosen.fields);
   move(from.names, chosen.names);
   move(from.splits, chosen.splits);
   from.count -= chosen.count;
   return chosen;
-}
-
-StoredSamples holdOut(StoredSamples &train, uint64_t seed, const std::string &path) {
-  if (train.count < 2)
-    fail("{}: one sample is too few to train on and to test with", path);
-  int64_t wanted = std::max<int64_t>(1, train.count / samplesPerHeldOut);
-  train.notes.push_back(
-      formatted("there is no test split, so {} of the {} samples are held out for "
-                "testing (a hold-out chosen by seed {})",
-                wanted, train.count, seed));
-  // The standard fixes this generator's output, but not that of its distributions.
-  std::mt19937_64 random(seed);
-  train.splits.assign(train.count, Split::Train);
-  for (int64_t i = 0; i < train.count; ++i)
-    if (static_cast<int64_t>(random() % (train.count - i)) < wanted)
-      train.splits[i] = Split::Test, --wanted;
-  return extract(train, Split::Test);
 }
 
 /// Takes out the rows that a table marks as not for training, and returns the best to test with.
@@ -189,14 +178,15 @@ StoredSamples takeMarkedRows(StoredSamples &train) {
   return test;
 }
 
-const SplitFiles &chooseTrainingSplit(const Collection &collection, const std::string &path) {
+const SplitFiles &chooseTrainingSplit(const Collection &collection, const std::string &path,
+                                      bool needsLabels) {
   const SplitFiles *train = firstOf(collection, {Split::Train, Split::None});
   const SplitFiles &any = collection.splits.begin()->second;
   // A file that the user names is what they want to train on, whatever it is called.
   if (std::error_code error; !train && std::filesystem::is_directory(path, error))
     fail("{} has no training split, only {}; --train-split can name one", path, any.imagesPath);
   train = train ? train : &any;
-  if (train->labelsPath.empty())
+  if (needsLabels && train->labelsPath.empty())
     fail("{}: these images have no labels; training needs a file of labels beside them, a column "
          "named 'label' or by --label-column, or a folder or file per class",
          train->imagesPath);
@@ -204,9 +194,8 @@ const SplitFiles &chooseTrainingSplit(const Collection &collection, const std::s
 }
 
 const SplitFiles *chooseTestSplit(const Collection &collection, const SplitFiles &train,
-                                  std::vector<std::string> &notes) {
-  const SplitFiles *test =
-      firstOf(collection, {Split::Test, Split::Validation}, /*needsLabels=*/true);
+                                  bool needsLabels, std::vector<std::string> &notes) {
+  const SplitFiles *test = firstOf(collection, {Split::Test, Split::Validation}, needsLabels);
   test = test == &train ? nullptr : test;
   for (const auto &[split, files] : collection.splits)
     if (&files != &train && &files != test)
@@ -220,12 +209,32 @@ const SplitFiles *chooseTestSplit(const Collection &collection, const SplitFiles
 
 } // namespace
 
+StoredSamples data::holdOut(StoredSamples &train, uint64_t seed, const std::string &path) {
+  if (train.count < 2)
+    fail("{}: one sample is too few to train on and to test with", path);
+  int64_t wanted = std::max<int64_t>(1, train.count / samplesPerHeldOut);
+  train.notes.push_back(
+      formatted("there is no test split, so {} of the {} samples are held out for "
+                "testing (a hold-out chosen by seed {})",
+                wanted, train.count, seed));
+  // The standard fixes this generator's output, but not that of its distributions.
+  std::mt19937_64 random(seed);
+  train.splits.assign(train.count, Split::Train);
+  for (int64_t i = 0; i < train.count; ++i)
+    if (static_cast<int64_t>(random() % (train.count - i)) < wanted)
+      train.splits[i] = Split::Test, --wanted;
+  return extract(train, Split::Test);
+}
+
 Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
   std::string path = locateDataset(pathOrName);
+  if (!request.fields.empty())
+    return loadFieldSet(path, request);
   Collection collection = collect(path, request, Purpose::Training);
   Dataset data{.notes = collection.notes, .files = collection.files, .options = request.options};
-  const SplitFiles &trainFiles = chooseTrainingSplit(collection, path);
-  const SplitFiles *testFiles = chooseTestSplit(collection, trainFiles, data.notes);
+  const SplitFiles &trainFiles = chooseTrainingSplit(collection, path, request.classes > 0);
+  const SplitFiles *testFiles =
+      chooseTestSplit(collection, trainFiles, request.classes > 0, data.notes);
   const std::string &labelsPath = trainFiles.labelsPath;
 
   StoredSamples train = readSplit(collection, trainFiles, request);
@@ -278,6 +287,8 @@ Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
 }
 
 Samples loadSamples(const std::string &pathOrName, const DataRequest &request) {
+  if (!request.fields.empty())
+    return loadFieldSamples(locateDataset(pathOrName), request);
   Collection collection = collect(locateDataset(pathOrName), request, Purpose::Prediction);
   const SplitFiles *files = firstOf(
       collection, {Split::Test, Split::Validation, Split::None, Split::Train, Split::Unused});

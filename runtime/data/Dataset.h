@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <numeric>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,6 +38,8 @@ struct Samples {
   std::vector<std::string> notes; ///< From loadSamples(), for the user: that images were resized.
   std::vector<std::string> classNames; ///< From loadSamples(), as in Dataset.
   std::vector<std::string> files;      ///< From loadSamples(), as in Dataset.
+  std::vector<float> fields;           ///< [sample][value]: see Field.
+  std::vector<std::string> missing;    ///< From loadSamples(): the targets that were not there.
 };
 
 struct Dataset {
@@ -46,14 +51,44 @@ struct Dataset {
   DataOptions options;                 ///< As stated, with what was decided.
 };
 
+/// An input or a target of a model.
+struct Field {
+  /// The first input is the images, and the first class the labels. The rest is Samples::fields.
+  enum class Place { Images, Labels, Record };
+
+  std::string name;
+  std::vector<int64_t> shape; ///< Of a sample.
+  Place place = Place::Images;
+  int64_t offset = 0; ///< In the record.
+  bool isTarget = false;
+  bool raw = false;    ///< Bytes are numbers, not pixels.
+  int64_t classes = 0; ///< If not 0, the values are class numbers.
+  std::optional<double> ignored;
+
+  [[nodiscard]] int64_t size() const {
+    return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+  }
+  bool operator==(const Field &) const = default;
+};
+
 /// What the model takes. It settles ambiguous layouts, and the data is checked against it.
 struct DataRequest {
   ImageShape shape;
-  int64_t classes = 0;
+  int64_t classes = 0;                 ///< 0 if the model reads no labels.
   uint64_t seed = 0;                   ///< For the hold-out of a set without a test split.
   std::vector<std::string> classNames; ///< Those that the model was trained with, if known.
   DataOptions options;
   DataOptions trainedOptions; ///< Settles what `options` and the files leave open.
+  /// Empty for a model of images and perhaps labels. Otherwise, arrays are found by these names.
+  std::vector<Field> fields;
+
+  /// How many values of Samples::fields each sample has.
+  [[nodiscard]] int64_t recordSize() const {
+    int64_t size = 0;
+    for (const Field &field : fields)
+      size += field.place == Field::Place::Record ? field.size() : 0;
+    return size;
+  }
 };
 
 /// Reads a folder, a file or a named set, and finds the format from the content.

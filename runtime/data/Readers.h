@@ -45,6 +45,9 @@ Samples readImages(const std::vector<const Source *> &files, ImageShape shape, M
 /// named as if those were archives. An OtherImage becomes a PNG under its own name.
 std::vector<Source> convertInPython(const std::vector<Source> &files, const DataRequest &request);
 
+/// Moves a tenth of the samples to the result, for a set without a test split, and notes that.
+StoredSamples holdOut(StoredSamples &train, uint64_t seed, const std::string &path);
+
 /// "1x28x28"
 std::string formatImageShape(ImageShape shape);
 /// Fails, naming the file, if this machine cannot hold that much.

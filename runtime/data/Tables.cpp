@@ -358,7 +358,7 @@ StoredSamples readStoredTable(const Source &source, const DataRequest &request) 
   Table table = findTable(source, request);
   StoredSamples samples{{request.shape}, source.path};
   if (table.labelIsAtAnEnd) {
-    findLabelEnd(source, table, request.classes);
+    findLabelEnd(source, table, request.classes > 0 ? request.classes : 100);
     samples.labelColumn = std::to_string(table.labelColumn.value_or(0) + 1);
   }
   readLabels(source, table, request.options, samples);
@@ -409,6 +409,7 @@ std::map<std::string, Array> readColumns(const std::string &path) {
         fail("{}: column {} is empty", rows.place(), i + 1);
   });
   std::map<std::string, Array> arrays;
+  size_t column = 0;
   for (auto [name, cells] : llvm::zip(names, columns)) {
     size_t characters = 0;
     if (countNumbers({cells.begin(), cells.end()}) < cells.size())
@@ -423,6 +424,7 @@ std::map<std::string, Array> readColumns(const std::string &path) {
     array.source = memorySource(bytes, formatted("{}: column '{}'", path, name), "");
     array.extents = {std::ssize(cells)};
     array.type = characters ? ElementType{} : ElementType{ElementType::Float, 8};
+    array.column = ++column;
   }
   return arrays;
 }

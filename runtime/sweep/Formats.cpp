@@ -91,6 +91,7 @@ void fields(Is<Samples> auto &samples, auto &&field) {
   field("pixels", Bytes{samples.pixels});
   field("reals", Bytes{samples.reals});
   field("labels", Bytes{samples.labels});
+  field("fields", Bytes{samples.fields});
 }
 
 void fields(Is<Dataset> auto &data, auto &&field) {

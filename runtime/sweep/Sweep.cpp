@@ -178,8 +178,8 @@ private:
                   options.steps.value_or(0), options.steps && options.epochsBoundSteps,
                   options.subset, describeTuning(options.tuning));
     for (const Samples *samples : {&data.train, &data.test})
-      common += formatted(" {} {} {}", hashOfArray(samples->pixels), hashOfArray(samples->reals),
-                          hashOfArray(samples->labels));
+      common += formatted(" {} {} {} {}", hashOfArray(samples->pixels), hashOfArray(samples->reals),
+                          hashOfArray(samples->labels), hashOfArray(samples->fields));
     std::map<const SavedTensors *, uint64_t> starts{{nullptr, 0}};
     for (const auto &start : request.start)
       starts[start.get()] = hashOfArray(serializeSafetensors(*start));

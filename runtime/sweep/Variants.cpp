@@ -279,7 +279,7 @@ private:
     const Graph &first = *made.all[0].graph;
     for (const Variant &variant : made.all)
       if (DataRequest one = dataRequest(first), other = dataRequest(*variant.graph);
-          one.shape != other.shape || one.classes != other.classes ||
+          one.shape != other.shape || one.classes != other.classes || one.fields != other.fields ||
           dataSetName(first) != dataSetName(*variant.graph))
         fail("{} takes other data than {}, but a sweep has one data set", variant.label(),
              made.all[0].label());

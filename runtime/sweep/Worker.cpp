@@ -99,6 +99,7 @@ void Worker::placeData(int64_t budget) {
   for (const Samples *samples : {&data.train, &data.test}) {
     place(samples->pixels);
     place(samples->reals);
+    place(samples->fields);
   }
 }
 

@@ -52,7 +52,9 @@ const std::map<std::string, std::string> &Trainer::identity() {
         {"model", formatted("{:08x}", checksum(modelText))},
         {"data", formatted("{} samples{}, {:08x}", train.count,
                            heldOut.empty() ? "" : formatted(" ({} for validation)", heldOut.size()),
-                           checksum(train.labels, checksum(train.reals, checksum(train.pixels))))},
+                           checksum(train.fields,
+                                    checksum(train.labels,
+                                             checksum(train.reals, checksum(train.pixels)))))},
         {"batch", formatted("{}", schedule.recipe.batch)},
         {"seed", formatted("{}", options.seed)},
         {"shuffle", options.shuffle ? "on" : "off"}};

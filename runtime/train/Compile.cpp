@@ -1,6 +1,7 @@
 #include "runtime/train/Compile.h"
 
 #include "codegen/Printers.h"
+#include "ir/graph/Task.h"
 #include "ir/support/SettingsText.h"
 #include "runtime/train/LoadedStep.h"
 #include "runtime/train/PlanCache.h"
@@ -81,9 +82,23 @@ CompiledStep compileStep(Device &device, const Graph &model, StepKind kind,
 
 std::string dataSetName(const Graph &model) {
   for (const Node &node : model.nodes)
-    if (node.op == Op::Input && node.attributes.contains("data"))
+    if (node.op == Op::Input && node.attributes.contains("data") && !node.text("data").empty())
       return node.text("data");
   return "";
+}
+
+static Field fieldOf(const Node &node) {
+  Field field{fieldName(node), storedSizes(node)};
+  field.isTarget = node.op == Op::Target;
+  field.raw = node.attributes.contains("raw");
+  field.classes = field.isTarget ? node.integer("classes") : 0;
+  if (node.attributes.contains("ignore"))
+    field.ignored = node.number("ignore");
+  field.place = isInRecord(node) ? Field::Place::Record
+                : field.isTarget ? Field::Place::Labels
+                                 : Field::Place::Images;
+  field.offset = isInRecord(node) ? node.integer("offset") : 0;
+  return field;
 }
 
 DataRequest dataRequest(const Graph &model, uint64_t seed) {
@@ -91,10 +106,24 @@ DataRequest dataRequest(const Graph &model, uint64_t seed) {
     int position = findAxis(shape, axis);
     return position < 0 ? 1 : shape[position].size;
   };
-  DataRequest request{.classes = size(model[model.outputs.at(0).value].shape, "c"), .seed = seed};
-  for (const Node &node : model.nodes)
-    if (node.op == Op::Input)
+  DataRequest request{.seed = seed};
+  bool goesByName = false;
+  for (const Node &node : model.nodes) {
+    if (node.op != Op::Input && node.op != Op::Target)
+      continue;
+    const Field &field = request.fields.emplace_back(fieldOf(node));
+    if (field.place == Field::Place::Images)
       request.shape = {size(node.shape, "c"), size(node.shape, "h"), size(node.shape, "w")};
+    else if (field.place == Field::Place::Labels)
+      request.classes = field.classes;
+    goesByName |= field.place == Field::Place::Record || field.raw || field.shape.size() == 2;
+  }
+  if (request.classes == 0 && !statesLoss(model)) {
+    request.classes = size(model[model.outputs.at(0).value].shape, "c");
+    request.fields.push_back({"label", {}, Field::Place::Labels, 0, true, false, request.classes});
+  }
+  if (!goesByName)
+    request.fields.clear();
   return request;
 }
 

@@ -32,7 +32,7 @@ CompiledStep compileStep(Device &device, const Graph &model, StepKind kind,
 /// printSource(), with a last line by which compileStep() knows the plan that an edit is for.
 std::string editableSource(const Module &module);
 
-/// The shape of a model's samples and its number of classes.
+/// What a model's samples are made of.
 DataRequest dataRequest(const Graph &model, uint64_t seed = 0);
 
 /// The data set that a model's `input` names, or "".

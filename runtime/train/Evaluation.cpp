@@ -1,5 +1,7 @@
 #include "runtime/train/Evaluation.h"
 
+#include "ir/graph/Task.h"
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -32,7 +34,7 @@ Logs runForward(LoadedStep &step, Feeder &feeder, int batch, int64_t views,
     int64_t count = std::min(perPass, total - first);
     DataPass pass{.order = {order.begin() + first, order.begin() + first + count}, .batch = batch};
     pass.seed = static_cast<unsigned>(first);
-    for (int64_t view = 0; view < views; ++view, pass.stepsBefore += pass.steps()) {
+    for (; pass.number < views; ++pass.number, pass.stepsBefore += pass.steps()) {
       feeder.run(step, pass, 0, pass.steps());
       for (const Buffer &buffer : step.module().buffers) {
         if (buffer.role != Role::Log)
@@ -74,10 +76,10 @@ Evaluation evaluateLogs(const Logs &logs, const std::vector<int32_t> &labels) {
   for (const auto &[name, values] : logs) {
     double mean =
         std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
-    if (name == "loss")
+    if (name == lossName)
       result.loss = mean;
-    else if (name.starts_with("metric."))
-      result.metrics[name.substr(name.find('.') + 1)] = mean;
+    else if (name.starts_with(metricPrefix))
+      result.metrics[name.substr(metricPrefix.size())] = mean;
   }
   result.accuracy = result.metrics.contains("accuracy") ? result.metrics["accuracy"] : NAN;
   return result;

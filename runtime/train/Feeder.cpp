@@ -6,7 +6,8 @@
 namespace fusec {
 
 int64_t Feeder::bytesOf(const Samples &samples) {
-  return std::ssize(samples.pixels) + 4 * (std::ssize(samples.reals) + samples.count);
+  return std::ssize(samples.pixels) +
+         4 * (std::ssize(samples.reals) + std::ssize(samples.fields) + samples.count);
 }
 
 int64_t Feeder::defaultBudget(Device &device) {
@@ -27,6 +28,7 @@ static Samples makeWindow(const Samples &samples, int batch, int64_t budget) {
   window.pixels.resize(samples.pixels.empty() ? 0 : window.count * samples.shape.size());
   window.reals.resize(samples.reals.empty() ? 0 : window.count * samples.shape.size());
   window.labels.resize(samples.labels.empty() ? 0 : window.count);
+  window.fields.resize(std::ssize(samples.fields) / samples.count * window.count);
   return window;
 }
 
@@ -42,6 +44,7 @@ void Feeder::fillWindow(std::span<const int> order) {
   gather(samples.pixels, window.pixels, samples.shape.size());
   gather(samples.reals, window.reals, samples.shape.size());
   gather(samples.labels, window.labels, 1);
+  gather(samples.fields, window.fields, std::ssize(samples.fields) / samples.count);
   resident.replace(window);
 }
 
@@ -53,6 +56,7 @@ void Feeder::run(LoadedStep &step, const DataPass &pass, int first, int count) {
   }
   // The kernels see the same pass, whose samples are found by their place in the window.
   DataPass windowed = pass;
+  windowed.numbers = pass.order;
   int64_t start = int64_t{first} * pass.batch, total = std::ssize(pass.order);
   for (int64_t i = start; i < total; ++i)
     windowed.order[i] = static_cast<int>((i - start) % window.count);

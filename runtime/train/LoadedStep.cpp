@@ -16,6 +16,8 @@ static const void *imagesOf(const Samples &samples) {
 ResidentSamples::ResidentSamples(Device &device, const Samples &samples) : device(device) {
   if (device.isDiscrete() && !device.copyOf(imagesOf(samples)))
     imageMemory = Memory(device, bytesOf(samples.pixels) + bytesOf(samples.reals), "the images");
+  if (device.isDiscrete() && !samples.fields.empty() && !device.copyOf(samples.fields.data()))
+    fieldMemory = Memory(device, bytesOf(samples.fields), "the inputs and targets");
   labelMemory = Memory(device, samples.count * int64_t{sizeof(int)}, "the labels");
   labels = labelMemory.as<int>();
   replace(samples);
@@ -23,13 +25,17 @@ ResidentSamples::ResidentSamples(Device &device, const Samples &samples) : devic
 
 void ResidentSamples::replace(const Samples &samples) {
   bool isReal = samples.pixels.empty();
-  const void *images = imagesOf(samples);
-  if (const void *copy = device.copyOf(images)) {
-    images = copy;
-  } else if (device.isDiscrete()) {
-    device.upload(imageMemory.as<void>(), images, bytesOf(samples.pixels) + bytesOf(samples.reals));
-    images = imageMemory.as<void>();
-  }
+  auto place = [&](const void *values, int64_t bytes, const Memory &memory) {
+    if (const void *copy = device.copyOf(values); copy || !device.isDiscrete())
+      return copy ? copy : values;
+    device.upload(memory.as<void>(), values, bytes);
+    return memory.as<const void>();
+  };
+  const void *images =
+      place(imagesOf(samples), bytesOf(samples.pixels) + bytesOf(samples.reals), imageMemory);
+  if (!samples.fields.empty())
+    fields = static_cast<const float *>(
+        place(samples.fields.data(), bytesOf(samples.fields), fieldMemory));
   pixels = isReal ? nullptr : static_cast<const unsigned char *>(images);
   reals = isReal ? static_cast<const float *>(images) : nullptr;
 
@@ -148,9 +154,14 @@ void LoadedStep::beginPass(const ResidentSamples &samples, const DataPass &pass)
   }
   device.upload(orderMemory.as<void>(), pass.order.data(), bytesOf(pass.order));
   device.upload(settingsMemory.as<void>(), pass.settings.data(), bytesOf(pass.settings));
+  if (numbersMemory.bytes() < bytesOf(pass.numbers))
+    numbersMemory = Memory(device, orderMemory.bytes(), "the numbers of the samples");
+  if (!pass.numbers.empty())
+    device.upload(numbersMemory.as<void>(), pass.numbers.data(), bytesOf(pass.numbers));
   setFeed({samples.pixels, samples.reals, samples.labels, orderMemory.as<int>(),
            settingsMemory.as<float>(), 0, static_cast<int>(pass.order.size()), pass.batch,
-           pass.seed, pass.stepsBefore, pass.settingsStride});
+           pass.seed, pass.stepsBefore, pass.settingsStride, samples.fields,
+           pass.numbers.empty() ? nullptr : numbersMemory.as<int>(), pass.number});
 }
 
 void LoadedStep::reserveBatch(int batch) {

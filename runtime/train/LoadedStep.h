@@ -19,10 +19,11 @@ public:
   const unsigned char *pixels = nullptr;
   const float *reals = nullptr;
   const int *labels = nullptr; ///< Zeros, for samples that have none.
+  const float *fields = nullptr;
 
 private:
   Device &device;
-  Memory imageMemory, labelMemory;
+  Memory imageMemory, labelMemory, fieldMemory;
 };
 
 /// The host's side of a Feed.
@@ -32,6 +33,8 @@ struct DataPass {
   int batch = 1;
   unsigned seed = 0, stepsBefore = 0;
   int settingsStride = settingsPerStep; ///< 0: all steps read one row of `mostSettings`.
+  int number = 0;                       ///< Feed::pass
+  std::vector<int> numbers;             ///< Feed::numbers
 
   [[nodiscard]] int steps() const { return (static_cast<int>(order.size()) + batch - 1) / batch; }
 };
@@ -91,7 +94,7 @@ private:
   Module loaded;
   int maxSteps, passSteps = 1;
   std::vector<Memory> memory;
-  Memory feedMemory, orderMemory, settingsMemory;
+  Memory feedMemory, orderMemory, numbersMemory, settingsMemory;
   std::map<std::string, Place> places;
   Addresses addresses;
   std::unique_ptr<Executable> executable;

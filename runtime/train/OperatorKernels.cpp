@@ -15,7 +15,9 @@ static StageProgram buildOperator(Graph graph, bool training) {
     op.group = 0;
   graph = expandDefinitions(graph);
   for (const Node &node : graph.nodes)
-    if (node.op == Op::Uniform)
+    if (node.op == Op::PassNumber || node.op == Op::SampleNumber)
+      failAt(node.location, "an operator that runs on its own knows no epochs and no data set");
+    else if (node.op == Op::Uniform)
       failAt(node.location,
              "dropout and random() need a training run's random numbers, so they cannot be part "
              "of an operator that runs on its own");

@@ -1,6 +1,7 @@
 #include "runtime/train/Provenance.h"
 
 #include "ir/graph/Ops.h"
+#include "ir/graph/Task.h"
 #include "ir/language/Library.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -14,7 +15,7 @@ static std::string metadataOr(const SavedTensors &saved, const std::string &key)
 
 std::string describeNetwork(const Graph &model) {
   std::string text;
-  for (const Node &node : model.nodes) {
+  for (const Node &node : predictionsOf(model).nodes) {
     std::vector<std::string> arguments;
     for (NodeId input : node.inputs)
       arguments.push_back(formatted("%{}", input));

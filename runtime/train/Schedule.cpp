@@ -21,7 +21,8 @@ DataPass RunSchedule::epoch(int64_t index, const SettingsTable &table) const {
   DataPass pass{.order = std::vector<int>(samples),
                 .batch = static_cast<int>(recipe.batch),
                 .seed = static_cast<unsigned>(Random(seed, "kernels").next()),
-                .stepsBefore = static_cast<unsigned>(firstStep)};
+                .stepsBefore = static_cast<unsigned>(firstStep),
+                .number = static_cast<int>(index)};
   std::iota(pass.order.begin(), pass.order.end(), 0);
   if (shuffle) {
     Random random(seed, formatted("epoch {}", index));

@@ -34,7 +34,8 @@ Samples syntheticSamples(const DataRequest &request, int64_t count, uint64_t see
   // A class is a brightness for each of a few horizontal bands, which survives flips and shifts.
   constexpr int64_t bands = 7;
   const auto [channels, height, width] = request.shape;
-  std::vector<int> levels(request.classes * channels * bands);
+  int64_t classes = std::max<int64_t>(request.classes, 1);
+  std::vector<int> levels(classes * channels * bands);
   Random ofClasses(0, "synthetic classes"), random(seed, "synthetic samples");
   for (int &level : levels)
     level = static_cast<int>(ofClasses.below(192));
@@ -42,14 +43,27 @@ Samples syntheticSamples(const DataRequest &request, int64_t count, uint64_t see
   Samples samples{request.shape, count};
   samples.pixels.reserve(count * request.shape.size());
   for (int64_t sample = 0; sample < count; ++sample) {
-    int label = samples.labels.emplace_back(random.below(request.classes));
+    int label = samples.labels.emplace_back(random.below(classes));
     for (int64_t row = 0; row < channels * height; ++row) {
       int level = levels[label * channels * bands + row * bands / height];
       for (int64_t x = 0; x < width; ++x)
         samples.pixels.push_back(static_cast<uint8_t>(level + random.next() % 64));
     }
   }
+  drawFields(samples, request, seed);
   return samples;
+}
+
+void drawFields(Samples &samples, const DataRequest &request, uint64_t seed) {
+  Random random(seed, "synthetic fields");
+  auto draw = [&](const Field &field) {
+    return static_cast<float>(field.classes > 0 ? static_cast<double>(random.below(field.classes))
+                                                : (random.symmetric() + 1) / 2);
+  };
+  for (int64_t sample = 0; sample < samples.count; ++sample)
+    for (const Field &field : request.fields)
+      for (int64_t i = 0; i < field.size() && field.place == Field::Place::Record; ++i)
+        samples.fields.push_back(draw(field));
 }
 
 SampleStream::SampleStream(Device &device, const Samples &samples)

@@ -24,6 +24,8 @@ Interval speedUpInterval(std::span<const double> before, std::span<const double>
 
 /// Noisy images of `request`'s shape that any network can learn to classify.
 Samples syntheticSamples(const DataRequest &request, int64_t count, uint64_t seed);
+/// Gives the samples random values for the request's record: classes, or numbers from 0 to 1.
+void drawFields(Samples &samples, const DataRequest &request, uint64_t seed);
 
 /// Hands out samples in a shuffled order without end, so that the caches hold no more of a
 /// measurement's samples than they would in training.

@@ -1,5 +1,6 @@
 #include "runtime/train/Trainer.h"
 
+#include "ir/graph/Task.h"
 #include "runtime/train/Provenance.h"
 
 #include <algorithm>
@@ -21,18 +22,21 @@ static void checkSamples(const Samples &samples, const DataRequest &request, con
     fail("the {} samples are {}x{}x{}, but the model takes {}x{}x{}", split, have.channels,
          have.height, have.width, want.channels, want.height, want.width);
   if (std::ssize(samples.pixels) + std::ssize(samples.reals) != samples.count * have.size() ||
-      std::ssize(samples.labels) != samples.count)
+      (request.classes > 0 && std::ssize(samples.labels) != samples.count))
     fail("each of the {} {} samples needs one image and one label", samples.count, split);
+  if (std::ssize(samples.fields) != samples.count * request.recordSize())
+    fail("each of the {} {} samples needs {} values of further inputs and targets", samples.count,
+         split, request.recordSize());
   for (int32_t label : samples.labels)
-    if (label < 0 || label >= request.classes)
+    if (request.classes > 0 && (label < 0 || label >= request.classes))
       fail("a {} sample has label {}, but the model has {} classes", split, label, request.classes);
 }
 
 Trainer::Trainer(Device &device, const Graph &model, const Dataset &data, TrainOptions chosen)
     : device(device), data(data), options(std::move(chosen)),
       request(dataRequest(model)), schedule{model.recipe, 0, 0, options.seed, options.shuffle},
-      settings(UpdateRules(model.recipe).table), modelText(describeComputation(model)),
-      networkText(describeNetwork(model)) {
+      settings(UpdateRules(model.recipe).table), starts(model),
+      modelText(describeComputation(model)), networkText(describeNetwork(model)) {
   if (!supports(device.target, options.precision))
     fail("{} computes only in f32", device.name);
   checkSamples(data.train, request, "training");
@@ -58,25 +62,30 @@ Trainer::Trainer(Device &device, const Graph &model, const Dataset &data, TrainO
   if (evaluation)
     initializeTensors(*evaluation, options.seed);
   initializeTensors(*training, options.seed);
-  restartAverages();
   placeData();
   device.wait();
   running = Stopwatch();
+  setFirstValues();
 }
 
 void Trainer::compile(const Graph &model) {
   PlanOptions planOptions{device.target, options.fuse};
   planOptions.target.precision = options.precision;
-  auto compileOne = [&](StepKind kind, const PlanOptions &chosen, const SourceFile *edited) {
-    return options.compile ? options.compile(model, kind, chosen)
-                           : compileStep(device, model, kind, chosen, edited);
+  auto compileOne = [&](const Graph &graph, StepKind kind, const PlanOptions &chosen,
+                        const SourceFile *edited) {
+    return options.compile ? options.compile(graph, kind, chosen)
+                           : compileStep(device, graph, kind, chosen, edited);
   };
+  std::optional<Graph> tested;
+  if (model.outputs.size() > 1)
+    tested = testedPartOf(model);
   std::future<CompiledStep> forward;
   if (options.evaluates || !heldOut.empty())
-    forward = std::async(std::launch::async, compileOne, StepKind::Evaluate, planOptions, nullptr);
+    forward = std::async(std::launch::async, compileOne, std::cref(tested ? *tested : model),
+                         StepKind::Evaluate, planOptions, nullptr);
   planOptions.tuning = options.tuning;
   planOptions.stageClocks = options.stageClocks;
-  CompiledStep train = compileOne(StepKind::Train, planOptions, options.source.get());
+  CompiledStep train = compileOne(model, StepKind::Train, planOptions, options.source.get());
   CompiledStep evaluate = forward.valid() ? forward.get() : CompiledStep();
 
   auto batch = static_cast<int>(model.recipe.batch);
@@ -89,6 +98,9 @@ void Trainer::compile(const Graph &model) {
     return step;
   };
   training = load(train, schedule.samples, persistent);
+  starts.load(device, persistent, [&](const Graph &round) {
+    return compileOne(round, StepKind::Evaluate, {device.target, options.fuse}, nullptr);
+  });
   PersistentBuffers averaged = persistent;
   for (auto &[name, memory] : averaged)
     if (auto average = persistent.find(name + averageSuffix);
@@ -216,9 +228,10 @@ Evaluation Trainer::evaluateOn(Feeder &feeder, std::span<const int> chosen, cons
   Logs logs = runForward(*evaluation, feeder, static_cast<int>(schedule.recipe.batch),
                          schedule.recipe.views, chosen);
   std::vector<int32_t> labels;
-  for (int sample : feeder.samples.labels.empty() ? std::span<const int>() : chosen)
+  for (int sample : request.classes > 0 ? chosen : std::span<const int>())
     labels.push_back(feeder.samples.labels[sample]);
-  Evaluation result = evaluateLogs(logs, chosen.empty() ? feeder.samples.labels : labels);
+  Evaluation result =
+      evaluateLogs(logs, chosen.empty() && request.classes > 0 ? feeder.samples.labels : labels);
   if (!std::isfinite(result.loss))
     failDiverged(formatted("the {} loss is not finite after step {}", split, doneSteps));
   return result;
@@ -234,6 +247,12 @@ Evaluation Trainer::validate() {
   if (heldOut.empty())
     fail("the recipe holds out no samples for validation");
   return evaluateOn(*trainFeeder, heldOut, "validation");
+}
+
+void Trainer::setFirstValues(const std::set<std::string> &kept) {
+  if (!starts.empty())
+    starts.run(*training, *trainFeeder, passOf(0), kept);
+  restartAverages();
 }
 
 void Trainer::restartAverages() {
@@ -275,9 +294,12 @@ std::vector<std::string> Trainer::load(const SavedTensors &saved, const std::str
 std::vector<std::string> Trainer::loadPart(const SavedTensors &saved, const std::string &path,
                                            const std::vector<std::string> &patterns) {
   PartialLoad part = choosePart(training->module(), saved, path, patterns);
-  for (const auto &[name, tensor] : part.taken.tensors)
+  std::set<std::string> taken;
+  for (const auto &[name, tensor] : part.taken.tensors) {
     training->write(name, tensor.values);
-  restartAverages();
+    taken.insert(name);
+  }
+  setFirstValues(taken);
   return part.notes;
 }
 

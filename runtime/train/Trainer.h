@@ -5,6 +5,7 @@
 #include "runtime/train/Compile.h"
 #include "runtime/train/Evaluation.h"
 #include "runtime/train/Schedule.h"
+#include "runtime/train/Starts.h"
 #include "runtime/train/Validation.h"
 #include "runtime/train/Weights.h"
 
@@ -118,6 +119,8 @@ private:
   void addLosses(int first, int count, EpochResult &result);
   void endEpoch(EpochResult &result);
   Evaluation evaluateOn(Feeder &feeder, std::span<const int> chosen, const char *split);
+  /// From the data, and then the averages. `kept` are tensors that were loaded.
+  void setFirstValues(const std::set<std::string> &kept = {});
   void restartAverages();
   double rehearse();
   /// What has to be the same to resume, by the name that messages use.
@@ -135,6 +138,7 @@ private:
   PlannedStep trainingPlan;
   PersistentBuffers persistent;
   std::unique_ptr<LoadedStep> training, evaluation;
+  Starts starts;
   std::unique_ptr<Feeder> trainFeeder, testFeeder;
   double compileTime = 0;
   std::string modelText, networkText;

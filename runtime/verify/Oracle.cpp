@@ -3,6 +3,7 @@
 #include "ir/graph/GraphBuilder.h"
 #include "runtime/train/Compile.h"
 #include "runtime/train/Random.h"
+#include "runtime/train/StepTimer.h"
 
 #include <algorithm>
 #include <bit>
@@ -72,7 +73,10 @@ StepInputs::StepInputs(const Graph &model, const StageProgram &program, const Ch
   for (int64_t i = 0; i < count * request.shape.size(); ++i)
     samples.pixels.push_back(static_cast<uint8_t>(random.next()));
   for (int i = 0; i < count; ++i)
-    samples.labels.push_back(static_cast<int32_t>(random.below(request.classes)));
+    samples.labels.push_back(
+        static_cast<int32_t>(random.below(std::max<int64_t>(request.classes, 1))));
+  drawFields(samples, request, options.seed);
+  pass.number = 1;
   pass.order.resize(count);
   std::iota(pass.order.rbegin(), pass.order.rend(), 0);
 }
@@ -85,7 +89,9 @@ Feed StepInputs::feed() const {
           .samples = static_cast<int>(pass.order.size()),
           .batch = pass.batch,
           .seed = pass.seed,
-          .settingsStride = pass.settingsStride};
+          .settingsStride = pass.settingsStride,
+          .fields = samples.fields.data(),
+          .pass = pass.number};
 }
 
 Rounding Rounding::of(Precision precision) {

@@ -182,6 +182,8 @@ private:
                                  {"the pixels", feed->pixels},
                                  {"the images", feed->reals},
                                  {"the labels", feed->labels},
+                                 {"the fields", feed->fields},
+                                 {"the numbers", feed->numbers},
                                  {"the order", feed->order},
                                  {"the settings", feed->settings}})
       if (address)

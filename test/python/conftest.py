@@ -71,6 +71,24 @@ def noise_data(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def task_data(tmp_path_factory):
+    """An .npz file of random samples for task.cnn: 11 to train on, 5 to test."""
+    np = pytest.importorskip("numpy")
+    path, random, arrays = (
+        tmp_path_factory.mktemp("data") / "task.npz",
+        np.random.default_rng(0),
+        {},
+    )
+    for split, count in (("train", 11), ("test", 5)):
+        arrays[f"image_{split}"] = random.integers(256, size=(count, 2, 4, 4), dtype="u1")
+        arrays[f"extra_{split}"] = random.normal(size=(count, 3)).astype("f4")
+        arrays[f"kind_{split}"] = random.integers(3, size=count)
+        arrays[f"size_{split}"] = random.normal(size=count).astype("f4")
+    np.savez(path, **arrays)
+    return path
+
+
 @pytest.fixture(params=["cpu", "host"])
 def trained(request, tmp_path):
     """Trains a model's text without shuffling, from given weights, on the CPU or in the host run

@@ -12,11 +12,13 @@ pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nv
 
 MODEL = """
     image = input(shape=[1, 8, 8], mean=0.5, std=0.3)
-    conv = conv2d(image, channels=4, kernel=3, padding=1)
+    conv = conv2d(mirror(alternate_flip(image), view()), channels=4, kernel=3, padding=1)
     norm = relu(batchnorm(conv))
     fc = linear(flatten(maxpool2d(norm, kernel=2)), features=4)
     output softmax(fc)
-    train optimizer=adamw(lr=0.01, eps=1e-4), schedule=onecycle(), batch=8, epochs=3
+    train optimizer=adamw(lr=0.01, eps=1e-4), schedule=onecycle(), batch=8, epochs=3,
+          average=0.5, views=2
+    train "fc", optimizer=rmsprop(eps=1e-4), schedule=step_decay(steps_per_epoch, 0.5)
 """
 
 

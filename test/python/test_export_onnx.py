@@ -47,6 +47,21 @@ def test_same_outputs(fusec, exported, root, tmp_path, name, options):
         torch.testing.assert_close(again(images), expected, rtol=1e-4, atol=1e-4)
 
 
+def test_several_inputs_and_outputs(fusec, root, tmp_path, task_data):
+    np = pytest.importorskip("numpy")
+    model, weights, path = root / "test/python/task.cnn", tmp_path / "saved", tmp_path / "net.onnx"
+    refusal = fusec("export", model, "--to", "onnx", "-o", path, status=1).stderr
+    assert "task.cnn:5:13: error: this export cannot take first values from the data" in refusal
+    fusec(model, "--data", task_data, "--save", weights)
+    fusec("export", model, "--load", weights, "--to", "onnx", "-o", path)
+    fusec("predict", model, "--load", weights, task_data, "-o", tmp_path / "out.npz")
+    data, expected = np.load(task_data), np.load(tmp_path / "out.npz")
+    inputs = {"image": data["image_test"].astype("f4") / 255, "extra": data["extra_test"]}
+    kind, size = onnxruntime.InferenceSession(path).run(["kind", "size"], inputs)
+    np.testing.assert_allclose(kind, expected["kind"], atol=1e-5)
+    np.testing.assert_allclose(size, expected["size"], atol=1e-5)
+
+
 def test_a_missing_python_or_package_is_explained(fusec, root, tmp_path):
     command = "export", root / "models/mnist.cnn", "--to", "onnx", "-o", tmp_path / "net.onnx"
     assert "was not found" in fusec(*command, status=1, FUSEC_PYTHON="/nowhere/python").stderr

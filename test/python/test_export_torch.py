@@ -51,12 +51,31 @@ def test_every_operator_trains_as_in_fusec(fusec, exported, monkeypatch, tmp_pat
     assert loss == pytest.approx(expected, rel=1e-3)
 
 
+def test_a_task_and_its_recipe_train_as_in_fusec(fusec, exported, monkeypatch, tmp_path, task_data):
+    model, start, end = HERE / "task.cnn", tmp_path / "start", tmp_path / "end"
+    options = "--data", task_data, "--no-shuffle"
+    fusec(model, *options, "--steps", 0, "--save", start)
+    fusec(model, *options, "--lr", 0.02, "--save", end, "--json", tmp_path / "end.json")
+    script = exported(model)
+    weights, loss = train(script, monkeypatch, tmp_path, *options, "--load", start, "--lr", 0.02)
+    assert_trained_alike(weights, load_file(end), load_file(start))
+    expected = json.loads((tmp_path / "end.json").read_text())["test_loss"]
+    assert loss == pytest.approx(expected, rel=1e-3)
+
+    weights, _ = train(script, monkeypatch, tmp_path, *options, "--epochs", 0)
+    torch.testing.assert_close(weights["turned.rows"], load_file(start)["turned.rows"])
+
+
 def test_every_bundled_model_runs(root, exported):
     for path in root.glob("models/*.cnn"):
         script = exported(path)
         model = script.Model()
-        logits = model(torch.rand(2, *script.INPUT_SHAPE))
-        script.loss_of(logits, torch.tensor([0, 1])).backward()
+        if hasattr(script, "FIELDS"):
+            samples = {field.name: torch.rand(2, *field.shape).round() for field in script.FIELDS}
+            script.run(model, samples | {"label": torch.tensor([0, 1])})["loss"].mean().backward()
+        else:
+            logits = model(torch.rand(2, *script.INPUT_SHAPE))
+            script.loss_of(logits, torch.tensor([0, 1])).backward()
         assert all(parameter.grad is not None for parameter in model.parameters()), path
 
 

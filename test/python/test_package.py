@@ -133,3 +133,24 @@ def test_errors(arguments, message):
 def test_pytorch_is_not_imported():
     code = "import sys, fusec; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_several_inputs_and_targets(root, task_data, tmp_path):
+    model, arrays = root / "test/python/task.cnn", np.load(task_data)
+    train, test = (
+        {name: arrays[f"{name}_{split}"] for name in ("image", "extra", "kind", "size")}
+        for split in ("train", "test")
+    )
+    options = {"validation": 0.3, "patience": 1, "epochs": 50, "lr": 0.1}
+    result = fusec.train(model, train, tuple(test.values()), **options)
+    with pytest.warns(UserWarning, match="bytes are scaled"):
+        assert fusec.train(model, task_data, **options).metrics == result.metrics
+    assert len(result.epochs) == result.best_epoch + 1
+    assert result.test_loss == result.epochs[-2].test_loss
+
+    outputs = fusec.predict(model, result.weights, (test["image"], test["extra"]))
+    error = abs(outputs["size"][:, 0] - test["size"]).mean()
+    assert error == pytest.approx(result.metrics["test_mae"], 1e-5)
+    assert (outputs["kind"].argmax(1) == test["kind"]).mean() == pytest.approx(result.test_accuracy)
+    with pytest.raises(fusec.Error, match=r"data\['extra'\]: there are 5 samples, but"):
+        fusec.train(model, train | {"extra": test["extra"]})

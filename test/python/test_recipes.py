@@ -1,5 +1,7 @@
 """Optimizers, schedules, groups, clipping and the average, against PyTorch in float64."""
 
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 import torch
@@ -23,7 +25,7 @@ def arrays():
     }
 
 
-def loss_on(network, arrays, split, part=slice(None)):
+def loss_on(network, arrays, split, part=...):
     images = torch.tensor(arrays[f"x_{split}"][part]).double() / 255
     return F.cross_entropy(network(images), torch.tensor(arrays[f"y_{split}"][part]))
 
@@ -55,6 +57,26 @@ class Lion(optim.Optimizer):
                 m = self.state[p].setdefault("m", torch.zeros_like(p))
                 p -= group["lr"] * (m.lerp(p.grad, 0.1).sign() + group["weight_decay"] * p)
                 m.lerp_(p.grad, 0.01)
+
+
+class Muon(optim.Optimizer):
+    """torch.optim.Muon, but in the parameters' precision where that rounds to bfloat16."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                m = self.state[p].setdefault("m", torch.zeros_like(p)).lerp_(p.grad, 0.05)
+                x = p.grad.lerp(m, 0.95).flatten(1)
+                x = x / x.norm().clamp(min=1e-7)
+                for _ in range(5):
+                    gram = x @ x.T
+                    x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+                p *= 1 - group["lr"] * 0.1
+                p -= group["lr"] * max(1, len(x) / x.shape[1]) ** 0.5 * x.view_as(p)
 
 
 def chained(*makers):
@@ -193,3 +215,26 @@ def test_frozen_clipped_and_averaged(trained, arrays):
     assert report["test_loss"] == pytest.approx(
         loss_on(average.eval(), arrays, "test").item(), 1e-5
     )
+
+
+def test_muon_on_filters_and_on_tall_and_wide_matrices(trained, arrays):
+    text = f"""
+    conv = tanh(conv2d(input(shape=[2, 4, 4]), 3, 3))
+    tall = tanh(linear(mean(conv), 5))
+    wide = linear(tall, 3)
+    output softmax(wide)
+    train optimizer=sgd(lr=0.1), batch={BATCH}, epochs={EPOCHS}
+    train "*.weight", optimizer=muon(lr=0.02)
+    """
+    torch.manual_seed(0)
+    layers = {"conv": nn.Conv2d(2, 3, 3), "a": nn.Tanh(), "pool": nn.AvgPool2d(2)}
+    layers |= {"flat": nn.Flatten(), "tall": nn.Linear(3, 5), "b": nn.Tanh()}
+    network = nn.Sequential(OrderedDict(layers, wide=nn.Linear(5, 3))).double()
+    weights, _ = trained(text, arrays, floats(network))
+
+    muon = Muon([p for p in network.parameters() if p.dim() > 1], 0.02)
+    sgd = optim.SGD([p for p in network.parameters() if p.dim() == 1], 0.1)
+    for _ in gradients(network, arrays):
+        muon.step()
+        sgd.step()
+    torch.testing.assert_close(weights, floats(network), rtol=0, atol=2e-5)

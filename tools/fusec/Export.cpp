@@ -2,7 +2,7 @@
 #include "tools/fusec/Export.h"
 
 #include "codegen/export/Export.h"
-#include "ir/language/Recipe.h"
+#include "ir/graph/Task.h"
 #include "runtime/files/Files.h"
 #include "runtime/train/Compile.h"
 #include "runtime/train/Provenance.h"
@@ -76,7 +76,9 @@ void exportPython(const ExportFlags &flags, const LoadedModel &model, bool withT
 void exportCuda(const ExportFlags &flags, const LoadedModel &model, const Target &target,
                 const SavedTensors &weights) {
   auto plan = [&](StepKind kind) {
-    return planStep(model.graph, kind, {target, model.fuse}).plan.module;
+    return planStep(kind == StepKind::Train ? model.graph : predictionsOf(model.graph), kind,
+                    {target, model.fuse})
+        .plan.module;
   };
   auto files =
       exports::printCudaLibrary(model.graph, plan(StepKind::Train), plan(StepKind::Evaluate));
@@ -133,23 +135,30 @@ int exportCommand(const Invocation &invocation) {
     writeOutput(*flags.output, printJson(modelJson(model.graph)));
     return 0;
   }
-  if (const Recipe &recipe = model.graph.recipe;
-      format != Format::Onnx &&
-      (recipe.optimizer == Recipe::Optimizer::Other || recipe.schedule == Recipe::Schedule::Other ||
-       !recipe.groups.empty() || !printTreatment(recipe).empty()))
-    fail("this export cannot train with '{}'", printRecipe(recipe));
   flags.device.follow(model.graph.recipe);
   SavedTensors weights;
   if (flags.load.given()) {
-    weights = weightsFor(model.graph, readSafetensors(*flags.load), *flags.load);
-  } else if (format == Format::Onnx) {
+    SavedTensors saved = readSafetensors(*flags.load);
+    preferAverages(saved);
+    weights = weightsFor(model.graph, saved, *flags.load);
+  } else if (format == Format::Onnx || format == Format::Cuda) {
+    for (const Node &node : expandDefinitions(model.graph).nodes)
+      if (node.op == Op::StartFrom)
+        failAt(node.location,
+               "this export cannot take first values from the data; give it those of "
+               "a run, with --load");
+  }
+  if (format == Format::Onnx && !flags.load.given()) {
     printNote("without --load, the file holds untrained weights");
     for (const Buffer &buffer : savedBuffers(model.graph).buffers)
       weights.tensors[buffer.name] = {buffer.storage.savedShape, initialValues(buffer, 0)};
   }
 
+  if (format == Format::Onnx && model.graph.recipe.views > 1)
+    printNote(
+        formatted("the file computes the first of the model's {} views", model.graph.recipe.views));
   if (format == Format::Onnx)
-    writeOutput(*flags.output, exportOnnx(model.graph, weights));
+    writeOutput(*flags.output, exportOnnx(predictionsOf(model.graph), weights));
   else if (format == Format::Cuda)
     exportCuda(flags, model, flags.device.target(invocation, true), weights);
   else

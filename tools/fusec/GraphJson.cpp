@@ -55,7 +55,7 @@ json::Object describe(const Graph &graph, NodeId id) {
   entry["op"] = calleeOf(node);
   entry["name"] = node.name;
   entry["inputs"] = json::Array(node.inputs);
-  if (node.op == Op::Uniform)
+  if (node.op == Op::Uniform || node.op == Op::Target || node.op == Op::SampleNumber)
     entry["line"] = node.location.line();
   for (const auto &[key, value] : node.attributes)
     if (const auto *number = std::get_if<double>(&value))

@@ -1,5 +1,6 @@
 // ONNX export, and fusec import. The work is done by the built-in scripts of python/onnx-scripts,
 // on the official Python package, so the program itself needs neither libonnx nor protobuf.
+#include "ir/graph/Task.h"
 #include "runtime/files/Python.h"
 #include "tools/fusec/Export.h"
 #include "tools/fusec/GraphJson.h"
@@ -27,6 +28,11 @@ void runScript(const TemporaryFolder &folder, const std::vector<std::string> &ar
 std::string exportOnnx(const Graph &model, const SavedTensors &weights) {
   TemporaryFolder folder;
   json::Object description = graphJson(model);
+  description["classifies"] = isClassifier(model);
+  json::Array outputs;
+  for (const Graph::Output &output : model.outputs)
+    outputs.push_back(json::Array{output.name.substr(output.name.find('.') + 1), output.value});
+  description["outputs"] = std::move(outputs);
   description["version"] = FUSEC_VERSION;
   writeJson(folder / "model.json", std::move(description));
   writeSafetensors(folder / "weights", weights);

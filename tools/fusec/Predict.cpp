@@ -1,4 +1,5 @@
 // fusec predict: classifies images with a forward-only plan.
+#include "ir/graph/Task.h"
 #include "runtime/files/Files.h"
 #include "runtime/train/Compile.h"
 #include "runtime/train/Evaluation.h"
@@ -6,6 +7,7 @@
 #include "runtime/train/Weights.h"
 #include "tools/fusec/DataFlags.h"
 #include "tools/fusec/Outputs.h"
+#include "tools/fusec/PredictOutputs.h"
 #include "tools/fusec/Report.h"
 #include "tools/fusec/Terminal.h"
 
@@ -117,43 +119,75 @@ json::Object resultsJson(const Results &results) {
   return report;
 }
 
-Results predict(const OpenedDevice &opened, const LoadedModel &model, DataRequest request,
-                const Outputs &outputs, const std::string &weightsPath,
-                const std::vector<std::string> &inputs) {
-  SavedTensors weights = readSafetensors(weightsPath);
-  preferAverages(weights);
-  request.trainedOptions = savedDataOptions(weights);
-  if (weights.metadata.contains("class.0"))
-    request.classNames = savedClassNames(weights, request.classes);
-  auto batch = static_cast<int>(model.graph.recipe.batch);
-  std::vector<Samples> loaded;
-  int64_t steps = 1;
-  for (const std::string &input : inputs) {
-    loaded.push_back(loadSamples(input, request));
-    outputs.spare("the data", loaded.back().files);
-    for (const std::string &note : loaded.back().notes)
-      printNote(note);
-    steps = std::max(steps, (loaded.back().count + batch - 1) / batch);
+/// The weights and the samples, read as those of training were.
+struct PredictInputs {
+  PredictInputs(const LoadedModel &model, DataRequest asked, const Outputs &outputs,
+                const std::string &weightsPath, const std::vector<std::string> &paths)
+      : weightsPath(weightsPath), paths(paths), weights(readSafetensors(weightsPath)),
+        request(std::move(asked)) {
+    preferAverages(weights);
+    request.trainedOptions = savedDataOptions(weights);
+    if (weights.metadata.contains("class.0"))
+      request.classNames = savedClassNames(weights, request.classes);
+    for (const std::string &path : paths) {
+      loaded.push_back(loadSamples(path, request));
+      outputs.spare("the data", loaded.back().files);
+      for (const std::string &note : loaded.back().notes)
+        printNote(note);
+      checkPredictable(model.graph, loaded.back());
+    }
   }
 
+  void noteDifferences(const Graph &model, const std::vector<std::string> &unused) const {
+    for (const std::string &name : unused)
+      if (!weights.metadata.contains("fusec_checkpoint"))
+        printNote(formatted("{} holds '{}', which this model does not use", weightsPath, name));
+    if (auto difference = compareNetworks(describeNetwork(model), weights, weightsPath))
+      printDiagnostic("warning: " + *difference);
+  }
+
+  std::string weightsPath;
+  std::vector<std::string> paths;
+  SavedTensors weights;
+  DataRequest request;
+  std::vector<Samples> loaded;
+};
+
+OutputTable computeOutputs(const OpenedDevice &opened, const LoadedModel &model,
+                           const PredictInputs &inputs) {
+  OutputTable table;
+  for (size_t i = 0; i < inputs.paths.size(); ++i) {
+    Predictions predictions =
+        predictOutputs(*opened.device, model.graph, {opened.target(), model.fuse}, inputs.weights,
+                       inputs.weightsPath, inputs.loaded[i]);
+    if (i == 0)
+      inputs.noteDifferences(model.graph, predictions.unused);
+    table.add(inputs.paths[i], inputs.loaded[i], std::move(predictions));
+  }
+  return table;
+}
+
+Results predict(const OpenedDevice &opened, const LoadedModel &model, const PredictInputs &given) {
+  const auto &[weightsPath, inputs, weights, request, loaded] = given;
+  auto batch = static_cast<int>(model.graph.recipe.batch);
+  int64_t steps = 1, classes = model.graph[model.graph.outputs[0].value].shape[1].size;
+  for (const Samples &samples : loaded)
+    steps = std::max(steps, (samples.count + batch - 1) / batch);
+
   Device &device = *opened.device;
-  CompiledStep compiled =
-      compileStep(device, model.graph, StepKind::Evaluate, {opened.target(), model.fuse});
+  CompiledStep compiled = compileStep(device, predictionsOf(model.graph), StepKind::Evaluate,
+                                      {opened.target(), model.fuse});
   LoadedStep step(device, std::move(compiled.plan.module),
                   {static_cast<int>(steps), nullptr, std::move(compiled.executable)});
-  for (const std::string &name : writeTensors(step, Contents::Weights, weights, weightsPath))
-    if (!weights.metadata.contains("fusec_checkpoint"))
-      printNote(formatted("{} holds '{}', which this model does not use", weightsPath, name));
-  if (auto difference = compareNetworks(describeNetwork(model.graph), weights, weightsPath))
-    printDiagnostic("warning: " + *difference);
+  given.noteDifferences(model.graph, writeTensors(step, Contents::Weights, weights, weightsPath));
 
-  Results results{savedClassNames(weights, request.classes)};
+  Results results{savedClassNames(weights, classes)};
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (request.classNames.empty() && std::ssize(loaded[i].classNames) == request.classes)
       results.classNames = loaded[i].classNames;
     Feeder feeder(device, loaded[i], batch, Feeder::defaultBudget(device));
     results.add(inputs[i], loaded[i],
-                classify(step, feeder, batch, request.classes, model.graph.recipe.views));
+                classify(step, feeder, batch, classes, model.graph.recipe.views));
   }
   return results;
 }
@@ -170,6 +204,7 @@ int predictCommand(const Invocation &invocation) {
   Option<std::string> data("data", "path|name", "A data set: the same as an INPUT");
   Option<std::string> csv("csv", "file", "Write the predictions as CSV; - is standard output");
   Option<std::string> json("json", "file", "Write the results as JSON");
+  Option<std::string> arrays("o", "file", "Write the outputs themselves, as .npz or .npy");
   invocation.parse();
   std::vector<std::string> inputs(operands.begin(), operands.end());
   if (data.given())
@@ -180,15 +215,22 @@ int predictCommand(const Invocation &invocation) {
   LoadedModel model = modelFlags.load(path);
   deviceFlags.follow(model.graph.recipe);
   bool csvToStdout = *csv == "-";
-  Outputs outputs = csvToStdout ? Outputs({&json}) : Outputs({&csv, &json});
+  Outputs outputs = csvToStdout ? Outputs({&json, &arrays}) : Outputs({&csv, &json, &arrays});
+  if (arrays.given() && !(*arrays).ends_with(".npz") &&
+      !((*arrays).ends_with(".npy") && model.graph.outputs[0].name == "output"))
+    throw UsageError("-o takes an .npz file, or for a model with one output an .npy file");
   outputs.spare(model);
   outputs.spare("the weights", *load);
   std::string csvPath = csvToStdout ? "" : *csv;
 
   OpenedDevice device = deviceFlags.open(invocation);
   printDiagnostic("device: " + device.description());
-  Results results =
-      predict(device, model, dataFlags.applyTo(dataRequest(model.graph)), outputs, *load, inputs);
+  PredictInputs given(model, dataFlags.applyTo(dataRequest(model.graph)), outputs, *load, inputs);
+  if (arrays.given() || !isClassifier(model.graph)) {
+    computeOutputs(device, model, given).report(*arrays, *csv, *json);
+    return 0;
+  }
+  Results results = predict(device, model, given);
   if (!csvPath.empty())
     writeFile(csvPath, csvText(results));
   if (json.given())

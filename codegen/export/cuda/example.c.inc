@@ -84,6 +84,7 @@ int main(int argc, char **argv) {
     fprintf(stderr, "usage: %s IDX_FOLDER [SAVE.safetensors [LOAD.safetensors]]\n", argv[0]);
     return 2;
   }
+  check(MODEL_CLASSES > 0 && MODEL_FIELDS == 0 ? NULL : "this example feeds only classifiers of images; see model.h");
   Samples train = read_samples(argv[1], "train"), held_out = read_samples(argv[1], "t10k");
   Model *model;
   check(model_create(&model, 0));
@@ -94,6 +95,9 @@ int main(int argc, char **argv) {
     for (long first = 0; first < train.count; first += MODEL_BATCH) {
       int count = train.count - first < MODEL_BATCH ? (int)(train.count - first) : MODEL_BATCH;
       float loss;
+      int numbers[MODEL_BATCH];
+      for (int i = 0; i < count; i++) numbers[i] = (int)first + i;
+      model_set_context(model, (ModelContext){NULL, numbers, epoch - 1, total});
       check(model_train_step(model, train.images + first * MODEL_IMAGE, train.labels + first, count,
                              model_learning_rate(step++, total), &loss));
       check(isfinite(loss) ? NULL : "the loss is not finite");
@@ -101,6 +105,7 @@ int main(int argc, char **argv) {
     }
     printf("epoch %d: loss %.6f\n", epoch, sum / train.count);
   }
+  model_set_context(model, (ModelContext){0});
   test(model, held_out);
   if (argc > 2) check(model_save(model, argv[2]));
   model_destroy(model);

@@ -18,28 +18,36 @@ namespace {
 
 struct Tensor {
   const char *name, *shape;
-  size_t offset, size;
+  bool saved; // An optimizer's state is not.
+  size_t offset, shown, size; // What is saved and predicted with may be a moving average.
   double fill, bound; // It starts at fill + uniform(-bound, bound),
   std::vector<double> start; // or with these values, which a formula gave at the export.
 };
 
 const std::vector<Tensor> tensors = {
 @TENSORS@};
-constexpr size_t memory_floats = @MEMORY@, loss_offset = @LOSS@, logits_offset = @LOGITS@;
-constexpr double peak_rate = @LR@, beta1 = @BETA1@, beta2 = @BETA2@;
-constexpr enum { constant, cosine, onecycle } schedule = @SCHEDULE@;
+constexpr size_t memory_floats = @MEMORY@, loss_offset = @LOSS@;
+constexpr struct { size_t offset, size; } outputs[] = {@OUTPUTS@};
+constexpr int views = @VIEWS@, columns = @COLUMNS@;
+constexpr int main_rates[] = {@RATES@}; // The settings that follow a step's learning_rate.
+
+// The numbers that change from step to step. The first is the learning rate.
+void settings_at(long index, long total_steps, float *row) {
+  [[maybe_unused]] const double step = index, steps = total_steps, steps_per_epoch = std::ceil(steps / MODEL_EPOCHS);
+@SETTINGS@}
 
 // How the kernels find their samples.
 @FEED@
 
 struct Step {
   Feed feed;
-  float settings[3]; // The learning rate, and Adam's two corrections.
+  float settings[columns];
 };
 
 struct Inputs {
   Step step;
-  int order[MODEL_BATCH], labels[MODEL_BATCH];
+  int order[MODEL_BATCH], labels[MODEL_BATCH], numbers[MODEL_BATCH];
+  float fields[size_t{MODEL_BATCH} * MODEL_FIELDS + 1];
   alignas(16) float images[size_t{MODEL_BATCH} * MODEL_IMAGE];
 };
 
@@ -74,21 +82,22 @@ const char *find_tensor(const Tensor &tensor, const std::string &header, const c
   return fits ? data + begin : nullptr;
 }
 
-double anneal(double from, double to, double progress) {
-  return to + (from - to) * (1 + std::cos(3.141592653589793 * progress)) / 2;
-}
-
 } // namespace
 
 struct Model {
   float *memory = nullptr; // On the device, as `inputs` is.
   void *inputs = nullptr;
   unsigned seed = 0, steps = 0;
+  ModelContext context = {};
 
-  void feed(const float *images, int count, float learning_rate) {
+  // Takes `count` samples from `first`.
+  void feed(const float *images, long first, int count, Step step) {
     Inputs *to = static_cast<Inputs *>(inputs);
-    Step step = {{}, {learning_rate, float(1 / (1 - std::pow(beta1, steps + 1.0))),
-                      float(1 / (1 - std::pow(beta2, steps + 1.0)))}};
+    if (MODEL_FIELDS > 0 && !context.fields) throw std::runtime_error("this model needs ModelContext::fields");
+    if (MODEL_FIELDS > 0) copy(to->fields, context.fields + first * MODEL_FIELDS, size_t(count) * MODEL_FIELDS);
+    if (context.numbers) copy(to->numbers, context.numbers + first, count);
+    step.feed.fields = to->fields;
+    step.feed.numbers = context.numbers ? to->numbers : nullptr;
     step.feed.reals = to->images;
     step.feed.labels = to->labels;
     step.feed.order = to->order;
@@ -98,7 +107,7 @@ struct Model {
     step.feed.seed = seed;
     step.feed.stepsBefore = steps;
     copy(&to->step, &step, 1);
-    copy(to->images, images, size_t(count) * MODEL_IMAGE);
+    copy(to->images, images + first * MODEL_IMAGE, size_t(count) * MODEL_IMAGE);
   }
 };
 
@@ -118,7 +127,7 @@ const char *model_create(Model **result, unsigned seed) {
       std::vector<float> values(tensor.size);
       for (float &value : values) value = float(tensor.fill + tensor.bound * (random() * 0x1p-31 - 1));
       if (!tensor.start.empty()) values.assign(tensor.start.begin(), tensor.start.end());
-      copy(model->memory + tensor.offset, values.data(), values.size());
+      for (size_t offset : {tensor.offset, tensor.shown}) copy(model->memory + offset, values.data(), values.size());
     }
   });
   if (error) model_destroy(model);
@@ -147,10 +156,11 @@ const char *model_load(Model *model, const char *path) {
     header.erase(std::remove_if(header.begin(), header.end(), [](unsigned char c) { return c <= ' '; }), header.end());
     std::vector<const char *> found;
     for (const Tensor &tensor : tensors)
-      if (!found.emplace_back(find_tensor(tensor, header, &file[8 + length], file.size() - 8 - length)))
+      if (!found.emplace_back(find_tensor(tensor, header, &file[8 + length], file.size() - 8 - length)) && tensor.saved)
         throw std::runtime_error(std::string(path) + " has no float32 tensor '" + tensor.name + "' of shape " + tensor.shape);
     for (size_t i = 0; i < found.size(); i++)
-      copy(reinterpret_cast<char *>(model->memory + tensors[i].offset), found[i], tensors[i].size * sizeof(float));
+      for (size_t offset : {tensors[i].offset, tensors[i].shown})
+        if (tensors[i].saved) copy(reinterpret_cast<char *>(model->memory + offset), found[i], tensors[i].size * sizeof(float));
   });
 }
 
@@ -159,9 +169,10 @@ const char *model_save(Model *model, const char *path) {
     std::string header = R"({"__metadata__":{"format":"pt"})";
     std::vector<float> data;
     for (const Tensor &tensor : tensors) {
+      if (!tensor.saved) continue;
       size_t begin = data.size();
       data.resize(begin + tensor.size);
-      copy(&data[begin], model->memory + tensor.offset, tensor.size);
+      copy(&data[begin], model->memory + tensor.shown, tensor.size);
       header += ",\"" + std::string(tensor.name) + R"(":{"dtype":"F32","shape":)" + tensor.shape + R"(,"data_offsets":[)" +
                 std::to_string(4 * begin) + "," + std::to_string(4 * data.size()) + "]}";
     }
@@ -181,20 +192,27 @@ const char *model_save(Model *model, const char *path) {
   });
 }
 
+void model_set_context(Model *model, ModelContext context) { model->context = context; }
+
 float model_learning_rate(long step, long total_steps) {
-  if (schedule == constant || total_steps < 1) return peak_rate;
-  if (schedule == cosine) return anneal(peak_rate, 0, double(step) / total_steps);
-  double peak = 0.3 * total_steps - 1, first = peak_rate / 25;
-  return step <= peak ? anneal(first, peak_rate, step / peak)
-                      : anneal(peak_rate, first / 1e4, (step - peak) / (total_steps - 1 - peak));
+  float row[columns];
+  settings_at(step, total_steps < 1 ? step + 1 : total_steps, row);
+  return total_steps < 1 ? float(@LR@) : row[learningRate];
 }
 
 const char *model_train_step(Model *model, const float *images, const int *labels, int count,
                              float learning_rate, float *loss) {
   return guarded([&] {
     if (count < 1 || count > MODEL_BATCH) throw std::runtime_error("a step takes 1 to @BATCH@ samples");
-    model->feed(images, count, learning_rate);
-    copy(static_cast<Inputs *>(model->inputs)->labels, labels, count);
+    if (@NEEDS_LENGTH@ && model->context.total_steps < 1) throw std::runtime_error("this model needs ModelContext::total_steps");
+    Step step = {};
+    settings_at(model->steps, model->context.total_steps, step.settings);
+    const float planned = step.settings[learningRate];
+    for (int column : main_rates) step.settings[column] *= planned > 0 ? learning_rate / planned : 1;
+    step.settings[learningRate] = learning_rate;
+    step.feed.pass = model->context.epoch;
+    model->feed(images, 0, count, step);
+    if (labels) copy(static_cast<Inputs *>(model->inputs)->labels, labels, count);
     check(model_launch_train_step(model->inputs, model->memory, nullptr));
     model->steps++;
     if (!loss) return;
@@ -208,9 +226,20 @@ const char *model_predict(Model *model, const float *images, long count, float *
   return guarded([&] {
     for (long first = 0; first < count; first += MODEL_BATCH) {
       int size = int(std::min<long>(MODEL_BATCH, count - first));
-      model->feed(images + first * MODEL_IMAGE, size, 0);
-      check(model_launch_predict(model->inputs, model->memory, nullptr));
-      copy(logits + first * MODEL_CLASSES, model->memory + logits_offset, size_t(size) * MODEL_CLASSES);
+      std::vector<float> means(size_t(size) * MODEL_OUTPUT);
+      Step step = {};
+      for (; step.feed.pass < views; step.feed.pass++) {
+        model->feed(images, first, size, step);
+        check(model_launch_predict(model->inputs, model->memory, nullptr));
+        size_t start = 0;
+        for (const auto &output : outputs) {
+          std::vector<float> values(size * output.size);
+          copy(values.data(), model->memory + output.offset, values.size());
+          for (size_t i = 0; i < values.size(); i++) means[i / output.size * MODEL_OUTPUT + start + i % output.size] += values[i] / views;
+          start += output.size;
+        }
+      }
+      copy(logits + first * MODEL_OUTPUT, means.data(), means.size());
     }
   });
 }

@@ -1,0 +1,23 @@
+// Data for a model of any inputs and targets: arrays and columns that are found by name.
+#pragma once
+
+#include "runtime/data/Array.h"
+#include "runtime/data/Dataset.h"
+
+namespace fusec::data {
+
+/// One split. Each array has an axis for the samples first.
+struct NamedArrays {
+  std::string origin; ///< What messages call them.
+  std::map<std::string, Array> arrays;
+};
+
+/// Checks the arrays against the request's fields. Unless it `needsTargets`, those that are not
+/// there are zeros, and Samples::missing lists them.
+Samples assembleFields(const NamedArrays &split, const DataRequest &request, bool needsTargets);
+
+// What loadDataset() and loadSamples() do for a request with fields.
+Dataset loadFieldSet(const std::string &path, const DataRequest &request);
+Samples loadFieldSamples(const std::string &path, const DataRequest &request);
+
+} // namespace fusec::data
