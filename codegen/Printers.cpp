@@ -394,19 +394,20 @@ private:
 
 } // namespace
 
-PrintedModule printKernels(const Module &module) {
-  PrintedModule printed;
-  for (const Kernel &kernel : module.kernels) {
-    if (!kernel.sameAs.empty())
-      continue;
-    if (module.persistent)
-      KernelPrinter(kernel, module.target, printed.phases).printPhase();
-    KernelPrinter printer(kernel, module.target, printed.kernels.emplace_back());
-    module.persistent ? printer.printLaunchOfPhase() : printer.print(sharersOf(kernel, module));
-  }
-  if (module.persistent)
-    KernelPrinter(persistentKernel(module), module.target, printed.kernels.emplace_back())
+PrintedKernel printKernel(const Module &module, size_t index) {
+  PrintedKernel printed;
+  if (index == module.kernels.size()) {
+    KernelPrinter(persistentKernel(module), module.target, printed.entry)
         .printSteps(module.kernels);
+    return printed;
+  }
+  const Kernel &kernel = module.kernels[index];
+  if (module.persistent) {
+    KernelPrinter(kernel, module.target, printed.phase).printPhase();
+    KernelPrinter(kernel, module.target, printed.entry).printLaunchOfPhase();
+  } else if (kernel.sameAs.empty()) {
+    KernelPrinter(kernel, module.target, printed.entry).print(sharersOf(kernel, module));
+  }
   return printed;
 }
 
@@ -418,8 +419,13 @@ std::string withHelpers(const std::string &code, const Module &module) {
 }
 
 std::string printSource(const Module &module) {
-  PrintedModule printed = printKernels(module);
-  return withHelpers(printed.phases + llvm::join(printed.kernels, ""), module);
+  std::string phases, entries;
+  for (size_t k = 0; k < printedKernels(module); ++k) {
+    PrintedKernel printed = printKernel(module, k);
+    phases += printed.phase;
+    entries += printed.entry;
+  }
+  return withHelpers(phases + entries, module);
 }
 
 std::vector<std::string> compilerFlags(const Target &target) {

@@ -8,13 +8,17 @@ namespace fusec {
 /// One self-contained file: CUDA or C++, as the module's target says.
 std::string printSource(const Module &module);
 
-/// The pieces of that file, from which smaller ones can be made.
-struct PrintedModule {
-  std::string phases; ///< Of a persistent module: the functions that its kernels call.
-  std::vector<std::string> kernels; ///< Those with code of their own. The persistent one is last.
+/// One kernel's pieces of that file, from which smaller files can be made.
+struct PrintedKernel {
+  std::string phase; ///< In a persistent module: the function that its launches call.
+  std::string entry; ///< Empty if it runs another's code.
 };
 
-PrintedModule printKernels(const Module &module);
+/// How many there are: the module's kernels, and then the persistent one if there is one.
+inline size_t printedKernels(const Module &module) {
+  return module.kernels.size() + (module.persistent ? 1 : 0);
+}
+PrintedKernel printKernel(const Module &module, size_t index);
 
 /// A self-contained file: `code`, after the helpers that it uses.
 std::string withHelpers(const std::string &code, const Module &module);

@@ -16,7 +16,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +29,7 @@ STIFFNESS = 0.5
 ROUNDS = 8
 
 Timing = dict[str, Any]  # The model, its schedule, and the microseconds of each kernel.
-Vector = NDArray[np.float64]
+Vector: TypeAlias = NDArray[np.float64]
 
 
 def run(*command: str | Path, text: str = "") -> str:

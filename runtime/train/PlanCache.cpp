@@ -3,6 +3,7 @@
 #include "runtime/train/PlanCache.h"
 
 #include "ir/support/SettingsText.h"
+#include "runtime/device/Parallel.h"
 
 #include <llvm/Support/JSON.h>
 
@@ -49,9 +50,26 @@ static std::string printPlan(const Plan &plan) {
   return text + "\n" + printModule(module);
 }
 
+/// A large network's text takes most of a second run's start, so its kernels are read side by side.
+static Module parseInPieces(llvm::StringRef text) {
+  auto parse = [](std::string piece) {
+    return parseModule(
+        std::make_shared<const SourceFile>(SourceFile{"cached plan", std::move(piece)}));
+  };
+  llvm::SmallVector<llvm::StringRef> pieces;
+  text.split(pieces, "\nkernel ");
+  Module module = parse(pieces[0].str());
+  module.kernels.resize(pieces.size() - 1);
+  inParallel(module.kernels.size(), [&](size_t k) {
+    module.kernels[k] =
+        std::move(parse(printTarget(module.target) + "\nkernel " + pieces[k + 1].str()).kernels[0]);
+  });
+  return module;
+}
+
 static Plan parsePlan(llvm::StringRef entry) {
   auto [line, text] = entry.split('\n');
-  Plan plan{parseModule(std::make_shared<const SourceFile>(SourceFile{"cached plan", text.str()}))};
+  Plan plan{parseInPieces(text)};
   llvm::Expected<llvm::json::Value> json = llvm::json::parse(line);
   if (!json)
     fail("in a cached plan: {}", llvm::toString(json.takeError()));

@@ -1,6 +1,7 @@
 // NVRTC compiles a source on one core, so a large one is cut into several.
 #include "codegen/Persistent.h"
 #include "codegen/Printers.h"
+#include "runtime/device/Parallel.h"
 #include "runtime/device/cuda/Cuda.h"
 
 #include <llvm/ADT/StringRef.h>
@@ -24,6 +25,7 @@ std::vector<std::vector<size_t>> assignShards(const std::vector<size_t> &weights
   std::vector<size_t> order(weights.size()), loads;
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(), [&](size_t kernel) { return weights[kernel]; });
+  std::erase_if(order, [&](size_t kernel) { return weights[kernel] == 0; });
   std::vector<std::vector<size_t>> shards;
   for (size_t kernel : order) {
     size_t shard = 0;
@@ -69,16 +71,22 @@ bool areIndependent(llvm::StringRef source, const std::vector<KernelText> &kerne
 } // namespace
 
 std::vector<std::string> shardModule(const Module &module) {
-  PrintedModule printed = printKernels(module);
-  std::vector<size_t> weights(printed.kernels.size());
-  std::ranges::transform(printed.kernels, weights.begin(), weightOf);
-  std::vector<std::string> shards;
-  for (const std::vector<size_t> &members : assignShards(weights)) {
-    std::string code = printed.phases;
-    for (size_t kernel : members)
-      code += printed.kernels[kernel];
-    shards.push_back(withHelpers(code, module));
+  std::vector<PrintedKernel> kernels(printedKernels(module));
+  inParallel(kernels.size(), [&](size_t k) { kernels[k] = printKernel(module, k); });
+  std::string phases;
+  std::vector<size_t> weights;
+  for (const PrintedKernel &kernel : kernels) {
+    phases += kernel.phase;
+    weights.push_back(weightOf(kernel.entry));
   }
+  std::vector<std::vector<size_t>> assigned = assignShards(weights);
+  std::vector<std::string> shards(assigned.size());
+  inParallel(shards.size(), [&](size_t shard) {
+    std::string code = phases;
+    for (size_t kernel : assigned[shard])
+      code += kernels[kernel].entry;
+    shards[shard] = withHelpers(code, module);
+  });
   return shards;
 }
 
