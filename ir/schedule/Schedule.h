@@ -66,6 +66,8 @@ struct PartSchedule {
   int resident = 1; ///< Blocks that are meant to share a multiprocessor.
   /// Even a stage with a division is computed again by each reader, to save registers.
   bool repeatsQuotients = false;
+  /// With fewer blocks than the splits make shares, each takes several in turn. 0: one for each.
+  int64_t blocks = 0;
   std::vector<SplitSchedule> splits;
   std::vector<TeamSchedule> teams;
   std::vector<CopySchedule> copies;

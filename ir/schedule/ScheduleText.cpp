@@ -1,4 +1,5 @@
-// The text of a schedule: the target, the stages, and then the kernels. docs/schedules.md has it all.
+// The text of a schedule: the target, the stages, and then the kernels. docs/schedules.md has it
+// all.
 #include "ir/schedule/Schedule.h"
 #include "ir/support/SettingsText.h"
 
@@ -87,8 +88,10 @@ private:
       reader.failExpecting("'part' or '}'");
     while (!reader.accept("{"))
       if (!setting("threads", part.threads) && !setting("resident", part.resident) &&
-          !flag("repeat_quotients", part.repeatsQuotients) && !setting("cycles", part.cycles))
-        reader.failExpecting("'threads', 'resident', 'repeat_quotients', 'cycles' or '{'");
+          !setting("blocks", part.blocks) && !flag("repeat_quotients", part.repeatsQuotients) &&
+          !setting("cycles", part.cycles))
+        reader.failExpecting(
+            "'threads', 'resident', 'blocks', 'repeat_quotients', 'cycles' or '{'");
     while (!reader.accept("}"))
       directive(part);
     return part;
@@ -164,10 +167,10 @@ private:
 } // namespace
 
 std::string printPart(const PartSchedule &part) {
-  std::string text = formatted("  part threads={}{}{}{} {{\n", part.threads,
-                               spelt("resident", part.resident, 1),
-                               spelt("repeat_quotients", part.repeatsQuotients),
-                               spelt("cycles", part.cycles, 0));
+  std::string text =
+      formatted("  part threads={}{}{}{}{} {{\n", part.threads, spelt("resident", part.resident, 1),
+                spelt("blocks", part.blocks, 0), spelt("repeat_quotients", part.repeatsQuotients),
+                spelt("cycles", part.cycles, 0));
   for (const SplitSchedule &split : part.splits)
     text += formatted("    split {} count={}{};\n", printAxis(split.along), split.count,
                       spelt("cluster", split.cluster));
@@ -182,8 +185,9 @@ std::string printPart(const PartSchedule &part) {
 }
 
 std::string printSchedule(const ScheduledProgram &program) {
-  std::string text = formatted("{}\n{}\nschedule{}\n", printTarget(program.target),
-                               printStages(program.stages), spelt("persistent", program.persistent));
+  std::string text =
+      formatted("{}\n{}\nschedule{}\n", printTarget(program.target), printStages(program.stages),
+                spelt("persistent", program.persistent));
   for (const std::string &reason : program.refusedRules)
     text += formatted("refused \"{}\"\n", reason);
   for (const KernelSchedule &kernel : program.kernels)

@@ -80,6 +80,9 @@ Grid verifySettings(const PartSchedule &part, const Target &target) {
     grid.blocks *= split.count;
     grid.cluster = split.cluster ? split.count : grid.cluster;
   }
+  requireRange(part.location, "blocks", part.blocks, 0, grid.blocks);
+  if (part.blocks > 0 && (!target.cuda || grid.cluster > 1))
+    failAt(part.location, "'blocks' needs a GPU, and a part without clusters");
   for (const TeamSchedule &team : part.teams)
     verifyTeam(team, part.threads);
   for (const StageSchedule &stage : part.stages)
@@ -122,6 +125,8 @@ void verifySettings(const ScheduledProgram &program) {
         (grid.cluster > 1 && cluster > 1 && grid.cluster != cluster))
       failAt(kernel.location, "the phases of a persistent schedule have one size of block, and one "
                               "size of cluster");
+    if (std::ranges::any_of(kernel.parts, [](const PartSchedule &part) { return part.blocks > 0; }))
+      failAt(kernel.location, "a phase of a persistent schedule cannot set 'blocks'");
     cluster = std::max(cluster, grid.cluster);
     if (grid.blocks > program.target.processors)
       failAt(kernel.location, "this phase has {} blocks, but there are {} multiprocessors",

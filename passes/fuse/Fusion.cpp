@@ -337,6 +337,8 @@ bool findOversizedFactors(const Dataflow &dataflow, const Group &group, const Ta
   auto copies = static_cast<double>(
       target.cuda ? group.partition.blocks()
                   : std::min<int64_t>(group.partition.blocks(), target.processors));
+  // Updates run side by side, which rules out clusters. One block then takes a cluster's shares.
+  int together = group.isUpdate ? group.partition.cluster() : 1;
   size_t before = found.size();
   for (int i = 0; i < subgraph.stageCount; ++i)
     for (int a = 0; a < 2 && subgraph[i].isMatrixProduct(); ++a) {
@@ -345,7 +347,7 @@ bool findOversizedFactors(const Dataflow &dataflow, const Group &group, const Ta
         continue;
       int64_t share = volume(llvm::ArrayRef<int64_t>(group.partition.extents(subgraph, factor))
                                  .take_front(subgraph[factor].rank));
-      if (4 * share > target.sharedBytes &&
+      if (4 * share * together > target.sharedBytes &&
           copies * static_cast<double>(share) > 2 * static_cast<double>(subgraph[factor].elements))
         found.insert(subgraph.tensors[factor]);
     }

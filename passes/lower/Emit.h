@@ -11,6 +11,7 @@ struct EmitRequest {
   const BlockSchedule &schedule;
   const Target &target;
   const std::vector<Operator> &operators;
+  Expr share;          ///< Of the partition.
   Expr block;          ///< Counted from the part's first.
   std::string scratch; ///< The buffer for values that fit nowhere on chip.
   /// If set, block 0 records a clock after each stage, and their labels are appended here.

@@ -45,7 +45,7 @@ void setLaunch(Kernel &kernel, const ScheduledKernel &parts, bool exclusive, con
   kernel.cluster = parts[0].schedule.partition.cluster();
   kernel.resident = parts[0].schedule.resident;
   for (const ScheduledPart &part : parts) {
-    kernel.blocks += part.schedule.partition.blocks();
+    kernel.blocks += part.schedule.blocks;
     kernel.sharedBytes = std::max(kernel.sharedBytes, 4 * part.schedule.sharedFloats);
   }
   if (parts.size() > 1) // The parts together have more blocks than each expects.
@@ -55,6 +55,29 @@ void setLaunch(Kernel &kernel, const ScheduledKernel &parts, bool exclusive, con
                             1, std::max(768 / kernel.threads, 1)));
   if (exclusive)
     kernel.sharedBytes = std::max(kernel.sharedBytes, roundUp(target.sharedBytes / 2 + 1024, 1024));
+}
+
+void forEachShare(const BlockSchedule &schedule, const Expr &block, Builder &out,
+                  Builder::LoopBody body) {
+  if (!schedule.takesTurns())
+    return body(block);
+  int64_t shares = schedule.partition.blocks();
+  out.loop("turn", ceilDiv(shares, schedule.blocks), Builder::Loop::Serial, [&](const Expr &turn) {
+    Expr share = turn * schedule.blocks + block;
+    out.when(less(share, integer(shares)), [&] {
+      body(out.let("share", share, shares));
+      out.intrinsic("block_barrier"); // The next share reuses the block's memory.
+    });
+  });
+}
+
+void emitPart(const EmitRequest &request, const std::set<std::string> &pending, Builder &out) {
+  if (!request.target.cuda)
+    return emitForCpu(request, out);
+  emitForGpu(
+      request,
+      orderEvents(request.part, request.schedule, request.target, pending, !request.clockLabels),
+      out);
 }
 
 class KernelLowering {
@@ -159,7 +182,7 @@ private:
       reportPart(groups[k][p], *part, schedule, target.cuda, plan.reports[k]);
       addStoredBuffers(groups[k][p]);
       if (schedule.scratchFloats > 0)
-        addBuffer({scratchName(kernel, p), schedule.scratchFloats * schedule.partition.blocks()},
+        addBuffer({scratchName(kernel, p), schedule.scratchFloats * schedule.blocks},
                   program.kernels[k].parts[p].location);
     }
     setArguments(kernel, parts);
@@ -180,23 +203,21 @@ private:
     Expr block = variable("block");
     int64_t first = 0;
     for (size_t i = 0; i < parts.size(); ++i) {
-      int64_t count = parts[i].schedule.partition.blocks();
+      int64_t count = parts[i].schedule.blocks;
       out.when(both(lessEqual(integer(first), block), less(block, integer(first + count))), [&] {
-        EmitRequest request{*parts[i].part,
-                            parts[i].schedule,
-                            target,
-                            program.stages.operators,
-                            parts.size() == 1 ? block : out.let("index", block - first, count),
-                            scratchName(kernel, i),
-                            clocked && i == 0 ? &report.clockLabels : nullptr,
-                            report.firstClock};
-        if (target.cuda)
-          emitForGpu(
-              request,
-              orderEvents(request.part, request.schedule, target, pending, !request.clockLabels),
-              out);
-        else
-          emitForCpu(request, out);
+        Expr own = parts.size() == 1 ? block : out.let("index", block - first, count);
+        forEachShare(parts[i].schedule, own, out, [&](const Expr &share) {
+          EmitRequest request{*parts[i].part,
+                              parts[i].schedule,
+                              target,
+                              program.stages.operators,
+                              share,
+                              own,
+                              scratchName(kernel, i),
+                              clocked && i == 0 ? &report.clockLabels : nullptr,
+                              report.firstClock};
+          emitPart(request, pending, out);
+        });
       });
       first += count;
     }

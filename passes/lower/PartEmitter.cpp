@@ -64,7 +64,7 @@ PartEmitter::PartEmitter(const EmitRequest &request, Builder &out)
     bases[i].assign(plan(i).extents.size(), integer(0));
 
   for (const auto &split : schedule.partition.splits) {
-    Expr share = request.block / schedule.partition.blockStride(shares.size()) % split->count;
+    Expr share = request.share / schedule.partition.blockStride(shares.size()) % split->count;
     shares.push_back(
         out.let((split->cluster ? "rank_" : "block_") + split->axisName, share, split->count));
     for (int i = 0; i < part.size(); ++i)

@@ -6,10 +6,12 @@ namespace fusec::planning {
 namespace {
 
 std::string describeBlocks(const BlockSchedule &schedule, bool onGpu) {
-  int64_t blocks = schedule.partition.blocks();
+  int64_t blocks = schedule.blocks;
   std::string text = formatted("{} {}{}", blocks, onGpu ? "block" : "task", blocks == 1 ? "" : "s");
   if (onGpu)
     text += formatted(" of {} threads", schedule.threads);
+  if (schedule.takesTurns())
+    text += formatted(" that take {} shares in turn", schedule.partition.blocks());
   for (const auto &split : schedule.partition.splits)
     text += formatted(", {}by {} ({})", split->cluster ? "in clusters " : "", split->axisName,
                       split->count);

@@ -96,6 +96,7 @@ struct TensorSchedule {
 
 struct BlockSchedule {
   Partition partition;
+  int64_t blocks = 1; ///< That are launched. They take the partition's shares in turn.
   int threads = 1;
   int resident = 1;
   std::vector<Team> teams;
@@ -104,6 +105,7 @@ struct BlockSchedule {
   int64_t keptFloats = 0; ///< The start of shared memory, which all phases have in common.
   double cycles = 0;
 
+  [[nodiscard]] bool takesTurns() const { return blocks < partition.blocks(); }
   [[nodiscard]] bool usesTensorCores() const {
     return std::ranges::any_of(tensors, [](const TensorSchedule &tensor) {
       return tensor.mapping.kind == Mapping::Kind::Matrix;

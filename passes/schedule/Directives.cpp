@@ -33,6 +33,7 @@ public:
     schedule = startSchedule(part, partition);
     schedule.threads = stated.threads;
     schedule.resident = stated.resident;
+    schedule.blocks = stated.blocks > 0 ? stated.blocks : schedule.blocks;
     for (const TeamSchedule &team : stated.teams)
       schedule.teams.push_back(resolve(team));
     for (const CopySchedule &copy : stated.copies)
@@ -137,7 +138,8 @@ private:
 } // namespace
 
 PartSchedule stateSchedule(const Part &part, const Group &group, const BlockSchedule &schedule) {
-  PartSchedule stated{schedule.threads, schedule.resident, group.repeatsQuotients};
+  PartSchedule stated{schedule.threads, schedule.resident, group.repeatsQuotients,
+                      schedule.takesTurns() ? schedule.blocks : 0};
   stated.cycles = static_cast<int64_t>(schedule.cycles);
   for (const auto &split : schedule.partition.splits)
     stated.splits.push_back(

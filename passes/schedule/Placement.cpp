@@ -144,7 +144,7 @@ bool flattenLargestExchange(const Part &part, BlockSchedule &schedule) {
 } // namespace
 
 BlockSchedule startSchedule(const Part &part, const Partition &partition) {
-  BlockSchedule schedule{partition};
+  BlockSchedule schedule{partition, partition.blocks()};
   schedule.tensors.resize(part.size());
   for (int i = 0; i < part.size(); ++i) {
     TensorSchedule &plan = schedule.tensors[i];

@@ -37,8 +37,19 @@ bool needsProcessorsToItself(const PartSchedule &part, const Target &target) {
   int64_t blocks = 1;
   for (const SplitSchedule &split : part.splits)
     blocks *= split.count;
-  return target.arch >= 90 && blocks <= target.processors &&
+  return target.arch >= 90 && (part.blocks > 0 ? part.blocks : blocks) <= target.processors &&
          static_cast<double>(part.cycles) > 4 * cyclesPerMicrosecond;
+}
+
+/// Each block has scratch memory of its own for what does not fit on chip. So if it needs any, no
+/// more blocks are worth launching than run at once, and their scratch stays in the cache.
+int64_t blocksWithScratch(const Part &part, BlockSchedule schedule, const Target &target) {
+  constexpr int64_t leastTurns = 4; // Or the last would leave too many processors idle.
+  if (schedule.blocks < leastTurns * target.processors)
+    return schedule.blocks;
+  placeValues(part, target, schedule);
+  return schedule.scratchFloats > 0 ? int64_t{target.processors} * schedule.resident
+                                    : schedule.blocks;
 }
 
 class Scheduler {
@@ -114,7 +125,14 @@ private:
       constraints.preferred = partitionLike(*leader, *part, target);
     size_t wanted = rank == 0 ? SIZE_MAX : std::max(rank, 0) + 1;
     std::vector<BlockSchedule> candidates = scheduleForGpu(*part, target, constraints, wanted);
-    const BlockSchedule &schedule = rank > 0 ? candidates.back() : candidates.front();
+    BlockSchedule &schedule = rank > 0 ? candidates.back() : candidates.front();
+    if (int64_t blocks = blocksWithScratch(*part, schedule, target);
+        blocks < schedule.blocks && !persistent) {
+      constraints.cluster = 1;
+      if (schedule.partition.cluster() > 1) // Its mailboxes would serve only the first turn.
+        return choose(group, constraints, alone, rank);
+      schedule.blocks = blocks;
+    }
     Choice choice{stateSchedule(*part, group, schedule), static_cast<int>(candidates.size())};
     if (persistent && !leader)
       leader = {std::move(part), schedule};
