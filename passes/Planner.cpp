@@ -17,7 +17,6 @@ namespace {
 
 using namespace planning;
 
-constexpr size_t mostPhases = 6;
 /// One kernel for many steps.
 constexpr const char *persistentChoice = "persistent";
 /// Each kernel that needs a cheap product computes it, and none stores it.
@@ -48,13 +47,23 @@ std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Dat
   return shared;
 }
 
-/// A grid barrier costs less than a launch, but launches overlap about as well, and leave each
-/// kernel its own registers and size of block. So it takes several short kernels to gain.
-bool mayGainFromPersistence(const Fusion &fusion, const Coefficients &cost) {
-  return fusion.kernels.size() > 3 && fusion.kernels.size() <= mostPhases &&
-         llvm::all_of(fusion.kernels, [&](const KernelGroups &groups) {
-           return groups[0].partition.cycles < (groups[0].isUpdate ? 2.5 : 8) * cost.launch;
-         });
+/// Every block runs through the code of all the phases in each step.
+bool fitsInstructionCache(const Fusion &fusion, const Coefficients &cost) {
+  size_t stages = 0;
+  for (const KernelGroups &groups : fusion.kernels)
+    for (const Group &group : groups)
+      stages += group.stages.size();
+  return static_cast<double>(stages) * cost.stageCodeBytes <= instructionCacheBytes;
+}
+
+/// A grid barrier costs less than a launch, but launches leave each kernel its own registers and
+/// size of block. So it takes several short kernels to gain.
+bool gainsFromPersistence(const std::vector<KernelSchedule> &phases, const Coefficients &cost) {
+  int64_t cycles = 0;
+  for (const KernelSchedule &phase : phases)
+    cycles += std::ranges::max_element(phase.parts, {}, &PartSchedule::cycles)->cycles;
+  return static_cast<double>(phases.size() - 1) * cost.phaseSaving >
+         static_cast<double>(cycles) * cost.phaseSlowdown;
 }
 
 /// Most of that gain is from activations that stay on chip, in blocks that fill the device.
@@ -83,6 +92,28 @@ std::optional<bool> answer(const Tuning &tuning, const char *choice) {
   return found->second == 1;
 }
 
+/// The kernels as the phases of one, if that is possible, and asked for or estimated to be faster.
+std::optional<ScheduledProgram> scheduleAsPhases(const StageProgram &program,
+                                                 const Dataflow &dataflow, const Fusion &fusion,
+                                                 const PlanOptions &options) {
+  const Coefficients &cost = coefficientsFor(options.target);
+  std::optional<bool> asked = answer(options.tuning, persistentChoice);
+  std::optional<Constraints> shared = persistentConstraints(fusion, dataflow, options.target);
+  if (!shared || options.stageClocks || !asked.value_or(fitsInstructionCache(fusion, cost)))
+    return {};
+  ScheduledProgram phases{options.target, program,
+                          scheduleKernels(program, dataflow, fusion, options, shared), true,
+                          fusion.refusedRules};
+  if (!asked.value_or(gainsFromPersistence(phases.kernels, cost)))
+    return {};
+  Plan plan = emitKernels(phases, false);
+  bool fits = llvm::all_of(plan.module.kernels, [&](const Kernel &kernel) {
+    return kernel.blocks <= shared->mostBlocks;
+  });
+  return fits && asked.value_or(keepsActivations(plan)) ? std::optional(std::move(phases))
+                                                        : std::nullopt;
+}
+
 } // namespace
 
 const std::vector<TuningChoice> &tuningChoices() {
@@ -100,21 +131,9 @@ ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options
   bool recompute = wholeStepOnGpu && answer(options.tuning, recomputeChoice)
                                          .value_or(hasLargeCheapProduct(dataflow, options.target));
   Fusion fusion = fuseStages(program, dataflow, options.fuse, options.target, recompute);
-
-  std::optional<bool> asked = answer(options.tuning, persistentChoice);
-  auto shared = persistentConstraints(fusion, dataflow, options.target);
-  if (shared && wholeStepOnGpu && !options.stageClocks &&
-      asked.value_or(mayGainFromPersistence(fusion, coefficientsFor(options.target)))) {
-    ScheduledProgram phases{options.target, program,
-                            scheduleKernels(program, dataflow, fusion, options, shared), true,
-                            fusion.refusedRules};
-    Plan plan = emitKernels(phases, false);
-    bool fits = llvm::all_of(plan.module.kernels, [&](const Kernel &kernel) {
-      return kernel.blocks <= shared->mostBlocks;
-    });
-    if (fits && asked.value_or(keepsActivations(plan)))
-      return phases;
-  }
+  if (auto phases =
+          wholeStepOnGpu ? scheduleAsPhases(program, dataflow, fusion, options) : std::nullopt)
+    return std::move(*phases);
   std::vector<KernelSchedule> kernels = scheduleKernels(program, dataflow, fusion, options);
   return {options.target, std::move(program), std::move(kernels), false, fusion.refusedRules};
 }

@@ -15,6 +15,10 @@ namespace fusec::planning {
   /* Both models */                                                                                \
   X(launch,               4000, 30000, "cycles per kernel, with the ramp up and down")             \
   X(cacheBytes,          380e3, 6.25e6, "bytes of the last cache before the memory")               \
+  /* A persistent kernel */                                                                        \
+  X(phaseSaving,          3500,     0, "cycles saved where a kernel's end becomes a phase's")      \
+  X(phaseSlowdown,         0.2,     0, "share of a kernel's time that it loses as a phase")        \
+  X(stageCodeBytes,       1000,     0, "bytes of machine code per stage")                          \
   /* A partition: instructions, counting each lane */                                              \
   X(instructionsPerCycle,   90,    16, "instructions that are done in a cycle")                    \
   X(iteration,             0.5,   0.5, "instructions per point of a stage, beside its arithmetic") \
@@ -114,6 +118,7 @@ std::span<const CoefficientName> coefficientNames();
 
 constexpr double cyclesPerMicrosecond = 1750;
 constexpr int registersPerProcessor = 65536;
+constexpr double instructionCacheBytes = 128 * 1024;
 
 /// Of the cache that all the target's processors share.
 inline double cacheBytesOf(const Target &target, const Coefficients &cost) {

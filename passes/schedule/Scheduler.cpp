@@ -52,6 +52,21 @@ int64_t blocksWithScratch(const Part &part, BlockSchedule schedule, const Target
                                     : schedule.blocks;
 }
 
+/// The coarse model may choose a partition for tensor cores that then gains nothing from them. So a
+/// short part is also scheduled as in f32, and asking for less precision does not cost it time.
+std::vector<BlockSchedule> searchSchedules(const Part &part, Target target,
+                                           const Constraints &constraints, size_t wanted) {
+  std::vector<BlockSchedule> lower = scheduleForGpu(part, target, constraints, wanted);
+  bool mayDiffer = false;
+  for (int i = 0; i < part.stageCount(); ++i)
+    mayDiffer |= !whyNotOnTensorCores(part[i], false, target);
+  if (!mayDiffer || lower[0].cycles > 3 * coefficientsFor(target).launch)
+    return lower;
+  target.precision = Precision::F32;
+  std::vector<BlockSchedule> exact = scheduleForGpu(part, target, constraints, wanted);
+  return exact[0].cycles < lower[0].cycles ? exact : lower;
+}
+
 class Scheduler {
 public:
   Scheduler(const Dataflow &dataflow, const PlanOptions &options,
@@ -124,7 +139,7 @@ private:
     if (leader && alone && !group.isUpdate)
       constraints.preferred = partitionLike(*leader, *part, target);
     size_t wanted = rank == 0 ? SIZE_MAX : std::max(rank, 0) + 1;
-    std::vector<BlockSchedule> candidates = scheduleForGpu(*part, target, constraints, wanted);
+    std::vector<BlockSchedule> candidates = searchSchedules(*part, target, constraints, wanted);
     BlockSchedule &schedule = rank > 0 ? candidates.back() : candidates.front();
     if (int64_t blocks = blocksWithScratch(*part, schedule, target);
         blocks < schedule.blocks && !persistent) {
