@@ -407,11 +407,12 @@ private:
         fail("it holds {}", node.op == Op::Formula ? "an index formula" : "random numbers");
       if (node.op == Op::PassNumber || node.op == Op::SampleNumber || node.op == Op::StartFrom)
         fail("it calls {}", calleeOf(node));
-      if (llvm::any_of(node.shape, [](const Axis &axis) { return !isImageAxis(axis.name); }))
-        fail("it has other axes than n, c, h and w");
       if (node.role == Role::Argument)
         arguments.push_back(node.name);
     }
+    for (const Node &node : excerpt.graph.nodes)
+      if (llvm::any_of(node.shape, [](const Axis &axis) { return !isImageAxis(axis.name); }))
+        fail("it has other axes than n, c, h and w");
     if (llvm::none_of(excerpt.inputs,
                       [&](NodeId id) { return findAxis(model[id].shape, "n") == 0; }))
       fail("it does not depend on the batch");

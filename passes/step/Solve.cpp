@@ -186,7 +186,7 @@ private:
   /// unknowns in place of one of them. The largest d goes first, so that the others come out even.
   bool splitByRemainder() {
     Expr best;
-    LinearForm::Term chosen;
+    LinearForm::Term chosen{};
     auto consider = [&](const Expr &e) {
       if ((e->prim != Prim::Div && e->prim != Prim::Mod) || e->type != Type::Int ||
           !isOnIndices(e) || (best && best->args[1]->integer >= e->args[1]->integer) ||
