@@ -119,6 +119,26 @@ Value positionOfMaximum(Value y, Formula formula) {
   return builder.named(position, y->name + ".position");
 }
 
+/// A constant subscript reaches one slice of the tensor, so only that slice is summed.
+Value gradientOf(Value tensor, const Shape &outputs, const Formula &formula,
+                 Contribution contribution) {
+  Shape whole = tensor.shape(), slice = whole;
+  std::vector<Expr> subscripts = contribution.load->args, at = indicesOf(whole);
+  Guards inSlice;
+  for (size_t i = 0; i < whole.size(); ++i)
+    if (subscripts[i]->prim == Prim::Int && whole[i].size > 1) {
+      inSlice.push_back(equal(at[i], subscripts[i]));
+      subscripts[i] = at[i] = integer(0);
+      slice[i].size = 1;
+    }
+  contribution.load = loadOf(tensor.id, std::move(subscripts));
+  Value g = addFormula(
+      *tensor.builder, slice,
+      solveForLoad(slice, outputs, formula.reduction, std::move(contribution), isProduct(formula)));
+  return inSlice.empty() ? g
+                         : addFormula(*tensor.builder, whole, {guarded(inSlice, loadOf(g.id, at))});
+}
+
 } // namespace
 
 std::vector<std::pair<Value, Value>> formulaGradients(Value y, Value x, Value g) {
@@ -139,9 +159,7 @@ std::vector<std::pair<Value, Value>> formulaGradients(Value y, Value x, Value g)
     if (isProduct(formula) && x->origin == y->origin && isPadding(builder.graph[x.id]))
       lookThrough(builder.graph[x.id], contribution);
     Value tensor = builder[loadedNode(contribution.load)];
-    Formula solved = solveForLoad(builder.graph, shape, formula.reduction, std::move(contribution),
-                                  isProduct(formula));
-    gradients.emplace_back(tensor, addFormula(builder, tensor.shape(), std::move(solved)));
+    gradients.emplace_back(tensor, gradientOf(tensor, shape, formula, std::move(contribution)));
   }
   return gradients;
 }

@@ -16,9 +16,10 @@ struct Contribution {
   Guards guards;
 };
 
-/// The gradient of the loaded tensor: the sum of the term over all values of the indices that lead
-/// to each of its elements. The indices are those of `outputs` and of `reduction`.
-Formula solveForLoad(const Graph &graph, const Shape &outputs, const Shape &reduction,
+/// The gradient of the loaded tensor, whose shape is `target`: the sum of the term over all values
+/// of the indices that lead to each of its elements. The indices are those of `outputs` and of
+/// `reduction`.
+Formula solveForLoad(const Shape &target, const Shape &outputs, const Shape &reduction,
                      Contribution contribution, bool isProduct);
 
 /// What `g`, the gradient of the formula `y`, adds to the gradient of its input `x`: pairs of a

@@ -11,10 +11,10 @@ namespace {
 
 class Solver {
 public:
-  Solver(const Graph &graph, const Shape &outputs, const Shape &reduction,
+  Solver(const Shape &target, const Shape &outputs, const Shape &reduction,
          Contribution contribution, bool isProduct)
-      : target(graph[loadedNode(contribution.load)].shape), indices(outputs),
-        guards(std::move(contribution.guards)), term(contribution.term), isProduct(isProduct) {
+      : target(target), indices(outputs), guards(std::move(contribution.guards)),
+        term(contribution.term), isProduct(isProduct) {
     indices.append(reduction);
     extents = extentsOf(indices);
     for (const Axis &axis : indices)
@@ -301,9 +301,9 @@ private:
 
 } // namespace
 
-Formula solveForLoad(const Graph &graph, const Shape &outputs, const Shape &reduction,
+Formula solveForLoad(const Shape &target, const Shape &outputs, const Shape &reduction,
                      Contribution contribution, bool isProduct) {
-  return Solver(graph, outputs, reduction, std::move(contribution), isProduct).run();
+  return Solver(target, outputs, reduction, std::move(contribution), isProduct).run();
 }
 
 } // namespace fusec::step

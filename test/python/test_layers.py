@@ -247,6 +247,13 @@ def start(script, tmp_path):
     return {name: value.double() for name, value in load_file(tmp_path / "first").items()}
 
 
+def assert_trained_alike(got, expected, start):
+    assert got.keys() == expected.keys()
+    for name, value in expected.items():
+        allowed = 1e-3 * value.dist(start[name]) + 2e-7 * math.sqrt(value.numel())
+        assert got[name].dist(value) <= allowed, name
+
+
 def test_training(cases, images, start, trained):
     labels = torch.arange(SAMPLES) % CLASSES
     arrays = {"x_train": images, "y_train": labels, "x_test": images, "y_test": labels}
@@ -259,10 +266,8 @@ def test_training(cases, images, start, trained):
         optimizer.zero_grad()
         F.cross_entropy(scores(cases, weights, x), y).backward()
         optimizer.step()
-    for name, value in weights.items():
-        moved = value.dist(start[name]).item()
-        assert moved > 0, name
-        assert got[name].dist(value) <= 1e-3 * moved + 2e-7 * math.sqrt(value.numel()), name
+    assert all(value.dist(start[name]) > 0 for name, value in weights.items())
+    assert_trained_alike(got, weights, start)
     loss = sum(F.cross_entropy(scores(cases, weights, x), y, reduction="sum") for x, y in batches)
     assert report["test_loss"] == pytest.approx(loss.item() / SAMPLES, rel=1e-4)
 
@@ -286,6 +291,28 @@ def test_export_to_onnx(cases, images, start, fusec, tmp_path):
     got = onnxruntime.InferenceSession(path).run(["logits"], {"images": images[:5].numpy()})[0]
     expected = scores(cases, start, images[:5].double()).float()
     torch.testing.assert_close(torch.tensor(got), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("trained", ["host"], indirect=True)
+@pytest.mark.parametrize("name, setting", [("densenet", "growth=2"), ("vit", "width=8")])
+def test_examples_train_as_their_exports(name, setting, root, exported, trained):
+    text = (
+        (root / f"models/{name}.cnn").read_text().split("\ntrain ")[0].replace("28, 28", "14, 14")
+    )
+    text += f"\ntrain optimizer=sgd(lr={RATE}), batch={BATCH}"
+    torch.manual_seed(0)
+    model = exported(text, "--set", setting).Model().double()
+    images, labels = torch.rand(SAMPLES, 1, 14, 14), torch.arange(SAMPLES) % 10
+    start = {key: w.clone() for key, w in model.state_dict().items() if w.is_floating_point()}
+    arrays = {"x_train": images, "y_train": labels, "x_test": images, "y_test": labels}
+    got, _ = trained(text, arrays, start, "--set", setting)
+
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    for x, y in zip(images.double().split(BATCH), labels.split(BATCH), strict=True):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    assert_trained_alike(got, {key: model.state_dict()[key] for key in start}, start)
 
 
 def test_onnx_names_the_line_that_it_cannot_export(fusec, tmp_path):
