@@ -105,7 +105,7 @@ std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule 
         if (double cycles = matrixCycles(tensor, schedule, extents, tiling, target.precision, cost);
             cycles < fastest) {
           fastest = cycles;
-          best = {.kind = Mapping::Kind::Matrix, .matrix = tiling};
+          best = Mapping{.kind = Mapping::Kind::Matrix, .matrix = tiling};
         }
   return best;
 }

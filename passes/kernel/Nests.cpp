@@ -3,7 +3,7 @@
 #include "passes/kernel/Passes.h"
 #include "passes/kernel/Statements.h"
 
-#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/ArrayRef.h>
 
 namespace fusec::planning {
 namespace {
