@@ -1,4 +1,4 @@
-// What all three levels say about a tensor and about where a computation came from.
+// What all the levels say about a tensor and about where a computation came from.
 #pragma once
 
 #include <llvm/ADT/SmallVector.h>
