@@ -57,9 +57,9 @@ std::string GraphBuilder::uniqueName(const std::string &name) {
   return candidate;
 }
 
-bool GraphBuilder::hasNode(const std::string &name) const {
+const Node *GraphBuilder::find(const std::string &name) const {
   auto found = names.find(name);
-  return found != names.end() && found->second >= 0;
+  return found != names.end() && found->second >= 0 ? &graph[found->second] : nullptr;
 }
 
 std::vector<int> countUses(const Graph &graph) {

@@ -28,7 +28,8 @@ public:
   void rename(NodeId id, const std::string &name);
   /// `name`, or "name_2" and so on: one that no node has and that was not handed out before.
   std::string uniqueName(const std::string &name);
-  [[nodiscard]] bool hasNode(const std::string &name) const;
+  /// The node of this name, or null.
+  [[nodiscard]] const Node *find(const std::string &name) const;
 
   Graph &graph;
   std::string scope;

@@ -75,7 +75,7 @@ struct NameBinder {
            (isImageAxis(arg.name) || !constants.contains(arg.name));
   }
 
-  void bindFormula(Syntax &formula) const {
+  void bindFormula(Syntax &formula, bool hidesConstants = true) const {
     NameBinder inner = *this;
     inner.locals["inf"];
     for (Syntax &index : llvm::MutableArrayRef<Syntax>(formula.args).drop_back()) {
@@ -83,7 +83,7 @@ struct NameBinder {
         bind(index);
       if (index.kind == Syntax::Kind::Spread)
         inner.hasUnknownIndices = true;
-      else
+      else if (hidesConstants || !constants.contains(index.name))
         inner.locals[index.indexName()];
     }
     inner.bind(formula.args.back());
@@ -104,7 +104,10 @@ void bindNames(Definition &definition, NameBinder binder) {
   }
   std::map<std::string, ModelStatement::Kind> lines;
   for (ModelStatement &statement : definition.body) {
-    binder.bind(statement.value);
+    if (statement.listsOnlyImageAxes())
+      binder.bindFormula(statement.value, /*hidesConstants=*/false);
+    else
+      binder.bind(statement.value);
     if (statement.condition)
       binder.bind(*statement.condition);
     if (statement.kind == Update) {
@@ -207,7 +210,7 @@ private:
     Attribute value = constantValue(parser.expression(), {});
     if (parser.skipLineEnds())
       parser.failExpecting("the end of the value");
-    if (value.index() != old.index())
+    if (value.index() != old.index() && !(Operand(value).isList() && Operand(old).isList()))
       fail("--set {}={}: expected a value like {}", name, text, printSyntax(written));
     return value;
   }

@@ -350,6 +350,10 @@ Operand Evaluator::runBody(const Definition &definition, const Arguments &argume
   for (const ModelStatement &statement :
        llvm::ArrayRef<ModelStatement>(definition.body).drop_back()) {
     std::string inner = name + "." + statement.name;
+    // What the library calls its lines must not matter to a model's parameters.
+    if (const Node *other = builder.find(inner);
+        inBuiltIn && statement.kind == Let && other && other->op == Op::Stored)
+      inner = builder.uniqueName(inner);
     if (statement.kind == Let)
       scope[statement.name] = line(statement.value, scope, inner);
     else if (statement.kind == Param || statement.kind == State)

@@ -96,7 +96,7 @@ bool isNestedAs(const Syntax &list, llvm::ArrayRef<Axis> axes) {
 
 std::vector<std::string> axesNamed(const std::string &name, const Scope &scope) {
   auto found = scope.find(name);
-  if (found != scope.end() && found->second.isString())
+  if (found != scope.end() && found->second.isString() && !isImageAxis(name))
     return splitAxes(std::get<std::string>(found->second.attribute));
   return {name};
 }
@@ -237,7 +237,7 @@ Operand Evaluator::formula(const Syntax &syntax, const Line &line) {
   Expr element = rightSide(body, value, inner);
   locate(syntax.location);
   // The line's name may be that of a layer's parameters by now.
-  bool takesName = line.named == &syntax && !builder.hasNode(line.name);
+  bool takesName = line.named == &syntax && !builder.find(line.name);
   return Operand::tensor(
       addFormula(own.indices, {element}, takesName ? line.name : builder.uniqueName(line.name)));
 }
@@ -337,6 +337,8 @@ Operand Evaluator::declare(const ModelStatement &statement, const Scope &scope,
   Line line{scope, helpers, nullptr};
   if (hasIndices)
     own.indices = declareIndices(value, {scope, name, nullptr}, own.names);
+  if (statement.listsOnlyImageAxes())
+    std::erase_if(own.names, [&](const auto &entry) { return scope.contains(entry.first); });
   locate(statement.location);
   if (findAxis(own.indices, batchAxis) >= 0)
     failAt(builder.location, "'{}' cannot have the batch axis n", statement.name);

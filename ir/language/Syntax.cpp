@@ -75,6 +75,13 @@ bool isReduction(const std::string &name) {
   return name == "sum" || name == "mean" || name == "max" || name == "min";
 }
 
+bool ModelStatement::listsOnlyImageAxes() const {
+  return (kind == Kind::Param || kind == Kind::State) && value.kind == Syntax::Kind::Formula &&
+         value.name.empty() && llvm::all_of(value.indices(), [](const Syntax &index) {
+           return index.keyword.empty() && isImageAxis(index.name);
+         });
+}
+
 Syntax Parser::operation(int lowestPrecedence) {
   checkDepth(++depth, location());
   Syntax left = operand();
@@ -198,11 +205,6 @@ ModelStatement Parser::declaration(ModelStatement::Kind kind) {
     if (llvm::any_of(indices->args,
                      [](const Syntax &index) { return index.indexName() == batchAxis; }))
       failAt(statement.location, "'{}' cannot have the batch axis n", statement.name);
-    if (llvm::all_of(indices->args, [](const Syntax &index) {
-          return index.keyword.empty() && isImageAxis(index.name);
-        }))
-      std::ranges::stable_sort(indices->args, {},
-                               [](const Syntax &index) { return usualPlace(index.name); });
   }
   if (!at("=") && !indices && kind == ModelStatement::Kind::Let) {
     std::string hint =
@@ -213,6 +215,10 @@ ModelStatement Parser::declaration(ModelStatement::Kind kind) {
   }
   expect("=");
   statement.value = indices ? makeFormula(std::move(*indices), expression()) : expression();
+  if (std::vector<Syntax> &args = statement.value.args; statement.listsOnlyImageAxes())
+    std::stable_sort(args.begin(), args.end() - 1, [](const Syntax &a, const Syntax &b) {
+      return usualPlace(a.name) < usualPlace(b.name);
+    });
   return statement;
 }
 

@@ -48,6 +48,9 @@ struct ModelStatement {
   Syntax value;                         ///< Of a Train, a Call that holds the settings.
   std::optional<Syntax> condition = {}; ///< Of a `return value if condition`.
   std::string message = {};             ///< Of a Require.
+
+  /// Whether it is like `param weight[c] = c`, where the axis does not hide a value of its name.
+  [[nodiscard]] bool listsOnlyImageAxes() const;
 };
 
 /// Calls `visitor` on every part of an expression, arguments first.
