@@ -206,7 +206,8 @@ private:
       syntax.literal = scope.at(syntax.name).attribute;
       syntax.kind = Syntax::Kind::Literal;
     } else if (isSchedule || (isName && isFactor && !isClockName(syntax.name)) ||
-               (isCall && !isOperatorSymbol(syntax.name) && !library->find(syntax.name))) {
+               (isCall && !isOperatorSymbol(syntax.name) &&
+                (!library->find(syntax.name) || library->find(syntax.name)->hasParameters))) {
       choose(syntax, "schedule");
       syntax.kind = Syntax::Kind::Call;
     } else if (const Definition *callee = isCall ? library->find(syntax.name) : nullptr;

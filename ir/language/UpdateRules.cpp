@@ -241,8 +241,8 @@ std::vector<double> SettingsTable::rows(StepClock first, int64_t count) const {
     int64_t at = 0;
     for (double value : values.at(std::to_string(column))) {
       if (!std::isfinite(value) && first.step + at < first.steps)
-        fail("the schedule or the optimizer gives {} for step {} of {}", value, first.step + at + 1,
-             first.steps);
+        fail("the schedule or the optimizer gives {} for step {} of {}",
+             std::isnan(value) ? "NaN" : "infinity", first.step + at + 1, first.steps);
       result[at++ * stride() + column] = value;
     }
   }

@@ -1,5 +1,7 @@
 #include "passes/lower/Builder.h"
 
+#include "ir/kernel/Keywords.h"
+
 #include <llvm/ADT/STLExtras.h>
 
 namespace fusec::planning {
@@ -22,7 +24,9 @@ void Builder::intrinsic(std::string name, std::vector<Expr> args) {
 
 std::string Builder::freshVariable(std::string name) const {
   std::string base = name;
-  for (int i = 2; llvm::is_contained(variables, name) || arrays.contains(name); ++i)
+  for (int i = 2; llvm::is_contained(variables, name) || arrays.contains(name) ||
+                  keywords.find(" " + name + " ") != std::string_view::npos;
+       ++i)
     name = base + std::to_string(i);
   return name;
 }

@@ -55,6 +55,9 @@ Trainer::Trainer(Device &device, const Graph &model, const Dataset &data, TrainO
   int64_t recipeSteps = model.recipe.epochs * stepsPerEpoch();
   lastStep = options.steps.value_or(recipeSteps);
   schedule.totalSteps = std::max(lastStep, recipeSteps);
+  // A schedule that is undefined at its end fails now, and not after all the work.
+  if (schedule.totalSteps > 0)
+    (void)settings.rows({schedule.totalSteps - 1, schedule.totalSteps, stepsPerEpoch()}, 1);
 
   Stopwatch watch;
   compile(model);

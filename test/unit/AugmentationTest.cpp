@@ -13,11 +13,11 @@
 namespace fusec {
 namespace {
 
-class Augmentation : public testing::Test {
+class Augmented : public testing::Test {
 protected:
   static constexpr int batch = 400, channels = 3, side = 4, size = channels * side * side;
 
-  Augmentation() {
+  Augmented() {
     std::iota(order.begin(), order.end(), 0);
     for (int i = 0; i < batch * size; ++i)
       images.push_back(static_cast<float>(i + 1) / (batch * size));
@@ -57,7 +57,7 @@ protected:
   std::vector<int> order = std::vector<int>(batch);
 };
 
-TEST_F(Augmentation, LeavesEvaluationAlone) {
+TEST_F(Augmented, LeavesEvaluationAlone) {
   std::vector<double> seen =
       run("mixup(color_jitter(cutout(shift_reflected(alternate_flip(random_flip(x)), 2), 2), 0.5, "
           "0.5, 0.5), mixup_share(x))",
@@ -65,7 +65,7 @@ TEST_F(Augmentation, LeavesEvaluationAlone) {
   EXPECT_EQ(seen, std::vector<double>(images.begin(), images.end()));
 }
 
-TEST_F(Augmentation, FlipsAtRandomOrByTurns) {
+TEST_F(Augmented, FlipsAtRandomOrByTurns) {
   std::vector<double> random = run("random_flip(x, p=0.25)"), first = run("alternate_flip(x)"),
                       second = run("alternate_flip(x)", StepKind::Train, batch, 1);
   int flipped = 0;
@@ -77,7 +77,7 @@ TEST_F(Augmentation, FlipsAtRandomOrByTurns) {
   EXPECT_NEAR(flipped, 100, 30);
 }
 
-TEST_F(Augmentation, ShiftsAreCropsOfTheReflectedImage) {
+TEST_F(Augmented, ShiftsAreCropsOfTheReflectedImage) {
   constexpr int reflected[] = {2, 1, 0, 1, 2, 3, 2, 1};
   std::vector<double> seen = run("shift_reflected(x, 2)");
   std::set<int> crops;
@@ -97,7 +97,7 @@ TEST_F(Augmentation, ShiftsAreCropsOfTheReflectedImage) {
   EXPECT_EQ(crops.size(), 25);
 }
 
-TEST_F(Augmentation, CutoutClearsOneSquare) {
+TEST_F(Augmented, CutoutClearsOneSquare) {
   std::vector<double> seen = run("cutout(x, 2)");
   std::set<int> corners;
   for (int n = 0; n < batch; ++n) {
@@ -114,7 +114,7 @@ TEST_F(Augmentation, CutoutClearsOneSquare) {
   EXPECT_EQ(corners.size(), 16);
 }
 
-TEST_F(Augmentation, MixupPairsTheRealSamplesWithSharesFromTheBetaDistribution) {
+TEST_F(Augmented, MixupPairsTheRealSamplesWithSharesFromTheBetaDistribution) {
   constexpr int count = batch - 2;
   std::vector<double> shares = run("mixup_share(x, alpha=0.4)"),
                       seen = run("mixup(x, mixup_share(x, alpha=0.4))", StepKind::Train, count);
@@ -132,7 +132,7 @@ TEST_F(Augmentation, MixupPairsTheRealSamplesWithSharesFromTheBetaDistribution) 
   EXPECT_NEAR(variance, 1 / (4 * (2 * 0.4 + 1)), 0.015);
 }
 
-TEST_F(Augmentation, ColorJitterBlendsWithBlackTheMeanOrGrey) {
+TEST_F(Augmented, ColorJitterBlendsWithBlackTheMeanOrGrey) {
   auto grey = [&](int n, int place) {
     const float *red = &images[n * size + place];
     return 0.2989 * red[0] + 0.587 * red[16] + 0.114 * red[32];

@@ -2,6 +2,7 @@
 #include "runtime/train/Trainer.h"
 
 #include "ir/language/Model.h"
+#include "ir/language/Recipe.h"
 #include "runtime/train/Random.h"
 
 #include <gmock/gmock.h>
@@ -144,6 +145,33 @@ TEST_P(Training, StreamingChangesNothing) {
   EXPECT_EQ(streamed.evaluate().loss, resident.evaluate().loss);
 }
 
+TEST_P(Training, StreamingKeepsTargetsAndTheNumbersOfSamples) {
+  model = modelOf("image = alternate_flip(input(shape=[1, 4, 4]))\nsize = target(shape=[2])\n"
+                  "fc = linear(flatten(image), 2)\noutput fc\nloss mse(fc, size)\n"
+                  "train optimizer=sgd(lr=0.1), batch=10, epochs=3, validation=0.2");
+  for (Samples *samples : {&data.train, &data.test})
+    for (int64_t i = 0; i < 2 * samples->count; ++i)
+      samples->fields.push_back(static_cast<float>(i % 7));
+  Trainer resident(*device, model, data), streamed(*device, model, data, {.dataBytes = 800});
+  EXPECT_TRUE(streamed.streams());
+  EXPECT_EQ(trainToEnd(streamed), trainToEnd(resident));
+  EXPECT_EQ(streamed.validate().metrics, resident.validate().metrics);
+}
+
+TEST_P(Training, VariedSettingsAreData) {
+  Graph other = model;
+  setOptimizerSetting(other.recipe, "beta1", 0.5);
+  setOptimizerSetting(other.recipe, "weight_decay", 0.25);
+  Trainer compiledIn(*device, other, data);
+  model.recipe.varied = other.recipe.varied = {"beta1", "weight_decay"};
+  EXPECT_EQ(printStages(buildStep(model, StepKind::Train)),
+            printStages(buildStep(other, StepKind::Train)));
+  Trainer fed(*device, other, data);
+  EXPECT_THAT(
+      trainToEnd(fed).at("fc.weight").values,
+      testing::Pointwise(testing::FloatNear(1e-4F), trainToEnd(compiledIn).at("fc.weight").values));
+}
+
 TEST_P(Training, TheStepCounterAdvances) {
   // The last class takes all the probability and is never right, so its bias has a gradient of 1.
   data.train.labels.assign(101, 0);
@@ -210,7 +238,7 @@ TEST(Trainer, ResumesACheckpointOfVersion1) {
     changed.metadata[key] = value;
     EXPECT_THAT([&] { resumed.resume(changed, "f"); }, ThrowsMessage<Error>(HasSubstr(message)));
   };
-  refuses("fusec_checkpoint", "2", "version 2");
+  refuses("fusec_checkpoint", "3", "version 3");
   refuses("step", "-1", "damaged");
   refuses("epoch_loss", "", "damaged");
 }
