@@ -146,8 +146,13 @@ private:
       return std::pair(part.factor, extents[part.atom->name]);
     });
     // In a product, a window slides the other way, over a gradient with zeros between its elements.
+    // Not along an index that the other factor reads too: that has no zeros to be read instead.
     auto isOutput = [&](const LinearForm::Term &part) {
-      return wholeOutputs.contains(part.atom->name);
+      int readers = 0;
+      visit(term, [&](const Expr &e) {
+        readers += e->prim == Prim::Load && llvm::is_contained(variablesOf(e), part.atom->name);
+      });
+      return wholeOutputs.contains(part.atom->name) && readers <= 1;
     };
     bool slides = isProduct && llvm::count_if(terms, isOutput) == 1;
     auto chosen = slides ? llvm::find_if(terms, isOutput) : terms.begin();
