@@ -47,7 +47,7 @@ void chooseMode(Graph &graph, StepKind kind) {
 
 void addLoss(Graph &graph, StepKind kind) {
   Builder builder(graph);
-  if (!builder.fedBatch)
+  if (!builder.fedBatch || kind == StepKind::Operator)
     return builder.finish();
   bool evaluates = kind == StepKind::Evaluate, hasLoss = statesLoss(graph);
   if (hasLoss && graph.recipe.labelSmoothing != 0)

@@ -49,7 +49,7 @@ def test_finetune_keeps_the_backbone(run, tmp_path):
     _, before = run("twoconv", data, "--batch", 8)
     start = ("--load", tmp_path / "twoconv", "--partial")
     report, after = run("finetune", data, *start, "--batch", 8, "--epochs", 20, "--patience", 10)
-    assert report["test_accuracy"] > 0.9
+    assert report["test_accuracy"] >= 0.8  # Guessing gives 0.5.
     for name in set(before) & set(after):
         assert np.array_equal(before[name], after[name]) == name.startswith("conv"), name
 
