@@ -41,6 +41,7 @@ void fields(Is<RunOptions> auto &options, auto &&field) {
   field("epochs_bound_steps", options.epochsBoundSteps);
   field("subset", options.subset);
   field("data_bytes", options.dataBytes);
+  field("loaded_part", options.loadedPart);
   field("ranks", options.tuning.ranks);
   field("choices", options.tuning.choices);
   field("keeps_weights", options.keepsWeights);

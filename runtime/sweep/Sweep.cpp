@@ -177,6 +177,8 @@ private:
         formatted("{} {} {} {} {} {} {}", FUSEC_VERSION, crew.kind, options.shuffle,
                   options.steps.value_or(0), options.steps && options.epochsBoundSteps,
                   options.subset, describeTuning(options.tuning));
+    if (options.loadedPart)
+      common += " part " + llvm::join(*options.loadedPart, " ");
     for (const Samples *samples : {&data.train, &data.test})
       common += formatted(" {} {} {} {}", hashOfArray(samples->pixels), hashOfArray(samples->reals),
                           hashOfArray(samples->labels), hashOfArray(samples->fields));

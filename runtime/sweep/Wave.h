@@ -34,6 +34,8 @@ struct RunOptions {
   bool epochsBoundSteps = false; ///< Whether the recipe's epochs end a run before `steps`.
   double subset = 1;             ///< The share of the training samples that each run learns from.
   int64_t dataBytes = 0;
+  /// Takes only a part of the first weights: see Trainer::loadPart().
+  std::optional<std::vector<std::string>> loadedPart;
   Tuning tuning;
   bool keepsWeights = false, keepsTestLogits = false, keepsTrainLogits = false;
 

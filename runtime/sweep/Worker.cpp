@@ -209,7 +209,9 @@ Outcome Worker::trainOne(const Wave &wave, const Job &job, Slice &slice, const L
   if (!record.epochs.empty()) {
     trainer.resume(*job.start, "the run's checkpoint");
   } else if (job.start) {
-    std::vector<std::string> notes = trainer.load(*job.start, "the first weights");
+    const auto &part = wave.options.loadedPart;
+    std::vector<std::string> notes = part ? trainer.loadPart(*job.start, "the first weights", *part)
+                                          : trainer.load(*job.start, "the first weights");
     std::scoped_lock lock(mutex);
     llvm::append_range(pending.notes, notes);
   }

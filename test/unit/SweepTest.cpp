@@ -67,6 +67,7 @@ protected:
     Sweep sweep({.model = {makeSource("model.cnn", network)},
                  .vary = std::move(vary),
                  .seeds = seeds,
+                 .options = options,
                  .folders = {folder / "runs", folder / "weights"},
                  .fresh = true});
     std::vector<std::unique_ptr<Device>> devices;
@@ -99,6 +100,7 @@ protected:
 
   const DataRequest request{{1, 4, 4}, 3};
   Dataset data{syntheticSamples(request, 13, 0), syntheticSamples(request, 7, 1)};
+  RunOptions options;
   TemporaryFolder folder;
   std::vector<int> rows;
   int64_t peakBytes = 0;
@@ -131,6 +133,13 @@ TEST_F(Sweeps, ModelsThatDoNotFitGoInWavesWithTheSameResults) {
   EXPECT_THAT(rows, Each(3));
   for (size_t i = 0; i < 6; ++i)
     EXPECT_EQ(together.runs[i].record.figures, inWaves.runs[i].record.figures);
+}
+
+TEST_F(Sweeps, DataThatDoesNotFitIsStreamed) {
+  options.dataBytes = 150;
+  Results results = runCounted({}, 2);
+  EXPECT_GT(rows.size(), 4U);
+  expectAsAlone(results.runs[1], 0.9);
 }
 
 TEST_F(Sweeps, TheImagesAreOnTheDeviceOnce) {

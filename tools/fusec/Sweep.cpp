@@ -43,6 +43,10 @@ struct SweepFlags {
                              "Stop a run when validation has not improved for so long"};
   Option<bool> noShuffle{"no-shuffle", "", "Visit the samples in their stored order"};
   Option<std::string> load{"load", "file", "Start every run from the weights in a file"};
+  Option<bool> partial{"partial", "", "With --load: take what fits, and list the rest"};
+  cl::list<std::string> loadOnly{"load-only", cl::value_desc("pattern,..."), cl::CommaSeparated,
+                                 cl::desc("With --load: take only these tensors"),
+                                 cl::cat(commandCategory)};
   Option<double> subset{"subset", "share", "Train each seed on its own share of the samples"};
   Option<long long> dataMemory{"data-memory", "MiB",
                                "Stream samples that take more than this on the device"};
@@ -100,6 +104,10 @@ sweep::Request requestOf(const SweepFlags &flags) {
   for (const Option<double> *setting : {&flags.lr, &flags.validation})
     if (setting->given())
       request.model.settings[setting->ArgStr.str()] = formatted("{}", **setting);
+  if (*flags.partial || !flags.loadOnly.empty())
+    request.options.loadedPart.emplace(flags.loadOnly.begin(), flags.loadOnly.end());
+  if (request.options.loadedPart && !flags.load.given())
+    throw UsageError("--partial and --load-only need --load FILE");
   if (flags.load.given())
     request.start = {std::make_shared<SavedTensors>(readSafetensors(*flags.load))};
   return request;
