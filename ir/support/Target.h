@@ -18,6 +18,9 @@ struct Target {
   /// may wait for a block outside its cluster, and GPU kernels can serve any number of models.
   int models = 1;
 
+  /// Of all models together.
+  [[nodiscard]] int allProcessors() const { return processors * models; }
+
   /// The plan does not depend on the number of threads, so neither do the results.
   static Target cpu() { return {false, 0, 8, int64_t{1} << 19, 1}; }
 

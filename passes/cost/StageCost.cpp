@@ -312,8 +312,8 @@ double scheduleCycles(const Part &part, const BlockSchedule &schedule, const Tar
                     std::min(mostRegistersPerThread, registersPerProcessor / threads);
   cycles += static_cast<double>(std::max<int64_t>(lacking, 0) * threads) * cost.spill;
   auto waves = static_cast<double>(ceilDiv(schedule.partition.blocks(), target.processors));
-  // A long stream of blocks needs many warps to keep the memory busy.
-  if (waves > 4 * schedule.resident)
+  // A long stream of blocks needs many warps to keep the memory busy. Many small models are none.
+  if (schedule.partition.blocks() > int64_t{4} * schedule.resident * target.allProcessors())
     cycles *= std::sqrt(std::max(1.0, 1024.0 / threads));
   return cycles * std::max(1.0, waves / schedule.resident);
 }

@@ -357,7 +357,7 @@ std::vector<int> copiesThatDoNotFit(const Part &part, const Target &target,
 /// A long stream of blocks waits for memory, and there the estimates are too coarse to do better.
 bool deservesSecondOpinions(const BlockSchedule &schedule, const Target &target) {
   return schedule.cycles > coefficientsFor(target).launch &&
-         schedule.partition.blocks() <= 4 * target.processors &&
+         schedule.partition.blocks() <= 4 * target.allProcessors() &&
          schedule.teams.size() > (schedule.usesTensorCores() ? 4 : 1);
 }
 

@@ -13,7 +13,11 @@ double microsecondsPerStep(std::span<const Run> runs) {
   return steps > 0 ? 1e6 * seconds / steps : 0;
 }
 
-VariantSummary describeRuns(std::span<const Run> runs) {
+double resolutionOf(const std::string &figure, const Results &results) {
+  return figure == "test_accuracy" ? 1 / static_cast<double>(results.testSamples) : 0;
+}
+
+VariantSummary describeRuns(std::span<const Run> runs, const Results &results) {
   VariantSummary summary{.stepMicroseconds = microsecondsPerStep(runs)};
   std::map<std::string, std::vector<double>> values;
   for (const Run &run : runs) {
@@ -24,7 +28,7 @@ VariantSummary describeRuns(std::span<const Run> runs) {
       values[name].push_back(value);
   }
   for (const auto &[name, all] : values)
-    summary.figures[name] = estimateMean(all);
+    summary.figures[name] = estimateMean(all, resolutionOf(name, results));
   return summary;
 }
 
@@ -58,13 +62,12 @@ Summary summarize(const Sweep &sweep, const Results &results) {
   Summary summary;
   const std::string &metric = results.metric.name;
   summary.stepMicroseconds = microsecondsPerStep(results.runs) / results.busyDevices;
-  double resolution = metric == "test_accuracy" ? 1 / static_cast<double>(results.testSamples) : 0;
 
   std::vector<double> ps;
   std::vector<size_t> compared;
   for (size_t i = 0; i < sweep.variants.all.size(); ++i) {
     std::span<const Run> runs = runsOfVariant(sweep, results, i);
-    VariantSummary &variant = summary.variants.emplace_back(describeRuns(runs));
+    VariantSummary &variant = summary.variants.emplace_back(describeRuns(runs, results));
     auto cost = [&](size_t of) {
       return results.metric.cost(summary.variants[of].figures.at(metric).mean);
     };
@@ -79,7 +82,7 @@ Summary summarize(const Sweep &sweep, const Results &results) {
         differences(runs, runsOfVariant(sweep, results, sweep.baseline), metric);
     variant.pairs = std::ssize(paired);
     if (variant.pairs > 0)
-      variant.difference = estimateMean(paired, resolution);
+      variant.difference = estimateMean(paired, resolutionOf(metric, results));
     if (variant.pairs > 1) {
       ps.push_back(variant.difference->p);
       compared.push_back(i);

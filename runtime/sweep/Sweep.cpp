@@ -29,6 +29,8 @@ constexpr double validationForHalving = 0.1;
 Request checked(Request request) {
   if (request.seeds < 1 || request.seeds > mostRuns)
     fail("a sweep takes 1 to {} seeds, not {}", mostRuns, request.seeds);
+  if (uint64_t last = INT64_MAX; request.firstSeed > last - request.seeds)
+    fail("a sweep's seeds must be below {}", last);
   RunOptions &options = request.options;
   if (!(options.subset > 0 && options.subset <= 1))
     fail("a subset is a share of the training samples, above 0 and up to 1, not {}",

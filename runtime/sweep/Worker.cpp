@@ -15,8 +15,13 @@ namespace fusec::sweep {
 
 Target shareOf(Target whole, int models) {
   whole.models = models;
-  if (whole.cuda)
-    whole.processors = std::max(whole.processors / models, 1);
+  if (!whole.cuda)
+    return whole;
+  whole.processors = std::max(whole.processors / models, 1);
+  // Clusters spread a model over more multiprocessors, at the price of waiting for one another.
+  // With a few models there are blocks enough without them.
+  if (models >= 4)
+    whole.maxCluster = 1;
   return whole;
 }
 
