@@ -75,10 +75,8 @@ void Slice::download(void *to, const void *from, int64_t bytes) {
   cohort.device.download(to, from, bytes);
 }
 
-void Slice::wait() {
-  std::scoped_lock lock(cohort.deviceMutex);
-  cohort.device.wait();
-}
+/// One wait serves all, and no slice's clock counts the copies that others make after it.
+void Slice::wait() { cohort.ask(index, {Cohort::Request::Kind::Wait}); }
 
 const void *Slice::copyOf(const void *array) const {
   auto found = cohort.copies.find(array);
@@ -146,9 +144,11 @@ void Cohort::serveIfAllAsked() {
 /// stopped leaves a gap.
 void Cohort::launchTogether(std::map<int, Request> &all) {
   std::scoped_lock lock(deviceMutex);
+  bool waits = false;
   for (auto next = all.begin(); next != all.end();) {
     Request &lead = (next++)->second;
-    if (lead.kind == Request::Kind::Meet)
+    waits |= lead.kind == Request::Kind::Wait;
+    if (!lead.code)
       continue;
     Addresses &row = lead.addresses;
     row.modelBytes = modelBytes;
@@ -163,6 +163,8 @@ void Cohort::launchTogether(std::map<int, Request> &all) {
     else
       lead.code->runSteps(row, lead.first, lead.count);
   }
+  if (waits)
+    device.wait();
 }
 
 } // namespace fusec::sweep

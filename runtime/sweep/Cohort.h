@@ -60,7 +60,7 @@ private:
   friend class Slice;
 
   struct Request {
-    enum class Kind { Meet, Prepare, Run };
+    enum class Kind { Meet, Wait, Prepare, Run };
     Kind kind = Kind::Meet;
     Executable *code = nullptr;
     Addresses addresses;
