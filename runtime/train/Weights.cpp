@@ -5,8 +5,11 @@
 #include "runtime/train/Random.h"
 
 #include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringExtras.h>
 
+#include <algorithm>
 #include <cmath>
+#include <map>
 
 namespace fusec {
 
@@ -93,17 +96,42 @@ std::vector<std::string> checkTensors(const Module &module, Contents contents,
   return unused;
 }
 
+/// What a module's `layer.0.gain` and a model's `layer_0_gain.value` have in common.
+static std::string wordsOf(llvm::StringRef name) {
+  name.consume_back(".value");
+  llvm::SmallVector<llvm::StringRef> words;
+  llvm::SplitString(name, words, "._");
+  return llvm::join(words, ".");
+}
+
+/// A line's name has no dots, so a tensor that the model does not know may be one that it lacks.
+static SavedTensors withModelsNames(const Module &module, SavedTensors saved) {
+  std::multimap<std::string, std::string> unknown, lacking;
+  for (const auto &[name, tensor] : saved.tensors)
+    if (std::ranges::count(module.buffers, name, &Buffer::name) == 0)
+      unknown.emplace(wordsOf(name), name);
+  for (const Buffer &buffer : module.buffers)
+    if (isIncluded(buffer, Contents::Weights) && !saved.tensors.contains(buffer.name))
+      lacking.emplace(wordsOf(buffer.name), buffer.name);
+  for (const auto &[words, name] : lacking)
+    if (lacking.count(words) == 1 && unknown.count(words) == 1)
+      saved.tensors[name] = std::move(saved.tensors.extract(unknown.find(words)->second).mapped());
+  return saved;
+}
+
 std::vector<std::string> writeTensors(LoadedStep &step, Contents contents,
                                       const SavedTensors &saved, const std::string &path) {
-  std::vector<std::string> unused = checkTensors(step.module(), contents, saved, path);
+  SavedTensors named = withModelsNames(step.module(), saved);
+  std::vector<std::string> unused = checkTensors(step.module(), contents, named, path);
   for (const Buffer &buffer : step.module().buffers)
     if (isIncluded(buffer, contents))
-      step.write(buffer.name, saved.tensors.at(buffer.name).values);
+      step.write(buffer.name, named.tensors.at(buffer.name).values);
   return unused;
 }
 
 PartialLoad choosePart(const Module &module, const SavedTensors &saved, const std::string &path,
                        const std::vector<std::string> &patterns) {
+  SavedTensors named = withModelsNames(module, saved);
   PartialLoad part;
   std::string left, unused;
   for (const Buffer &buffer : module.buffers) {
@@ -112,9 +140,9 @@ PartialLoad choosePart(const Module &module, const SavedTensors &saved, const st
     bool wanted = patterns.empty() || llvm::any_of(patterns, [&](const std::string &pattern) {
                     return namesTensor(pattern, buffer.name);
                   });
-    std::string problem = wanted ? mismatch(buffer, saved, {}) : "is not asked for";
+    std::string problem = wanted ? mismatch(buffer, named, {}) : "is not asked for";
     if (problem.empty())
-      part.taken.tensors[buffer.name] = saved.tensors.at(buffer.name);
+      part.taken.tensors[buffer.name] = named.tensors.at(buffer.name);
     else
       left += formatted("\n  '{}' {}", buffer.name, problem);
   }
@@ -124,7 +152,7 @@ PartialLoad choosePart(const Module &module, const SavedTensors &saved, const st
       fail("{} has nothing for this model that '{}' names{}", path, pattern, left);
   if (part.taken.tensors.empty())
     fail("nothing in {} fits this model{}", path, left);
-  for (const auto &[name, tensor] : saved.tensors)
+  for (const auto &[name, tensor] : named.tensors)
     if (tensor.isFloatingPoint() && !part.taken.tensors.contains(name))
       unused += formatted("{}'{}'", unused.empty() ? "" : ", ", name);
   if (!left.empty())
