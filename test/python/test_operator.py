@@ -240,3 +240,17 @@ def test_definitions_from_a_file(tmp_path):
 def test_errors(action, message):
     with pytest.raises(fusec.Error, match=message):
         action()
+
+
+def test_loads_the_state_dict_of_a_batchnorm():
+    theirs, x = torch.nn.Sequential(torch.nn.BatchNorm2d(3)), torch.randn(4, 3, 2, 2)
+    theirs(x * 2 + 1)
+    ours = torch.nn.Sequential(Operator("batchnorm", 3))
+    ours.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(ours.eval()(x), theirs.eval()(x))
+
+
+def test_refuses_forward_mode_derivatives():
+    x = torch.randn(4, 3)
+    with pytest.raises(fusec.Error, match="forward-mode"):
+        torch.func.jvp(Operator("gelu", 3), (x,), (x,))

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils.dlpack import to_dlpack
 
 from fusec import _core
@@ -45,6 +46,12 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % _core.alignment == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def refuse_tangents(inputs: Sequence[Tensor]) -> None:
+    """PyTorch would take the tangent of a custom operator's result to be zero."""
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs):
+        raise Error("fusec's operators have no forward-mode derivative, as torch.func.jvp needs")
 
 
 class Plan:

@@ -3,6 +3,7 @@
 import os
 import pathlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -93,10 +94,17 @@ class Operator(nn.Module):
         statistics = [getattr(self._owner(path), path[-1]) for path in self.statistic_paths]
         # Made contiguous here, one copy serves forward and backward.
         inputs = [x.contiguous(), *parameters, *statistics]
+        _kernels.refuse_tangents(inputs)
         y, _, *updated = _kernels.forward(self.spec, self.training, inputs)
         for statistic, value in zip(statistics, updated, strict=False):
             statistic.copy_(value)
         return y
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # nn.BatchNorm2d also saves its count of batches, which only momentum=None would read.
+        for path in self.statistic_paths:
+            state.pop(prefix + ".".join([*path[:-1], "num_batches_tracked"]), None)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
         return repr(self.expression)
