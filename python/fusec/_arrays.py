@@ -17,6 +17,12 @@ class Samples(NamedTuple):
     labels: NDArray[np.int64]
 
 
+def pair(data: Any, name: str) -> tuple[Any, Any]:
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise Error(f"{name} must be a pair of arrays (images, labels), not {type(data).__name__}")
+    return data[0], data[1]
+
+
 def to_numpy(array: Any) -> NDArray[Any]:
     """Takes a PyTorch tensor on any device, or whatever NumPy can read."""
     torch = sys.modules.get("torch")

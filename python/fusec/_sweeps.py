@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from fusec import _core
 from fusec._constants import Constants, value_text
 from fusec._core import Error
+from fusec._modules import convert_module
 from fusec._training import (
     FUSE_LEVELS,
     PRECISIONS,
@@ -23,7 +24,7 @@ from fusec._training import (
     Path,
     Precision,
     check_file_arguments,
-    convert_module,
+    check_module,
     make_dataset,
     model_request,
     on_device,
@@ -216,8 +217,14 @@ def sweep(
             raise Error("a module is trained as it is, so `weights` and `mode` cannot go with it")
         conversions = convert_seeds(model, range(seed, seed + seeds), data, mean, std)
         first, start = conversions[0], [conversion.weights() for conversion in conversions]
-        request = model_request(first.name, first.text, constants, batch, None, rules)
-        optimizer = first.optimizer(optimizer)
+        from fusec.torch._recipe import read_recipe
+
+        recipe = read_recipe(first, optimizer, schedule, None, one_only=True)
+        optimizer, schedule = recipe.optimizer, recipe.schedule
+        request = model_request(
+            first.name, first.text + recipe.groups, constants, batch, None, rules
+        )
+        check_module(first, data, mean, std, "auto" if ray else device)
         own_names = {name: own for name, own, _ in first.tensors()}
     settings = {"optimizer": optimizer, "lr": lr, "schedule": schedule, "epochs": epochs}
     settings |= {"label_smoothing": label_smoothing, "validation": validation}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,9 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusec import _core
-from fusec._arrays import Samples, to_floats, to_images, to_labels, to_npy, to_numpy
+from fusec._arrays import Samples, pair, to_floats, to_images, to_labels, to_npy
 from fusec._constants import Constants, constant_texts
 from fusec._core import Error
+from fusec._modules import (
+    ByChannel,
+    as_module_sees,
+    convert_module,
+    convert_samples,
+    fractions,
+    from_dataset,
+    is_module,
+    to_targets,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -146,12 +155,6 @@ def read_weights(weights: Path | Mapping[str, Any]) -> tuple[dict[str, NDArray[n
     return {name: to_floats(weights[name]) for name in names}, "`weights`"
 
 
-def pair(data: Any, name: str) -> tuple[Any, Any]:
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise Error(f"{name} must be a pair of arrays (images, labels), not {type(data).__name__}")
-    return data[0], data[1]
-
-
 def set_split(
     dataset: _core.Dataset, model: _core.Model, data: Any, name: str, needs_targets: bool = True
 ) -> None:
@@ -188,23 +191,52 @@ def make_dataset(model: _core.Model, data: Any, test: Any, seed: int) -> _core.D
     return dataset
 
 
-def check_file_arguments(mean: float, std: float, optimizer: object) -> None:
-    if (mean, std) != (0, 1):
+def check_file_arguments(mean: ByChannel, std: ByChannel, optimizer: object) -> None:
+    if np.any(mean) or np.any(np.not_equal(std, 1)):
         raise Error("a model file has its own mean and std, in input(...)")
     if not isinstance(optimizer, str | None):
         raise Error("for a model file, the optimizer is text, such as 'adam(lr=1e-3)'")
 
 
-def convert_module(module: Any, data: Any, mean: float, std: float) -> Conversion:
-    torch = sys.modules.get("torch")
-    if not torch or not isinstance(module, torch.nn.Module):
-        raise Error(f"model must be a path or a torch.nn.Module, not {type(module).__name__}")
-    from fusec.torch._convert import convert
+def module_data(model: _core.Model, data: Any, name: str) -> Any:
+    """A module's uint8 is scaled whatever its shape, where a file's named arrays may not be."""
+    if data is None or not model.fields:
+        return data
+    images, targets = pair(data, name)
+    return fractions(images), targets
 
-    if data is None or isinstance(data, str | os.PathLike):
-        raise Error("a module does not say what shape it takes: give it arrays, as from load_data")
-    shape = to_numpy(pair(data, "data")[0][:1]).shape[1:]
-    return convert(module, (1, *shape) if len(shape) == 2 else shape, mean=mean, std=std)
+
+def run_model(
+    backend: _core.Backend, model: _core.Model, weights: Path | Mapping[str, Any], images: Any
+) -> tuple[Any, list[str]]:
+    """The output or the outputs by name, and notes."""
+    arrays, name = read_weights(weights)
+    dataset = _core.Dataset()
+    set_split(dataset, model, images, "images", needs_targets=False)
+    outputs, unused = _core.predict(backend, model, arrays, name, dataset)
+    notes = [f"{name} holds '{key}', which this model does not use" for key in unused]
+    return outputs if len(outputs) > 1 else outputs["output"], notes
+
+
+def check_module(
+    conversion: Conversion, data: Any, mean: ByChannel, std: ByChannel, device: object
+) -> None:
+    """Takes one step on the first samples, in float32, and compares it with PyTorch's."""
+    from fusec.torch._check import LEARNING_RATE, SAMPLES, check_step
+
+    images, targets = fractions(data[0][:SAMPLES]), to_targets(data[1][:SAMPLES])
+    text, weights = conversion.write(drops=False), conversion.weights()
+    model = model_request(conversion.name, text, None, len(images), None, ()).load()
+    model.set_recipe({"optimizer": "sgd()"}, LEARNING_RATE)
+    backend = open_backend(device, None, None, "f32", model)
+    trainer = _core.Trainer(
+        backend, model, make_dataset(model, (images, targets), None, 0), 0, False, 1
+    )
+    trainer.load(weights, conversion.name)
+    loss = trainer.train_epoch().loss
+    output, _ = run_model(backend, model, weights, images)
+    x = as_module_sees(images, conversion, mean, std)
+    check_step(conversion, x, targets, output, loss, trainer.weights())
 
 
 def is_false(answer: Any) -> bool:
@@ -237,9 +269,11 @@ def train(
     data: Any = None,
     test: Any = None,
     *,
+    loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
     optimizer: str | torch.optim.Optimizer | None = None,
     lr: float | None = None,
-    schedule: str | None = None,
+    schedule: str | torch.optim.lr_scheduler.LRScheduler | None = None,
+    schedule_every: Literal["epoch", "step"] | None = None,
     label_smoothing: float | None = None,
     validation: float | None = None,
     patience: int | None = None,
@@ -248,8 +282,10 @@ def train(
     steps: int | None = None,
     seed: int = 0,
     shuffle: bool = True,
-    mean: float = 0,
-    std: float = 1,
+    mean: ByChannel = 0,
+    std: ByChannel = 1,
+    augment: str = "",
+    check: bool = True,
     weights: Path | Mapping[str, Any] | None = None,
     partial: bool = False,
     constants: Constants | None = None,
@@ -260,11 +296,12 @@ def train(
     device: str | torch.device = "auto",
     on_epoch: Callable[[Epoch], object] | None = None,
 ) -> Result:
-    """Trains a .cnn file, or a PyTorch module with cross-entropy.
+    """Trains a .cnn file, or a PyTorch module with `loss`, which is cross-entropy by default.
 
-    `data` and `test` are pairs (images, labels). For a file, `data` may also be a data set's path
-    or name, and is the model's own by default. uint8 images are scaled to 0..1. A model of other
-    inputs and targets takes a mapping from their names to arrays, or a tuple with the inputs first.
+    `data` and `test` are pairs (images, labels), or PyTorch Datasets. For a file, `data` may also
+    be a data set's path or name, and is the model's own by default. uint8 images are scaled to
+    0..1. A model of other inputs and targets takes a mapping from their names to arrays, or a tuple
+    with the inputs first.
 
     A module starts from its own weights and receives the trained ones, also after Ctrl-C. Its
     input is (image - mean) / std. `on_epoch` may return False to end the run.
@@ -272,18 +309,28 @@ def train(
     for name, value in {"lr": lr, "steps": steps, "seed": seed}.items():
         if value is not None and not 0 <= value < math.inf:
             raise Error(f"{name} must be 0 or more, not {value}")
-    conversion = None
+    position("schedule_every", schedule_every, (None, "epoch", "step"))
+    if schedule_every and isinstance(schedule, str | None):
+        raise Error("`schedule_every` is for one of PyTorch's schedulers")
+    data, test, conversion = from_dataset(data, "data"), from_dataset(test, "test"), None
     if isinstance(model, str | os.PathLike):
         check_file_arguments(mean, std, optimizer)
+        if loss or augment or not isinstance(schedule, str | None):
+            raise Error("a model file has its own loss and augmentation, and its schedule is text")
         parsed = model_request(os.fspath(model), None, constants, batch, mode, rules).load()
     else:
         if weights is not None or mode is not None:
             raise Error("a module is trained as it is, so `weights` and `mode` cannot go with it")
-        conversion = convert_module(model, data, mean, std)
-        parsed = model_request(
-            conversion.name, conversion.text, constants, batch, None, rules
-        ).load()
-        optimizer, weights = conversion.optimizer(optimizer), conversion.weights()
+        if loss and label_smoothing:
+            raise Error("`label_smoothing` is for the default loss; give it to your own")
+        conversion = convert_module(model, data, mean, std, loss, augment)
+        from fusec.torch._recipe import read_recipe
+
+        recipe = read_recipe(conversion, optimizer, schedule, schedule_every, lr is not None)
+        optimizer, schedule, weights = recipe.optimizer, recipe.schedule, conversion.weights()
+        text = conversion.text + recipe.groups
+        parsed = model_request(conversion.name, text, constants, batch, None, rules).load()
+        data, test = module_data(parsed, data, "data"), module_data(parsed, test, "test")
     settings = {
         "optimizer": optimizer,
         "schedule": schedule,
@@ -296,6 +343,8 @@ def train(
     start = None if weights is None else read_weights(weights)
     dataset = make_dataset(parsed, data, test, seed)
     backend = open_backend(device, mode, fuse, precision, parsed)
+    if conversion and check:
+        check_module(conversion, data, mean, std, device)
     trainer = _core.Trainer(backend, parsed, dataset, seed, shuffle, steps)
     unused = (trainer.load_part if partial else trainer.load)(*start) if start else []
     warn(parsed.warnings + dataset.notes + trainer.refused_rules + unused)
@@ -326,10 +375,12 @@ def train(
 
 
 def predict(
-    model: Path,
-    weights: Path | Mapping[str, Any],
-    images: Any,
+    model: Path | torch.nn.Module,
+    weights: Any = None,
+    images: Any = None,
     *,
+    mean: ByChannel = 0,
+    std: ByChannel = 1,
     batch: int | None = None,
     constants: Constants | None = None,
     mode: int | None = None,
@@ -341,19 +392,37 @@ def predict(
     """The output of a .cnn file with trained weights, or its several outputs by name.
 
     A classifier's is its scores before softmax, [n, classes]. Several inputs come as in `train`.
+    A module has its own weights, so the call is `predict(module, images)`. It gives what the module
+    does in evaluation, on (image - mean) / std.
     """
+    if is_module(model):
+        if (weights is None) == (images is None) or mode is not None:
+            raise Error("a module is run as it is: predict(module, images)")
+        from fusec.torch._check import SAMPLES, check_output
+
+        images = fractions(weights if images is None else images)
+        conversion = convert_samples(model, images, mean=mean, std=std, trains=False)
+        parsed = model_request(
+            conversion.name, conversion.text, constants, batch, None, rules
+        ).load()
+        backend = open_backend(device, None, fuse, precision, parsed)
+        output, _ = run_model(backend, parsed, conversion.weights(), images)
+        if not rules and precision in (None, "f32"):
+            x = as_module_sees(images[:SAMPLES], conversion, mean, std)
+            check_output(conversion, x, output[:SAMPLES])
+        return output
+    if not isinstance(model, str | os.PathLike) or weights is None or images is None:
+        raise Error("expected predict(path, weights, images) or predict(module, images)")
+    check_file_arguments(mean, std, None)
     parsed = model_request(os.fspath(model), None, constants, batch, mode, rules).load()
-    arrays, name = read_weights(weights)
-    dataset = _core.Dataset()
-    set_split(dataset, parsed, images, "images", needs_targets=False)
     backend = open_backend(device, mode, fuse, precision, parsed)
-    outputs, unused = _core.predict(backend, parsed, arrays, name, dataset)
-    if isinstance(weights, str | os.PathLike) and (other := _core.compare_networks(parsed, name)):
+    outputs, notes = run_model(backend, parsed, weights, images)
+    if isinstance(weights, str | os.PathLike) and (
+        other := _core.compare_networks(parsed, os.fspath(weights))
+    ):
         warn([other])
-    warn(
-        parsed.warnings + [f"{name} holds '{key}', which this model does not use" for key in unused]
-    )
-    return outputs if len(outputs) > 1 else outputs["output"]
+    warn(parsed.warnings + notes)
+    return outputs
 
 
 def load_data(

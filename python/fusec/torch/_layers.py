@@ -1,404 +1,418 @@
-"""What each of PyTorch's layers and functions is in the model language."""
+"""PyTorch's layers in the model language, as the library's where it has them."""
 
-import inspect
 import json
 import math
-import operator
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import nn
 
-from fusec.torch._operator import Operator
-
-
-class Unsupported(Exception):
-    """Says why a call cannot be converted."""
-
-
-@dataclass
-class Value:
-    """A tensor, as a line of the model."""
-
-    name: str
-    shape: torch.Size  # In PyTorch.
-    flat: bool = False  # It is [n, c] in the model, where PyTorch has [n, c, 1, 1].
-    view_of: str = ""  # The line whose memory it shares in PyTorch.
-    problem: str = ""  # Why nothing but the output may read it.
-
-    def __str__(self) -> str:
-        return self.name
+from fusec.torch._arithmetic import (
+    PATTERNS,
+    along,
+    combine,
+    matmul,
+    mean,
+    reduced_axes,
+    softmax,
+    swapped,
+    total,
+)
+from fusec.torch._kernels import parse
+from fusec.torch._model import Line, Model, Stored, Value, converts, require, usual_order
 
 
-@dataclass
-class Call:
-    """A layer, a function or the name of a method, with Values in place of its tensors."""
-
-    target: Any
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    shape: torch.Size  # Of the result.
-    training: bool
-    definitions: dict[str, None]
-
-    def define(self, name: str, head: str, *body: str) -> str:
-        self.definitions["\n  ".join([f"def {name}{head} {{", *body]) + "\n}"] = None
-        return name
-
-
-# A converter takes the Call and then PyTorch's arguments. A layer's attributes fill those that
-# have their names. It returns an expression, or a Value that needs no line, or both.
-Converted = str | Value | tuple[str, Value]
-Converter = Callable[..., Converted]
-CONVERTERS: dict[Any, Converter] = {}
-
-
-def converts(*targets: Any) -> Callable[[Converter], Converter]:
-    """A name stands for the method, its form in place, and the functions that have that name."""
-
-    def register(converter: Converter) -> Converter:
-        for target in targets:
-            CONVERTERS[target] = converter
-            for name in (target, f"{target}_") if isinstance(target, str) else ():
-                forms = [name, getattr(torch, name, None), getattr(F, name, None)]
-                CONVERTERS.update(dict.fromkeys(filter(None, forms), converter))
-        return converter
-
-    return register
-
-
-def changes_in_place(call: Call) -> bool:
-    name = getattr(call.target, "__name__", call.target)
-    if isinstance(name, str) and (
-        name.endswith("_") or name in ("iadd", "isub", "imul", "itruediv")
-    ):
-        return True
-    return bool(getattr(call.target, "inplace", call.kwargs.get("inplace")))
-
-
-def convert_call(call: Call) -> tuple[str, Value]:
-    is_layer = isinstance(call.target, nn.Module)
-    converter = CONVERTERS.get(type(call.target) if is_layer else call.target)
-    require(converter is not None, "there is no such operator")
-    assert converter
-    signature = inspect.signature(converter)
-    kwargs = {key: value for key, value in call.kwargs.items() if key != "inplace"}
-    if is_layer:
-        names = list(signature.parameters)[2:]
-        kwargs |= {name: getattr(call.target, name) for name in names if hasattr(call.target, name)}
-    try:
-        signature.bind(call, *call.args, **kwargs)
-    except TypeError as error:
-        raise Unsupported(f"its arguments are not supported: {error}") from None
-    converted = converter(call, *call.args, **kwargs)
-    if isinstance(converted, Value):
-        return "", converted
-    if isinstance(converted, tuple):
-        return converted
-    operands = [arg for arg in (*call.args, *call.kwargs.values()) if isinstance(arg, Value)]
-    return converted, Value("", call.shape, flat=all(value.flat for value in operands))
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Unsupported(reason)
-
-
-def square(name: str, size: int | Sequence[int]) -> int:
-    sizes = {size} if isinstance(size, int) else set(size)
-    require(len(sizes) == 1, f"{name}={size} is not square")
-    return sizes.pop()
-
-
-def write(callee: str, x: Value, **arguments: Any) -> str:
+def call(callee: str, *operands: Value, **arguments: Any) -> str:
     """Leaves out the arguments that are None."""
     given = [f"{key}={json.dumps(value)}" for key, value in arguments.items() if value is not None]
-    return f"{callee}({', '.join([x.name, *given])})"
+    return f"{callee}({', '.join([*map(str, operands), *given])})"
 
 
 def unless(value: Any, default: Any) -> Any:
+    """A list of equal numbers counts as that number."""
+    if isinstance(value, list | tuple):
+        value = value[0] if len(set(value)) == 1 else list(value)
     return None if value == default else value
 
 
-def require_image(x: Value) -> None:
-    require(len(x.shape) == 4 and not x.flat, "its input must be [n, c, h, w], not from a mean")
+def owner(**tensors: Any) -> str | None:
+    """The submodule that has the tensors under these names, if nothing else reads them."""
+    found = set()
+    for key, stored in tensors.items():
+        if stored is not None:
+            alone = isinstance(stored, Stored) and stored.readers == 1 and not stored.value
+            if not alone or not f".{stored.name}".endswith(f".{key}"):
+                return None
+            found.add(stored.name.removesuffix(key).removesuffix("."))
+    return found.pop() if len(found) == 1 else None
 
 
-@converts(nn.Conv2d)
-def conv2d(call: Call, x: Value) -> Converted:
-    layer = call.target
-    require_image(x)
-    require(layer.padding_mode == "zeros", f"padding_mode={layer.padding_mode!r} is not supported")
-    require(layer.dilation == (1, 1), f"dilation={layer.dilation} is not supported")
-    kernel = square("kernel_size", layer.kernel_size)
-    require(layer.padding != "same" or kernel % 2, "padding='same' needs an odd kernel")
-    padding = {"same": kernel // 2, "valid": 0}.get(layer.padding, layer.padding)
-    return write(
-        "conv2d",
-        x,
-        channels=layer.out_channels,
-        kernel=kernel,
-        stride=unless(square("stride", layer.stride), 1),
-        padding=unless(square("padding", padding), 0),
-        groups=unless(layer.groups, 1),
-        bias=unless(layer.bias is not None, True),
-    )
+def layer(model: Model, x: Value, text: str, **tensors: Any) -> Value:
+    """A line with the axes of x and the sizes of the call's result."""
+    held = {key: stored for key, stored in tensors.items() if stored is not None}
+    line = Line(text, tensors={key: stored.name for key, stored in held.items()})
+    name = model.add(line, owner(**held))
+    for stored in held.values():
+        stored.in_layer = True
+    return Value(name, model.result_sizes(x.batch), x.axes, x.batch)
 
 
-@converts(nn.Linear)
-def linear(call: Call, x: Value, out_features: int, bias: Any) -> Converted:
-    require(len(x.shape) == 2, f"its input must be [n, c], not {len(x.shape)} axes")
-    return write("linear", x, features=out_features, bias=unless(bias is not None, True))
+def add_bias(model: Model, x: Value, bias: Any, dim: int) -> Value:
+    return x if bias is None else combine(model, "{} + {}", x, along(model, bias, x, [dim]))
 
 
-def pool(call: Call, callee: str, x: Value, kernel: Any, stride: Any, padding: Any) -> str:
-    require_image(x)
-    kernel, padding = square("kernel_size", kernel), square("padding", padding)
-    stride = square("stride", stride or kernel)
-    floored = [(size + 2 * padding - kernel) // stride + 1 for size in x.shape[2:]]
-    require(floored == list(call.shape[2:]), "ceil_mode=True is not supported")
-    return write(
-        callee, x, kernel=kernel, stride=unless(stride, kernel), padding=unless(padding, 0)
-    )
+@converts("conv1d", "conv2d")
+def convolution(
+    model: Model, x: Any, weight: Any, bias: Any, stride: Any, pad: Any, dilation: Any, groups: int
+) -> Value:
+    x = model.as_samples(model.value(x))
+    own = owner(weight=weight, bias=bias) is not None
+    channels, _, *kernel = weight.tensor.shape if own else model.value(weight).sizes
+    if isinstance(pad, str):
+        spans = [(size - 1) * dilation[k % len(dilation)] for k, size in enumerate(kernel)]
+        same = [span // 2 for span in spans] + [span - span // 2 for span in spans]
+        pad = same if pad == "same" else 0
+    settings = {"stride": unless(stride, 1), "padding": unless(pad, 0)}
+    settings |= {"groups": unless(groups, 1), "dilation": unless(dilation, 1)}
+    if own:
+        settings = {"channels": channels, "kernel": unless(kernel, 0), **settings}
+        text = call(f"conv{len(kernel)}d", x, **settings, bias=unless(bias is not None, True))
+        return layer(model, x, text, weight=weight, bias=bias)
+    weight = model.value(weight)
+    weight = model.formula(weight.sizes, weight.batch, weight.at, tuple("abde"[: weight.rank]))
+    product = layer(model, x, call(f"convolve{len(kernel)}d", x, weight, **settings))
+    return add_bias(model, product, bias, 1)
 
 
-@converts(nn.MaxPool2d, "max_pool2d")
-def maxpool2d(
-    call: Call,
-    x: Value,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Converted:
-    require(square("dilation", dilation) == 1, f"dilation={dilation} is not supported")
-    return pool(call, "maxpool2d", x, kernel_size, stride, padding)
+@converts("conv_transpose1d", "conv_transpose2d")
+def transposed_convolution(model: Model, x: Any, weight: Any, bias: Any, *settings: Any) -> Value:
+    require(owner(weight=weight, bias=bias) is not None, "its weight is shared or computed")
+    x = model.as_samples(model.value(x))
+    defaults = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
+    given = {
+        key: unless(value, defaults[key]) for key, value in zip(defaults, settings, strict=True)
+    }
+    given |= {"bias": unless(bias is not None, True)}
+    channels, kernel = model.result.shape[1], unless(weight.tensor.shape[2:], 0)
+    text = call(f"conv_transpose{x.rank - 2}d", x, channels=channels, kernel=kernel, **given)
+    return layer(model, x, text, weight=weight, bias=bias)
 
 
-@converts(nn.AvgPool2d, "avg_pool2d")
-def avgpool2d(
-    call: Call,
-    x: Value,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Converted:
-    require(count_include_pad or not square("padding", padding), "the padding must be counted")
-    require(divisor_override is None, "divisor_override is not supported")
-    return pool(call, "avgpool2d", x, kernel_size, stride, padding)
+@converts("linear")
+def linear(model: Model, x: Any, weight: Any, bias: Any) -> Value:
+    x = model.value(x)
+    if owner(weight=weight, bias=bias) is None or not x.batch or weight.tensor.ndim != 2:
+        weight = model.value(weight)
+        product = matmul(model, x, swapped(weight) if weight.rank == 2 else weight)
+        return add_bias(model, product, bias, product.rank - 1)
+    x, callee = model.with_channels(x, -1), "linear"
+    if "h" in x.axes or "w" in x.axes:
+        callee = model.define(
+            "pixel_linear",
+            "(x, features, bias=true)",
+            "bound = 1 / sqrt(size(x, c))",
+            "param weight[o=features, i=size(x, c)] = uniform(bound)",
+            "product[...x, c=features] = sum[i] x[c=i] * weight[c, i]",
+            "return product if not bias",
+            "param bias[c=features] = uniform(bound)",
+            "return product + bias",
+        )
+    text = call(callee, x, features=len(weight.tensor), bias=unless(bias is not None, True))
+    return layer(model, x, text, weight=weight, bias=bias)
 
 
-def adaptive_pool(call: Call, callee: str, x: Value) -> str:
-    windows = [size / out for size, out in zip(x.shape[-2:], call.shape[-2:], strict=True)]
-    require(windows[0] == windows[1] == int(windows[0]), "its windows must be equal squares")
-    return pool(call, callee, x, int(windows[0]), None, 0)
+@converts("prelu")
+def prelu(model: Model, x: Any, weight: Any) -> Value:
+    x, pattern = model.value(x), "where({0} > 0, {0}, {1} * {0})"
+    if owner(weight=weight) is None or weight.tensor.numel() == 1:
+        return combine(model, pattern, x, along(model, weight, x, [min(1, x.rank - 1)]))
+    body = "param weight[c] = 0.25", "return " + pattern.format("x", "weight")
+    x = model.with_channels(x, 1)
+    return layer(model, x, call(model.define("prelu", "(x): activation", *body), x), weight=weight)
 
 
-@converts(nn.AdaptiveAvgPool2d, "adaptive_avg_pool2d")
-def adaptive_avgpool2d(call: Call, x: Value, output_size: Any) -> Converted:
-    if call.shape[2:] == (1, 1) and x.shape[2] != x.shape[3]:
-        return mean(call, x, (2, 3))
-    return adaptive_pool(call, "avgpool2d", x)
+def windows(model: Model, callee: str, x: Any, **settings: Any) -> Value:
+    x = model.as_samples(model.value(x))
+    require(x.rank == 2 + int(callee[-2]), "its input must have a batch and channels")
+    return layer(model, x, call(callee, x, **settings))
 
 
-@converts(nn.AdaptiveMaxPool2d, "adaptive_max_pool2d")
-def adaptive_maxpool2d(call: Call, x: Value, output_size: Any, return_indices: bool = False) -> str:
-    return adaptive_pool(call, "maxpool2d", x)
+def pool(
+    model: Model, callee: str, x: Any, kernel: Any, stride: Any, pad: Any, **more: Any
+) -> Value:
+    kernel = unless(kernel, 0)
+    stride = unless(stride or kernel, kernel)
+    return windows(model, callee, x, kernel=kernel, stride=stride, padding=unless(pad, 0), **more)
 
 
-@converts("mean")
-def mean(call: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Converted:
-    require_image(x)
-    axes = sorted(axis % 4 for axis in dim) if isinstance(dim, Sequence) else dim
-    require(axes == [2, 3], "only the mean over h and w is supported")
-    return f"mean({x}, over=[h, w])", Value("", call.shape, flat=len(call.shape) == 4)
+def add_pools(d: str) -> None:
+    @converts(f"max_pool{d}")
+    def maxpool(model: Model, x: Any, kernel: Any, stride: Any, pad: Any, *more: Any) -> Value:
+        settings = {"dilation": unless(more[0], 1), "ceil_mode": unless(more[1], False)}
+        return pool(model, f"maxpool{d}", x, kernel, stride, pad, **settings)
+
+    @converts(f"avg_pool{d}")
+    def avgpool(model: Model, x: Any, kernel: Any, stride: Any, pad: Any, *more: Any) -> Value:
+        require(not any(more[2:]), "divisor_override is not supported")
+        settings = {"ceil_mode": unless(more[0], False), "count_include_pad": unless(more[1], True)}
+        return pool(model, f"avgpool{d}", x, kernel, stride, pad, **settings)
+
+    @converts(f"adaptive_avg_pool{d}")
+    def adaptive_avgpool(model: Model, x: Any, size: Any) -> Value:
+        return windows(model, f"adaptive_avgpool{d}", x, size=unless(size, 0))
+
+    @converts(f"adaptive_max_pool{d}")
+    def adaptive_maxpool(model: Model, x: Any, size: Any) -> list[Value | None]:
+        return [windows(model, f"adaptive_maxpool{d}", x, size=unless(size, 0)), None]
 
 
-@converts(nn.Flatten, nn.Unflatten, "flatten", "view", "reshape", "squeeze", "unsqueeze")
-def reshape(call: Call, x: Value, *sizes: Any, **named_sizes: Any) -> Converted:
-    if call.shape == x.shape:
-        return x
-    n, features = x.shape[0], math.prod(x.shape[1:])
-    require(
-        call.shape in ((n, features), (n, features, 1), (n, features, 1, 1)),
-        f"a sample can be flattened, but not go from {list(x.shape[1:])} to {list(call.shape[1:])}",
-    )
-    value = Value(x.name, call.shape, flat=len(call.shape) > 2, view_of=x.view_of or x.name)
-    return value if x.flat or len(x.shape) == 2 else (f"flatten({x})", value)
+add_pools("1d")
+add_pools("2d")
 
 
-@converts(nn.Identity, "contiguous")
-def identity(call: Call, x: Value) -> Converted:
+def upsample(model: Model, callee: str, x: Any, factors: Any) -> Value:
+    sizes = zip(model.result.shape[2:], model.operands[0].shape[2:], strict=True)
+    scale = factors or [new / old for new, old in sizes]
+    require(all(factor % 1 == 0 for factor in scale), "it must enlarge by whole factors")
+    return windows(model, callee, x, scale=unless([int(factor) for factor in scale], 0))
+
+
+@converts("upsample_nearest2d.vec")
+def nearest(model: Model, x: Any, size: Any, factors: Any) -> Value:
+    return upsample(model, "upsample_nearest2d", x, factors)
+
+
+@converts("upsample_bilinear2d.vec")
+def bilinear(model: Model, x: Any, size: Any, align_corners: bool, factors: Any) -> Value:
+    require(not align_corners, "align_corners=True is not supported")
+    return upsample(model, "upsample_bilinear2d", x, factors)
+
+
+def affine(model: Model, x: Value, weight: Any, bias: Any, dims: Sequence[int]) -> Value:
+    for pattern, operand in ("{} * {}", weight), ("{} + {}", bias):
+        x = x if operand is None else combine(model, pattern, x, along(model, operand, x, dims))
     return x
 
 
-@converts(nn.Dropout, F.dropout)
-def dropout(call: Call, x: Value, p: float = 0.5, training: bool = True) -> Converted:
-    require(
-        call.training or not training, "it also drops in evaluation: give training=self.training"
+def normalize(
+    model: Model,
+    name: str,
+    x: Value,
+    over: Sequence[int],
+    eps: float,
+    dims: Sequence[int],
+    groups: int = 0,
+    **tensors: Any,
+) -> Value:
+    """A normalization that the library lacks. Its weight and bias have the dimensions `dims`."""
+    x, _, axes = reduced_axes(model, x, over)
+    reduced = f"(x, over={axes}{f', groups={groups}' * bool(groups)})"
+    text = f"return (x - mean{reduced}) * rsqrt(var{reduced} + eps)"
+    own_axes = [x.axes[dim] for dim in dims]
+    if owner(**tensors) is None or own_axes != usual_order(own_axes):
+        callee = model.define(name, "(x, eps): normalization", text)
+        plain = model.like(x, call(callee, x, eps=eps))
+        return affine(model, plain, tensors["weight"], tensors["bias"], dims)
+    body = []
+    for key, first, symbol in ("weight", 1, "*"), ("bias", 0, "+"):
+        if tensors[key] is not None:
+            body.append(f"param {key}[{', '.join(usual_order(own_axes))}] = {first}")
+            text += f" {symbol} {key}"
+    callee = model.define(name, "(x, eps): normalization", *body, text)
+    return layer(model, x, call(callee, x, eps=eps), **tensors)
+
+
+@converts("batch_norm")
+def batch_norm(
+    model: Model, x: Any, weight: Any, bias: Any, mean: Any, var: Any, *more: Any
+) -> Value:
+    x, (training, momentum, eps, _) = model.value(x), more
+    if mean is None:
+        others = [dim for dim in range(x.rank) if dim != 1]
+        return normalize(model, "batch_norm", x, others, eps, [1], weight=weight, bias=bias)
+    require(model.training or not training, "it also updates its statistics in evaluation")
+    tensors = {"weight": weight, "bias": bias, "running_mean": mean, "running_var": var}
+    if owner(**tensors) is None or (weight is None) != (bias is None):
+        require(not training, "its running statistics are shared, or its weight is computed")
+        statistics = [along(model, each, x, [1]) for each in (mean, var)]
+        x = combine(model, "({} - {}) * rsqrt({} + {})", x, *statistics, eps)
+        return affine(model, x, weight, bias, [1])
+    if not training:
+        model.frozen |= {mean.name, var.name}
+    x, callee = model.as_samples(x), "batchnorm"
+    if weight is None:
+        callee = model.define(
+            "plain_batchnorm",
+            "(x, eps=1e-5, momentum=0.1): normalization",
+            "state running_mean[c] = 0",
+            "state running_var[c] = 1",
+            "mean = mean(x, over=[n, h, w])",
+            "var = var(x, over=[n, h, w])",
+            "m = count(x, over=[n, h, w])",
+            "update running_mean = (1 - momentum) * running_mean + momentum * mean",
+            "unbiased = m / max(m - 1, 1) * var",
+            "update running_var = (1 - momentum) * running_var + momentum * unbiased",
+            "scale = rsqrt(if_training(var, running_var) + eps)",
+            "return (x - if_training(mean, running_mean)) * scale",
+        )
+    text = call(callee, x, eps=unless(eps, 1e-5), momentum=unless(momentum, 0.1))
+    return layer(model, x, text, **tensors)
+
+
+@converts("instance_norm")
+def instance_norm(model: Model, x: Any, weight: Any, bias: Any, mean: Any, *more: Any) -> Value:
+    require(mean is None, "track_running_stats=True is not supported")
+    x, eps = model.value(x), more[3]
+    return normalize(
+        model, "instance_norm", x, range(2, x.rank), eps, [1], weight=weight, bias=bias
     )
+
+
+@converts("group_norm")
+def group_norm(
+    model: Model, x: Any, groups: int, weight: Any, bias: Any, eps: float, _: Any
+) -> Value:
+    x, tensors = model.as_samples(model.value(x)), {"weight": weight, "bias": bias}
+    if weight is None or bias is None or owner(**tensors) is None:
+        return normalize(model, "group_norm", x, range(1, x.rank), eps, [1], groups, **tensors)
+    callee = "layernorm" if groups == 1 else "groupnorm"
+    text = call(callee, x, groups=unless(groups, 1), eps=unless(eps, 1e-5))
+    return layer(model, x, text, **tensors)
+
+
+@converts("layer_norm")
+def layer_norm(
+    model: Model, x: Any, shape: Any, weight: Any, bias: Any, eps: float, _: Any
+) -> Value:
+    x, tensors = model.value(x), {"weight": weight, "bias": bias}
+    if len(shape) > 1 or weight is None or bias is None or owner(**tensors) is None:
+        dims = range(x.rank - len(shape), x.rank)
+        return normalize(model, "layer_norm", x, dims, eps, dims, **tensors)
+    x = model.with_channels(x, -1)
+    callee = "layernorm" if x.axes == (None, "c") else "token_layernorm"
+    return layer(model, x, call(callee, x, eps=unless(eps, 1e-5)), **tensors)
+
+
+@converts("dropout")
+def dropout(model: Model, x: Any, p: float, training: bool, callee: str = "dropout") -> Value:
+    x = model.value(x)
+    if not training or p == 0:
+        return x
+    require(model.training, "it also drops in evaluation: give training=self.training")
     require(p < 1, "p must be below 1")
-    # If it does not drop in training, this line differs between the modes and is reported.
-    return write("dropout", x, p=p if training == call.training else 0)
+    require(x.axes == model.with_axes(x, x.axes).axes, "it drops from an expanded tensor")
+    return replace(x, name=model.add(Line(call(callee, x, p=p), in_evaluation=x.name)))
 
 
-@converts(nn.Softmax, nn.LogSoftmax, "softmax", "log_softmax")
-def softmax(
-    call: Call, x: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
-) -> Converted:
-    require(len(x.shape) == 2 and dim in (1, -1, None), "it must be over the classes of [n, c]")
-    return Value(x.name, x.shape, problem="it reads a softmax, which can only be the last step")
+@converts("feature_dropout")
+def channel_dropout(model: Model, x: Any, p: float, training: bool) -> Value:
+    return dropout(model, model.as_samples(model.value(x)), p, training, "channel_dropout")
 
 
-def normalize(call: Call, name: str, over: str, axes: str, groups: int = 0) -> str:
-    """Defines a normalization that is not built in. `axes` are those of its parameters."""
-    weight, bias = (getattr(call.target, key, None) is not None for key in ("weight", "bias"))
-    reduced = f"(x, over=[{over}], groups=groups)"
-    return call.define(
-        name + ("" if bias else "_no_bias" if weight else "_plain"),
-        "(x, eps, groups=0): normalization",
-        *[f"param weight[{axes}] = 1"] * weight,
-        *[f"param bias[{axes}] = 0"] * bias,
-        f"return (x - mean{reduced}) * rsqrt(var{reduced} + eps)"
-        + " * weight" * weight
-        + " + bias" * bias,
+@dataclass(frozen=True)
+class Mask:
+    """Draws of 1 with the chance `keep`, and else 0: dropout that is written out."""
+
+    keep: float
+    shape: tuple[int, ...]
+    scaled: bool = False  # It has been divided by `keep`.
+
+
+@converts("bernoulli.float", "bernoulli.p")
+def bernoulli(model: Model, _: Any, keep: float, generator: Any) -> Mask:
+    return Mask(keep, tuple(model.result.shape))
+
+
+@converts("div", "true_divide")
+def divide(model: Model, a: Any, b: Any, rounding: str | None = None) -> Value | Mask:
+    require(rounding != "trunc", "rounding_mode='trunc' is not supported")
+    if isinstance(a, Mask) and not a.scaled and isinstance(b, float) and math.isclose(b, a.keep):
+        return replace(a, scaled=True)
+    return combine(model, "floor({} / {})" if rounding else "{} / {}", a, b)
+
+
+@converts("mul")
+def multiply(model: Model, a: Any, b: Any) -> Value:
+    x, mask = (b, a) if isinstance(a, Mask) else (a, b)
+    if not isinstance(mask, Mask):
+        return combine(model, "{} * {}", a, b)
+    require(mask.scaled, "its random mask must be divided by the share that it keeps")
+    x, p, shape = model.value(x), round(1 - mask.keep, 12), tuple(model.result.shape)
+    if mask.shape == shape:
+        return dropout(model, x, p, True)
+    by_sample = x.batch == (0, 1) and mask.shape == (model.samples, *[1] * (x.rank - 1))
+    require(by_sample, "its random mask must have a draw for each element or for each sample")
+    return dropout(model, x, p, True, "stochastic_depth")
+
+
+@converts("cross_entropy_loss")
+def cross_entropy(model: Model, scores: Any, target: Any, weight: Any, *more: Any) -> Value:
+    (reduction, ignored, smoothing), scores = more, model.as_samples(model.value(scores))
+    wanted, is_soft = model.value(target), model.operands[1].is_floating_point()
+    weight, classes = 1 if weight is None else along(model, weight, scores, [1]), scores.sizes[1]
+    if is_soft:
+        counted: Any = 1
+    else:
+        labels = wanted.arranged([0, None, *range(1, wanted.rank)])
+        counted = combine(model, PATTERNS["ne"], labels, ignored)
+        numbers = along(model, torch.arange(classes), scores, [1])
+        wanted = combine(model, PATTERNS["eq"] + " * {2}", labels, numbers, counted)
+        # A label that is no class divides by 0, and a loss that is not finite stops the run.
+        counted = combine(model, "{0} / (1 - {0} + {1})", counted, total(model, wanted, 1, True))
+    logs = softmax(model, scores, 1, None, "log_softmax")
+    pattern = "-({} * {} + {} * {}) * {} * {}"
+    terms = combine(
+        model, pattern, wanted, 1 - smoothing, counted, smoothing / classes, weight, logs
     )
+    if reduction != 1:  # 0 keeps each loss, 1 takes the mean, and 2 the sum.
+        return total(model, terms, None if reduction else 1)
+    if is_soft:
+        return mean(model, total(model, terms, 1), None)
+    weights = total(model, combine(model, "{} * {}", wanted, weight), None)
+    return combine(model, "{} / {}", total(model, terms, None), weights)
 
 
-@converts(nn.BatchNorm1d, nn.BatchNorm2d)
-def batchnorm(call: Call, x: Value, eps: float, momentum: float | None, bias: Any) -> Converted:
-    require(len(x.shape) in (2, 4), "its input must be [n, c] or [n, c, h, w]")
-    if not call.target.track_running_stats:
-        return write(normalize(call, "batch_norm", "n, h, w", "c"), x, eps=eps)
-    require(bias is not None, "it needs a weight and a bias (affine=True)")
-    require(momentum is not None, "momentum=None is not supported")
-    return write("batchnorm", x, eps=unless(eps, 1e-5), momentum=unless(momentum, 0.1))
+@converts("scaled_dot_product_attention")
+def attention(model: Model, query: Any, key: Any, values: Any, mask: Any, *more: Any) -> Value:
+    query, key, (p, causal, scale, grouped) = model.value(query), model.value(key), more
+    require(not grouped, "enable_gqa is not supported")
+    scale = query.sizes[-1] ** -0.5 if scale is None else scale
+    scores = combine(model, "{} * {}", matmul(model, query, swapped(key)), scale)
+    is_truth = causal or (mask is not None and model.operands[3].dtype == torch.bool)
+    if causal:
+        mask = torch.ones(scores.sizes[-2:]).tril()
+    if is_truth:
+        scores = combine(model, "where({}, {}, {})", mask, scores, -math.inf)
+    elif mask is not None:
+        scores = combine(model, "{} + {}", scores, mask)
+    return matmul(model, dropout(model, softmax(model, scores, -1), p, True), values)
 
 
-@converts(nn.GroupNorm)
-def groupnorm(call: Call, x: Value, num_groups: int, eps: float, bias: Any) -> Converted:
-    if bias is None:
-        return write(normalize(call, "group_norm", "c, h, w", "c"), x, eps=eps, groups=num_groups)
-    callee = "layernorm" if num_groups == 1 else "groupnorm"
-    return write(callee, x, groups=unless(num_groups, 1), eps=unless(eps, 1e-5))
+@dataclass(frozen=True)
+class Updated:
+    """What an Operator gives for one of its statistics, whose line updates it too."""
+
+    statistic: Stored
 
 
-@converts(nn.LayerNorm)
-def layernorm(call: Call, x: Value, normalized_shape: Any, eps: float, bias: Any) -> Converted:
-    whole = normalized_shape == x.shape[1:] and not x.flat
-    require(whole, "normalized_shape must be the shape of a sample")
-    if len(x.shape) == 2 and bias is not None:
-        return write("layernorm", x, eps=unless(eps, 1e-5))
-    name, axes = ("feature_norm", "c") if len(x.shape) == 2 else ("image_norm", "c, h, w")
-    return write(normalize(call, name, "c, h, w", axes), x, eps=eps)
-
-
-@converts(nn.InstanceNorm2d)
-def instancenorm(call: Call, x: Value, eps: float, track_running_stats: bool) -> Converted:
-    require_image(x)
-    require(not track_running_stats, "track_running_stats=True is not supported")
-    return write(normalize(call, "instance_norm", "h, w", "c"), x, eps=eps)
-
-
-@converts(Operator)
-def fused_operator(call: Call, x: Value, spec: str) -> Converted:
-    expression, path, definitions, constants, _ = json.loads(spec)
+@converts("fusec::forward")
+def fused_operator(model: Model, spec: str, training: bool, inputs: list[Any]) -> list[Any]:
+    expression, _, _, constants, _ = json.loads(spec)
     require(not constants, "an Operator's `constants` are not supported here")
-    if definitions:
-        is_text = path == "<definitions>"
-        call.definitions[definitions.strip() if is_text else f"import {json.dumps(path)}"] = None
+    x = model.as_samples(model.value(inputs[0]))
+    graph = parse(spec, (model.samples, *x.sizes[1:]))
+    names = [name.removeprefix("y.") for name, _ in graph.parameters + graph.statistics]
+    tensors = dict(zip(names, inputs[1:], strict=True))
+    require(not names or owner(**tensors) is not None, "its parameters are shared")
+    require(len(graph.result) in (2, x.rank), "its result must have the axes of x, or [n, c]")
+    statistics = inputs[1 + len(graph.parameters) :]
+    if not training:
+        model.frozen |= {stored.name for stored in statistics}
     if expression.isidentifier():
-        return f"{expression}({x})"
-    return re.sub(r"\bx\b(?!\s*=[^=])", x.name, expression)
-
-
-@converts(nn.GELU, "gelu")
-def gelu(call: Call, x: Value, approximate: str = "none") -> Converted:
-    if approximate == "tanh":
-        return f"gelu({x})"
-    body = "return 0.5 * x * (1 + erf(x * sqrt(0.5)))"
-    return write(call.define("exact_gelu", "(x): activation", body), x)
-
-
-@converts(nn.LeakyReLU, "leaky_relu")
-def leaky_relu(call: Call, x: Value, negative_slope: float = 0.01) -> Converted:
-    body = "return where(x > 0, x, slope * x)"
-    return write(call.define("leaky_relu", "(x, slope): activation", body), x, slope=negative_slope)
-
-
-@converts(nn.PReLU)
-def prelu(call: Call, x: Value, num_parameters: int) -> Converted:
-    name, axes = ("prelu", "[c]") if num_parameters > 1 else ("shared_prelu", "")
-    body = f"param weight{axes} = 0.25", "return where(x > 0, x, weight * x)"
-    return write(call.define(name, "(x): activation", *body), x)
-
-
-@converts(nn.ELU, "elu")
-def elu(call: Call, x: Value, alpha: float = 1.0) -> Converted:
-    body = "return where(x > 0, x, alpha * (exp(where(x > 0, 0, x)) - 1))"
-    return write(call.define("elu", "(x, alpha): activation", body), x, alpha=alpha)
-
-
-@converts(nn.Softplus, "softplus")
-def softplus(call: Call, x: Value, beta: float = 1, threshold: float = 20) -> Converted:
-    require((beta, threshold) == (1, 20), "beta and threshold must have their defaults")
-    return f"softplus({x})"
-
-
-def add_unary(name: str, *targets: Any, body: str = "") -> None:
-    """With a body, it is an activation that is not built in."""
-
-    @converts(*targets)
-    def unary(call: Call, x: Value) -> Converted:
-        return write(call.define(name, "(x): activation", f"return {body}") if body else name, x)
-
-
-add_unary("relu", nn.ReLU, "relu")
-add_unary("swish", nn.SiLU, "silu")
-add_unary("sigmoid", nn.Sigmoid, "sigmoid")
-add_unary("tanh", nn.Tanh, "tanh")
-add_unary("-", operator.neg, "neg")
-for _name in ("exp", "log", "sqrt", "rsqrt", "abs", "erf"):
-    add_unary(_name, _name)
-add_unary("mish", nn.Mish, "mish", body="x * tanh(softplus(x))")
-add_unary("relu6", nn.ReLU6, "relu6", body="where(x >= 6, 6, relu(x))")
-add_unary("hardsigmoid", nn.Hardsigmoid, "hardsigmoid", body="where(x >= 3, 1, relu(x + 3) / 6)")
-add_unary("hardswish", nn.Hardswish, "hardswish", body="where(x >= 3, x, x * relu(x + 3) / 6)")
-
-
-def operand(call: Call, value: Any) -> str:
-    """PyTorch broadcasts by position, and the model by the names of the axes."""
-    if not isinstance(value, Value):
-        require(math.isfinite(value), f"{value} is not finite")
-        return repr(float(value))
-    if value.shape == call.shape:
-        return value.name
-    require(
-        len(call.shape) == 4 and value.shape == (*call.shape[:2], 1, 1),
-        f"it broadcasts {list(value.shape[1:])} to {list(call.shape[1:])}",
-    )
-    return value.name if value.flat else f"flatten({value})"
-
-
-def add_binary(pattern: str, *targets: Any) -> None:
-    @converts(*targets)
-    def binary(call: Call, a: Any, b: Any) -> Converted:
-        return pattern.format(operand(call, a), operand(call, b))
-
-
-add_binary("{} + {}", operator.add, operator.iadd, "add")
-add_binary("{} - {}", operator.sub, operator.isub, "sub")
-add_binary("{} * {}", operator.mul, operator.imul, "mul")
-add_binary("{} / {}", operator.truediv, operator.itruediv, "div")
-add_binary("pow({}, {})", operator.pow, "pow")
-add_binary("max({}, {})", "maximum")
-add_binary("min({}, {})", "minimum")
+        expression += "(x)"
+    text = re.sub(r"\bx\b(?!\s*=[^=])", x.name, expression)
+    y = layer(model, x, text, **tensors)
+    y = y if y.rank == x.rank else replace(y, axes=(None, "c"))
+    return [y, None, *map(Updated, statistics * training)]

@@ -1,0 +1,171 @@
+"""Gets a module's graph from torch.export, and finds what such a graph would hide."""
+
+import contextlib
+import logging
+import random
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusec import _core
+from fusec.torch._graph import Writer, memory, source_line
+from fusec.torch._model import Model, Stored, Unsupported, Value
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class ConversionError(_core.Error):
+    """A module or an optimizer has no equivalent. `problems` names every part at fault."""
+
+    def __init__(self, subject: str, problems: Sequence[str] = ()) -> None:
+        self.problems = list(problems)
+        super().__init__("\n  ".join([subject, *problems]))
+
+
+class Task(nn.Module):
+    """From the inputs to the network's result and, if there is a target, the loss."""
+
+    def __init__(self, net: nn.Module, loss: Loss | None) -> None:
+        super().__init__()
+        self.net, self.loss = net, loss
+
+    def forward(self, x: Tensor, *target: Tensor) -> tuple[Tensor, ...]:
+        y = self.net(x)
+        return (y, self.loss(y, *target)) if self.loss and target else (y,)
+
+
+class KeepAll(TorchDispatchMode):
+    """Turns dropout off: its draws give their mean, which it then divides by."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.bernoulli_.float:
+            return args[0].fill_(args[1] if len(args) > 1 else 0.5)
+        if op is torch.ops.aten.bernoulli.p:
+            return torch.full_like(args[0], args[1])
+        return op(*args, **(kwargs or {}))
+
+
+def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def hidden_problems(module: nn.Module) -> list[str]:
+    problems = []
+    for name, part in module.named_modules():
+        hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+        if any(getattr(part, kind) for kind in hooks):
+            problems.append(f"{name or 'the module'} has hooks, which would not run")
+    for name, parameter in module.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            problems.append(f"{name} has hooks, which would not run")
+        if nn.parameter.is_lazy(parameter):
+            problems.append(f"{name} has no shape yet: run the module once")
+        elif parameter.dtype != torch.float32:
+            problems.append(f"{name} is {parameter.dtype}, but training is in float32")
+    return problems
+
+
+def python_state(module: nn.Module) -> dict[str, Any]:
+    """What forward may change that no graph records."""
+    state = {
+        "the state of `random`": random.getstate(),
+        "the state of `numpy.random`": [np.asarray(s).tolist() for s in np.random.get_state()],
+    }
+    for path, part in module.named_modules(prefix="self"):
+        for key, value in vars(part).items():
+            if isinstance(value, int | float):
+                state[f"{path}.{key}"] = repr(value)
+            elif isinstance(value, random.Random):
+                state[f"{path}.{key}"] = value.getstate()
+            elif isinstance(value, np.random.Generator):
+                state[f"{path}.{key}"] = str(value.bit_generator.state)
+            elif isinstance(value, np.random.RandomState):
+                state[f"{path}.{key}"] = [np.asarray(s).tolist() for s in value.get_state()]
+    return state
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Reports an exception from the user's code, with its source line."""
+    try:
+        yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        source = source_line("".join(traceback.format_tb(error.__traceback__)))
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise Unsupported(f"{what}{f' at {source}' * bool(source)}: {cause}") from error
+
+
+def gradients(task: Task, result: Tensor) -> dict[str, Tensor]:
+    """Of a fixed mixture of the result's elements, for the parameters that get one."""
+    trained = {name: p for name, p in task.net.named_parameters() if p.requires_grad}
+    if not trained or not result.requires_grad:
+        return {}
+    mixture = torch.arange(1.0, result.numel() + 1).sin().view(result.shape)
+    found = torch.autograd.grad(result, list(trained.values()), mixture, allow_unused=True)
+    return {name: g for name, g in zip(trained, found, strict=True) if g is not None}
+
+
+def run_eagerly(task: Task, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Returns the gradients. The first of the two calls may fill caches."""
+    with blaming("forward fails on float32 samples of this shape"), KeepAll():
+        with torch.no_grad():
+            task(*(x.clone() for x in inputs))
+        before = python_state(task.net)
+        results = task(*(x.clone() for x in inputs))
+        after = python_state(task.net)
+    if changed := next((key for key in after if after[key] != before.get(key)), None):
+        raise Unsupported(f"forward changes {changed}, so one graph cannot stand for every step")
+    if not all(isinstance(result, Tensor) for result in results):
+        raise Unsupported("the result must be one tensor of scores, or of what the loss takes")
+    with blaming("backward fails"):
+        return gradients(task, results[-1])
+
+
+@dataclass
+class Trace:
+    writer: Writer
+    tensors: list[Tensor]  # What the task returns.
+
+    def values(self) -> list[Value]:
+        return [self.writer.model.value(self.writer.meaning(tensor)) for tensor in self.tensors]
+
+
+def trace(task: Task, inputs: Sequence[Tensor], model: Model, sources: Sequence[Value]) -> Trace:
+    """Writes the task into the model, which has the lines `sources` for the inputs."""
+    logging.disable(logging.WARNING)  # PyTorch logs at length what the error will say.
+    try:
+        with blaming("torch.export cannot follow it"):
+            program = torch.export.export(task, tuple(x.clone() for x in inputs), strict=False)
+    finally:
+        logging.disable(logging.NOTSET)
+    writer, given = Writer(model), iter(zip(inputs, sources, strict=True))
+    names = {tensor: name for name, tensor in stored_tensors(task.net).items()}
+    saved = set(task.net.state_dict(keep_vars=True).values())
+    own = dict(task.named_parameters(remove_duplicate=False)) | dict(
+        task.named_buffers(remove_duplicate=False)
+    )
+    nodes = program.graph.find_nodes(op="placeholder")
+    arguments = []
+    for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
+        if spec.target is None:
+            sample, source = next(given)
+            writer.bind(tensor := sample.clone(), source)
+        else:
+            tensor = own[spec.target] if spec.target in own else program.constants[spec.target]
+            name = writer.kept[memory(tensor)] = names.get(tensor, spec.target.removeprefix("net."))
+            if tensor in saved and tensor.is_floating_point():
+                stored = writer.meanings.setdefault(tensor, Stored(name, tensor, 0))
+                stored.readers += sum("copy_" not in str(user.target) for user in node.users)
+            elif tensor.requires_grad and node.users:
+                raise Unsupported(f"{name} needs a gradient, but is no parameter of the module")
+        arguments.append(tensor)
+    with blaming("its graph cannot be run"), KeepAll():
+        return Trace(writer, list(writer.run(program.graph_module, arguments)))
