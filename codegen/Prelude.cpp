@@ -1,5 +1,6 @@
 #include "codegen/Prelude.h"
 
+#include "codegen/Wgmma.h"
 #include "ir/support/Embedded.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -82,9 +83,11 @@ std::string preludeFor(const std::string &code, const Module &module) {
   feed.erase(0, feed.find("namespace fusec"));
   if (!module.target.cuda) // The vector types and their operators are used without being named.
     return file("cpu") + withoutUnused(feed, file("cpu") + code);
-  return withoutUnused(file("cuda_hardware") + file("cuda") + feed +
+  return withoutUnused(file("cuda_hardware") + file("cuda_tile_hardware") + file("cuda") +
+                           file("cuda_tiles") + feed +
                            (module.persistent ? file("cuda_persistent") : ""),
-                       code);
+                       code) +
+         wgmmaHelpersFor(code);
 }
 
 } // namespace fusec

@@ -306,6 +306,7 @@ private:
 
   void printBlock(const std::string &head, const std::vector<Statement> &body) {
     bool braces = body.size() > 1 || body[0].loop == Loop::Vector ||
+                  (body[0].kind == Kind::For && body[0].body.empty()) ||
                   (body[0].kind != Kind::Store && body[0].kind != Kind::For &&
                    body[0].kind != Kind::Intrinsic);
     line(braces ? head + " {" : head);

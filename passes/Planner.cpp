@@ -3,9 +3,11 @@
 #include "passes/cost/Coefficients.h"
 #include "passes/fuse/Anchors.h"
 #include "passes/fuse/Prepare.h"
+#include "passes/fuse/Remainders.h"
 #include "passes/kernel/Passes.h"
 #include "passes/lower/Lower.h"
 #include "passes/schedule/Scheduler.h"
+#include "passes/tile/TiledSchedule.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/Sequence.h>
@@ -17,10 +19,14 @@ namespace {
 
 using namespace planning;
 
+/// The copies, a product, the loss, its gradient and the update.
+constexpr int fewestTiledKernels = 5;
 /// One kernel for many steps.
 constexpr const char *persistentChoice = "persistent";
 /// Each kernel that needs a cheap product computes it, and none stores it.
 constexpr const char *recomputeChoice = "recompute";
+/// Products are tiled, and the tensors around them blocked: see passes/tile.
+constexpr const char *tilesChoice = "tiles";
 
 /// What the kernels would have to share as the phases of one, if the device can hold each at once.
 std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Dataflow &dataflow,
@@ -114,17 +120,7 @@ std::optional<ScheduledProgram> scheduleAsPhases(const StageProgram &program,
                                                         : std::nullopt;
 }
 
-} // namespace
-
-const std::vector<TuningChoice> &tuningChoices() {
-  static const std::vector<TuningChoice> choices{{persistentChoice, 3}, {recomputeChoice, 3}};
-  return choices;
-}
-
-ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options) {
-  isolateUpdates(program);
-  inlineWithinOperators(program);
-  snapshotOldValues(program);
+ScheduledProgram scheduleWithoutTiles(StageProgram program, const PlanOptions &options) {
   splitSums(program, options.target);
   Dataflow dataflow(program);
   bool wholeStepOnGpu = options.fuse == FuseLevel::All && options.target.cuda;
@@ -136,6 +132,37 @@ ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options
     return std::move(*phases);
   std::vector<KernelSchedule> kernels = scheduleKernels(program, dataflow, fusion, options);
   return {options.target, std::move(program), std::move(kernels), false, fusion.refusedRules};
+}
+
+} // namespace
+
+const std::vector<TuningChoice> &tuningChoices() {
+  static const std::vector<TuningChoice> choices{
+      {persistentChoice, 3}, {recomputeChoice, 3}, {tilesChoice, 3}};
+  return choices;
+}
+
+ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options) {
+  isolateUpdates(program);
+  inlineWithinOperators(program);
+  snapshotOldValues(program);
+  splitByRemainder(program);
+
+  // Tiles take several kernels for each layer, which few products cannot pay for.
+  std::optional<bool> asked = answer(options.tuning, tilesChoice);
+  std::optional<ScheduledProgram> tiled;
+  double products = 0;
+  if (tiling::hasTiles(options.target)) {
+    products = tiling::untiledProductCycles(Dataflow(program), options.target);
+    if (asked.value_or(products > fewestTiledKernels * coefficientsFor(options.target).tiledLaunch))
+      tiled = tiling::scheduleTiles(program, options, asked.has_value());
+  }
+  if (tiled && (asked || tiling::estimatedCycles(*tiled) < products))
+    return std::move(*tiled);
+  ScheduledProgram untiled = scheduleWithoutTiles(std::move(program), options);
+  return tiled && tiling::estimatedCycles(*tiled) < tiling::estimatedCycles(untiled)
+             ? std::move(*tiled)
+             : std::move(untiled);
 }
 
 Plan lowerSchedule(const ScheduledProgram &program, bool stageClocks) {

@@ -38,8 +38,9 @@ struct PlanOptions {
 struct KernelReport {
   struct Value {
     std::string name;
-    std::string place; ///< "recomputed", "register", "shared", "kept" or "global".
-    int64_t bytes = 0; ///< Of the whole tensor.
+    std::string place;  ///< "recomputed", "register", "shared", "kept" or "global".
+    int64_t bytes = 0;  ///< Of the whole tensor.
+    std::string layout; ///< See Buffer.
   };
   std::string name;
   std::vector<int> operators; ///< Indices into StageProgram::operators.

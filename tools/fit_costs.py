@@ -39,14 +39,15 @@ def run(*command: str | Path, text: str = "") -> str:
     return done.stdout
 
 
-def random_model(dice: random.Random) -> str:
+def random_model(dice: random.Random, wide: bool) -> str:
     lines, size = [f"x0 = input(shape={list(SHAPE)})"], SHAPE[1]
 
     def add(layer: str) -> None:
         lines.append(f"x{len(lines)} = " + layer.format(f"x{len(lines) - 1}"))
 
-    for _ in range(dice.randint(0, 3)):
-        channels, kernel = dice.choice((8, 12, 16, 24, 32, 48)), dice.choice((1, 3, 3, 5))
+    for _ in range(dice.randint(3, 5) if wide else dice.randint(0, 3)):
+        channels = dice.choice((24, 48, 64, 96, 128, 200, 320) if wide else (8, 12, 16, 24, 32, 48))
+        kernel = dice.choice((1, 3, 3, 5))
         add(f"conv2d({{}}, channels={channels}, kernel={kernel}, padding={kernel // 2})")
         add(dice.choice(("relu({})", "gelu({})", "relu(batchnorm({}))", "swish(layernorm({}))")))
         if size > 4 and dice.random() < 0.7:
@@ -71,8 +72,10 @@ def measure(options: argparse.Namespace) -> None:
         def command(seed: int) -> list[str | Path]:
             dice = random.Random(seed)
             model = folder / f"{seed}.cnn"
-            model.write_text(random_model(dice))
-            precision = dice.choice(("f32", "tf32", "bf16")) if options.device == "cuda" else "f32"
+            wide = options.device == "cuda" and seed % 2 == 1  # These get tiles.
+            model.write_text(random_model(dice, wide))
+            precisions = ("tf32", "bf16", "bf16") if wide else ("f32", "tf32", "bf16")
+            precision = dice.choice(precisions) if options.device == "cuda" else "f32"
             fuse = dice.choice(("none", "all"))
             settings = f"--fuse {fuse} --precision {precision} --schedule persistent=2"
             return [options.fusec.resolve(), model, "--device", options.device, *settings.split()]

@@ -15,6 +15,9 @@ struct Buffer {
   Role role = Role::Temporary;
   Storage storage;
   int64_t offset = 0; ///< Of a Temporary within the module's workspace, in floats.
+  /// For reports, unless it is floats in row-major order: "bf16 [n/8][h][w][c][8]". Its elements
+  /// are then words of 32 bits.
+  std::string layout;
 };
 
 struct Statement {
@@ -65,7 +68,7 @@ inline bool isGuardedLoad(const Expr &e) {
 struct Intrinsic {
   std::string_view name;
   /// A letter per argument: `a`, the address of a Load; `k`, a constant, passed as a template
-  /// argument; `i`, an integer; `f`, a float.
+  /// argument; `i`, an integer; `f`, a float; `b`, a condition.
   std::string_view signature;
 };
 

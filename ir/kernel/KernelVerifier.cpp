@@ -125,7 +125,9 @@ private:
       require(letter != 'a' || s.args[i]->prim == Prim::Load, "argument {} must be a load", i + 1);
       require(letter != 'k' || s.args[i]->prim == Prim::Int, "argument {} must be a constant",
               i + 1);
-      verify(s.args[i], letter == 'a' || letter == 'f' ? Type::Float : Type::Int);
+      verify(s.args[i], letter == 'a' || letter == 'f' ? Type::Float
+                        : letter == 'b'                ? Type::Bool
+                                                       : Type::Int);
     }
   }
 

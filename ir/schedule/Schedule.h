@@ -2,6 +2,7 @@
 // user chooses. Barriers, offsets and strides follow from it when it is lowered.
 #pragma once
 
+#include "ir/schedule/Tiles.h"
 #include "ir/stage/Stage.h"
 #include "ir/support/Target.h"
 
@@ -85,6 +86,11 @@ struct KernelSchedule {
   int candidates = 1;      ///< For reports: see KernelReport.
   std::string cut;
   Location location;
+  /// In place of `parts`, a kernel may have tiled ones, and pack the weights of later products.
+  std::vector<TiledPart> tiledParts;
+  std::vector<std::string> packs;
+
+  [[nodiscard]] bool isTiled() const { return !tiledParts.empty() || !packs.empty(); }
 };
 
 struct ScheduledProgram {

@@ -1,7 +1,7 @@
 // The text of a schedule: the target, the stages, and then the kernels. docs/schedules.md has it
 // all.
 #include "ir/schedule/Schedule.h"
-#include "ir/support/SettingsText.h"
+#include "ir/schedule/TilesText.h"
 
 #include <llvm/ADT/StringExtras.h>
 
@@ -45,14 +45,17 @@ std::string printKernel(const KernelSchedule &kernel) {
   text += " {\n";
   for (const PartSchedule &part : kernel.parts)
     text += printPart(part);
+  for (const TiledPart &part : kernel.tiledParts)
+    text += printTiledPart(part);
+  for (const std::string &product : kernel.packs)
+    text += formatted("  pack {};\n", product);
   return text + "}\n";
 }
 
 /// Settings come in any order, and any may be left out.
-class ScheduleParser : SettingsParser {
+class ScheduleParser : TilesParser {
 public:
-  explicit ScheduleParser(const std::shared_ptr<const SourceFile> &source)
-      : SettingsParser(source) {}
+  explicit ScheduleParser(const std::shared_ptr<const SourceFile> &source) : TilesParser(source) {}
 
   ScheduledProgram program() {
     ScheduledProgram program{.location = reader.location()};
@@ -78,14 +81,21 @@ private:
           !setting("candidates", kernel.candidates) && !setting("cut", kernel.cut))
         reader.failExpecting("'exclusive', 'prefetch', 'candidates', 'cut' or '{'");
     while (!reader.accept("}"))
-      kernel.parts.push_back(part(target));
+      if (Location at = reader.location(); reader.accept("tiled")) {
+        kernel.tiledParts.push_back(tiledPart(at));
+      } else if (reader.accept("pack")) {
+        kernel.packs.push_back(reader.name());
+        reader.expect(";");
+      } else {
+        kernel.parts.push_back(part(target));
+      }
     return kernel;
   }
 
   PartSchedule part(const Target &target) {
     PartSchedule part{.threads = target.cuda ? warpSize : 1, .location = reader.location()};
     if (!reader.accept("part"))
-      reader.failExpecting("'part' or '}'");
+      reader.failExpecting("'part', 'tiled', 'pack' or '}'");
     while (!reader.accept("{"))
       if (!setting("threads", part.threads) && !setting("resident", part.resident) &&
           !setting("blocks", part.blocks) && !flag("repeat_quotients", part.repeatsQuotients) &&

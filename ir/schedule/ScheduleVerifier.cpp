@@ -93,6 +93,13 @@ Grid verifySettings(const PartSchedule &part, const Target &target) {
 Grid verifySettings(const KernelSchedule &kernel, const Target &target) {
   if (kernel.name.find('.') != std::string::npos)
     failAt(kernel.location, "a kernel's name has only letters, digits and '_'");
+  if (kernel.isTiled()) {
+    auto products = std::ranges::count_if(kernel.tiledParts, &TiledPart::multiplies);
+    if (!kernel.parts.empty() || (!kernel.packs.empty() && products > 0) ||
+        (products > 0 && products < std::ssize(kernel.tiledParts)))
+      failAt(kernel.location, "a kernel's parts must be of one kind");
+    return {};
+  }
   if (kernel.parts.empty())
     failAt(kernel.location, "the kernel '{}' has no part", kernel.name);
   if (!target.cuda && (kernel.exclusive || kernel.prefetches))
@@ -121,6 +128,8 @@ void verifySettings(const ScheduledProgram &program) {
     Grid grid = verifySettings(kernel, program.target);
     if (!program.persistent)
       continue;
+    if (kernel.isTiled())
+      failAt(kernel.location, "a tiled kernel cannot be a phase");
     if (kernel.parts[0].threads != program.kernels[0].parts[0].threads ||
         (grid.cluster > 1 && cluster > 1 && grid.cluster != cluster))
       failAt(kernel.location, "the phases of a persistent schedule have one size of block, and one "
@@ -140,6 +149,9 @@ public:
   explicit OrderVerifier(const ScheduledProgram &program) : program(program) {
     for (const Stage &stage : program.stages.stages)
       stages[stage.name] = &stage;
+    for (const Source &source : program.stages.sources)
+      if (source.role == Role::Temporary)
+        tables.insert(source.name);
   }
 
   void run() {
@@ -148,7 +160,15 @@ public:
         recordStores(kernel, part);
       for (const PartSchedule &part : kernel.parts)
         verifyReads(kernel, part);
+      for (const std::string &product : kernel.packs)
+        if (!packedBy.try_emplace(product, &kernel).second || multiplied.contains(product))
+          failAt(kernel.location, "'{}' is packed twice, or too late", product);
+      for (const TiledPart &part : kernel.tiledParts)
+        recordStores(kernel, part);
     }
+    for (const auto &[product, kernel] : packedBy)
+      if (!multiplied.contains(product))
+        failAt(kernel->location, "no later kernel multiplies '{}'", product);
     for (const Stage &stage : program.stages.stages)
       if (outlivesStep(stage) && !stores.contains(stage.name))
         failAt(program.location, "no kernel stores '{}', which outlives the step", stage.name);
@@ -185,6 +205,29 @@ private:
     }
   }
 
+  /// What a tiled part reads follows from what is stored, and is checked when it is lowered.
+  void recordStores(const KernelSchedule &kernel, const TiledPart &part) {
+    if (part.outputs.empty())
+      failAt(part.location, "the part has no output");
+    if (!overwrites.empty())
+      failAt(part.location, "a tiled part must come before the updates");
+    if (part.multiplies() &&
+        !multiplied.insert(find({.name = part.product.stage, .location = part.location}).name)
+             .second)
+      failAt(part.location, "'{}' is multiplied twice", part.product.stage);
+    for (const TiledOutput &output : part.outputs) {
+      const Stage &stage = find({.name = output.stage, .location = part.location});
+      for (const std::string &table : output.tables)
+        if (!tables.contains(table))
+          failAt(part.location, "there is no table '{}'", table);
+      for (const std::string &name : output.written())
+        if (!stores.try_emplace(name, Writer{&kernel, nullptr}).second)
+          failAt(part.location, "'{}' is stored twice", name);
+      if (output.kind == TiledOutput::Kind::Blocked)
+        blocked.insert(stage.name);
+    }
+  }
+
   void verifyReads(const KernelSchedule &kernel, const PartSchedule &part) {
     std::set<std::string> listed, read;
     for (const StageSchedule &entry : part.stages)
@@ -206,7 +249,10 @@ private:
   void verifyInput(const Writer &here, const StageSchedule &reader,
                    const std::string &input) const {
     auto stored = stores.find(input);
-    if (stages.contains(input) && (stored == stores.end() || stored->second.kernel == here.kernel))
+    if (blocked.contains(input))
+      failAt(reader.location, "'{}' reads '{}', which only a tiled part can", reader.name, input);
+    if ((stages.contains(input) || tables.contains(input)) &&
+        (stored == stores.end() || stored->second.kernel == here.kernel))
       failAt(reader.location,
              "'{}' reads '{}', which is neither in this part nor stored by an earlier kernel",
              reader.name, input);
@@ -233,6 +279,8 @@ private:
 
   const ScheduledProgram &program;
   std::map<std::string, const Stage *> stages;
+  std::set<std::string> tables, blocked, multiplied;
+  std::map<std::string, const KernelSchedule *> packedBy;
   std::map<std::string, Writer> stores;                               ///< By stage.
   std::map<std::string, std::pair<Writer, const Stage *>> overwrites; ///< By source.
 };

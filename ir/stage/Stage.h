@@ -7,7 +7,8 @@
 
 namespace fusec {
 
-/// A tensor that no stage computes: persistent, or an Argument.
+/// A tensor that no stage computes: persistent, an Argument, or in a schedule a table of partial
+/// sums, which is a Temporary.
 struct Source {
   std::string name;
   Shape shape;
@@ -67,6 +68,8 @@ struct StageProgram {
 };
 
 std::string printStage(const Stage &stage);
+/// The same without its role and its notes.
+std::string printFormula(const Stage &stage);
 std::string printStages(const StageProgram &program);
 StageProgram parseStages(const std::shared_ptr<const SourceFile> &source);
 class IrReader;

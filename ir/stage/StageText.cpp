@@ -35,8 +35,10 @@ std::string printSource(const Source &source) {
     notes.push_back(formatted("bound={}", source.storage.bound));
   if (!source.storage.initializer.empty())
     notes.push_back(formatted("initializer=\"{}\"", source.storage.initializer));
-  return formatted("{} {}{}{}", stageRoles[static_cast<int>(source.role)], source.name,
-                   printShape(source.shape), joined(notes, " {", "}"));
+  return formatted("{} {}{}{}",
+                   source.role == Role::Temporary ? "table"
+                                                  : stageRoles[static_cast<int>(source.role)],
+                   source.name, printShape(source.shape), joined(notes, " {", "}"));
 }
 
 class StageParser {
@@ -47,6 +49,10 @@ public:
     while (!reader.atEnd() && !reader.at("schedule")) {
       if (reader.accept("operator")) {
         parseOperator();
+        continue;
+      }
+      if (reader.accept("table")) {
+        parseSource(Role::Temporary);
         continue;
       }
       Role role{};
@@ -167,15 +173,18 @@ private:
 
 } // namespace
 
-std::string printStage(const Stage &stage) {
-  std::string text = formatted("{} {}{}", stageRoles[static_cast<int>(stage.role)], stage.name,
-                               printShape(stage.shape));
+std::string printFormula(const Stage &stage) {
+  std::string text = stage.name + printShape(stage.shape);
   if (stage.combiner != Combiner::None)
     text += formatted(" {}{}", combinerNames[static_cast<int>(stage.combiner)],
                       printShape(stage.reduction));
   text += " = " + printExpr(stage.body);
   if (stage.finish)
     text += " then " + printExpr(stage.finish);
+  return text;
+}
+
+std::string printStage(const Stage &stage) {
   std::vector<std::string> notes;
   if (stage.origin != Origin())
     notes.push_back(formatted("{} {}", directionNames[static_cast<int>(stage.origin.direction)],
@@ -184,7 +193,8 @@ std::string printStage(const Stage &stage) {
     notes.emplace_back("boundary");
   if (!stage.updates.empty())
     notes.push_back("updates=" + stage.updates);
-  return text + joined(notes, " {", "}");
+  return formatted("{} {}{}", stageRoles[static_cast<int>(stage.role)], printFormula(stage),
+                   joined(notes, " {", "}"));
 }
 
 std::string printStages(const StageProgram &program) {

@@ -16,8 +16,9 @@ public:
   void run(const StageProgram &program) {
     for (const Source &source : program.sources) {
       declare(source.name, source.shape);
-      require(isPersistent(source.role) || source.role == Role::Argument,
-              "a source is persistent or an argument");
+      require(isPersistent(source.role) || source.role == Role::Argument ||
+                  source.role == Role::Temporary,
+              "a source is persistent, an argument or a table");
       if (isPersistent(source.role))
         updatable.insert(source.name);
     }

@@ -91,6 +91,23 @@ namespace fusec::planning {
   X(scatteredOutput,         6,     0, "further, if it is not stored as one of a pair")            \
   X(matrixEdge,             30,     0, "per row or column of tiles, to decode it into axes")       \
   X(matrixExposure,       0.25,     0, "share of the lesser of throughput and latency that adds")  \
+  /* Tiled kernels */                                                                              \
+  X(tiledLaunch,           2600,     0, "cycles per tiled kernel, beside its own")                 \
+  X(untiledFlops,           160,     0, "operations a cycle that products reach without tiles")    \
+  X(warpgroupProducts,     2200,     0, "multiply-adds a cycle with wgmma")                        \
+  X(warpProducts,          1300,     0, "the same with mma.sync in bf16; half of it in tf32")      \
+  X(sharedBytesPerCycle,    170,     0, "bytes a cycle that copies and products move on chip")     \
+  X(tileBytesPerCycle,       34,     0, "bytes a cycle from the last cache, if all ask at once")   \
+  X(loneBytesPerCycle,       52,     0, "the same if few do")                                      \
+  X(streamBytesPerCycle,     14,     0, "bytes a cycle that a pass over tensors reaches")          \
+  X(chunkIssueRate,         100,     0, "instructions of chunks a cycle, counting each lane")      \
+  X(vectorAccess,             6,     0, "instructions per vector that is loaded or stored")        \
+  X(chunkStart,              40,     0, "instructions per chunk")                                  \
+  X(partialSumByte,           3,     0, "bytes moved per byte of partial sums")                    \
+  X(copyCycles,              24,     0, "cycles per 16 bytes that a thread copies to a slot")      \
+  X(slotLatency,            900,     0, "cycles until a load or a copy arrives")                   \
+  X(stepLatency,            120,     0, "cycles per step, for its barriers")                       \
+  X(epilogueLatency,        300,     0, "cycles per burst of loads in an epilogue")                \
   /* A tile of the CPU, in cycles */                                                               \
   X(nearLoad,                0,   0.5, "per scalar, or vector from the nearest cache")             \
   X(farLoad,                 0,   1.5, "per vector of a packed operand that leaves that cache")    \

@@ -1,7 +1,7 @@
 #include "passes/fuse/Inline.h"
 
 #include "ir/support/Index.h"
-#include "passes/fuse/Dataflow.h"
+#include "passes/fuse/Rewriting.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -20,10 +20,7 @@ int nodeCount(const Expr &e) {
 }
 
 void replaceLoads(Stage &stage, llvm::function_ref<Expr(const Expr &)> replacement) {
-  Extents extents;
-  for (const Shape *shape : {&stage.shape, &stage.reduction})
-    for (const Axis &axis : *shape)
-      extents[axis.name] = axis.size;
+  Extents extents = extentsOf(stage);
   for (Expr *e : {&stage.body, &stage.finish}) {
     if (!*e)
       continue;
@@ -32,13 +29,6 @@ void replaceLoads(Stage &stage, llvm::function_ref<Expr(const Expr &)> replaceme
     if (&*replaced != &**e)
       *e = simplify(replaced, extents);
   }
-}
-
-Bindings bindAxes(const Shape &shape, const std::vector<Expr> &indices) {
-  Bindings bindings;
-  for (size_t i = 0; i < shape.size(); ++i)
-    bindings[shape[i].name] = indices[i];
-  return bindings;
 }
 
 /// Per tensor: the longest chain of reductions that leads to it.

@@ -1,7 +1,7 @@
 #include "passes/fuse/Prepare.h"
 
 #include "ir/support/Index.h"
-#include "passes/fuse/Dataflow.h"
+#include "passes/fuse/Rewriting.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -53,36 +53,6 @@ std::optional<SumSplit> chooseSplit(const TensorInfo &tensor, const Target &targ
   return {};
 }
 
-std::string freshName(std::string name, const Dataflow &dataflow) {
-  while (dataflow.ids.contains(name))
-    name += "_";
-  return name;
-}
-
-std::vector<Expr> ownIndices(const Shape &shape) {
-  std::vector<Expr> indices;
-  for (const Axis &axis : shape)
-    indices.push_back(variable(axis.name));
-  return indices;
-}
-
-Stage copyOf(const std::string &tensor, const Shape &shape, std::string name, Role role,
-             Origin origin) {
-  Stage copy{std::move(name), shape};
-  copy.body = load(tensor, ownIndices(shape));
-  copy.role = role;
-  copy.origin = origin;
-  return copy;
-}
-
-void redirectLoads(Stage &stage, llvm::function_ref<std::string(const std::string &)> rename) {
-  for (Expr *root : {&stage.body, &stage.finish})
-    if (*root)
-      *root = rewrite(*root, [&](const Expr &e) {
-        return e->prim == Prim::Load ? load(rename(e->name), e->args) : e;
-      });
-}
-
 /// Turns `stage` into the sum of the partial sums that it returns.
 Stage takePartialSums(Stage &stage, SumSplit split, std::string name) {
   Stage partial{std::move(name), stage.shape, stage.reduction, Combiner::Sum, stage.body};
@@ -110,13 +80,14 @@ bool isPerSample(const Stage &stage) {
   return findAxis(stage.shape, "n") >= 0 || findAxis(stage.shape, chunkAxis) >= 0;
 }
 
-void splitSums(StageProgram &program, const Target &target) {
+void splitSums(StageProgram &program, const Target &target,
+               llvm::function_ref<bool(const Stage &)> maySplit) {
   Dataflow dataflow(program);
   std::vector<Stage> stages;
   for (int id = 0; id < dataflow.stageCount; ++id) {
     Stage stage = program.stages[id];
     auto split = chooseSplit(dataflow[id], target);
-    if (split && split->chunk < stage.reduction[split->axis].size)
+    if (split && (!maySplit || maySplit(stage)) && split->chunk < stage.reduction[split->axis].size)
       stages.push_back(takePartialSums(stage, *split, freshName(stage.name + ".part", dataflow)));
     stages.push_back(std::move(stage));
   }
@@ -129,7 +100,7 @@ std::vector<bool> findUpdateStages(const Dataflow &dataflow) {
     const Stage &stage = *dataflow[id].stage;
     isUpdate[id] =
         !stage.updates.empty() ||
-        (!isPerSample(stage) && stage.role == Role::Temporary &&
+        (!isPerSample(stage) && stage.role == Role::Temporary && !dataflow[id].readers.empty() &&
          llvm::all_of(dataflow[id].readers, [&](int reader) { return isUpdate[reader]; }));
   }
   return isUpdate;

@@ -8,6 +8,7 @@
 #include "passes/schedule/Contents.h"
 #include "passes/schedule/Directives.h"
 #include "passes/schedule/Phases.h"
+#include "passes/tile/TiledKernels.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -84,9 +85,9 @@ class KernelLowering {
 public:
   KernelLowering(const ScheduledProgram &program, bool stageClocks)
       : program(program), target(program.target), dataflow(program.stages), signatures(dataflow),
-        clocked(stageClocks && target.cuda) {
+        tiled(program, dataflow), clocked(stageClocks && target.cuda) {
     for (const KernelSchedule &kernel : program.kernels) {
-      groups.emplace_back();
+      groups.push_back(tiled.groupsOf(groups.size()));
       for (const PartSchedule &part : kernel.parts)
         groups.back().push_back(resolveGroup(dataflow, part));
     }
@@ -117,6 +118,9 @@ private:
       for (const PartSchedule &part : stated.parts)
         report.estimatedMicroseconds = std::max(
             report.estimatedMicroseconds, static_cast<double>(part.cycles) / cyclesPerMicrosecond);
+      for (const TiledPart &part : stated.tiledParts)
+        report.estimatedMicroseconds = std::max(
+            report.estimatedMicroseconds, static_cast<double>(part.cycles) / cyclesPerMicrosecond);
       plan.reports.push_back(std::move(report));
     }
   }
@@ -135,6 +139,11 @@ private:
   void lowerKernels() {
     std::map<std::pair<Signature, std::string>, size_t> lowered;
     for (size_t k = 0; k < groups.size(); ++k) {
+      if (program.kernels[k].isTiled()) {
+        for (Buffer &buffer : tiled.lower(k, module.kernels[k], plan.reports[k]))
+          addBuffer(std::move(buffer));
+        continue;
+      }
       auto [first, added] = lowered.try_emplace(withoutNames(k), k);
       added || clocked ? lower(k, resolve(k)) : repeat(k, first->second);
     }
@@ -168,7 +177,11 @@ private:
   /// The buffers that the kernel before writes, which for the first is the last of the step before.
   [[nodiscard]] std::set<std::string> pendingAt(size_t k) const {
     std::set<std::string> written;
-    for (const Group &group : groups[(k == 0 ? groups.size() : k) - 1])
+    size_t previous = (k == 0 ? groups.size() : k) - 1;
+    for (const TiledPart &part : program.kernels[previous].tiledParts)
+      for (const TiledOutput &output : part.outputs)
+        written.insert(output.tables.begin(), output.tables.end());
+    for (const Group &group : groups[previous])
       for (size_t i = 0; i < group.stages.size(); ++i)
         if (group.ownership[i] == Ownership::Stored)
           written.insert(dataflow[group.stages[i]].buffer());
@@ -278,6 +291,7 @@ private:
   const Target &target;
   Dataflow dataflow;
   Signatures signatures;
+  tiling::TiledKernels tiled;
   bool clocked;
   std::vector<KernelGroups> groups;
   Plan plan;

@@ -12,8 +12,8 @@ namespace fusec {
 // Each of these names all its type's fields, so that a new one cannot be forgotten.
 
 static llvm::json::Value toJSON(const KernelReport::Value &value) {
-  const auto &[name, place, bytes] = value;
-  return llvm::json::Array{name, place, bytes};
+  const auto &[name, place, bytes, layout] = value;
+  return llvm::json::Array{name, place, bytes, layout};
 }
 
 static llvm::json::Value toJSON(const KernelReport &report) {
@@ -33,8 +33,8 @@ static bool readFields(const llvm::json::Value &json, llvm::json::Path path, Fie
 
 static bool fromJSON(const llvm::json::Value &json, KernelReport::Value &value,
                      llvm::json::Path path) {
-  auto &[name, place, bytes] = value;
-  return readFields(json, path, name, place, bytes);
+  auto &[name, place, bytes, layout] = value;
+  return readFields(json, path, name, place, bytes, layout);
 }
 
 static bool fromJSON(const llvm::json::Value &json, KernelReport &report, llvm::json::Path path) {

@@ -22,7 +22,7 @@ Mismatch compareBuffer(Oracle &oracle, const LoadedStep &step, const Buffer &buf
   const Stage *stage = oracle.writerOf(buffer.name);
   auto known = oracle.exact.find(stage ? stage->name : buffer.name);
   // The planner has buffers of its own, such as partial sums.
-  if (known == oracle.exact.end() ||
+  if (known == oracle.exact.end() || !buffer.layout.empty() ||
       (buffer.role == Role::Temporary && std::ssize(known->second) != buffer.elements))
     return std::nullopt;
   const std::vector<double> &expected = known->second;
@@ -108,6 +108,7 @@ StepCheck::~StepCheck() = default;
 const StageProgram &StepCheck::program() const { return oracle->program; }
 
 Mismatch StepCheck::compare(Device &device, Module module, std::unique_ptr<Executable> executable) {
+  oracle->allowForStorage(module);
   LoadedStep step(device, std::move(module), {.executable = std::move(executable)});
   ResidentSamples samples(device, oracle->inputs.samples);
   step.beginPass(samples, oracle->inputs.pass);

@@ -166,12 +166,13 @@ void Oracle::runWithNoise(double sign) {
       ofSum = rounding.arithmetic * std::sqrt(elementCount(stage.reduction)) / 8 +
               (multiplies ? rounding.contraction : 0);
     double floor = ofSum * rootMeanSquare(truth);
+    double ofStorage = storedInBf16.contains(stage.name) ? 0x1p-8 : 0;
     uint64_t salt = Random(draws, stage.name).next();
     for (size_t i = 0; i < noisy.size(); ++i) {
       // Positions, masks and zeros are exact.
       if (!std::isfinite(truth[i]) || static_cast<float>(noisy[i]) == noisy[i])
         continue;
-      double size = (rounding.arithmetic + ofSum) * std::abs(truth[i]) + floor;
+      double size = (rounding.arithmetic + ofSum + ofStorage) * std::abs(truth[i]) + floor;
       noisy[i] += sign * size * noiseFor(truth[i], salt);
     }
     // Noise that leaves a function's domain says nothing about the size of an error.
@@ -181,6 +182,18 @@ void Oracle::runWithNoise(double sign) {
     }
     values[stage.name] = std::move(noisy);
   }
+}
+
+void Oracle::allowForStorage(const Module &module) {
+  std::set<std::string> stored;
+  for (const Buffer &buffer : module.buffers)
+    if (buffer.layout.starts_with("bf16 [")) // The planner's copies and phases add a suffix.
+      stored.insert(exact.contains(buffer.name) ? buffer.name
+                                                : buffer.name.substr(0, buffer.name.rfind('.')));
+  if (std::exchange(storedInBf16, stored) == stored)
+    return;
+  draws = 0;
+  spreads.clear();
 }
 
 bool Oracle::tolerates(const std::string &stage,

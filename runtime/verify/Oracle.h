@@ -5,6 +5,8 @@
 #include "runtime/train/LoadedStep.h"
 #include "runtime/verify/Verify.h"
 
+#include <set>
+
 namespace fusec {
 
 /// All that one step reads.
@@ -55,6 +57,9 @@ public:
   /// when it does not hold without them.
   bool tolerates(const std::string &stage, llvm::function_ref<bool(const Distance &)> accepts);
 
+  /// Also allows for the rounding of the tensors that a module stores in bf16.
+  void allowForStorage(const Module &module);
+
   /// The stage that gives a buffer its value after the step, or null.
   [[nodiscard]] const Stage *writerOf(const std::string &buffer) const;
 
@@ -68,6 +73,7 @@ private:
   void runWithNoise(double sign);
 
   Rounding rounding;
+  std::set<std::string> storedInBf16;
   int draws = 0;
   std::map<std::string, Distance> spreads;
 };

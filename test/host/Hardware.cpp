@@ -5,17 +5,10 @@
 #include <bit>
 #include <cmath>
 
-#define MACHINE Machine::at(__builtin_return_address(0))
-
 namespace fusec::host {
 namespace {
 
 float cutToTf32(float x) { return std::bit_cast<float>(std::bit_cast<uint32_t>(x) & 0xffffe000U); }
-
-float roundToBf16(float x) {
-  auto bits = std::bit_cast<uint32_t>(x);
-  return std::isnan(x) ? x : std::bit_cast<float>((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000U);
-}
 
 float shuffle(Machine &machine, float value, int lane) {
   return machine.exchange("a shuffle", {&value, 1})[lane & (warpSize - 1)][0];
@@ -49,6 +42,11 @@ void multiply(Machine &machine, int tiles, float (*cut)(float), float *sums, con
 }
 
 } // namespace
+
+float roundToBf16(float x) {
+  auto bits = std::bit_cast<uint32_t>(x);
+  return std::isnan(x) ? x : std::bit_cast<float>((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000U);
+}
 
 int thread_index() { return Machine::running->thread->index; }
 int block_index() { return Machine::running->thread->block->index; }

@@ -29,6 +29,25 @@ void await_mailbox(float *mailbox);
 void begin_bulk_copies();
 void copyBulk(float *to, const float *from, int count, float *mailbox);
 
+int warp_index();
+unsigned shared_address(const float *pointer);
+float unpack_bf16(float word, int half);
+void storeBf16(float *to, const float *from, int count);
+void loadWords(float *to, const float *from, int count, bool wanted);
+void open_barrier(float *barrier, int count);
+void await_barrier(float *barrier, int parity);
+void arrive_as_warp(float *barrier);
+void copy_or_clear(float *to, const float *from, bool wanted);
+void arrive_after_copies(float *barrier);
+void copyToSlot(float *to, const float *from, int count, float *barrier);
+void loadMatrices(unsigned *to, const float *row, bool transposed);
+void load_pair(float &first, float &second, const float *from);
+void mma_pairs(float *sums, const unsigned *a, const unsigned *b);
+void beginProducts(float *sums, int count);
+void startWgmma(float *sums, int columns, bool transposed, unsigned long long a,
+                unsigned long long b);
+void awaitProducts(float *sums);
+
 bool keepsSharedMemory();
 
 } // namespace fusec::host
@@ -85,4 +104,31 @@ template <int N> FUSEC_HOST_HELPER void open_mailbox(float *mailbox) {
   if (thread_index() == 0)
     openMailbox(mailbox, N);
 }
+
+template <int N> FUSEC_HOST_HELPER void store_bf16(float *to, const float *from) {
+  storeBf16(to, from, N);
+}
+template <int N> FUSEC_HOST_HELPER void load_words(float *to, const float *from, bool wanted) {
+  static_assert(N == 1 || N == 2 || N == 4);
+  loadWords(to, from, N, wanted);
+}
+#define load_constant_words load_words
+template <int N> FUSEC_HOST_HELPER void copy_to_slot(float *to, const float *from, float *barrier) {
+  static_assert(N % 4 == 0);
+  copyToSlot(to, from, N, barrier);
+}
+template <int N> FUSEC_HOST_HELPER void set_registers() { static_assert(N % 8 == 0); }
+template <int TRANSPOSED> FUSEC_HOST_HELPER void load_matrices(unsigned *to, const float *row) {
+  loadMatrices(to, row, TRANSPOSED);
+}
+template <int N> FUSEC_HOST_HELPER void begin_products(float *sums) { beginProducts(sums, N); }
+template <int N> FUSEC_HOST_HELPER void await_products(float *sums) { awaitProducts(sums); }
+template <int COLUMNS, int TRANSPOSED>
+FUSEC_HOST_HELPER void start_wgmma(float *sums, unsigned long long a, unsigned long long b) {
+  static_assert(COLUMNS <= 32);
+  startWgmma(sums, COLUMNS, TRANSPOSED, a, b);
+}
+#if __CUDA_ARCH__ == 900
+#define __CUDA_ARCH_FEAT_SM90_ALL
+#endif
 #endif

@@ -89,6 +89,31 @@ struct Mailbox {
   ClusterClock senders{};
 };
 
+/// An mbarrier that guards a slot.
+struct Barrier {
+  int count = 0;
+  Access opened;
+  int arrivals = 0, phase = 0;
+  std::vector<Transfer> copies;   ///< That this phase waits for.
+  std::vector<Transfer> complete; ///< Of earlier phases, which nobody has awaited yet.
+  std::vector<Thread *> waiting;
+};
+
+/// Sixteen bytes of a slot.
+struct SlotRow {
+  bool arriving = false;
+  int readers = 0;
+};
+
+struct Wgmma {
+  float *sums;
+  int columns;
+  bool transposed;
+  uint64_t a, b;
+};
+
+float roundToBf16(float x);
+
 struct Warp {
   using Operands = std::array<std::array<float, 12>, warpSize>;
   /// Alternate, since a lane may start the next exchange before the others have read this one.
@@ -107,7 +132,9 @@ struct Thread {
   bool finished = false, awaitedPrevious = false, beganBulkCopies = false;
   int committedGroups = 0, clusterArrivals = 0, clusterWaits = 0;
   uint64_t awaitedMailboxes = 0; ///< A bit for each id, modulo 64.
-  std::vector<Transfer> copies;
+  std::vector<Transfer> copies, slotCopies;
+  std::vector<Wgmma> products; ///< Started, and not awaited.
+  std::vector<float> heldSums; ///< What their sums were before.
 };
 
 struct Block {
@@ -122,6 +149,8 @@ struct Block {
   ClusterClock knows{};
   std::map<int64_t, Mailbox> mailboxes; ///< By position in shared memory.
   int openedMailboxes = 0;
+  std::map<int64_t, Barrier> barriers; ///< By position too.
+  std::vector<SlotRow> slotRows;
 };
 
 class Machine {
@@ -157,6 +186,16 @@ public:
   void copyBulk(float *to, const float *from, int count, float *mailbox);
   void awaitMailbox(float *address);
 
+  // Tiles.cpp
+  void openBarrier(float *address, int count);
+  Barrier &barrierAt(const float *address);
+  void arrive(Barrier &barrier);
+  void awaitBarrier(Barrier &barrier, int parity);
+  /// From null, zeros.
+  void copyToSlot(float *to, const float *from, int count, std::vector<Transfer> &copies);
+  const float *readSlot(int64_t word);
+  void playWgmma(const Wgmma &product, bool starts);
+
   Thread *thread = nullptr;
   uint32_t time = 0;
 
@@ -178,6 +217,7 @@ private:
   [[noreturn]] void race(const char *verb, const Region &region, int64_t index, const Access &other,
                          const char *otherVerb);
 
+  SlotRow &slotRow(int64_t word);
   Mailbox &mailboxAt(Block &block, const float *address);
   void post(Mailbox &box, int rank, float *to, float value);
   void checkMailboxes() const;
@@ -207,5 +247,8 @@ private:
     Site site = nullptr;
   } rewrite;
 };
+
+/// In a helper that a kernel calls.
+#define MACHINE Machine::at(__builtin_return_address(0))
 
 } // namespace fusec::host

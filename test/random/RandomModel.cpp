@@ -108,7 +108,8 @@ private:
     int positions = model.batch * x.height * x.width;
     int most =
         std::min(maxElements, maxProducts / (x.channels / groups * kernel * kernel)) / positions;
-    int wanted = dice.pick({1, 2, 3, 4, 5, 6, 7, 8, 8, 12, 16, 16, 17, 24, 32, 32, 48, 64});
+    int wanted =
+        dice.pick({1, 2, 3, 4, 5, 6, 7, 8, 8, 12, 16, 16, 17, 24, 32, 32, 48, 64, 72, 128, 200});
     x.channels = std::max(1, std::min(wanted, most) / groups) * groups;
     add(formatted("conv2d({}, channels={}, {}, groups={}, bias={})", x.name, x.channels, shape,
                   groups, !dice.oneIn(3)));

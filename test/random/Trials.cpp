@@ -26,6 +26,18 @@ void addCudaTrials(std::vector<Trial> &trials, const std::string &device, uint64
     if (every || (precision == Precision::Tf32) == (seed % 2 == 0))
       add({device, dice.pick({80, 90}),
            dice.pick({FuseLevel::None, FuseLevel::All, FuseLevel::All}), precision});
+  for (size_t kind = 0; kind < 3; ++kind) // wgmma, and mma.sync in each precision.
+    if (every || kind == seed % 3)
+      add({.device = device,
+           .arch = kind == 0   ? 90
+                   : kind == 1 ? 80
+                               : dice.pick({80, 90}),
+           .fuse = dice.pick(
+               {FuseLevel::None, FuseLevel::Rules, FuseLevel::All, FuseLevel::All, FuseLevel::All}),
+           .precision = kind == 2 ? Precision::Tf32 : Precision::Bf16,
+           .step = dice.oneIn(6) ? StepKind::Evaluate : StepKind::Train,
+           .retuned = dice.oneIn(2),
+           .tiled = true});
   add({.device = device, .arch = dice.pick({75, 80, 90, 90}), .retuned = true});
   add({.device = device, .arch = dice.pick({75, 80, 90, 90}), .step = StepKind::Evaluate});
 }
@@ -58,6 +70,8 @@ Mismatch runTrial(StepCheck &check, const Trial &trial, uint64_t seed) {
   std::unique_ptr<Device> device = openDevice(trial);
   PlanOptions options{device->target, trial.fuse};
   options.target.precision = trial.precision;
+  if (trial.tiled)
+    options.tuning.choices["tiles"] = 1;
   ScheduledProgram schedule = parseSchedule(
       makeSource("printed.schedule", printSchedule(scheduleStages(check.program(), options))));
   verifySchedule(schedule);
@@ -65,7 +79,7 @@ Mismatch runTrial(StepCheck &check, const Trial &trial, uint64_t seed) {
   if (trial.retuned) {
     Dice dice(seed, "ranks");
     for (const TuningChoice &choice : tuningChoices())
-      options.tuning.choices[choice.name] = dice.between(0, 1);
+      options.tuning.choices.try_emplace(choice.name, dice.between(0, 1));
     for (const KernelReport &report : planKernels(check.program(), options).reports)
       options.tuning.ranks[report.name] = 0;
     for (const KernelReport &report : planKernels(check.program(), options).reports)
@@ -85,9 +99,10 @@ Mismatch runTrial(StepCheck &check, const Trial &trial, uint64_t seed) {
 std::string Trial::description() const {
   constexpr const char *levelNames[] = {"none", "rules", "all"};
   constexpr const char *precisionNames[] = {"f32", "tf32", "bf16"};
-  return formatted("--device {}{}{} --fuse {} --precision {}{}{}", device,
+  return formatted("--device {}{}{} --fuse {} --precision {}{}{}{}", device,
                    reverse ? "-reverse" : "", arch == 0 ? "" : formatted(" --arch sm_{}", arch),
                    levelNames[static_cast<int>(fuse)], precisionNames[static_cast<int>(precision)],
+                   tiled ? " --schedule tiles=1" : "",
                    step == StepKind::Evaluate ? ", in evaluation" : "",
                    retuned ? ", with random schedules" : "");
 }

@@ -14,6 +14,7 @@ struct Trial {
   StepKind step = StepKind::Train;
   bool reverse = false; ///< The order of the host's threads.
   bool retuned = false; ///< With random schedules in place of the cost model's.
+  bool tiled = false;   ///< Every product on tiles, however small.
 
   /// As options of fusec-host, where there are any.
   [[nodiscard]] std::string description() const;

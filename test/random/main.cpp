@@ -31,6 +31,8 @@ cl::opt<bool> shrinks("shrink", cl::desc("Make each failing model as small as it
                       cl::cat(category));
 cl::opt<bool> formulas("formulas", cl::desc("Only check the gradients of random index formulas"),
                        cl::cat(category));
+cl::opt<bool> onlyTiled("tiled", cl::desc("Only the trials that put every product on tiles"),
+                        cl::cat(category));
 cl::opt<bool> prints("print", cl::desc("Only print the models"), cl::cat(category));
 
 /// A value that child processes share with their parent.
@@ -129,6 +131,7 @@ bool passes(uint64_t seed, const std::vector<std::string> &devices) {
   }
   RandomModel model(seed);
   std::vector<Trial> trials = trialsFor(seed, devices, every);
+  std::erase_if(trials, [](const Trial &trial) { return onlyTiled && !trial.tiled; });
   auto failure = isolated([&](size_t &current) { return runTrials(model, seed, trials, current); });
   if (!failure)
     return true;

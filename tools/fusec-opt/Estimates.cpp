@@ -2,6 +2,7 @@
 #include "passes/cost/Estimate.h"
 #include "passes/cost/StageCost.h"
 #include "passes/schedule/Directives.h"
+#include "passes/tile/TiledKernels.h"
 #include "tools/fusec-opt/Passes.h"
 
 #include <llvm/Support/JSON.h>
@@ -52,7 +53,12 @@ std::string printEstimates(const ScheduledProgram &program,
   for (const auto &[name, member] : coefficientNames())
     values[std::string(name)] = cost.*member;
   Dataflow dataflow(program.stages);
+  tiling::TiledKernels tiled(program, dataflow);
   for (const KernelSchedule &kernel : program.kernels) {
+    if (kernel.tiledParts.size() == 1 && kernel.packs.empty())
+      kernels[kernel.name] = llvm::json::Object{
+          {kernel.tiledParts[0].multiplies() ? "product" : "stream",
+           withSlopes(cost, tiled.estimatorOf(&kernel - program.kernels.data()))}};
     if (kernel.parts.size() != 1) // The models say nothing of parts that run side by side.
       continue;
     Part part(dataflow, resolveGroup(dataflow, kernel.parts[0]), target);

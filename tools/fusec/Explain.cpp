@@ -53,8 +53,9 @@ static void printKernel(const Kernel &kernel, const KernelReport &report,
     std::vector<std::string> values;
     for (const KernelReport::Value &value : report.values)
       if (value.place == place)
-        values.push_back(
-            formatted("{} ({})", value.name, formatBytes(static_cast<double>(value.bytes))));
+        values.push_back(formatted("{} ({}{})", value.name,
+                                   formatBytes(static_cast<double>(value.bytes)),
+                                   value.layout.empty() ? "" : " of " + value.layout));
     printField(place, values);
   }
   printField("traffic", {formatBytes(static_cast<double>(kernel.bytes)),
@@ -89,8 +90,10 @@ static json::Object kernelJson(const KernelReport &report, const std::vector<Ope
     held.push_back(json::Object{{"name", op.name}, {"operator", op.callee}, {"line", op.line}});
   }
   for (const KernelReport::Value &value : report.values)
-    values.push_back(
-        json::Object{{"name", value.name}, {"place", value.place}, {"bytes", value.bytes}});
+    values.push_back(json::Object{{"name", value.name},
+                                  {"place", value.place},
+                                  {"bytes", value.bytes},
+                                  {"layout", value.layout.empty() ? "f32" : value.layout}});
   return json::Object{{"name", report.name},
                       {"operators", std::move(held)},
                       {"schedule", report.schedule},

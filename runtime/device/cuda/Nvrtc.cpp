@@ -89,7 +89,9 @@ Nvrtc::Nvrtc(const SharedLibrary &library) {
 
 std::vector<std::string> Nvrtc::flags(const Target &target) const {
   std::vector<std::string> flags = compilerFlags(target);
-  flags.push_back(formatted("--gpu-architecture=sm_{}", target.arch));
+  // wgmma needs sm_90a, which runs on the same GPUs as sm_90.
+  flags.push_back(
+      formatted("--gpu-architecture=sm_{}{}", target.arch, target.arch == 90 ? "a" : ""));
   // Its own cache would start the driver and hide the cost of a cold compilation.
   if (std::pair(major, minor) >= std::pair(12, 9))
     flags.emplace_back("--no-cache");

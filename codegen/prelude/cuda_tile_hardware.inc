@@ -1,0 +1,132 @@
+#ifndef FUSEC_HOST_RUN
+
+// Through a shuffle, so that ptxas knows it to be uniform. Otherwise it serializes wgmma.
+FUSEC_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// Buffers are arrays of words, and a word may hold two bf16 values.
+FUSEC_INLINE float unpack_bf16(float word, int half) {
+  return __uint_as_float(half ? __float_as_uint(word) & 0xffff0000u : __float_as_uint(word) << 16);
+}
+
+// Rounds N (2, 4 or 8) values to bf16, and stores them at an aligned address.
+template <int N> FUSEC_INLINE void store_bf16(float *to, const float *from) {
+  float words[N / 2];
+#pragma unroll
+  for (int i = 0; i < N / 2; i++) words[i] = __uint_as_float(pack_bf16(from[2 * i], from[2 * i + 1]));
+  if constexpr (N == 2) *to = words[0];
+  else store_vector<N / 2>(to, words);
+}
+
+// Loads N (1, 2 or 4) aligned words, or zeros. With no branch, a thread's loads are in flight together.
+#define FUSEC_LOAD_WORDS(kind) \
+  _Pragma("unroll") for (int i = 0; i < N; i++) to[i] = 0.0f; \
+  if constexpr (N == 1) \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p " kind ".f32 %0, [%1];\n}" : "+f"(to[0]) : "l"(from), "r"((int)wanted)); \
+  else if constexpr (N == 2) \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %3, 0;\n@p " kind ".v2.f32 {%0,%1}, [%2];\n}" \
+                 : "+f"(to[0]), "+f"(to[1]) : "l"(from), "r"((int)wanted)); \
+  else \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %5, 0;\n@p " kind ".v4.f32 {%0,%1,%2,%3}, [%4];\n}" \
+                 : "+f"(to[0]), "+f"(to[1]), "+f"(to[2]), "+f"(to[3]) : "l"(from), "r"((int)wanted));
+template <int N> FUSEC_INLINE void load_words(float *to, const float *from, bool wanted) { FUSEC_LOAD_WORDS("ld.global") }
+// Of a buffer that the kernel does not write, so that they may overtake its stores.
+template <int N> FUSEC_INLINE void load_constant_words(float *to, const float *from, bool wanted) { FUSEC_LOAD_WORDS("ld.global.nc") }
+
+// A barrier is two words of shared memory. Each time `count` arrivals are in, its phase changes.
+FUSEC_INLINE void open_barrier(float *barrier, int count) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// Waits for the end of the phase with this parity. The one before the first counts as over.
+FUSEC_INLINE void await_barrier(float *barrier, int parity) {
+  asm volatile("{\n.reg .pred p;\nagain:\n"
+#if __CUDA_ARCH__ >= 900
+               "mbarrier.try_wait.parity.shared.b64 p, [%0], %1;\n"
+#else
+               "mbarrier.test_wait.parity.shared.b64 p, [%0], %1;\n"
+#endif
+               "@!p bra again;\n}" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+
+FUSEC_INLINE void arrive_as_warp(float *barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0)
+    asm volatile("{\n.reg .b64 state;\nmbarrier.arrive.shared.b64 state, [%0];\n}" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Starts copying four aligned words to shared memory, or zeros in their place.
+FUSEC_INLINE void copy_or_clear(float *to, const float *from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+}
+
+// The thread arrives once its copies have.
+FUSEC_INLINE void arrive_after_copies(float *barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Has the copy engine bring N aligned words. The barrier's phase lasts until they are there.
+template <int N> FUSEC_INLINE void copy_to_slot(float *to, const float *from, float *barrier) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "n"(4 * N) : "memory");
+  copy_bulk<N>(to, from, barrier);
+}
+
+// Four warps give up registers, or take them, until each thread has N.
+template <int N> FUSEC_INLINE void set_registers() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  if constexpr (N < 168) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N));
+  else asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
+#endif
+}
+
+// Each lane names a row of one of four 8x8 matrices of bf16, and gets two neighbours of each: in
+// row lane / 4, or if TRANSPOSED in that column.
+template <int TRANSPOSED> FUSEC_INLINE void load_matrices(unsigned *to, const float *row) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
+}
+
+// One warp: sums (16x8) += a (16x16) * b (16x8), in the fragment layouts of PTX's mma.m16n8k16.
+FUSEC_INLINE void mma_pairs(float *sums, const unsigned *a, const unsigned *b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+FUSEC_INLINE void load_pair(float &first, float &second, const float *from) {
+  const float2 pair = *(const float2 *)from;
+  first = pair.x, second = pair.y;
+}
+
+// Keeps the compiler from moving the use of N sums across this place.
+template <int N> FUSEC_INLINE void pin_sums(float *sums) {
+#pragma unroll
+  for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// wgmma sees neither what threads have copied nor what they have put into its sums, until this is called.
+template <int N> FUSEC_INLINE void begin_products(float *sums) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  pin_sums<N>(sums);
+  asm volatile("fence.proxy.async.shared::cta;\nwgmma.fence.sync.aligned;" ::: "memory");
+#endif
+}
+
+template <int N> FUSEC_INLINE void await_products(float *sums) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin_sums<N>(sums);
+#endif
+}
+
+// Four warps start sums (64 x 8 COLUMNS) += a (64x16) * b. Each COLUMNS has its list of registers.
+template <int COLUMNS, int TRANSPOSED>
+FUSEC_INLINE void start_wgmma(float *sums, unsigned long long a, unsigned long long b);
+
+#endif

@@ -1,0 +1,58 @@
+// Products of tiles in shared memory: sums += a * b, over 16 terms. Both are made of 8x8 core
+// matrices, which follow each other along the rows of a and along each line of b's columns. The
+// second eight terms are `a_deep` and `b_deep` words further. A core matrix has the terms innermost,
+// or in b, if TRANSPOSED, the columns. The sums are [ROWS][LINES][COLUMNS] fragments of mma.m16n8.
+template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED>
+FUSEC_INLINE void multiply_bf16(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {
+  const int lane = thread_index() % 32;
+  unsigned left[ROWS][4], right[4];
+#pragma unroll
+  for (int i = 0; i < ROWS; i++) load_matrices<0>(left[i], a + i * 64 + lane % 16 * 4 + lane / 16 * a_deep);
+#pragma unroll
+  for (int line = 0; line < LINES; line++)
+#pragma unroll
+    for (int j = 0; j < COLUMNS; j++) {
+      if (j % 2 == 0)
+        load_matrices<TRANSPOSED>(right, b + line * b_line + (j + 1 < COLUMNS ? j + lane / 16 : j) * 32 + lane / 8 % 2 * b_deep + lane % 8 * 4);
+#pragma unroll
+      for (int i = 0; i < ROWS; i++) mma_pairs(sums + ((i * LINES + line) * COLUMNS + j) * 4, left[i], right + j % 2 * 2);
+    }
+}
+
+// As multiply_bf16, on floats. Lane t of four takes words 2t and 2t + 1 of a row as terms t and t + 4.
+template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED>
+FUSEC_INLINE void multiply_tf32(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {
+  const int lane = thread_index() % 32;
+#pragma unroll
+  for (int k = 0; k < 2; k++) {
+    float left[ROWS][4], right[2];
+#pragma unroll
+    for (int i = 0; i < 2 * ROWS; i++) load_pair(left[i / 2][i % 2], left[i / 2][i % 2 + 2], a + k * a_deep + i * 64 + lane * 2);
+#pragma unroll
+    for (int j = 0; j < LINES * COLUMNS; j++) {
+      const float *matrix = b + k * b_deep + j / COLUMNS * b_line + j % COLUMNS * 64;
+      if constexpr (TRANSPOSED) right[0] = matrix[lane % 4 * 8 + lane / 4], right[1] = matrix[lane % 4 * 8 + lane / 4 + 32];
+      else load_pair(right[0], right[1], matrix + lane * 2);
+#pragma unroll
+      for (int i = 0; i < ROWS; i++) mma_tf32(sums + (i * LINES * COLUMNS + j) * 4, left[i], right);
+    }
+  }
+}
+
+// How wgmma finds a tile that is not swizzled: its start, and the steps between its core matrices
+// along the sum and across it, all in units of 16 bytes.
+FUSEC_INLINE unsigned long long describe_tile(const float *start, int deep) {
+  return (shared_address(start) >> 4 & 0x3fff) | (unsigned long long)(deep / 4) << 16 | 8ull << 32;
+}
+
+// As multiply_bf16, by four warps with 16 rows each, between begin_products() and await_products().
+template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED>
+FUSEC_INLINE void multiply_warpgroup(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#pragma unroll
+  for (int line = 0; line < LINES; line++)
+    start_wgmma<COLUMNS, TRANSPOSED>(sums + line * COLUMNS * 4, describe_tile(a, a_deep), describe_tile(b + line * b_line, b_deep));
+#else // wgmma needs -arch=sm_90a.
+  multiply_bf16<ROWS, LINES, COLUMNS, TRANSPOSED>(sums, a + thread_index() / 32 % 4 * 64, a_deep, b, b_deep, b_line);
+#endif
+}

@@ -1,0 +1,76 @@
+// The schedule of a kernel that works on blocked tensors: see passes/tile/Layout.h.
+#pragma once
+
+#include "ir/support/Error.h"
+
+#include <array>
+#include <string>
+#include <vector>
+
+namespace fusec {
+
+/// The axes that a product on tiles is brought to. A group is eight samples. `across` runs over the
+/// channels of the operand that taps move over: a sum's axis, or the columns of a sum over samples.
+enum TileAxis { groupAxis, rowAxis, acrossAxis, hAxis, wAxis, yAxis, xAxis, tileAxisCount };
+inline constexpr std::string_view tileAxisNames[] = {"group", "row", "across", "h", "w", "y", "x"};
+using TileSizes = std::array<int64_t, tileAxisCount>;
+
+/// A block loops over tiles of the result, and for each over tiles of the sum. Its first four warps
+/// copy the operands into a ring of slots, and the others, in units, multiply them.
+struct ProductSchedule {
+  std::string stage;
+  bool warpgroups = false; ///< A unit is four warps that use wgmma, or else one that uses mma.sync.
+  bool gathersTaps = false; ///< The taps count as further channels, which suits few of those.
+  TileSizes perUnit{1, 1, 1, 1, 1, 1, 1}, units{1, 1, 1, 1, 1, 1, 1};
+  int slots = 2;
+  int64_t splits = 1; ///< Of a sum over samples: the partial sums, each by blocks of its own.
+  int64_t blocks = 1;
+
+  [[nodiscard]] int64_t tile(int axis) const { return perUnit[axis] * units[axis]; }
+  [[nodiscard]] int warps() const {
+    int64_t count = warpgroups ? 4 : 1;
+    for (int64_t along : units)
+      count *= along;
+    return static_cast<int>(count);
+  }
+};
+
+/// Rows and columns.
+using Patch = std::array<int64_t, 2>;
+
+/// A thread has one channel of a few samples, and works through a chunk of the map, cell by cell.
+struct ThreadSchedule {
+  int64_t lanes = 2; ///< Samples.
+  Patch cell{1, 1};  ///< Pixels of the smallest map. Their loads are shared.
+  Patch burst{1, 1}; ///< Cells whose loads are in flight together.
+  Patch chunk{1, 1}; ///< Cells.
+};
+
+struct TiledOutput {
+  enum class Kind {
+    Blocked, ///< Stored in the blocked layout.
+    Plain,   ///< Stored as floats in row-major order, for other kinds of kernel.
+    Sum,     ///< Of a sum over pixels or samples, the partial sums go to a table.
+    Moments, ///< Each chunk's mean goes to one table, and its squared deviations' sum to another.
+  };
+  Kind kind = Kind::Blocked;
+  std::string stage;
+  std::vector<std::string> tables; ///< Sources that are temporaries.
+
+  [[nodiscard]] std::vector<std::string> written() const {
+    return tables.empty() ? std::vector{stage} : tables;
+  }
+};
+
+/// It computes its outputs from what earlier kernels have stored, and whatever lies between.
+struct TiledPart {
+  ProductSchedule product; ///< With no stage, the part only streams through its inputs.
+  ThreadSchedule threads;
+  std::vector<TiledOutput> outputs;
+  int64_t cycles = 0; ///< The estimate, for reports.
+  Location location;
+
+  [[nodiscard]] bool multiplies() const { return !product.stage.empty(); }
+};
+
+} // namespace fusec

@@ -1,0 +1,107 @@
+#include "ir/schedule/TilesText.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+namespace fusec {
+namespace {
+
+constexpr std::string_view outputWords[] = {"block", "store", "sum", "moments"};
+
+std::string printSizes(const TileSizes &sizes) {
+  std::vector<std::string> words;
+  for (int axis = 0; axis < tileAxisCount; ++axis)
+    if (sizes[axis] != 1)
+      words.push_back(formatted("{}={}", tileAxisNames[axis], sizes[axis]));
+  return "[" + llvm::join(words, ", ") + "]";
+}
+
+} // namespace
+
+std::string printTiledPart(const TiledPart &part) {
+  const auto &[lanes, cell, burst, chunk] = part.threads;
+  const ProductSchedule &product = part.product;
+  std::string text = formatted("  tiled cycles={} {{\n", part.cycles);
+  if (part.multiplies())
+    text += formatted("    multiply {}{}{} unit={} units={} slots={} splits={} blocks={};\n",
+                      product.stage, product.warpgroups ? " warpgroups" : "",
+                      product.gathersTaps ? " gather_taps" : "", printSizes(product.perUnit),
+                      printSizes(product.units), product.slots, product.splits, product.blocks);
+  text += formatted("    threads lanes={} cell=[{}, {}] burst=[{}, {}] chunk=[{}, {}];\n", lanes,
+                    cell[0], cell[1], burst[0], burst[1], chunk[0], chunk[1]);
+  for (const TiledOutput &output : part.outputs)
+    text += formatted("    {} {}{}{};\n", wordFor(outputWords, output.kind), output.stage,
+                      output.tables.empty() ? "" : " into ", llvm::join(output.tables, ", "));
+  return text + "  }\n";
+}
+
+TiledPart TilesParser::tiledPart(const Location &at) {
+  TiledPart part{.location = at};
+  setting("cycles", part.cycles);
+  reader.expect("{");
+  while (!reader.accept("}")) {
+    TiledOutput output;
+    if (reader.accept("multiply")) {
+      product(part.product);
+    } else if (reader.accept("threads")) {
+      threads(part.threads);
+    } else if (acceptWord(outputWords, output.kind)) {
+      output.stage = reader.name();
+      if (output.kind >= TiledOutput::Kind::Sum) {
+        reader.expect("into");
+        output.tables.push_back(reader.name());
+      }
+      if (output.kind == TiledOutput::Kind::Moments) {
+        reader.expect(",");
+        output.tables.push_back(reader.name());
+      }
+      reader.expect(";");
+      part.outputs.push_back(std::move(output));
+    } else {
+      reader.failExpecting("'multiply', 'threads', 'block', 'store', 'sum', 'moments' or '}'");
+    }
+  }
+  return part;
+}
+
+void TilesParser::product(ProductSchedule &product) {
+  product.stage = reader.name();
+  while (!reader.accept(";"))
+    if (acceptKey("unit"))
+      sizes(product.perUnit);
+    else if (acceptKey("units"))
+      sizes(product.units);
+    else if (!flag("warpgroups", product.warpgroups) && !flag("gather_taps", product.gathersTaps) &&
+             !setting("slots", product.slots) && !setting("splits", product.splits) &&
+             !setting("blocks", product.blocks))
+      reader.failExpecting(
+          "'warpgroups', 'gather_taps', 'unit', 'units', 'slots', 'splits', 'blocks' or ';'");
+}
+
+void TilesParser::threads(ThreadSchedule &threads) {
+  while (!reader.accept(";"))
+    if (!setting("lanes", threads.lanes) && !patch("cell", threads.cell) &&
+        !patch("burst", threads.burst) && !patch("chunk", threads.chunk))
+      reader.failExpecting("'lanes', 'cell', 'burst', 'chunk' or ';'");
+}
+
+void TilesParser::sizes(TileSizes &sizes) {
+  list("[", "]", [&] {
+    for (int axis = 0; axis < tileAxisCount; ++axis)
+      if (setting(tileAxisNames[axis], sizes[axis]))
+        return;
+    failExpectingOneOf(tileAxisNames);
+  });
+}
+
+bool TilesParser::patch(std::string_view key, Patch &patch) {
+  if (!acceptKey(key))
+    return false;
+  reader.expect("[");
+  patch[0] = reader.integer();
+  reader.expect(",");
+  patch[1] = reader.integer();
+  reader.expect("]");
+  return true;
+}
+
+} // namespace fusec

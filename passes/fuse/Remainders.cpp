@@ -1,0 +1,228 @@
+#include "passes/fuse/Remainders.h"
+
+#include "ir/support/Index.h"
+#include "passes/fuse/Dataflow.h"
+#include "passes/fuse/Rewriting.h"
+#include "passes/step/Passes.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <optional>
+
+namespace fusec::planning {
+namespace {
+
+/// A dimension of an operand that is read at `pixel + tap + offset`, and that is zero unless that
+/// plus `shift` is a multiple of `stride`. The quotient is the element's dense position.
+struct StuffedDimension {
+  size_t dimension;
+  Axis pixel, tap;
+  int64_t stride, offset, shift;
+
+  /// Of the first tap that meets an element, for a result at `position`.
+  [[nodiscard]] int64_t densePosition(int64_t position) const {
+    return floorDiv(position + offset + shift + stride - 1, stride);
+  }
+  [[nodiscard]] int64_t firstTap(int64_t position) const {
+    return densePosition(position) * stride - position - offset - shift;
+  }
+};
+
+/// The results whose first taps are `firstTap` and those after it, which all have as many taps.
+struct Phase {
+  int64_t firstTap, remainders, taps;
+  int64_t lowest = INT64_MAX, highest = INT64_MIN; ///< Their dense positions.
+};
+
+std::vector<Phase> phasesOf(const StuffedDimension &stuffed) {
+  int64_t taps = stuffed.tap.size, stride = stuffed.stride, longer = taps % stride;
+  std::vector<Phase> phases;
+  for (Phase phase :
+       {Phase{longer, stride - longer, taps / stride}, Phase{0, longer, taps / stride + 1}}) {
+    for (int64_t position = 0; position < stuffed.pixel.size; ++position)
+      if (int64_t tap = stuffed.firstTap(position) - phase.firstTap;
+          tap >= 0 && tap < phase.remainders) {
+        phase.lowest = std::min(phase.lowest, stuffed.densePosition(position));
+        phase.highest = stuffed.densePosition(position);
+      }
+    if (phase.taps > 0 && phase.lowest <= phase.highest)
+      phases.push_back(phase);
+  }
+  return phases;
+}
+
+/// `test` is one of the conditions under which `operand`, a load in `product`, is not zero.
+std::optional<StuffedDimension> asStuffed(const Stage &product, const Expr &operand,
+                                          const Shape &operandShape, const Expr &test) {
+  if (test->prim != Prim::Equal || !isInteger(test->args[1], 0) ||
+      test->args[0]->prim != Prim::Mod || test->args[0]->args[1]->prim != Prim::Int)
+    return {};
+  LinearForm tested = linearForm(test->args[0]->args[0], {});
+  if (tested.terms.size() != 1 || tested.terms[0].factor != 1 ||
+      tested.terms[0].atom->prim != Prim::Var)
+    return {};
+  size_t dimension = findAxis(operandShape, tested.terms[0].atom->name);
+  LinearForm index = linearForm(operand->args[dimension], {});
+  StuffedDimension stuffed{dimension,      {}, {}, test->args[0]->args[1]->integer, index.constant,
+                           tested.constant};
+  for (const LinearForm::Term &term : index.terms) {
+    const Expr &atom = term.atom;
+    if (atom->prim != Prim::Var || term.factor != 1 || index.terms.size() > 2 ||
+        llvm::count_if(operand->args, [&](const Expr &e) { return uses(e, atom->name); }) > 1)
+      return {};
+    if (int axis = findAxis(product.shape, atom->name); axis >= 0)
+      stuffed.pixel = product.shape[axis];
+    else
+      stuffed.tap = product.reduction[findAxis(product.reduction, atom->name)];
+  }
+  if (stuffed.pixel.name.empty() || (index.terms.size() == 2 && stuffed.tap.name.empty()) ||
+      stuffed.stride < 2 || phasesOf(stuffed).empty())
+    return {};
+  return stuffed;
+}
+
+class RemainderSplit {
+public:
+  RemainderSplit(const Dataflow &dataflow, const Stage &product, int side)
+      : dataflow(dataflow), product(product), operand(product.body->args[side]),
+        other(product.body->args[1 - side]), side(side),
+        copy(dataflow[dataflow.ids.at(operand->name)].stage) {
+    if (!copy || !isGuardedCopy(*copy) || copy->body->prim != Prim::Select ||
+        copy->body->args[1]->prim != Prim::Load)
+      return;
+    for (const Expr &test : conjuncts(copy->body->args[0]))
+      if (auto found = asStuffed(product, operand, copy->shape, test);
+          found && !uses(other, found->pixel.name) &&
+          llvm::none_of(stuffed, [&](auto &known) { return known.dimension == found->dimension; }))
+        stuffed.push_back(*found);
+  }
+
+  [[nodiscard]] bool applies() const { return !stuffed.empty(); }
+
+  void appendStages(std::vector<Stage> &stages) {
+    stages.push_back(denseCopy());
+    dense = stages.back().name;
+    Stage interleaved = product;
+    std::vector<Phase> chosen;
+    interleaved.body = choosePhases(chosen, stages);
+    if (product.finish)
+      interleaved.body = substitute(product.finish, {{combinedName, interleaved.body}});
+    interleaved.reduction.clear();
+    interleaved.combiner = Combiner::None;
+    interleaved.finish = {};
+    stages.push_back(std::move(interleaved));
+  }
+
+private:
+  /// The operand without the zeros between its elements, from the position of the first result on.
+  [[nodiscard]] Stage denseCopy() const {
+    Stage made{freshName(product.name + ".dense", dataflow), copy->shape};
+    made.origin = product.origin;
+    Bindings positions;
+    for (const StuffedDimension &along : stuffed) {
+      Axis &axis = made.shape[along.dimension];
+      int64_t first = along.densePosition(0);
+      axis.size = 1;
+      for (const Phase &phase : phasesOf(along))
+        axis.size = std::max(axis.size, phase.highest + phase.taps - first);
+      positions[axis.name] = (variable(axis.name) + first) * along.stride - along.shift;
+    }
+    Extents extents = extentsOf(made.shape);
+    Expr element = simplify(substitute(copy->body->args[1], positions), extents);
+    Expr inside = both(withinShape(element->args, shapeOf(element->name, dataflow)),
+                       substitute(copy->body->args[0], positions));
+    made.body = select(withoutRepeats(simplify(inside, extents)), element, real(0));
+    return made;
+  }
+
+  /// An element of the result, in the phases that are `chosen` and any of the other dimensions.
+  Expr choosePhases(std::vector<Phase> &chosen, std::vector<Stage> &stages) {
+    if (chosen.size() == stuffed.size())
+      return addPhaseProduct(chosen, stages);
+    const StuffedDimension &along = stuffed[chosen.size()];
+    Expr value = real(0), tap = firstTapOf(along);
+    int64_t covered = 0;
+    for (const Phase &phase : phasesOf(along)) {
+      chosen.push_back(phase);
+      Expr holds = both(lessEqual(integer(phase.firstTap), tap),
+                        less(tap, integer(phase.firstTap + phase.remainders)));
+      value = select(holds, choosePhases(chosen, stages), value);
+      chosen.pop_back();
+      covered += phase.remainders;
+    }
+    if (covered == along.stride && value->args[2]->prim == Prim::Select)
+      value = select(value->args[0], value->args[1], value->args[2]->args[1]);
+    return simplify(value, extentsOf(product.shape));
+  }
+
+  /// The pixel, moved so that its quotient by the stride counts dense positions from the first.
+  static Expr moved(const StuffedDimension &along) {
+    return variable(along.pixel.name) + (along.stride - 1 - along.firstTap(0));
+  }
+  static Expr firstTapOf(const StuffedDimension &along) {
+    return integer(along.stride - 1) - moved(along) % along.stride;
+  }
+
+  Expr addPhaseProduct(const std::vector<Phase> &phases, std::vector<Stage> &stages) {
+    Stage made{freshName(formatted("{}.phase{}", product.name, ++count), dataflow), product.shape,
+               product.reduction, Combiner::Sum};
+    made.origin = product.origin;
+    std::vector<Expr> at = operand->args, read = ownIndices(product.shape);
+    Bindings taps;
+    int firstPixel = static_cast<int>(product.shape.size());
+    for (const StuffedDimension &along : stuffed)
+      firstPixel = std::min(firstPixel, findAxis(product.shape, along.pixel.name));
+    for (size_t i = 0; i < stuffed.size(); ++i) {
+      const StuffedDimension &along = stuffed[i];
+      const Phase &phase = phases[i];
+      int64_t skipped = phase.lowest - along.densePosition(0);
+      int pixel = findAxis(made.shape, along.pixel.name);
+      made.shape[pixel].size = phase.highest - phase.lowest + 1;
+      read[pixel] = moved(along) / along.stride - skipped;
+      at[along.dimension] = variable(along.pixel.name) + skipped;
+      if (along.tap.name.empty())
+        continue;
+      Expr tap = variable(along.tap.name), remainder = integer(0);
+      made.reduction[findAxis(made.reduction, along.tap.name)].size = phase.taps;
+      at[along.dimension] = at[along.dimension] + tap;
+      if (phase.remainders > 1) {
+        remainder = variable(along.pixel.name + "_remainder");
+        made.shape.insert(made.shape.begin() + firstPixel, {remainder->name, phase.remainders});
+        read.insert(read.begin() + firstPixel++, firstTapOf(along) - phase.firstTap);
+      }
+      taps[along.tap.name] = tap * along.stride + remainder + phase.firstTap;
+    }
+    Expr element = load(dense, at), factor = substitute(other, taps);
+    made.body = side == 0 ? element * factor : factor * element;
+    stages.push_back(made);
+    return load(made.name, read);
+  }
+
+  const Dataflow &dataflow;
+  const Stage &product;
+  Expr operand, other;
+  int side;
+  const Stage *copy;
+  std::vector<StuffedDimension> stuffed;
+  std::string dense;
+  int count = 0;
+};
+
+} // namespace
+
+void splitByRemainder(StageProgram &program) {
+  Dataflow dataflow(program);
+  std::vector<Stage> stages;
+  for (int id = 0; id < dataflow.stageCount; ++id) {
+    size_t before = stages.size();
+    for (int side = 0; side < 2 && dataflow[id].contraction && stages.size() == before; ++side)
+      if (RemainderSplit split(dataflow, program.stages[id], side); split.applies())
+        split.appendStages(stages);
+    if (stages.size() == before)
+      stages.push_back(program.stages[id]);
+  }
+  program.stages = std::move(stages);
+  step::removeDeadStages(program, StepKind::Train);
+}
+
+} // namespace fusec::planning

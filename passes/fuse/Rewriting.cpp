@@ -1,0 +1,112 @@
+#include "passes/fuse/Rewriting.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::planning {
+
+std::string freshName(std::string name, const Dataflow &dataflow) {
+  while (dataflow.ids.contains(name))
+    name += "_";
+  return name;
+}
+
+std::vector<Expr> ownIndices(const Shape &shape) {
+  std::vector<Expr> indices;
+  for (const Axis &axis : shape)
+    indices.push_back(variable(axis.name));
+  return indices;
+}
+
+Stage copyOf(const std::string &tensor, const Shape &shape, std::string name, Role role,
+             Origin origin) {
+  Stage copy{std::move(name), shape};
+  copy.body = load(tensor, ownIndices(shape));
+  copy.role = role;
+  copy.origin = origin;
+  return copy;
+}
+
+void redirectLoads(Stage &stage, llvm::function_ref<std::string(const std::string &)> rename) {
+  for (Expr *root : {&stage.body, &stage.finish})
+    if (*root)
+      *root = rewrite(*root, [&](const Expr &e) {
+        return e->prim == Prim::Load ? load(rename(e->name), e->args) : e;
+      });
+}
+
+Bindings bindAxes(const Shape &shape, const std::vector<Expr> &indices) {
+  Bindings bindings;
+  for (size_t i = 0; i < shape.size(); ++i)
+    bindings[shape[i].name] = indices[i];
+  return bindings;
+}
+
+Shape shapeOf(const std::string &tensor, const Dataflow &dataflow) {
+  const TensorInfo &info = dataflow[dataflow.ids.at(tensor)];
+  return {info.axes.begin(), info.axes.begin() + info.rank};
+}
+
+Extents extentsOf(const Shape &axes) {
+  Extents extents;
+  for (const Axis &axis : axes)
+    extents[axis.name] = axis.size;
+  return extents;
+}
+
+Extents extentsOf(const Stage &stage) {
+  Extents extents = extentsOf(stage.shape);
+  extents.merge(extentsOf(stage.reduction));
+  return extents;
+}
+
+Expr withinShape(const std::vector<Expr> &indices, const Shape &shape) {
+  Expr inside = boolean(true);
+  for (size_t i = 0; i < shape.size(); ++i)
+    inside = both(both(inside, lessEqual(integer(0), indices[i])),
+                  less(indices[i], integer(shape[i].size)));
+  return inside;
+}
+
+Expr rowMajorIndex(const std::vector<Expr> &indices, const Shape &shape) {
+  Expr index = integer(0);
+  for (size_t i = 0; i < shape.size(); ++i)
+    index = index * shape[i].size + indices[i];
+  return index;
+}
+
+bool uses(const Expr &e, const std::string &variable) {
+  return (e->prim == Prim::Var && e->name == variable) ||
+         llvm::any_of(e->args, [&](const Expr &arg) { return uses(arg, variable); });
+}
+
+bool readsData(const Expr &e) {
+  return e->prim == Prim::Load || (e->prim == Prim::Call && findFunction(e->name)->readsStep) ||
+         llvm::any_of(e->args, readsData);
+}
+
+std::vector<Expr> conjuncts(const Expr &condition) {
+  if (condition->prim != Prim::And)
+    return {condition};
+  std::vector<Expr> all = conjuncts(condition->args[0]);
+  llvm::append_range(all, conjuncts(condition->args[1]));
+  return all;
+}
+
+Expr withoutRepeats(const Expr &condition) {
+  std::vector<Expr> tests = conjuncts(condition);
+  Expr all = boolean(true);
+  for (auto test = tests.begin(); test != tests.end(); ++test)
+    if (std::none_of(tests.begin(), test, [&](const Expr &e) { return sameExpr(e, *test); }))
+      all = both(all, *test);
+  return all;
+}
+
+bool isGuardedCopy(const Stage &stage) {
+  Expr e = stage.body;
+  while (e->prim == Prim::Select && !readsData(e->args[0]) && sameExpr(e->args[2], real(0)))
+    e = e->args[1];
+  return stage.combiner == Combiner::None && !stage.finish && e->prim == Prim::Load &&
+         llvm::none_of(e->args, readsData);
+}
+
+} // namespace fusec::planning

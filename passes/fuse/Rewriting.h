@@ -1,0 +1,37 @@
+// Small tools for the passes that read and rewrite stages.
+#pragma once
+
+#include "ir/support/Index.h"
+#include "passes/fuse/Dataflow.h"
+
+namespace fusec::planning {
+
+/// `name`, lengthened until no tensor has it.
+std::string freshName(std::string name, const Dataflow &dataflow);
+Shape shapeOf(const std::string &tensor, const Dataflow &dataflow);
+
+Extents extentsOf(const Shape &axes);
+/// Of its output and reduction axes.
+Extents extentsOf(const Stage &stage);
+std::vector<Expr> ownIndices(const Shape &shape);
+Bindings bindAxes(const Shape &shape, const std::vector<Expr> &indices);
+/// The condition that `indices` name an element of a tensor.
+Expr withinShape(const std::vector<Expr> &indices, const Shape &shape);
+/// The place of an element in a row-major tensor.
+Expr rowMajorIndex(const std::vector<Expr> &indices, const Shape &shape);
+
+bool uses(const Expr &e, const std::string &variable);
+/// Whether `e` reads a tensor or the step's data.
+bool readsData(const Expr &e);
+/// The operands of a chain of `&&`.
+std::vector<Expr> conjuncts(const Expr &condition);
+/// The same condition, with each of those operands once.
+Expr withoutRepeats(const Expr &condition);
+
+Stage copyOf(const std::string &tensor, const Shape &shape, std::string name, Role role,
+             Origin origin);
+/// Whether a stage only moves elements, and perhaps puts zeros among them, as padding does.
+bool isGuardedCopy(const Stage &stage);
+void redirectLoads(Stage &stage, llvm::function_ref<std::string(const std::string &)> rename);
+
+} // namespace fusec::planning

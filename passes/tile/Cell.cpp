@@ -1,0 +1,395 @@
+#include "passes/tile/Cell.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <numeric>
+
+namespace fusec::tiling {
+namespace {
+
+using OutputKind = TiledOutput::Kind;
+
+/// Each element of a sum's window takes a register.
+constexpr int64_t mostWindowSums = 64;
+
+/// The frame of a load that reads every axis of its tensor by an axis of the reader.
+std::optional<Frame> frameOfLoad(const Expr &load, const Stage &reader, const Dataflow &dataflow) {
+  Shape shape = shapeOf(load->name, dataflow);
+  if (!hasFrame(shape) || !isUniformLoad(load))
+    return {};
+  Extents extents = extentsOf(reader);
+  Frame frame(shape);
+  std::vector<Axis *> axes{&frame.channel, &frame.pixel[0], &frame.pixel[1]};
+  for (Axis &axis : frame.outer)
+    axes.push_back(&axis);
+  for (Axis *axis : axes) {
+    if (axis->name.empty())
+      continue;
+    Expr index = simplify(load->args[findAxis(shape, axis->name)], extents);
+    if (index->prim == Prim::Var && extents.contains(index->name))
+      *axis = {index->name, extents.extract(index->name).mapped()};
+    else if (isInteger(index, 0))
+      *axis = {};
+    else
+      return {};
+  }
+  return frame;
+}
+
+bool hasAxis(const Frame &frame, const std::string &name) {
+  return name == "n" || name == frame.channel.name || name == frame.pixel[0].name ||
+         name == frame.pixel[1].name || findAxis(frame.outer, name) >= 0;
+}
+
+bool readsSamples(const Expr &e) {
+  return (e->prim == Prim::Call && findFunction(e->name)->readsStep && !e->args.empty()) ||
+         llvm::any_of(e->args, readsSamples);
+}
+
+} // namespace
+
+void forEachIndex(const Shape &shape, llvm::function_ref<void(const std::vector<Expr> &)> visitor) {
+  std::vector<Expr> indices(shape.size());
+  for (int64_t element = 0; element < elementCount(shape); ++element) {
+    int64_t rest = element;
+    for (size_t axis = shape.size(); axis-- > 0; rest /= shape[axis].size)
+      indices[axis] = integer(rest % shape[axis].size);
+    visitor(indices);
+  }
+}
+
+std::optional<PixelSum> asPixelSum(const Stage &stage, const Dataflow &dataflow) {
+  if (stage.combiner != Combiner::Sum)
+    return {};
+  for (const Access &access : dataflow[dataflow.ids.at(stage.name)].accesses) {
+    std::optional<Frame> frame = frameOfLoad(access.load, stage, dataflow);
+    if (access.inFinish || !frame || frame->pixels() == 1 ||
+        findAxis(stage.shape, frame->pixel[0].name) >= 0 ||
+        findAxis(stage.shape, frame->pixel[1].name) >= 0)
+      continue;
+    auto isExtra = [&](const Axis &axis) { return axis.size > 1 && !hasAxis(*frame, axis.name); };
+    PixelSum sum{*frame, {}, findAxis(stage.reduction, "n") >= 0};
+    llvm::copy_if(stage.shape, std::back_inserter(sum.window), isExtra);
+    if (llvm::none_of(stage.reduction, isExtra) &&
+        elementCount(sum.window) <= (sum.overSamples ? mostWindowSums : 1))
+      return sum;
+  }
+  return {};
+}
+
+Frame PartContext::frameOf(const TiledOutput &output) const {
+  const Stage &of = stage(output.stage);
+  return output.tables.empty() ? Frame(of.shape) : asPixelSum(of, dataflow)->frame;
+}
+
+Group PartContext::group() const {
+  std::map<int, Ownership> stages;
+  std::vector<int> pending;
+  for (const TiledOutput &output : part.outputs)
+    stages[pending.emplace_back(dataflow.ids.at(output.stage))] = Ownership::Stored;
+  while (!pending.empty()) {
+    const TensorInfo &tensor = dataflow[pending.back()];
+    pending.pop_back();
+    for (const Access &access : tensor.accesses)
+      if (const std::string &name = access.load->name;
+          name == part.product.stage || !isStored(name))
+        if (stages
+                .try_emplace(access.tensor,
+                             name == part.product.stage ? Ownership::Owned : Ownership::Recomputed)
+                .second)
+          pending.push_back(access.tensor);
+  }
+  return groupOf(stages);
+}
+
+Grid::Grid(const PartContext &context, Patch cell)
+    : frame(context.frameOf(context.part.outputs[0])), cell(cell) {
+  std::vector<Frame> frames;
+  for (const TiledOutput &output : context.part.outputs)
+    frames.push_back(context.frameOf(output));
+  for (int axis : {0, 1}) {
+    smallest[axis] = context.part.multiplies()
+                         ? Frame(context.stage(context.part.product.stage).shape).pixel[axis].size
+                         : INT64_MAX;
+    for (const Frame &of : frames)
+      smallest[axis] = std::min(smallest[axis], of.pixel[axis].size);
+    for (const Frame &of : frames)
+      cells[axis] = std::max(cells[axis], ceilDiv(of.pixel[axis].size, scale(of, axis)));
+  }
+}
+
+Shape Grid::tableShape(const PixelSum &sum, const ThreadSchedule &threads) const {
+  Shape chunks, channels;
+  for (int axis : {0, 1})
+    chunks.push_back(
+        {axis == 0 ? "chunk_h" : "chunk_w",
+         ceilDiv(sum.frame.pixel[axis].size, threads.chunk[axis] * scale(sum.frame, axis))});
+  for (const Axis &axis : sum.frame.outer)
+    channels.push_back({formatted("outer{}", channels.size()), axis.size});
+  channels.push_back({"c", sum.frame.channel.size});
+  if (!sum.overSamples) { // A thread writes its samples together, and a block reads one channel.
+    channels.append(chunks);
+    channels.push_back(sum.frame.samples);
+    return channels;
+  }
+  chunks.insert(chunks.begin(), {"chunk_n", sum.frame.groups() * octet / threads.lanes});
+  for (const Axis &axis : sum.window)
+    chunks.push_back({formatted("window{}", chunks.size() - 3), axis.size});
+  chunks.append(channels);
+  return chunks;
+}
+
+const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide) {
+  const TiledPart &part = context.part;
+  Grid grid(context, cell);
+  std::vector<Frame> frames;
+  for (const TiledOutput &output : part.outputs)
+    frames.push_back(context.frameOf(output));
+  if (part.multiplies()) {
+    const Stage &product = context.stage(part.product.stage);
+    const Frame &frame = frames.emplace_back(product.shape);
+    auto form = productForm(product, context.dataflow, context.isStored, false);
+    for (int axis : {0, 1})
+      if (form->extent(hAxis + axis) != frame.pixel[axis].size && grid.scale(frame, axis) > 1)
+        return "a thread has only one pixel of the product";
+  }
+  for (const Frame &frame : frames) {
+    if (frame.samples != grid.frame.samples || frame.channel.size != grid.frame.channel.size ||
+        !std::ranges::equal(frame.outer, grid.frame.outer, {}, &Axis::size, &Axis::size))
+      return "the outputs of a part may differ only in their pixels";
+    if (std::max(grid.scale(frame, 0), grid.scale(frame, 1)) > mostSide)
+      return "a cell has too many pixels";
+  }
+  return nullptr;
+}
+
+std::optional<ProductForm> formOf(const PartContext &context, bool gathersTaps) {
+  const Stage &product = context.stage(context.part.product.stage);
+  auto form = productForm(product, context.dataflow, context.isStored, gathersTaps);
+  if (!form || form->overSamples)
+    return form;
+  Grid grid(context, {1, 1});
+  Frame frame(product.shape);
+  for (int axis : {0, 1})
+    if (form->extent(hAxis + axis) == frame.pixel[axis].size)
+      form->axes[hAxis + axis].size = grid.cells[axis] * grid.scale(frame, axis);
+  return form;
+}
+
+Cell::Cell(const PartContext &context, Patch cell) : grid(context, cell), context(context) {
+  extents = {{group->name, grid.frame.groups()},
+             {n->name, grid.frame.groups() * octet},
+             {c->name, grid.frame.channel.size},
+             // How far the last chunks overhang is not known yet.
+             {position[0]->name, maxTensorElements},
+             {position[1]->name, maxTensorElements}};
+  for (size_t axis = 0; axis < grid.frame.outer.size(); ++axis)
+    extents[outer(axis)->name] = grid.frame.outer[axis].size;
+  for (size_t output = 0; output < context.part.outputs.size(); ++output)
+    traceOutput(output);
+}
+
+void Cell::traceOutput(size_t index) {
+  const TiledOutput &output = context.part.outputs[index];
+  const Stage &stage = context.stage(output.stage);
+  Frame frame = context.frameOf(output);
+  Bindings at;
+  for (const auto &[name, extent] : extentsOf(stage))
+    at[name] = integer(0);
+  at["n"] = n;
+  at[frame.channel.name] = c;
+  for (size_t axis = 0; axis < frame.outer.size(); ++axis)
+    at[frame.outer[axis].name] = outer(axis);
+
+  Shape window = output.tables.empty() ? Shape() : asPixelSum(stage, context.dataflow)->window;
+  Shape pixels{{"", grid.scale(frame, 0)}, {"", grid.scale(frame, 1)}};
+  forEachIndex(pixels, [&](const std::vector<Expr> &pixel) {
+    Expr inside = boolean(true);
+    for (int axis : {0, 1}) {
+      Expr along = position[axis] * pixels[axis].size + pixel[axis];
+      at[frame.pixel[axis].name] = along;
+      inside = both(inside, less(along, integer(frame.pixel[axis].size)));
+    }
+    if (output.tables.empty()) {
+      std::vector<Expr> indices;
+      for (const Axis &axis : stage.shape)
+        indices.push_back(at[axis.name]);
+      results.push_back({index, indices, inside, element(stage.name, indices)});
+      return;
+    }
+    forEachIndex(window, [&](const std::vector<Expr> &tap) {
+      for (size_t axis = 0; axis < window.size(); ++axis)
+        at[window[axis].name] = tap[axis];
+      results.push_back({index, tap, inside, evaluate(stage.body, at)});
+    });
+  });
+}
+
+bool Cell::isOwn(const std::string &tensor) const {
+  return tensor == context.part.product.stage ||
+         llvm::any_of(context.part.outputs,
+                      [&](const TiledOutput &output) { return output.stage == tensor; });
+}
+
+bool Cell::isFetched(const std::string &tensor) const {
+  return !isOwn(tensor) && context.isStored(tensor) && context.isBlocked(tensor);
+}
+
+std::vector<Expr> Cell::evaluateIndices(const Expr &load, const Bindings &bindings) {
+  std::vector<Expr> indices;
+  for (const Expr &index : load->args) {
+    indices.push_back(simplify(evaluate(index, bindings), extents));
+    visit(indices.back(), [&](const Expr &e) {
+      for (int axis : {0, 1})
+        if ((e->prim == Prim::Div || e->prim == Prim::Mod) && e->args[1]->prim == Prim::Int &&
+            uses(e, position[axis]->name))
+          divisors[axis] = std::max(divisors[axis], e->args[1]->integer);
+    });
+  }
+  return indices;
+}
+
+Expr Cell::evaluate(const Expr &e, const Bindings &bindings) {
+  if (e->prim == Prim::Var)
+    return bindings.at(e->name);
+  if (e->prim == Prim::Load)
+    return element(e->name, evaluateIndices(e, bindings));
+  if (e->prim == Prim::Select) {
+    Expr condition = simplify(evaluate(e->args[0], bindings), extents);
+    if (condition->prim == Prim::Int)
+      return evaluate(e->args[condition->integer != 0 ? 1 : 2], bindings);
+    const Expr &taken = e->args[1];
+    if (taken->prim == Prim::Load && isFetched(taken->name) && sameExpr(e->args[2], real(0)) &&
+        !readsData(e->args[0]) && !uses(condition, n->name))
+      return fetch(taken->name, evaluateIndices(taken, bindings), condition);
+    Expr ifTrue = evaluate(taken, bindings);
+    return select(condition, ifTrue, evaluate(e->args[2], bindings));
+  }
+  if (e->args.empty())
+    return e;
+  std::vector<Expr> args;
+  for (const Expr &arg : e->args)
+    args.push_back(evaluate(arg, bindings));
+  return withArguments(e, std::move(args));
+}
+
+Expr Cell::add(Value value) {
+  if (value.kind == Value::Kind::Formula && value.expr->args.empty())
+    return value.expr;
+  values.push_back(std::move(value));
+  return valueNumber(values.size() - 1);
+}
+
+Expr Cell::fetch(const std::string &tensor, std::vector<Expr> indices, const Expr &guard) {
+  Shape shape = shapeOf(tensor, context.dataflow);
+  indices[0] = group;
+  Expr wanted = withoutRepeats(both(guard, simplify(withinShape(indices, shape), extents)));
+  if (isInteger(wanted, 0))
+    return real(0);
+  Expr index = simplify(vectorIndex(indices, shape), extents);
+  Expr &value = known[formatted("{}[{}] if {}", tensor, printExpr(index), printExpr(wanted))];
+  if (!value)
+    value = add({Value::Kind::Fetch, tensor, index, wanted});
+  return value;
+}
+
+Expr Cell::element(const std::string &tensor, std::vector<Expr> indices) {
+  if (isFetched(tensor))
+    return fetch(tensor, std::move(indices), boolean(true));
+  for (Expr &index : indices)
+    index = simplify(index, extents);
+  std::string key = printExpr(load(tensor, indices));
+  if (auto found = known.find(key); found != known.end())
+    return found->second;
+  const TensorInfo &info = context.dataflow[context.dataflow.ids.at(tensor)];
+  if (isOwn(tensor) || !context.isStored(tensor))
+    return known[key] = compute(*info.stage, indices);
+
+  // All values are computed before the choices between them, so each load has a guard of its own.
+  Shape shape = shapeOf(tensor, context.dataflow);
+  Expr read = simplify(
+      select(withinShape(indices, shape), load(tensor, {rowMajorIndex(indices, shape)}), real(0)),
+      extents);
+  bool varies = uses(read, position[0]->name) || uses(read, position[1]->name);
+  visit(read, [&](const Expr &e) { varies |= e->prim == Prim::Var && e->type == Type::Float; });
+  return known[key] = add({varies ? Value::Kind::Formula : Value::Kind::Lookup, tensor, read});
+}
+
+Patch Cell::pixelInCell(const Stage &stage, const std::vector<Expr> &indices) {
+  Frame frame(stage.shape);
+  Bindings at = bindAxes(stage.shape, indices);
+  auto equals = [&](const Axis &axis, const Expr &own) {
+    return axis.size == 1 || sameExpr(at[axis.name], own);
+  };
+  isLocal &= equals(frame.channel, c) && frame.outer.size() == grid.frame.outer.size();
+  for (size_t axis = 0; axis < frame.outer.size(); ++axis)
+    isLocal &= equals(frame.outer[axis], outer(axis));
+  Patch pixel{};
+  for (int axis : {0, 1}) {
+    int64_t scale = grid.scale(frame, axis);
+    if (frame.pixel[axis].name.empty())
+      continue;
+    Expr along = at[frame.pixel[axis].name];
+    Expr within = grid.cells[axis] == 1 ? substitute(along, {{position[axis]->name, integer(0)}})
+                                        : along - position[axis] * scale;
+    within = simplify(within, extents);
+    isLocal &= within->prim == Prim::Int && within->integer >= 0 && within->integer < scale;
+    pixel[axis] = within->integer;
+  }
+  return pixel;
+}
+
+Expr Cell::compute(const Stage &stage, const std::vector<Expr> &indices) {
+  Bindings bindings = bindAxes(stage.shape, indices);
+  Patch pixel = isOwn(stage.name) ? pixelInCell(stage, indices) : Patch{};
+  Expr value = stage.name == context.part.product.stage
+                   ? add({Value::Kind::Product, stage.name, {}, {}, pixel})
+                   : reduce(stage, bindings);
+  if (stage.finish) {
+    bindings[combinedName] = value;
+    value = evaluate(stage.finish, bindings);
+  }
+  if (readsSamples(stage.body))
+    value = select(simplify(withinShape(indices, stage.shape), extents), value, real(0));
+  return add({Value::Kind::Formula, stage.name, value});
+}
+
+Expr Cell::reduce(const Stage &stage, Bindings bindings) {
+  Expr combined, position = real(0);
+  double count = 0;
+  forEachIndex(stage.reduction, [&](const std::vector<Expr> &indices) {
+    for (size_t axis = 0; axis < indices.size(); ++axis)
+      bindings[stage.reduction[axis].name] = indices[axis];
+    Expr term = evaluate(stage.body, bindings);
+    if (!combined) {
+      combined = term;
+    } else if (stage.combiner == Combiner::Sum) {
+      combined = combined + term;
+    } else {
+      if (stage.combiner == Combiner::Argmax) {
+        term = add({Value::Kind::Formula, "candidate", term});
+        combined = add({Value::Kind::Formula, "best", combined});
+        position = select(less(combined, term), real(count), position);
+      }
+      combined = call("max", {combined, term});
+    }
+    ++count;
+  });
+  return stage.combiner == Combiner::Argmax ? position : combined;
+}
+
+int64_t Cell::count(Value::Kind kind) const {
+  return std::ranges::count(values, kind, &Value::kind);
+}
+
+int64_t Cell::cost() const {
+  int64_t total = count(Value::Kind::Fetch);
+  for (const Value &value : values)
+    total += value.kind == Value::Kind::Formula ? arithmeticCost(value.expr) : 0;
+  for (const Result &result : results)
+    total += arithmeticCost(result.value) +
+             (context.part.outputs[result.output].kind == OutputKind::Moments ? 3 : 1);
+  return total;
+}
+
+} // namespace fusec::tiling

@@ -1,0 +1,124 @@
+// What a thread computes for one cell of a map: a tiled part's outputs, traced back to its inputs.
+#pragma once
+
+#include "passes/fuse/Fusion.h"
+#include "passes/tile/Product.h"
+
+#include <functional>
+
+namespace fusec::tiling {
+
+/// Of a reduction that a thread unrolls. A position among them must be exact in bf16.
+constexpr int64_t mostWindowTerms = 81;
+
+/// A sum over all the pixels of a map, and perhaps over its channels and samples too.
+struct PixelSum {
+  Frame frame;  ///< In the stage's axes.
+  Shape window; ///< Further axes of the result, such as a depthwise filter's.
+  bool overSamples;
+};
+
+std::optional<PixelSum> asPixelSum(const Stage &stage, const Dataflow &dataflow);
+
+/// A tiled part among the tensors of its step.
+struct PartContext {
+  const TiledPart &part;
+  const Dataflow &dataflow;
+  std::function<bool(const std::string &)> isStored; ///< Before the part runs.
+  std::function<bool(const std::string &)> isBlocked;
+
+  [[nodiscard]] const Stage &stage(const std::string &name) const {
+    return *dataflow[dataflow.ids.at(name)].stage;
+  }
+  [[nodiscard]] Frame frameOf(const TiledOutput &output) const;
+  /// The stages that it computes.
+  [[nodiscard]] Group group() const;
+};
+
+/// A part's maps may differ in size, as before and after a pooling. The grid of cells is common to
+/// them, so a cell has more pixels of a larger map.
+struct Grid {
+  Grid(const PartContext &context, Patch cell);
+
+  [[nodiscard]] int64_t scale(const Frame &of, int axis) const {
+    return of.pixel[axis].size / smallest[axis] * cell[axis];
+  }
+  /// Of the table that an output's partial sums go to.
+  [[nodiscard]] Shape tableShape(const PixelSum &sum, const ThreadSchedule &threads) const;
+
+  Frame frame; ///< Of the first output. The others differ only in their pixels.
+  Patch cell, smallest, cells{1, 1};
+};
+
+/// Why a part's outputs cannot share a grid whose cells are at most `mostSide` pixels high and
+/// wide, or null.
+const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide);
+
+/// The form of a part's product, with as many pixels as its outputs need.
+std::optional<ProductForm> formOf(const PartContext &context, bool gathersTaps);
+
+/// Its expressions use the variables below and the values before them.
+class Cell {
+public:
+  Cell(const PartContext &context, Patch cell);
+
+  /// `h` and `w` count cells, and `n` is the only one that differs between a thread's lanes.
+  static inline const Expr group = variable("#group"), n = variable("#n"), c = variable("#c");
+  static inline const std::array<Expr, 2> position{variable("#h"), variable("#w")};
+  static Expr outer(size_t axis) { return variable(formatted("#outer{}", axis)); }
+  static Expr valueNumber(size_t number) { return variable(formatted("#{}", number), Type::Float); }
+
+  struct Value {
+    enum class Kind {
+      Fetch,   ///< Vector `expr` of a blocked tensor, or zeros unless `wanted`.
+      Lookup,  ///< `expr` reads a tensor of floats, and is the same in all cells.
+      Product, ///< The sum that the tensor cores left for `pixel` of the cell.
+      Formula, ///< `expr`.
+    };
+    Kind kind;
+    std::string tensor;
+    Expr expr, wanted;
+    Patch pixel{};
+  };
+
+  /// An element of an output, or a term of its sum.
+  struct Result {
+    size_t output;
+    std::vector<Expr> indices; ///< Of the element; of a term, in the sum's window.
+    Expr inside, value;
+  };
+
+  [[nodiscard]] int64_t count(Value::Kind kind) const;
+  /// Instructions for one sample.
+  [[nodiscard]] int64_t cost() const;
+
+  Grid grid;
+  std::vector<Value> values;
+  std::vector<Result> results;
+  /// Whether the part's product and outputs are only read within the cell that computes them.
+  bool isLocal = true;
+  /// A cell this many times as large would turn its subscripts' remainders into constants.
+  Patch divisors{1, 1};
+
+private:
+  void traceOutput(size_t output);
+  Expr evaluate(const Expr &e, const Bindings &bindings);
+  Expr element(const std::string &tensor, std::vector<Expr> indices);
+  Expr compute(const Stage &stage, const std::vector<Expr> &indices);
+  Expr reduce(const Stage &stage, Bindings bindings);
+  Expr fetch(const std::string &tensor, std::vector<Expr> indices, const Expr &guard);
+  Patch pixelInCell(const Stage &stage, const std::vector<Expr> &indices);
+  Expr add(Value value);
+  [[nodiscard]] bool isOwn(const std::string &tensor) const;
+  [[nodiscard]] bool isFetched(const std::string &tensor) const;
+  std::vector<Expr> evaluateIndices(const Expr &load, const Bindings &bindings);
+
+  const PartContext &context;
+  Extents extents;
+  std::map<std::string, Expr> known; ///< By the text of what was asked for.
+};
+
+/// Calls `visitor` with each combination of indices of `shape`, in row-major order.
+void forEachIndex(const Shape &shape, llvm::function_ref<void(const std::vector<Expr> &)> visitor);
+
+} // namespace fusec::tiling

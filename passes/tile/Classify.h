@@ -1,0 +1,50 @@
+// Decides which stages work on blocked tensors, and puts copies where the layout changes.
+#pragma once
+
+#include "passes/tile/Cell.h"
+
+#include <set>
+
+namespace fusec::tiling {
+
+enum class StageKind {
+  Ordinary, ///< Left to the planner of passes/fuse, on floats in row-major order.
+  Cheap,    ///< Ordinary, but a tiled part computes it again if it needs it.
+  // These are blocked if they are stored. They are the products, and what follows from one.
+  Product,
+  Elementwise,
+  Window, ///< A short reduction, such as a pooling or a depthwise convolution.
+  // These lead back to ordinary stages.
+  Export,       ///< A copy.
+  PixelSum,     ///< It leaves partial sums.
+  BatchProduct, ///< A product over the samples. It leaves partial sums.
+};
+
+inline bool isBlocked(StageKind kind) {
+  return kind == StageKind::Product || kind == StageKind::Elementwise || kind == StageKind::Window;
+}
+
+/// An ordinary stage that adds up the partial sums of `terms`. Until their tables have a shape, its
+/// body only says what it depends on.
+struct FinalSum {
+  std::string terms;
+  /// If set, it is the squares of the terms' distances from this that it adds.
+  Expr centre;
+};
+
+struct Classified {
+  StageProgram program;
+  std::map<std::string, StageKind> kinds; ///< Of the stages.
+  std::set<std::string> operands;         ///< Of products, which read them from memory.
+  std::map<std::string, FinalSum> finalSums;
+
+  [[nodiscard]] StageKind kindOf(const std::string &tensor) const {
+    auto found = kinds.find(tensor);
+    return found == kinds.end() ? StageKind::Ordinary : found->second;
+  }
+};
+
+/// A product without pixels stays ordinary unless it has `leastFlops`.
+Classified classify(const StageProgram &program, int64_t leastFlops);
+
+} // namespace fusec::tiling

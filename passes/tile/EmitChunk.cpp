@@ -1,0 +1,366 @@
+#include "passes/tile/EmitChunk.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringExtras.h>
+
+namespace fusec::tiling {
+namespace {
+
+using Loop = Statement::Loop;
+using ValueKind = Cell::Value::Kind;
+using Position = std::array<Expr, 2>;
+
+std::string identifier(std::string name) {
+  std::ranges::replace_if(
+      name, [](char c) { return !llvm::isAlnum(c); }, '_');
+  return name + "_value";
+}
+
+Bindings bindPlace(const ChunkPlace &place) {
+  Bindings bindings{{Cell::group->name, place.group}, {Cell::c->name, place.channel}};
+  for (size_t axis = 0; axis < place.outer.size(); ++axis)
+    bindings[Cell::outer(axis)->name] = place.outer[axis];
+  return bindings;
+}
+
+class ChunkEmitter {
+public:
+  ChunkEmitter(const Cell &cell, const PartContext &context, Element element,
+               const ChunkPlace &place, Builder &out)
+      : cell(cell), context(context), outputs(context.part.outputs), threads(context.part.threads),
+        element(element), place(place), out(out), bindings(bindPlace(place)),
+        arrays(cell.values.size()), sums(outputs.size()) {}
+
+  void emit() {
+    for (int stage : context.group().stages)
+      if (const Stage &computed = *context.dataflow[stage].stage;
+          computed.name != context.part.product.stage)
+        out.comment(printFormula(computed));
+    firstSample = out.let("first_sample", place.group * octet + place.firstLane,
+                          cell.grid.frame.groups() * octet - threads.lanes + 1);
+    lookUp();
+    startSums();
+    Patch bursts{threads.chunk[0] / threads.burst[0], threads.chunk[1] / threads.burst[1]};
+    loopOver("burst", bursts, place.product ? Loop::Unrolled : Loop::Serial,
+             [&](const Position &burst) {
+               fetch(burst);
+               forEachCell(burst, [&](const Position &inChunk, const Expr &inBurst) {
+                 compute(inChunk, inBurst);
+               });
+             });
+    for (size_t output = 0; output < outputs.size(); ++output)
+      if (!outputs[output].tables.empty())
+        storeSums(output);
+  }
+
+private:
+  /// For moments, `total` and `squares` are of the distances from the chunk's first value, which
+  /// keeps them from cancelling.
+  struct Sums {
+    PixelSum of;
+    std::string total, squares, first;
+  };
+
+  [[nodiscard]] Expr bound(const Expr &e) const { return substitute(e, bindings); }
+
+  void loopOver(const std::string &name, Patch counts, Loop kind,
+                llvm::function_ref<void(const Position &)> body) {
+    out.loop(name + "_h", counts[0], kind, [&](const Expr &h) {
+      out.loop(name + "_w", counts[1], kind, [&](const Expr &w) { body({h, w}); });
+    });
+  }
+
+  void forEachCell(const Position &burst,
+                   llvm::function_ref<void(const Position &, const Expr &)> body) {
+    loopOver("cell", threads.burst, Loop::Unrolled, [&](const Position &inBurst) {
+      Position inChunk;
+      for (int axis : {0, 1}) {
+        inChunk[axis] = burst[axis] * threads.burst[axis] + inBurst[axis];
+        bindings[Cell::position[axis]->name] =
+            out.let(axis == 0 ? "h" : "w", place.chunk[axis] * threads.chunk[axis] + inChunk[axis],
+                    place.chunks[axis] * threads.chunk[axis]);
+      }
+      body(inChunk, inBurst[0] * threads.burst[1] + inBurst[1]);
+    });
+  }
+
+  void forEachLane(llvm::function_ref<void(const Expr &)> body) {
+    out.loop("lane", threads.lanes, Loop::Unrolled, [&](const Expr &lane) {
+      bindings[Cell::n->name] = firstSample + lane;
+      body(lane);
+    });
+  }
+
+  [[nodiscard]] Expr isRealSample() const {
+    return less(bound(Cell::n), integer(cell.grid.frame.samples.size));
+  }
+
+  void lookUp() {
+    for (size_t i = 0; i < cell.values.size(); ++i) {
+      const Cell::Value &value = cell.values[i];
+      if (value.kind != ValueKind::Lookup)
+        continue;
+      if (!uses(value.expr, Cell::n->name)) {
+        bindings[Cell::valueNumber(i)->name] = out.let(identifier(value.tensor), bound(value.expr));
+        continue;
+      }
+      arrays[i] = out.registers(value.tensor + ".held", threads.lanes);
+      forEachLane([&](const Expr &lane) { out.store(load(arrays[i], {lane}), bound(value.expr)); });
+    }
+  }
+
+  std::string zeros(const std::string &name, int64_t count) {
+    std::string array = out.registers(name, count);
+    out.loop("i", count, Loop::Unrolled,
+             [&](const Expr &i) { out.store(load(array, {i}), real(0)); });
+    return array;
+  }
+
+  void startSums() {
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (outputs[i].tables.empty())
+        continue;
+      const std::string &name = outputs[i].stage;
+      Sums &made = sums[i].emplace(Sums{*asPixelSum(context.stage(name), context.dataflow)});
+      made.total = zeros(name + ".total",
+                         made.of.overSamples ? elementCount(made.of.window) : threads.lanes);
+      if (outputs[i].kind == TiledOutput::Kind::Moments) {
+        made.squares = zeros(name + ".squared", threads.lanes);
+        made.first = zeros(name + ".first", threads.lanes);
+      }
+    }
+  }
+
+  [[nodiscard]] Expr wordOf(const std::string &tensor, const Expr &vector) const {
+    return load(tensor,
+                {vector * element.words(octet) + place.firstLane / (element.isBf16 ? 2 : 1)});
+  }
+
+  void fetch(const Position &burst) {
+    int64_t words = element.words(threads.lanes);
+    for (size_t i = 0; i < cell.values.size(); ++i)
+      if (cell.values[i].kind == ValueKind::Fetch)
+        arrays[i] = out.registers(cell.values[i].tensor + ".words",
+                                  threads.burst[0] * threads.burst[1] * words);
+    if (cell.count(ValueKind::Fetch) == 0)
+      return;
+    forEachCell(burst, [&](const Position &, const Expr &inBurst) {
+      for (size_t i = 0; i < cell.values.size(); ++i)
+        if (const Cell::Value &value = cell.values[i]; value.kind == ValueKind::Fetch)
+          out.intrinsic(place.product ? "load_constant_words" : "load_words",
+                        {integer(words), load(arrays[i], {inBurst * words}),
+                         wordOf(value.tensor, bound(value.expr)), bound(value.wanted)});
+    });
+  }
+
+  Expr valueOf(size_t i, const Position &inChunk, const Expr &inBurst, const Expr &lane) {
+    const Cell::Value &value = cell.values[i];
+    switch (value.kind) {
+    case ValueKind::Fetch: {
+      Expr first = inBurst * element.words(threads.lanes);
+      if (!element.isBf16)
+        return load(arrays[i], {first + lane});
+      return out.let(identifier(value.tensor),
+                     call("unpack_bf16", {load(arrays[i], {first + lane / 2}), lane % 2}));
+    }
+    case ValueKind::Lookup:
+      return arrays[i].empty() ? bound(Cell::valueNumber(i)) : load(arrays[i], {lane});
+    case ValueKind::Product: {
+      Frame frame(context.stage(value.tensor).shape);
+      return place.product({inChunk[0] * cell.grid.scale(frame, 0) + value.pixel[0],
+                            inChunk[1] * cell.grid.scale(frame, 1) + value.pixel[1]},
+                           lane);
+    }
+    default:
+      return out.let(identifier(value.tensor), bound(value.expr));
+    }
+  }
+
+  void compute(const Position &inChunk, const Expr &inBurst) {
+    std::vector<std::string> held;
+    for (const Cell::Result &result : cell.results)
+      held.push_back(outputs[result.output].kind == TiledOutput::Kind::Blocked
+                         ? out.registers(outputs[result.output].stage + ".new", threads.lanes)
+                         : "");
+    forEachLane([&](const Expr &lane) {
+      for (size_t i = 0; i < cell.values.size(); ++i)
+        bindings[Cell::valueNumber(i)->name] = valueOf(i, inChunk, inBurst, lane);
+      for (size_t i = 0; i < cell.results.size(); ++i) {
+        const Cell::Result &result = cell.results[i];
+        bool isFirst = i == 0 || cell.results[i - 1].output != result.output;
+        if (!held[i].empty())
+          out.store(load(held[i], {lane}), select(isRealSample(), bound(result.value), real(0)));
+        else if (sums[result.output])
+          add(result, lane, both(boolean(isFirst), equal(inChunk[0] + inChunk[1], integer(0))));
+        else
+          storeFloat(result);
+      }
+    });
+    for (size_t i = 0; i < cell.results.size(); ++i)
+      if (!held[i].empty())
+        storeVector(cell.results[i], held[i]);
+  }
+
+  void add(const Cell::Result &result, const Expr &lane, const Expr &startsChunk) {
+    const Sums &to = *sums[result.output];
+    Expr term = bound(result.value), counts = bound(result.inside);
+    if (to.of.overSamples)
+      counts = both(counts, isRealSample());
+    if (!to.first.empty()) {
+      Expr first = load(to.first, {lane});
+      out.store(first, select(startsChunk, term, first));
+      term = out.let("distance", select(counts, term - first, real(0)));
+      out.store(load(to.squares, {lane}), load(to.squares, {lane}) + term * term);
+      counts = boolean(true);
+    }
+    Expr total =
+        load(to.total, {to.of.overSamples ? rowMajorIndex(result.indices, to.of.window) : lane});
+    out.store(total, total + select(counts, term, real(0)));
+  }
+
+  void storeFloat(const Cell::Result &result) {
+    const Stage &stage = context.stage(outputs[result.output].stage);
+    out.when(both(bound(result.inside), isRealSample()), [&] {
+      out.store(load(stage.name, {bound(rowMajorIndex(result.indices, stage.shape))}),
+                bound(result.value));
+    });
+  }
+
+  void storeVector(const Cell::Result &result, const std::string &held) {
+    const Stage &stage = context.stage(outputs[result.output].stage);
+    std::vector<Expr> indices = result.indices;
+    indices[0] = Cell::group;
+    out.when(bound(result.inside), [&] {
+      out.intrinsic(element.isBf16 ? "store_bf16" : "store_vector",
+                    {integer(threads.lanes),
+                     wordOf(stage.name, bound(vectorIndex(indices, stage.shape))),
+                     load(held, {integer(0)})});
+    });
+  }
+
+  void storeSums(size_t output) {
+    const Sums &from = *sums[output];
+    const std::vector<std::string> &tables = outputs[output].tables;
+    Shape shape = shapeOf(tables[0], context.dataflow);
+    std::vector<Expr> channels = place.outer;
+    channels.push_back(place.channel);
+    Expr exists = boolean(true), count = integer(1);
+    for (int axis : {0, 1}) {
+      int64_t size = from.of.frame.pixel[axis].size;
+      int64_t length = threads.chunk[axis] * cell.grid.scale(from.of.frame, axis);
+      exists = both(exists, less(place.chunk[axis] * length, integer(size)));
+      count = count * call("imin", {integer(length), integer(size) - place.chunk[axis] * length});
+    }
+    out.when(exists, [&] {
+      if (from.of.overSamples)
+        return forEachIndex(from.of.window, [&](const std::vector<Expr> &tap) {
+          std::vector<Expr> at{firstSample / threads.lanes, place.chunk[0], place.chunk[1]};
+          llvm::append_range(at, tap);
+          llvm::append_range(at, channels);
+          out.store(load(tables[0], {rowMajorIndex(at, shape)}),
+                    load(from.total, {rowMajorIndex(tap, from.of.window)}));
+        });
+      if (!from.first.empty())
+        centre(from, out.let("count", call("float", {count})));
+      channels.insert(channels.end(), {place.chunk[0], place.chunk[1], firstSample});
+      for (size_t i = 0; i < tables.size(); ++i)
+        storeLanes(tables[i], rowMajorIndex(channels, shape), i == 0 ? from.total : from.squares);
+    });
+  }
+
+  /// Leaves the chunk's mean, and the sum of its squared distances from that.
+  void centre(const Sums &of, const Expr &count) {
+    forEachLane([&](const Expr &lane) {
+      Expr total = load(of.total, {lane}), squares = load(of.squares, {lane});
+      Expr shift = out.let("shift", total / count);
+      out.store(squares, squares - total * shift);
+      out.store(total, load(of.first, {lane}) + shift);
+    });
+  }
+
+  void storeLanes(const std::string &table, const Expr &first, const std::string &from) {
+    int64_t width = std::min<int64_t>(threads.lanes, 4);
+    if (cell.grid.frame.samples.size % octet == 0)
+      return out.loop("part", threads.lanes / width, Loop::Unrolled, [&](const Expr &part) {
+        out.intrinsic("store_vector", {integer(width), load(table, {first + part * width}),
+                                       load(from, {part * width})});
+      });
+    forEachLane([&](const Expr &lane) {
+      out.when(isRealSample(), [&] { out.store(load(table, {first + lane}), load(from, {lane})); });
+    });
+  }
+
+  const Cell &cell;
+  const PartContext &context;
+  const std::vector<TiledOutput> &outputs;
+  const ThreadSchedule &threads;
+  Element element;
+  const ChunkPlace &place;
+  Builder &out;
+  Bindings bindings;
+  Expr firstSample;
+  std::vector<std::string> arrays;       ///< Per value that has registers.
+  std::vector<std::optional<Sums>> sums; ///< Per output.
+};
+
+Patch chunkCounts(const Grid &grid, const ThreadSchedule &threads) {
+  return {ceilDiv(grid.cells[0], threads.chunk[0]), ceilDiv(grid.cells[1], threads.chunk[1])};
+}
+
+} // namespace
+
+void emitChunk(const Cell &cell, const PartContext &context, Element element,
+               const ChunkPlace &place, Builder &out) {
+  ChunkEmitter(cell, context, element, place, out).emit();
+}
+
+void prefetchChunk(const Cell &cell, const PartContext &context, Element element,
+                   const ChunkPlace &place, const Expr &turn, int64_t ways, Builder &out) {
+  const Patch &size = context.part.threads.chunk;
+  Bindings bindings = bindPlace(place);
+  if (cell.count(ValueKind::Fetch) == 0)
+    return;
+  out.stridedLoop("cell", turn, size[0] * size[1], ways, [&](const Expr &index) {
+    Position inChunk{index / size[1], index % size[1]};
+    for (int axis : {0, 1})
+      bindings[Cell::position[axis]->name] =
+          out.let(axis == 0 ? "h" : "w", place.chunk[axis] * size[axis] + inChunk[axis],
+                  place.chunks[axis] * size[axis]);
+    for (const Cell::Value &value : cell.values)
+      if (value.kind == ValueKind::Fetch)
+        out.when(substitute(value.wanted, bindings), [&] {
+          out.intrinsic("prefetch", {load(value.tensor, {substitute(value.expr, bindings) *
+                                                         element.words(octet)})});
+        });
+  });
+}
+
+int64_t streamingThreadCount(const PartContext &context) {
+  const ThreadSchedule &threads = context.part.threads;
+  Grid grid(context, threads.cell);
+  Patch chunks = chunkCounts(grid, threads);
+  return grid.frame.groups() * octet / threads.lanes * grid.frame.channel.size *
+         elementCount(grid.frame.outer) * chunks[0] * chunks[1];
+}
+
+void emitStream(const PartContext &context, Element element, const Expr &thread, Builder &out) {
+  const ThreadSchedule &threads = context.part.threads;
+  Cell cell(context, threads.cell);
+  const Frame &frame = cell.grid.frame;
+  int64_t count = streamingThreadCount(context);
+  out.when(less(thread, integer(count)), [&] {
+    Digits digits(out, out.let("index", thread, count));
+    ChunkPlace place;
+    place.chunks = chunkCounts(cell.grid, threads);
+    place.firstLane = digits.next("share", octet / threads.lanes) * threads.lanes;
+    place.channel = digits.next("c", frame.channel.size);
+    place.chunk[1] = digits.next("chunk_w", place.chunks[1]);
+    place.chunk[0] = digits.next("chunk_h", place.chunks[0]);
+    for (const Axis &axis : frame.outer)
+      place.outer.push_back(digits.next("outer", axis.size));
+    place.group = digits.next("group", frame.groups());
+    emitChunk(cell, context, element, place, out);
+  });
+}
+
+} // namespace fusec::tiling

@@ -1,0 +1,44 @@
+// The statements with which a thread works through its chunk of a map. They are the body of a part
+// that streams, and the epilogue of a product.
+#pragma once
+
+#include "passes/lower/Builder.h"
+#include "passes/tile/Cell.h"
+
+namespace fusec::tiling {
+
+struct ChunkPlace {
+  Expr group, firstLane, channel;
+  std::vector<Expr> outer;
+  std::array<Expr, 2> chunk;
+  Patch chunks; ///< How many values `chunk` takes.
+  /// The register with a sum of the product, by its pixel in the chunk and its lane.
+  std::function<Expr(const std::array<Expr, 2> &, const Expr &)> product;
+};
+
+void emitChunk(const Cell &cell, const PartContext &context, Element element,
+               const ChunkPlace &place, Builder &out);
+
+/// Asks the cache for what emitChunk() will fetch. `ways` threads that would fetch the same vectors
+/// take turns, and this is number `turn`.
+void prefetchChunk(const Cell &cell, const PartContext &context, Element element,
+                   const ChunkPlace &place, const Expr &turn, int64_t ways, Builder &out);
+
+/// A part without a product. `thread` counts from its first block's first.
+void emitStream(const PartContext &context, Element element, const Expr &thread, Builder &out);
+int64_t streamingThreadCount(const PartContext &context);
+
+/// Takes the digits of a number in a mixed radix, the lowest first, as named variables.
+class Digits {
+public:
+  Digits(Builder &out, Expr number) : out(out), rest(std::move(number)) {}
+  Expr next(const std::string &name, int64_t count) {
+    return out.let(name, std::exchange(rest, rest / count) % count, count);
+  }
+
+private:
+  Builder &out;
+  Expr rest;
+};
+
+} // namespace fusec::tiling

@@ -1,0 +1,384 @@
+#include "passes/tile/EmitProduct.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::tiling {
+namespace {
+
+using Unrolling = Statement::Loop;
+
+const Expr threadIndex = variable("thread"), laneIndex = threadIndex % 32;
+
+/// How many of `threads` go along each dimension of a box, so that each makes the fewest copies.
+llvm::SmallVector<int64_t, 8> spreadThreads(const Box &box, int64_t threads) {
+  llvm::SmallVector<int64_t, 8> ways(box.dimensions.size(), 1);
+  ways.back() = octet;
+  for (threads /= octet; threads > 1; threads /= 2) {
+    auto merit = [&](size_t d) {
+      const Box::Dimension &dimension = box.dimensions[d];
+      double gain = static_cast<double>(ceilDiv(dimension.extent, ways[d])) /
+                    static_cast<double>(ceilDiv(dimension.extent, 2 * ways[d]));
+      return std::tuple(gain, dimension.axis == box.dimensions.back().axis, d);
+    };
+    size_t best = 0;
+    for (size_t d = 1; d + 1 < ways.size(); ++d)
+      best = merit(d) > merit(best) ? d : best;
+    ways[best] *= 2;
+  }
+  return ways;
+}
+
+} // namespace
+
+ProductEmitter::ProductEmitter(const PartContext &context, const Target &target, std::string packed)
+    : form(*formOf(context, context.part.product.gathersTaps)), tiling(form, context.part.product),
+      context(context), schedule(context.part.product), target(target), element(target),
+      packed(std::move(packed)) {}
+
+void ProductEmitter::declareRing(Builder &out) {
+  full = out.shared("full", 2 * mostSlots, 0);
+  free = out.shared("emptied", 2 * mostSlots, 2 * mostSlots);
+  slots = out.shared("slots", tiling.sharedBytes(element) / 4 - barrierWords, barrierWords);
+}
+
+void ProductEmitter::openRing(Builder &out) {
+  declareRing(out);
+  out.when(less(threadIndex, integer(schedule.slots)), [&] {
+    out.intrinsic("open_barrier", {load(full, {threadIndex * 2}), integer(copyingThreads)});
+    out.intrinsic("open_barrier", {load(free, {threadIndex * 2}), integer(schedule.warps())});
+  });
+}
+
+/// Neighbouring numbers differ first in the axes along which tiles share an operand.
+void ProductEmitter::decode(const Expr &number, bool summed, Progress &at, Builder &out) const {
+  std::vector<int> order{rowAxis, acrossAxis, xAxis, yAxis, wAxis, hAxis};
+  for (int axis = tileAxisCount; axis < static_cast<int>(form.axes.size()); ++axis)
+    order.push_back(axis);
+  order.push_back(groupAxis);
+  Digits digits(out, number);
+  for (int axis : order)
+    if (form.summed[axis] == summed)
+      at.tile[axis] = digits.next(form.axes[axis].name + "_tile", tiling.count(axis));
+  if (!summed)
+    at.split = digits.next("split", schedule.splits);
+}
+
+void ProductEmitter::forEachTile(const Expr &block, Builder &out,
+                                 llvm::function_ref<void(Progress &)> body) const {
+  int64_t count = tiling.tiles * schedule.splits;
+  out.loop("round", tiling.rounds(), Unrolling::Serial, [&](const Expr &round) {
+    Expr number = round * schedule.blocks + block;
+    out.when(less(number, integer(count)), [&] {
+      Progress at{std::vector<Expr>(form.axes.size()), {}, round * tiling.stepsPerSplit()};
+      decode(out.let("tile", number, count), false, at, out);
+      body(at);
+    });
+  });
+}
+
+void ProductEmitter::forEachStep(
+    Progress &at, Builder &out,
+    llvm::function_ref<void(const Expr &slot, const Expr &parity)> body) const {
+  out.loop("i", tiling.stepsPerSplit(), Unrolling::Serial, [&](const Expr &i) {
+    Expr number = at.split * tiling.stepsPerSplit() + i;
+    out.when(less(number, integer(tiling.steps)), [&] {
+      decode(out.let("term", number, tiling.steps), true, at, out);
+      Digits digits(out, at.turn + i);
+      Expr slot = digits.next("ring_slot", schedule.slots);
+      body(slot, digits.next("parity", 2));
+    });
+  });
+}
+
+Expr ProductEmitter::wordInSlot(const Expr &slot, const Expr &vector) const {
+  return (slot * tiling.slotVectors() + vector) * element.words(octet);
+}
+
+Expr ProductEmitter::packedTile(const std::vector<Expr> &tile) const {
+  Expr number = integer(0);
+  for (int axis = 0; axis < static_cast<int>(form.axes.size()); ++axis)
+    if (movesWeights(axis))
+      number = number * tiling.count(axis) + tile[axis];
+  return number;
+}
+
+void ProductEmitter::copyBox(const Box &box, const Operand &operand, const Progress &at,
+                             const Expr &slot, int64_t firstVector, Builder &out) const {
+  int64_t pieces = element.words(octet) / 4; // A copy moves four words.
+  llvm::SmallVector<int64_t, 8> ways = spreadThreads(box, copyingThreads / pieces);
+  Digits digits(out, threadIndex);
+  Expr piece = digits.next("piece", pieces);
+  std::vector<Expr> own(ways.size());
+  for (bool channels : {true, false}) // Neighbouring channels are neighbours in memory.
+    for (size_t d = ways.size(); d-- > 0;)
+      if (int axis = box.dimensions[d].axis; (axis == box.dimensions.back().axis) == channels)
+        own[d] = digits.next("own_" + form.axes[axis].name, ways[d]);
+
+  Bindings axes;
+  for (int axis = 0; axis < static_cast<int>(form.axes.size()); ++axis)
+    axes[form.axes[axis].name] = at.tile[axis] * tiling.tile(axis);
+  auto copy = [&](const Expr &vector) {
+    Shape shape = operand.shape;
+    shape[0].size = form.extent(groupAxis);
+    Expr wanted = both(operand.inside, withinShape(operand.indices, shape));
+    for (const Box::Dimension &dimension : box.dimensions)
+      if (llvm::none_of(box.overlaps, [&](const Box::Overlap &overlap) {
+            return overlap.from == dimension.axis || overlap.to == dimension.axis;
+          }))
+        wanted = both(wanted, less(variable(form.axes[dimension.axis].name),
+                                   integer(form.extent(dimension.axis))));
+    Expr from = vectorIndex(operand.indices, operand.shape) * element.words(octet);
+    out.intrinsic("copy_or_clear",
+                  {load(slots, {wordInSlot(slot, vector + firstVector) + piece * 4}),
+                   load(operand.tensor, {substitute(from, axes) + piece * 4}),
+                   withoutRepeats(out.simplified(substitute(wanted, axes)))});
+  };
+  std::function<void(size_t, const Expr &)> descend = [&](size_t d, const Expr &vector) {
+    if (d == ways.size())
+      return copy(vector);
+    const Box::Dimension &dimension = box.dimensions[d];
+    const std::string &name = form.axes[dimension.axis].name;
+    out.loop(name + "_round", ceilDiv(dimension.extent, ways[d]), Unrolling::Unrolled,
+             [&](const Expr &round) {
+               Expr position = round * ways[d] + own[d];
+               axes[name] = axes[name] + position * dimension.step;
+               out.when(less(position, integer(dimension.extent)),
+                        [&] { descend(d + 1, vector * dimension.extent + position); });
+             });
+  };
+  descend(0, integer(0));
+}
+
+void ProductEmitter::copyWeights(const Progress &at, const Expr &slot, Builder &out) const {
+  int64_t words = element.words(tiling.left.vectors() * octet);
+  Expr to = wordInSlot(slot, integer(0)), from = packedTile(at.tile) * words;
+  if (target.arch >= 90)
+    return out.when(equal(threadIndex, integer(0)), [&] {
+      out.intrinsic("copy_to_slot", {integer(words), load(slots, {to}), load(packed, {from}),
+                                     load(full, {slot * 2})});
+    });
+  out.loop(
+      "round", ceilDiv(words / 4, copyingThreads), Unrolling::Unrolled, [&](const Expr &round) {
+        Expr word = (round * copyingThreads + threadIndex % copyingThreads) * 4;
+        out.when(less(word, integer(words)), [&] {
+          out.intrinsic("copy_or_clear",
+                        {load(slots, {to + word}), load(packed, {from + word}), boolean(true)});
+        });
+      });
+}
+
+void ProductEmitter::emitCopies(const Expr &block, Builder &out) {
+  declareRing(out);
+  forEachTile(block, out, [&](Progress &at) {
+    forEachStep(at, out, [&](const Expr &slot, const Expr &parity) {
+      out.intrinsic("await_barrier", {load(free, {slot * 2}), integer(1) - parity});
+      if (form.overSamples)
+        copyBox(tiling.left, form.left, at, slot, 0, out);
+      else
+        copyWeights(at, slot, out);
+      copyBox(tiling.moving, form.moving, at, slot, tiling.left.vectors(), out);
+      out.intrinsic("arrive_after_copies", {load(full, {slot * 2})});
+    });
+  });
+}
+
+void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &out) const {
+  int64_t words = element.words(octet);
+  int64_t lineStride = tiling.moving.strideOf(form.overSamples ? yAxis : hAxis, 1);
+  // An instruction takes two core matrices along the sum.
+  auto product = [&](const Distances &first, const Distances &second) {
+    Expr left = tiling.left.indexOf(first), moving = tiling.moving.indexOf(first);
+    out.intrinsic(schedule.warpgroups ? "multiply_warpgroup"
+                  : element.isBf16    ? "multiply_bf16"
+                                      : "multiply_tf32",
+                  {integer(tiling.rowTiles), integer(tiling.lines), integer(tiling.columnTiles),
+                   integer(form.overSamples ? 0 : 1), load(sums, {integer(0)}),
+                   load(slots, {wordInSlot(slot, left)}),
+                   (tiling.left.indexOf(second) - left) * words,
+                   load(slots, {wordInSlot(slot, moving + tiling.left.vectors())}),
+                   (tiling.moving.indexOf(second) - moving) * words, integer(lineStride * words)});
+  };
+  out.loop("k", tiling.depth, Unrolling::Unrolled, [&](const Expr &k) {
+    std::array<Distances, 2> pair{unit, unit};
+    for (int half : {0, 1}) {
+      Expr rest = k * 2 + half;
+      int64_t within = 1;
+      for (int axis : {acrossAxis, xAxis, yAxis, wAxis, hAxis, groupAxis}) {
+        if (!form.summed[axis])
+          continue;
+        int64_t step = axis == acrossAxis ? octet : 1, count = schedule.tile(axis) / step;
+        // Spelt so that the distance between the two is a constant wherever it can be.
+        pair[half][axis] = count % 2 == 0 && within == 1 ? (k % (count / 2) * 2 + half) * step
+                           : within % 2 == 0             ? k / (within / 2) % count * step
+                                                         : rest / within % count * step;
+        within *= count;
+      }
+    }
+    product(pair[0], pair[1]);
+  });
+}
+
+void ProductEmitter::forEachRow(
+    const Progress &at, const Distances &unit, Builder &out,
+    llvm::function_ref<void(const Expr &row, const Expr &firstSum)> body) const {
+  out.loop("row_group", tiling.rowTiles, Unrolling::Unrolled, [&](const Expr &rowTile) {
+    out.loop("half", 2, Unrolling::Unrolled, [&](const Expr &half) {
+      Expr row = at.tile[rowAxis] * schedule.tile(rowAxis) + unit[rowAxis] +
+                 (warpInUnit + rowTile) * 16 + half * octet + laneIndex / 4;
+      out.when(less(row, integer(form.extent(rowAxis))), [&] {
+        body(out.let("row", row, form.extent(rowAxis)),
+             rowTile * (tiling.lines * tiling.columnTiles * 4) + half * 2);
+      });
+    });
+  });
+}
+
+/// A thread has two samples of each group, for all of its unit's pixels.
+void ProductEmitter::forEachChunk(const Cell &cell, const Progress &at, const Distances &unit,
+                                  Builder &out,
+                                  llvm::function_ref<void(const ChunkPlace &)> body) const {
+  const Shape &shape = context.stage(schedule.stage).shape;
+  Frame frame(shape);
+  int64_t groups = schedule.perUnit[groupAxis];
+  forEachRow(at, unit, out, [&](const Expr &row, const Expr &firstSum) {
+    Bindings axes;
+    for (int axis = 0; axis < static_cast<int>(form.axes.size()); ++axis)
+      if (!form.summed[axis])
+        axes[form.axes[axis].name] = axis < tileAxisCount ? at.tile[axis] * schedule.units[axis] +
+                                                                unit[axis] / schedule.perUnit[axis]
+                                                          : at.tile[axis];
+    axes[form.axes[rowAxis].name] = row;
+    auto along = [&](const Axis &axis) {
+      return axis.name.empty() ? integer(0)
+                               : substitute(form.resultIndices[findAxis(shape, axis.name)], axes);
+    };
+    ChunkPlace place{{}, laneIndex % 4 * 2, out.let("c", along(frame.channel), frame.channel.size)};
+    for (const Axis &axis : frame.outer)
+      place.outer.push_back(along(axis));
+    for (int i : {0, 1}) {
+      place.chunks[i] = std::max(tiling.count(hAxis + i) * schedule.units[hAxis + i],
+                                 ceilDiv(cell.grid.cells[i], context.part.threads.chunk[i]));
+      place.chunk[i] =
+          frame.pixel[i].name.empty() ? axes[form.axes[hAxis + i].name] : along(frame.pixel[i]);
+    }
+    out.loop("own_group", groups, Unrolling::Unrolled, [&](const Expr &own) {
+      Expr group = axes[form.axes[groupAxis].name] * groups + own;
+      out.when(less(group, integer(frame.groups())), [&] {
+        place.group = out.let("group", group, frame.groups());
+        place.product = [&](const std::array<Expr, 2> &pixel, const Expr &lane) {
+          Expr columnTile = pixel[0] * tiling.columnTiles + pixel[1] * groups + own;
+          return load(sums, {firstSum + columnTile * 4 + lane});
+        };
+        body(place);
+      });
+    });
+  });
+}
+
+void ProductEmitter::storePartialSums(const Progress &at, const Distances &unit,
+                                      Builder &out) const {
+  const std::string &table = context.part.outputs[0].tables[0];
+  Shape shape = form.tableShape(schedule.splits);
+  int64_t perTap = schedule.perUnit[acrossAxis] / octet, columns = form.extent(acrossAxis);
+  auto corner = [&](int axis) { return at.tile[axis] * schedule.tile(axis) + unit[axis]; };
+  forEachRow(at, unit, out, [&](const Expr &row, const Expr &firstSum) {
+    out.loop("line", tiling.lines, Unrolling::Unrolled, [&](const Expr &line) {
+      out.loop("j", tiling.columnTiles, Unrolling::Unrolled, [&](const Expr &j) {
+        Expr column = corner(acrossAxis) + j % perTap * octet + laneIndex % 4 * 2;
+        std::vector<Expr> indices{at.split};
+        for (size_t axis = tileAxisCount; axis < form.axes.size(); ++axis)
+          if (!form.summed[axis])
+            indices.push_back(at.tile[axis]);
+        indices.insert(indices.end(),
+                       {row, corner(yAxis) + line, corner(xAxis) + j / perTap, column});
+        Expr to = rowMajorIndex(indices, shape),
+             from = firstSum + (line * tiling.columnTiles + j) * 4;
+        for (int i = 0; i < 1 + columns % 2; ++i)
+          out.when(less(column + i, integer(columns)), [&] {
+            if (columns % 2 == 0)
+              out.intrinsic("store_vector", {integer(2), load(table, {to}), load(sums, {from})});
+            else
+              out.store(load(table, {to + i}), load(sums, {from + i}));
+          });
+      });
+    });
+  });
+}
+
+void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &out) {
+  declareRing(out);
+  Digits digits(out, warp);
+  warpInUnit = digits.next("warp_in_unit", schedule.warpgroups ? 4 : 1);
+  Distances unit;
+  for (int axis = 0; axis < tileAxisCount; ++axis)
+    unit[axis] =
+        digits.next(form.axes[axis].name + "_unit", schedule.units[axis]) * schedule.perUnit[axis];
+  std::optional<Cell> cell;
+  if (!form.overSamples)
+    cell.emplace(context, Patch{1, 1});
+  sums = out.registers("sums", tiling.accumulators());
+  forEachTile(block, out, [&](Progress &at) {
+    if (cell)
+      forEachChunk(*cell, at, unit, out, [&](const ChunkPlace &place) {
+        prefetchChunk(*cell, context, element, place, laneIndex % 4, 4, out);
+      });
+    out.loop("i", tiling.accumulators(), Unrolling::Unrolled,
+             [&](const Expr &i) { out.store(load(sums, {i}), real(0)); });
+    forEachStep(at, out, [&](const Expr &slot, const Expr &parity) {
+      std::vector<Expr> all{integer(tiling.accumulators()), load(sums, {integer(0)})};
+      out.intrinsic("await_barrier", {load(full, {slot * 2}), parity});
+      if (schedule.warpgroups)
+        out.intrinsic("begin_products", all);
+      multiply(unit, slot, out);
+      if (schedule.warpgroups)
+        out.intrinsic("await_products", all);
+      out.intrinsic("arrive_as_warp", {load(free, {slot * 2})});
+    });
+    if (!cell)
+      return storePartialSums(at, unit, out);
+    out.comment("The epilogue.");
+    forEachChunk(*cell, at, unit, out,
+                 [&](const ChunkPlace &place) { emitChunk(*cell, context, element, place, out); });
+  });
+}
+
+/// Neighbouring threads take neighbouring taps, which are neighbours in the weights too.
+void ProductEmitter::emitPacking(const Expr &thread, Builder &out) const {
+  Digits digits(out, out.let("index", thread, packedVectors()));
+  std::vector<int> order{xAxis, yAxis, rowAxis, acrossAxis};
+  for (int axis = tileAxisCount; axis < static_cast<int>(form.axes.size()); ++axis)
+    order.push_back(axis);
+  Bindings axes;
+  std::vector<Expr> tile(form.axes.size());
+  Distances within;
+  within.fill(integer(0));
+  for (int axis : order) {
+    int64_t step = axis == acrossAxis ? octet : 1, size = tiling.tile(axis) / step;
+    Expr digit = digits.next(form.axes[axis].name, tiling.count(axis) * size);
+    axes[form.axes[axis].name] = digit * step;
+    tile[axis] = digit / size;
+    if (axis < tileAxisCount)
+      within[axis] = digit % size * step;
+  }
+  std::string values = out.registers("values", octet);
+  out.loop("k", octet, Unrolling::Unrolled, [&](const Expr &k) {
+    // A thread of mma.sync needs terms t and t + 4 in tf32, and then finds them side by side.
+    Expr &term = axes[form.axes[acrossAxis].name];
+    term = term + (element.isBf16 ? k : k / 2 + k % 2 * 4);
+    Expr wanted = boolean(true);
+    for (int axis : {rowAxis, acrossAxis})
+      wanted = both(wanted, less(variable(form.axes[axis].name), integer(form.extent(axis))));
+    Expr weight = load(form.left.tensor, {rowMajorIndex(form.left.indices, form.left.shape)});
+    out.store(load(values, {k}), substitute(select(wanted, weight, real(0)), axes));
+  });
+  Expr to = (packedTile(tile) * tiling.left.vectors() + tiling.left.indexOf(within)) *
+            element.words(octet);
+  if (element.isBf16)
+    return out.intrinsic("store_bf16",
+                         {integer(octet), load(packed, {to}), load(values, {integer(0)})});
+  for (int64_t first : {0, 4})
+    out.intrinsic("store_vector",
+                  {integer(4), load(packed, {to + first}), load(values, {integer(first)})});
+}
+
+} // namespace fusec::tiling

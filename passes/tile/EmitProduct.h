@@ -1,0 +1,64 @@
+// The two roles in a block that multiplies tiles, and the packing of its weights.
+#pragma once
+
+#include "passes/tile/EmitChunk.h"
+#include "passes/tile/Slot.h"
+
+namespace fusec::tiling {
+
+class ProductEmitter {
+public:
+  /// `packed` is the buffer with the weights, if the product has them.
+  ProductEmitter(const PartContext &context, const Target &target, std::string packed);
+
+  /// The rest are for a block whose number, counted from the part's first, is `block`.
+  void openRing(Builder &out);
+  void emitCopies(const Expr &block, Builder &out);
+  /// `warp` counts from the first that multiplies.
+  void emitProducts(const Expr &block, const Expr &warp, Builder &out);
+
+  /// Each of `packedVectors()` threads writes one.
+  void emitPacking(const Expr &thread, Builder &out) const;
+  [[nodiscard]] int64_t packedVectors() const {
+    return tiling.packedTiles() * tiling.left.vectors();
+  }
+
+  const ProductForm form;
+  const Tiling tiling;
+
+private:
+  using Distances = std::array<Expr, tileAxisCount>;
+
+  /// Where a block is in its loops.
+  struct Progress {
+    std::vector<Expr> tile; ///< Per axis of the form: the number of the tile.
+    Expr split, turn;       ///< A turn is a use of a slot.
+  };
+
+  void declareRing(Builder &out);
+  void forEachTile(const Expr &block, Builder &out,
+                   llvm::function_ref<void(Progress &)> body) const;
+  void forEachStep(Progress &at, Builder &out,
+                   llvm::function_ref<void(const Expr &slot, const Expr &parity)> body) const;
+  void decode(const Expr &number, bool summed, Progress &at, Builder &out) const;
+  [[nodiscard]] Expr wordInSlot(const Expr &slot, const Expr &vector) const;
+  [[nodiscard]] Expr packedTile(const std::vector<Expr> &tile) const;
+  void copyBox(const Box &box, const Operand &operand, const Progress &at, const Expr &slot,
+               int64_t firstVector, Builder &out) const;
+  void copyWeights(const Progress &at, const Expr &slot, Builder &out) const;
+  void multiply(const Distances &unit, const Expr &slot, Builder &out) const;
+  void forEachRow(const Progress &at, const Distances &unit, Builder &out,
+                  llvm::function_ref<void(const Expr &row, const Expr &firstSum)> body) const;
+  void forEachChunk(const Cell &cell, const Progress &at, const Distances &unit, Builder &out,
+                    llvm::function_ref<void(const ChunkPlace &)> body) const;
+  void storePartialSums(const Progress &at, const Distances &unit, Builder &out) const;
+
+  const PartContext &context;
+  const ProductSchedule &schedule;
+  const Target &target;
+  Element element;
+  std::string packed, full, free, slots, sums;
+  Expr warpInUnit;
+};
+
+} // namespace fusec::tiling

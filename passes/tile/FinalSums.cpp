@@ -1,0 +1,94 @@
+#include "passes/tile/FinalSums.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::tiling {
+namespace {
+
+/// Adds the sum's term for each element of the tables, whose axes `axes` name.
+void sumOver(Stage &stage, const Shape &axes, Expr term) {
+  stage.reduction.clear();
+  for (const Axis &axis : axes)
+    if (axis.size == 1)
+      term = substitute(term, {{axis.name, integer(0)}});
+    else
+      stage.reduction.push_back(axis);
+  stage.body = simplify(term, extentsOf(stage));
+  if (!stage.reduction.empty())
+    return;
+  stage.combiner = Combiner::None;
+  if (stage.finish)
+    stage.body = substitute(std::exchange(stage.finish, {}), {{combinedName, stage.body}});
+}
+
+void addProducts(Stage &stage, const PartContext &context, const std::string &table) {
+  ProductForm form = *formOf(context, context.part.product.gathersTaps);
+  Shape shape = form.tableShape(context.part.product.splits);
+  form.fromResult[shape[0].name] = variable(shape[0].name);
+  sumOver(stage, {shape[0]}, substitute(load(table, ownIndices(shape)), form.fromResult));
+}
+
+void addChunks(Stage &stage, const PartContext &context, const TiledOutput &output,
+               const Expr &centre) {
+  const ThreadSchedule &threads = context.part.threads;
+  PixelSum sum = *asPixelSum(context.stage(output.stage), context.dataflow);
+  Grid grid(context, threads.cell);
+  Shape shape = grid.tableShape(sum, threads), summed;
+  Shape own = sum.window;
+  own.append(sum.frame.outer);
+  own.push_back(sum.frame.channel);
+  std::vector<Expr> indices;
+  const auto *next = own.begin();
+  for (const Axis &axis : shape) {
+    bool isChunk = axis.name.starts_with("chunk_");
+    const Axis &read = isChunk || next == own.end() ? axis : *next++;
+    indices.push_back(read.name.empty() ? integer(0) : variable(read.name));
+    if (isChunk || findAxis(stage.reduction, read.name) >= 0)
+      summed.push_back(read);
+  }
+  Expr term = load(output.tables[0], indices);
+  if (output.kind == TiledOutput::Kind::Moments) {
+    Expr count = real(1);
+    for (int axis : {0, 1}) {
+      int64_t size = sum.frame.pixel[axis].size;
+      int64_t length = std::min(threads.chunk[axis] * grid.scale(sum.frame, axis), size);
+      Expr left = integer(size) - variable(axis == 0 ? "chunk_h" : "chunk_w") * length;
+      count = count * call("float", {size % length == 0 ? integer(length)
+                                                        : call("imin", {integer(length), left})});
+    }
+    // The squared distances from another centre, by the parallel axis theorem.
+    term = centre ? load(output.tables[1], indices) + (term - centre) * (term - centre) * count
+                  : term * count;
+  }
+  sumOver(stage, summed, term);
+}
+
+} // namespace
+
+Shape tableShape(const PartContext &context, const TiledOutput &output) {
+  const TiledPart &part = context.part;
+  if (output.stage == part.product.stage)
+    return formOf(context, part.product.gathersTaps)->tableShape(part.product.splits);
+  return Grid(context, part.threads.cell)
+      .tableShape(*asPixelSum(context.stage(output.stage), context.dataflow), part.threads);
+}
+
+void readTables(const TiledPart &part, const Dataflow &dataflow, Classified &classified) {
+  PartContext context{part, dataflow, [](const std::string &) { return true; }};
+  StageProgram &program = classified.program;
+  for (const TiledOutput &output : part.outputs) {
+    if (output.tables.empty())
+      continue;
+    for (const std::string &table : output.tables)
+      program.sources.push_back({table, tableShape(context, output), Role::Temporary});
+    for (int reader : dataflow[dataflow.ids.at(output.stage)].readers) {
+      Stage &stage = program.stages[reader];
+      if (output.stage == part.product.stage)
+        addProducts(stage, context, output.tables[0]);
+      else
+        addChunks(stage, context, output, classified.finalSums.at(stage.name).centre);
+    }
+  }
+}
+
+} // namespace fusec::tiling

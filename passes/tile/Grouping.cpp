@@ -1,0 +1,345 @@
+#include "passes/tile/Grouping.h"
+
+#include "passes/fuse/Anchors.h"
+#include "passes/tile/TileCost.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::tiling {
+namespace {
+
+/// Bounds on a thread's registers and on a kernel's time to compile.
+constexpr size_t mostOutputs = 8, mostPartsSideBySide = 12;
+constexpr int64_t mostCellSide = 4, mostFetchesPerSum = 16;
+/// Overlapping windows compute an element several times, which may cost this many instructions.
+constexpr int cheapToRepeat = 6;
+
+class Grouper {
+public:
+  Grouper(const Classified &classified, const Dataflow &dataflow, const PlanOptions &options)
+      : classified(classified), dataflow(dataflow), level(options.fuse), target(options.target),
+        anchored(dataflow.size()), pinned(dataflow.size()), partOf(dataflow.size(), -1),
+        readyAfter(dataflow.size(), -1) {
+    for (int id = 0; id < dataflow.size(); ++id)
+      kinds.push_back(classified.kindOf(dataflow[id].name));
+  }
+
+  std::vector<Launch> run() {
+    findAnchors();
+    std::vector<int> deferred = findDeferred();
+    for (int id = 0; id < dataflow.stageCount; ++id)
+      if (!llvm::is_contained(deferred, id))
+        place(id);
+    for (int id : deferred)
+      place(id);
+    while (storeLater()) {
+    }
+    dropUnreadOutputs();
+    return pack();
+  }
+
+private:
+  /// What a part reads to compute a stage, and what it computes on the way.
+  struct Cone {
+    std::set<int> anchors, ordinary, computed;
+  };
+
+  struct Draft {
+    TiledPart part;
+    int label;
+    std::vector<int> roots;
+    std::string cut;
+  };
+
+  [[nodiscard]] bool isProduct(int id) const {
+    return kinds[id] == StageKind::Product || kinds[id] == StageKind::BatchProduct;
+  }
+
+  void extend(Cone &cone, int id) const {
+    if (!cone.computed.insert(id).second)
+      return;
+    for (const Access &access : dataflow[id].accesses)
+      if (int read = access.tensor; anchored[read] && isBlocked(kinds[read]))
+        cone.anchors.insert(read);
+      else if (isBlocked(kinds[read]) || kinds[read] == StageKind::Cheap)
+        extend(cone, read);
+      else
+        cone.ordinary.insert(read);
+  }
+
+  [[nodiscard]] Cone coneOf(llvm::ArrayRef<int> roots) const {
+    Cone cone;
+    for (int id : roots)
+      extend(cone, id);
+    return cone;
+  }
+
+  [[nodiscard]] int labelOf(int id) const {
+    return fusionLabel(classified.program, dataflow[id].stage->origin, level);
+  }
+
+  /// Whether overlapping windows read it, perhaps through padding.
+  [[nodiscard]] bool isReadRepeatedly(int id) const {
+    return llvm::any_of(dataflow[id].readers, [&](int reader) {
+      const TensorInfo &info = dataflow[reader];
+      if (isGuardedCopy(*info.stage))
+        return isBlocked(kinds[reader]) && isReadRepeatedly(reader);
+      return kinds[reader] == StageKind::Window && 2 * info.iterations > 3 * dataflow[id].elements;
+    });
+  }
+
+  [[nodiscard]] bool paysToStore(int id) const {
+    if (isGuardedCopy(*dataflow[id].stage))
+      return false;
+    Cone cone = coneOf(id);
+    int64_t read = 0, cost = 0;
+    for (int anchor : cone.anchors)
+      read += dataflow[anchor].elements;
+    for (int stage : cone.computed)
+      cost += dataflow[stage].elements < dataflow[id].elements ? 0 : dataflow[stage].bodyCost;
+    if (isReadRepeatedly(id))
+      return 2 * read > 3 * dataflow[id].elements || cost > cheapToRepeat;
+    return dataflow[id].readers.size() > 1 && read >= 3 * dataflow[id].elements;
+  }
+
+  /// A window's reduction is computed once: by itself, or with the only stage that reads it.
+  [[nodiscard]] bool handsOn(int id) const {
+    const std::vector<int> &readers = dataflow[id].readers;
+    return readers.size() == 1 && kinds[readers[0]] == StageKind::Elementwise &&
+           dataflow[readers[0]].stage->origin.direction == dataflow[id].stage->origin.direction &&
+           !isGuardedCopy(*dataflow[readers[0]].stage);
+  }
+
+  void findAnchors() {
+    std::vector<bool> holdsWindow(dataflow.size());
+    for (int id = 0; id < dataflow.stageCount; ++id) {
+      const TensorInfo &info = dataflow[id];
+      if (!isBlocked(kinds[id])) {
+        anchored[id] = kinds[id] != StageKind::Ordinary && kinds[id] != StageKind::Cheap;
+        continue;
+      }
+      bool crosses = llvm::any_of(info.readers, [&](int reader) {
+        Origin asIfHere{dataflow[reader].stage->origin.op, info.stage->origin.direction};
+        return fusionLabel(classified.program, asIfHere, level) != labelOf(id);
+      });
+      pinned[id] = classified.operands.contains(info.name) || (info.stage->boundary && crosses);
+      holdsWindow[id] =
+          kinds[id] == StageKind::Window || llvm::any_of(info.accesses, [&](const Access &access) {
+            return holdsWindow[access.tensor] && !anchored[access.tensor];
+          });
+      anchored[id] = pinned[id] || kinds[id] == StageKind::Product ||
+                     (holdsWindow[id] ? !handsOn(id) : paysToStore(id));
+    }
+  }
+
+  /// Filters' gradients wait until the end, where they fill the device together. Each alone would
+  /// have to be split into many more partial sums.
+  [[nodiscard]] std::vector<int> findDeferred() const {
+    std::vector<bool> feedsPart(dataflow.size());
+    std::vector<int> deferred;
+    for (int id = dataflow.stageCount - 1; id >= 0; --id) {
+      feedsPart[id] = llvm::any_of(
+          dataflow[id].readers, [&](int reader) { return feedsPart[reader] || anchored[reader]; });
+      if (kinds[id] == StageKind::BatchProduct && !feedsPart[id] && level == FuseLevel::All)
+        deferred.insert(deferred.begin(), id);
+    }
+    return deferred;
+  }
+
+  /// The first part that could compute these stages.
+  [[nodiscard]] int earliestPart(const Cone &cone) const {
+    int earliest = 0;
+    for (int anchor : cone.anchors)
+      earliest = std::max(earliest, partOf[anchor]);
+    for (int input : cone.ordinary)
+      earliest = std::max(earliest, readyAfter[input] + 1);
+    return earliest;
+  }
+
+  [[nodiscard]] TiledOutput outputFor(int id) const {
+    const std::string &name = dataflow[id].name;
+    if (isBlocked(kinds[id]) || kinds[id] == StageKind::Export)
+      return {isBlocked(kinds[id]) ? TiledOutput::Kind::Blocked : TiledOutput::Kind::Plain, name};
+    bool centred = llvm::any_of(dataflow[id].readers, [&](int reader) {
+      return bool(classified.finalSums.at(dataflow[reader].name).centre);
+    });
+    if (centred)
+      return {TiledOutput::Kind::Moments,
+              name,
+              {freshName(name + ".means", dataflow), freshName(name + ".squares", dataflow)}};
+    return {TiledOutput::Kind::Sum, name, {freshName(name + ".sums", dataflow)}};
+  }
+
+  /// Whether a thread of the part has at hand all that the stage needs of the part's own values.
+  [[nodiscard]] bool fits(const Draft &draft, int id) const {
+    if (draft.label != labelOf(id) || draft.part.outputs.size() >= mostOutputs ||
+        kinds[draft.roots[0]] == StageKind::BatchProduct)
+      return false;
+    TiledPart part = draft.part;
+    part.outputs.push_back(outputFor(id));
+    PartContext context{
+        part, dataflow,
+        [&](const std::string &name) {
+          int read = dataflow.ids.at(name);
+          return anchored[read] || kinds[read] == StageKind::Ordinary;
+        },
+        [&](const std::string &name) { return isBlocked(classified.kindOf(name)); }};
+    if (whyMisfit(context, {1, 1}, mostCellSide))
+      return false;
+    Cell cell(context, {1, 1});
+    if (!cell.isLocal || !part.multiplies())
+      return cell.isLocal;
+    // An epilogue's few warps move data at half a pass's speed. That is worth a launch, and a pass
+    // over the product's own size, but not one over a map several times as large.
+    CellLoad load(cell, context, Element(target));
+    const Coefficients &cost = coefficientsFor(target);
+    return load.fetches <= mostFetchesPerSum * cell.count(Cell::Value::Kind::Product) &&
+           (context.frameOf(part.outputs.back()).pixels() <=
+                Frame(context.stage(part.product.stage).shape).pixels() ||
+            TileCost(target, cost).moving(load.uniqueBytes) < 3 * cost.launch);
+  }
+
+  void join(int part, int id) {
+    drafts[part].roots.push_back(id);
+    drafts[part].part.outputs.push_back(outputFor(id));
+    partOf[id] = readyAfter[id] = part;
+  }
+
+  [[nodiscard]] std::string explainCut(const Cone &cone, int earliest) const {
+    for (int input : cone.ordinary)
+      if (readyAfter[input] + 1 == earliest && earliest > 0)
+        return formatted("it needs {}, which is a sum over what several blocks compute",
+                         dataflow[input].name);
+    return level == FuseLevel::All    ? "it reads what other threads compute"
+           : level == FuseLevel::None ? "each operator has its own kernel"
+                                      : "no `fuse` rule joins them";
+  }
+
+  void place(int id) {
+    if (!anchored[id]) {
+      for (const Access &access : dataflow[id].accesses)
+        readyAfter[id] = std::max(readyAfter[id], readyAfter[access.tensor]);
+      return;
+    }
+    Cone cone = coneOf(id);
+    int count = static_cast<int>(drafts.size()), earliest = earliestPart(cone);
+    for (int part = earliest; part < count && !isProduct(id); ++part) {
+      const Draft &draft = drafts[part];
+      std::set<int> shared =
+          draft.part.multiplies() ? std::set<int>() : coneOf(draft.roots).anchors;
+      bool related = llvm::any_of(cone.anchors, [&](int anchor) {
+        return partOf[anchor] == part || shared.contains(anchor);
+      });
+      if (related && fits(draft, id))
+        return join(part, id);
+    }
+    drafts.push_back({{}, labelOf(id), {}, explainCut(cone, earliest)});
+    if (isProduct(id)) {
+      drafts.back().part.product.stage = dataflow[id].name;
+      drafts.back().cut = "a product's tiles read what many blocks compute";
+    }
+    join(count, id);
+  }
+
+  /// Per stage: the parts that compute it.
+  [[nodiscard]] std::vector<std::set<int>> findComputers() const {
+    std::vector<std::set<int>> computers(dataflow.size());
+    for (int part = 0; part < static_cast<int>(drafts.size()); ++part)
+      for (int stage : coneOf(drafts[part].roots).computed)
+        computers[stage].insert(part);
+    return computers;
+  }
+
+  [[nodiscard]] std::vector<int> readersElsewhere(int id,
+                                                  const std::vector<std::set<int>> &by) const {
+    std::vector<int> readers;
+    llvm::copy_if(dataflow[id].readers, std::back_inserter(readers), [&](int reader) {
+      return llvm::any_of(by[reader], [&](int part) { return part != partOf[id]; });
+    });
+    return readers;
+  }
+
+  /// Where other parts need a value only to make one more from it, as a gradient is multiplied by
+  /// an activation's slope, its own part stores that one instead. Returns whether any did.
+  bool storeLater() {
+    std::vector<std::set<int>> computers = findComputers();
+    bool changed = false;
+    for (int id = dataflow.stageCount - 1; id >= 0; --id) {
+      if (!anchored[id] || !isBlocked(kinds[id]) || pinned[id])
+        continue;
+      std::vector<int> readers = readersElsewhere(id, computers);
+      int next = readers.size() == 1 ? readers[0] : id;
+      if (anchored[next] || kinds[next] != StageKind::Elementwise ||
+          dataflow[next].elements > dataflow[id].elements ||
+          earliestPart(coneOf(next)) > partOf[id] || !fits(drafts[partOf[id]], next))
+        continue;
+      changed = anchored[next] = true;
+      join(partOf[id], next);
+      dropOutput(id);
+    }
+    return changed;
+  }
+
+  void dropOutput(int id) {
+    std::erase_if(drafts[partOf[id]].part.outputs,
+                  [&](const TiledOutput &output) { return output.stage == dataflow[id].name; });
+    anchored[id] = isProduct(id);
+    if (!anchored[id])
+      std::erase(drafts[partOf[id]].roots, id);
+  }
+
+  void dropUnreadOutputs() {
+    std::vector<std::set<int>> computers = findComputers();
+    for (int id = 0; id < dataflow.stageCount; ++id)
+      if (anchored[id] && isBlocked(kinds[id]) && readersElsewhere(id, computers).empty())
+        dropOutput(id);
+  }
+
+  [[nodiscard]] bool mayRunBeside(const Draft &draft, int first, size_t parts) const {
+    int root = draft.roots[0], leader = drafts[first].roots[0];
+    if (!draft.part.multiplies() || kinds[root] != kinds[leader] ||
+        draft.label != drafts[first].label || parts == mostPartsSideBySide)
+      return false;
+    Cone cone = coneOf(draft.roots);
+    int own = partOf[root];
+    return llvm::all_of(
+               cone.anchors,
+               [&](int anchor) { return partOf[anchor] < first || partOf[anchor] == own; }) &&
+           llvm::all_of(cone.ordinary, [&](int input) { return readyAfter[input] < first; });
+  }
+
+  std::vector<Launch> pack() {
+    std::vector<Launch> launches;
+    int first = 0;
+    for (int part = 0; part < static_cast<int>(drafts.size()); ++part) {
+      Draft &draft = drafts[part];
+      if (launches.empty() || !mayRunBeside(draft, first, launches.back().parts.size())) {
+        launches.push_back({{}, {}, draft.cut});
+        first = part;
+      }
+      llvm::append_range(launches.back().ordinaryInputs, coneOf(draft.roots).ordinary);
+      launches.back().parts.push_back(draft.part);
+    }
+    return launches;
+  }
+
+  const Classified &classified;
+  const Dataflow &dataflow;
+  FuseLevel level;
+  const Target &target;
+  std::vector<StageKind> kinds;
+  std::vector<bool> anchored;  ///< One part computes it, and any other reads it.
+  std::vector<bool> pinned;    ///< It is itself what has to be stored.
+  std::vector<int> partOf;     ///< Of an anchor.
+  std::vector<int> readyAfter; ///< The last part that a tensor depends on.
+  std::vector<Draft> drafts;
+};
+
+} // namespace
+
+std::vector<Launch> groupStages(const Classified &classified, const Dataflow &dataflow,
+                                const PlanOptions &options) {
+  return Grouper(classified, dataflow, options).run();
+}
+
+} // namespace fusec::tiling

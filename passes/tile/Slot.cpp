@@ -1,0 +1,163 @@
+#include "passes/tile/Slot.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <numeric>
+
+namespace fusec::tiling {
+namespace {
+
+Box weightsBox(const ProductSchedule &schedule) {
+  return {{{yAxis, schedule.tile(yAxis)},
+           {xAxis, schedule.tile(xAxis)},
+           {acrossAxis, schedule.tile(acrossAxis) / octet, octet},
+           {rowAxis, schedule.tile(rowAxis) / octet, octet},
+           {rowAxis, octet}}};
+}
+
+/// A unit's columns are neighbours in w and in the group. With a stride, the pixels that one tap
+/// reads are therefore set apart from those of the next.
+Box samplesBox(const ProductForm &form, const ProductSchedule &schedule) {
+  Box box{{{groupAxis, schedule.units[groupAxis], schedule.perUnit[groupAxis]},
+           {acrossAxis, schedule.tile(acrossAxis) / octet, octet}}};
+  for (int i : {0, 1}) {
+    auto [stride, dilation] = form.windows[i];
+    int64_t taps = schedule.tile(yAxis + i), period = stride / std::gcd(stride, dilation);
+    int64_t shift = dilation * period / stride;
+    box.dimensions.push_back({yAxis + i, std::min(taps, period)});
+    box.dimensions.push_back({hAxis + i, schedule.tile(hAxis + i) + (taps - 1) / period * shift});
+    if (taps > 1)
+      box.overlaps.push_back({yAxis + i, hAxis + i, period, shift});
+  }
+  box.dimensions.append({{groupAxis, schedule.perUnit[groupAxis]}, {acrossAxis, octet}});
+  return box;
+}
+
+Box gradientBox(const ProductSchedule &schedule) {
+  return {{{groupAxis, schedule.tile(groupAxis)},
+           {hAxis, schedule.tile(hAxis)},
+           {wAxis, schedule.tile(wAxis)},
+           {rowAxis, schedule.tile(rowAxis) / octet, octet},
+           {rowAxis, octet}}};
+}
+
+/// A unit's columns are neighbours in the channel and in x.
+Box windowsBox(const ProductForm &form, const ProductSchedule &schedule) {
+  Box box{{{groupAxis, schedule.tile(groupAxis)},
+           {acrossAxis, schedule.units[acrossAxis], schedule.perUnit[acrossAxis]}}};
+  for (int i : {0, 1}) {
+    int64_t taps = schedule.tile(yAxis + i), pixels = schedule.tile(hAxis + i);
+    if (taps == 1) {
+      box.dimensions.push_back({hAxis + i, pixels});
+      continue;
+    }
+    box.dimensions.push_back({yAxis + i, (pixels - 1) * form.windows[i].stride + taps});
+    box.overlaps.push_back({hAxis + i, yAxis + i, 1, form.windows[i].stride});
+  }
+  box.dimensions.append(
+      {{acrossAxis, schedule.perUnit[acrossAxis] / octet, octet}, {acrossAxis, octet}});
+  return box;
+}
+
+/// Of a step, along the axes of the sum that are not in a vector.
+int64_t coreMatricesDeep(const ProductForm &form, const ProductSchedule &schedule) {
+  int64_t count = 1;
+  for (int axis = 0; axis < tileAxisCount; ++axis)
+    count *= form.summed[axis] ? schedule.tile(axis) : 1;
+  return form.overSamples ? count : count / octet;
+}
+
+} // namespace
+
+int64_t Box::vectors() const {
+  int64_t count = 1;
+  for (const Dimension &dimension : dimensions)
+    count *= dimension.extent;
+  return count;
+}
+
+Expr Box::indexOf(std::array<Expr, tileAxisCount> distances) const {
+  for (const auto &[from, to, period, shift] : overlaps) {
+    distances[to] = distances[to] + distances[from] / period * shift;
+    distances[from] = distances[from] % period;
+  }
+  Expr index = integer(0);
+  for (const auto &[axis, extent, step] : dimensions) {
+    index = index * extent + distances[axis] / step;
+    distances[axis] = distances[axis] % step;
+  }
+  return index;
+}
+
+int64_t Box::strideOf(int axis, int64_t step) const {
+  std::array<Expr, tileAxisCount> distances;
+  distances.fill(integer(0));
+  distances[axis] = integer(step);
+  return indexOf(distances)->integer;
+}
+
+Tiling::Tiling(const ProductForm &form, const ProductSchedule &schedule)
+    : form(form), schedule(schedule),
+      left(form.overSamples ? gradientBox(schedule) : weightsBox(schedule)),
+      moving(form.overSamples ? windowsBox(form, schedule) : samplesBox(form, schedule)),
+      rowTiles(schedule.warpgroups ? 1 : schedule.perUnit[rowAxis] / 16),
+      lines(schedule.perUnit[form.overSamples ? yAxis : hAxis]),
+      columnTiles(form.overSamples ? schedule.perUnit[xAxis] * schedule.perUnit[acrossAxis] / octet
+                                   : schedule.perUnit[wAxis] * schedule.perUnit[groupAxis]),
+      depth(coreMatricesDeep(form, schedule) / 2) {
+  for (size_t axis = 0; axis < form.axes.size(); ++axis)
+    (form.summed[axis] ? steps : tiles) *= count(static_cast<int>(axis));
+}
+
+int64_t Tiling::count(int axis) const { return ceilDiv(form.extent(axis), tile(axis)); }
+
+int64_t Tiling::packedTiles() const {
+  int64_t product = 1;
+  for (int axis = 0; axis < static_cast<int>(form.axes.size()); ++axis)
+    product *= movesWeights(axis) ? count(axis) : 1;
+  return product;
+}
+
+const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,
+                       const Target &target) {
+  constexpr int64_t longestTile = 1024, mostWarps = 12;
+  if (!target.cuda || target.arch < 80 || target.precision == Precision::F32)
+    return "tiles need sm_80 or newer, and tf32 or bf16";
+  if (schedule.warpgroups && (target.arch != 90 || target.precision != Precision::Bf16))
+    return "warpgroups need sm_90 and bf16";
+  for (int axis = 0; axis < tileAxisCount; ++axis) {
+    if (schedule.perUnit[axis] < 1 || schedule.perUnit[axis] > longestTile ||
+        schedule.units[axis] < 1 || schedule.units[axis] > mostWarps)
+      return "a tile's size is out of range";
+    if (schedule.units[axis] > 1 && (form.summed[axis] || axis == xAxis))
+      return "units can share out neither a sum nor x";
+  }
+  if (schedule.warps() > mostWarps)
+    return "at most 12 warps multiply";
+  if (schedule.warpgroups ? schedule.perUnit[rowAxis] != 64 : schedule.perUnit[rowAxis] % 16 != 0)
+    return "a warpgroup has 64 rows, and a warp a multiple of 16";
+  if (form.overSamples
+          ? schedule.perUnit[acrossAxis] % octet != 0 || coreMatricesDeep(form, schedule) % 2 != 0
+          : schedule.perUnit[acrossAxis] % 16 != 0)
+    return "columns come in eights, and the terms of a step in sixteens";
+  for (int i : {0, 1}) {
+    int64_t taps = schedule.tile(yAxis + i);
+    if (taps > 1 &&
+        (taps != form.extent(yAxis + i) || (form.overSamples && form.windows[i].dilation > 1)))
+      return "a tile has one tap or all, and over samples only one that is dilated";
+  }
+  Tiling tiling(form, schedule);
+  if (tiling.accumulators() > mostAccumulators(schedule.warps()))
+    return "a thread's sums do not fit in its registers";
+  if (schedule.slots < 1 || schedule.slots > mostSlots ||
+      tiling.sharedBytes(Element(target)) > target.sharedBytes)
+    return "the slots do not fit in shared memory";
+  if (schedule.splits < 1 || (schedule.splits > 1 && !form.overSamples) ||
+      (schedule.splits - 1) * tiling.stepsPerSplit() >= tiling.steps)
+    return "only a sum over samples can be split, and no part of it may be empty";
+  if (schedule.blocks < 1 || schedule.blocks > tiling.tiles * schedule.splits)
+    return "each block needs a tile";
+  return nullptr;
+}
+
+} // namespace fusec::tiling

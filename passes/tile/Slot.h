@@ -1,0 +1,75 @@
+// What one step of a product's loop has in shared memory, and where.
+#pragma once
+
+#include "passes/tile/Product.h"
+
+namespace fusec::tiling {
+
+/// The warps that copy.
+constexpr int64_t copyingThreads = 128;
+/// At the start of shared memory: for each slot, a barrier that says it is full and one for free.
+constexpr int64_t barrierWords = 32, mostSlots = 8;
+
+/// An operand's tile, as an array of vectors. Its last dimension is the eight of a core matrix.
+struct Box {
+  /// Position i along it adds i * step to an axis of the form.
+  struct Dimension {
+    int axis;
+    int64_t extent, step = 1;
+  };
+  /// Overlapping windows share their elements: `period` further along `from` is `shift` along `to`.
+  struct Overlap {
+    int from, to;
+    int64_t period, shift;
+  };
+  llvm::SmallVector<Dimension, 8> dimensions;
+  llvm::SmallVector<Overlap, 2> overlaps;
+
+  [[nodiscard]] int64_t vectors() const;
+  /// The vector for these distances from the tile's corner, one per TileAxis.
+  [[nodiscard]] Expr indexOf(std::array<Expr, tileAxisCount> distances) const;
+  /// In vectors: how far a step along one axis leads from the corner.
+  [[nodiscard]] int64_t strideOf(int axis, int64_t step) const;
+};
+
+/// What follows from a product's schedule.
+struct Tiling {
+  Tiling(const ProductForm &form, const ProductSchedule &schedule);
+
+  /// How many tiles cover an axis of the form.
+  [[nodiscard]] int64_t count(int axis) const;
+  [[nodiscard]] int64_t tile(int axis) const {
+    return axis < tileAxisCount ? schedule.tile(axis) : 1;
+  }
+  [[nodiscard]] int64_t slotVectors() const { return left.vectors() + moving.vectors(); }
+  [[nodiscard]] int64_t sharedBytes(Element element) const {
+    return 4 * (barrierWords + schedule.slots * element.words(slotVectors() * octet));
+  }
+  [[nodiscard]] int64_t stepsPerSplit() const { return ceilDiv(steps, schedule.splits); }
+  /// Of a block: its tiles, and how often it fills a slot.
+  [[nodiscard]] int64_t rounds() const { return ceilDiv(tiles * schedule.splits, schedule.blocks); }
+  [[nodiscard]] int64_t turns() const { return rounds() * stepsPerSplit(); }
+  [[nodiscard]] int64_t accumulators() const { return 4 * rowTiles * lines * columnTiles; }
+  /// The tiles of the weights, which are packed ahead as the slots hold them.
+  [[nodiscard]] int64_t packedTiles() const;
+
+  const ProductForm &form;
+  const ProductSchedule &schedule;
+  Box left, moving;
+  int64_t tiles = 1, steps = 1; ///< Of the result, and of the sum.
+  /// A warp's share of the result: tiles of 16 rows, by lines of tiles of 8 columns.
+  int64_t rowTiles, lines, columnTiles;
+  int64_t depth; ///< Of a step, in products of 16 terms.
+};
+
+/// Whether the weights depend on an axis of a form that has them.
+inline bool movesWeights(int axis) { return axis != groupAxis && axis != hAxis && axis != wAxis; }
+
+/// The sums that a thread can hold in a block with so many warps that multiply.
+inline int64_t mostAccumulators(int warps) { return warps > 8 ? 96 : 128; }
+
+/// Why a schedule cannot be lowered, or null. The search and the verifier both ask.
+const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,
+                       const Target &target);
+
+} // namespace fusec::tiling

@@ -1,0 +1,133 @@
+#include "passes/tile/TileChecks.h"
+
+#include "ir/graph/GraphBuilder.h"
+#include "passes/tile/FinalSums.h"
+#include "passes/tile/Slot.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::tiling {
+namespace {
+
+constexpr int64_t longestCell = 16, mostBurst = 64, mostChunkSide = 1 << 16;
+
+class PartChecker {
+public:
+  PartChecker(const PartContext &context, const Target &target)
+      : context(context), part(context.part), target(target) {}
+
+  void check(bool isPacked) const {
+    require(target.cuda && target.arch >= 80 && target.precision != Precision::F32,
+            "tiles need sm_80 or newer, and tf32 or bf16");
+    std::optional<ProductForm> form;
+    if (part.multiplies()) {
+      form = productForm(context.stage(part.product.stage), context.dataflow, context.isStored,
+                         part.product.gathersTaps);
+      require(form.has_value(), "'{}' is not a product that tiles can take in this way",
+              part.product.stage);
+      checkOperand(form->moving);
+      if (form->overSamples)
+        checkOperand(form->left);
+      else
+        require(isPacked, "no kernel before this one packs the weights of '{}'",
+                part.product.stage);
+    }
+    if (form && form->overSamples)
+      require(part.outputs.size() == 1 && part.outputs[0].stage == part.product.stage &&
+                  part.outputs[0].kind == TiledOutput::Kind::Sum,
+              "a product over the samples has one output: its own sum");
+    else
+      checkCells();
+    if (form)
+      requireNo(whyIllegal(*formOf(context, part.product.gathersTaps), part.product, target));
+    for (const TiledOutput &output : part.outputs)
+      for (const std::string &table : output.tables)
+        require(shapeOf(table, context.dataflow) == tableShape(context, output),
+                "with these sizes, '{}' must have the shape {}", table,
+                printShape(tableShape(context, output)));
+  }
+
+private:
+  template <typename... Args>
+  void require(bool holds, fmt::format_string<Args...> pattern, Args &&...arguments) const {
+    if (!holds)
+      failAt(part.location, pattern, std::forward<Args>(arguments)...);
+  }
+
+  void requireNo(const char *objection) const { require(!objection, "{}", objection); }
+
+  void checkOperand(const Operand &operand) const {
+    require(context.isStored(operand.tensor) && context.isBlocked(operand.tensor),
+            "'{}' multiplies '{}', which no earlier kernel stores in blocks", part.product.stage,
+            operand.tensor);
+  }
+
+  void checkOutput(const TiledOutput &output) const {
+    const Stage &stage = context.stage(output.stage);
+    if (output.tables.empty())
+      return require(hasFrame(stage.shape) && stage.updates.empty() && stage.role != Role::Log &&
+                         (output.kind == TiledOutput::Kind::Plain || !outlivesStep(stage)),
+                     "'{}' cannot be stored in this way", stage.name);
+    auto sum = asPixelSum(stage, context.dataflow);
+    require(sum && !stage.finish && output.stage != part.product.stage &&
+                (output.kind == TiledOutput::Kind::Sum || !sum->overSamples),
+            "'{}' is not such a sum over pixels", stage.name);
+  }
+
+  void checkComputed(const TensorInfo &tensor) const {
+    bool isSummed = llvm::any_of(part.outputs, [&](const TiledOutput &output) {
+      return output.stage == tensor.name && !output.tables.empty();
+    });
+    require(isSummed ? tensor.readers.empty()
+                     : tensor.name == part.product.stage ||
+                           elementCount(tensor.stage->reduction) <= mostWindowTerms,
+            "'{}' is too long a reduction for a thread, and no earlier kernel stores it",
+            tensor.name);
+    for (const Access &access : tensor.accesses)
+      require(!context.isBlocked(access.load->name) || isUniformLoad(access.load),
+              "'{}' reads other samples of '{}', which is stored in blocks", tensor.name,
+              access.load->name);
+  }
+
+  void checkCells() const {
+    const ThreadSchedule &threads = part.threads;
+    for (const TiledOutput &output : part.outputs)
+      checkOutput(output);
+    for (int stage : context.group().stages)
+      checkComputed(context.dataflow[stage]);
+    require(threads.lanes == 2 || (!part.multiplies() && threads.lanes == 4) ||
+                (!part.multiplies() && threads.lanes == octet && Element(target).isBf16),
+            "a thread has 2 lanes; without a product also 4, or in bf16 8");
+    for (int axis : {0, 1})
+      require(threads.cell[axis] >= 1 && threads.cell[axis] <= (part.multiplies() ? 1 : 4) &&
+                  threads.burst[axis] >= 1 && threads.burst[axis] <= mostBurst &&
+                  threads.chunk[axis] >= 1 && threads.chunk[axis] <= mostChunkSide &&
+                  threads.chunk[axis] % threads.burst[axis] == 0,
+              "a cell is 1 to 4 pixels long (in a product 1), and a chunk is whole bursts of 1 to "
+              "{} cells",
+              mostBurst);
+    requireNo(whyMisfit(context, threads.cell, longestCell));
+    if (!part.multiplies())
+      return;
+    Cell cell(context, threads.cell);
+    require(cell.isLocal, "an output needs sums of '{}' that other threads hold",
+            part.product.stage);
+    for (int axis : {0, 1})
+      require(threads.chunk[axis] *
+                      cell.grid.scale(Frame(context.stage(part.product.stage).shape), axis) ==
+                  part.product.perUnit[hAxis + axis],
+              "a thread's chunk must cover just its unit's pixels");
+  }
+
+  const PartContext &context;
+  const TiledPart &part;
+  const Target &target;
+};
+
+} // namespace
+
+void checkPart(const PartContext &context, const Target &target, bool isPacked) {
+  PartChecker(context, target).check(isPacked);
+}
+
+} // namespace fusec::tiling

@@ -1,0 +1,155 @@
+#include "passes/tile/TileCost.h"
+
+#include <cmath>
+#include <set>
+
+namespace fusec::tiling {
+namespace {
+
+/// Limits overlap, but not entirely.
+double overlapped(std::initializer_list<double> times) {
+  double sum = 0;
+  for (double time : times)
+    sum += time * time * time;
+  return std::cbrt(sum);
+}
+
+double area(const Patch &patch) { return static_cast<double>(patch[0] * patch[1]); }
+
+} // namespace
+
+CellLoad::CellLoad(const Cell &cell, const PartContext &context, Element element)
+    : instructions(static_cast<double>(cell.cost())), fetches(cell.count(Cell::Value::Kind::Fetch)),
+      cells(cell.grid.cells),
+      planes(cell.grid.frame.channel.size * elementCount(cell.grid.frame.outer)),
+      groups(cell.grid.frame.groups()) {
+  std::set<std::string> moved;
+  for (const Cell::Value &value : cell.values) {
+    if (value.kind == Cell::Value::Kind::Lookup)
+      ++(uses(value.expr, Cell::n->name) ? sampleLookups : scalarLookups);
+    if (value.kind == Cell::Value::Kind::Fetch)
+      moved.insert(value.tensor);
+  }
+  for (const Cell::Result &result : cell.results)
+    stores += context.part.outputs[result.output].tables.empty() ? 1 : 0;
+  for (const TiledOutput &output : context.part.outputs) {
+    if (output.tables.empty()) {
+      moved.insert(output.stage);
+      continue;
+    }
+    PixelSum sum = *asPixelSum(context.stage(output.stage), context.dataflow);
+    (sum.overSamples ? scalarSums : sampleSums) +=
+        elementCount(sum.window) * static_cast<int64_t>(output.tables.size());
+  }
+  for (const std::string &tensor : moved)
+    uniqueBytes += 4.0 * static_cast<double>(
+                             element.words(blockedElements(shapeOf(tensor, context.dataflow))));
+  for (int axis = 0; axis < 2 && context.part.multiplies(); ++axis)
+    productScale[axis] =
+        cell.grid.scale(Frame(context.stage(context.part.product.stage).shape), axis);
+}
+
+int64_t streamingRegisters(const CellLoad &load, const ThreadSchedule &threads, Element element) {
+  constexpr int64_t forAddresses = 24;
+  int64_t words = element.words(threads.lanes);
+  return forAddresses + load.fetches * words * threads.burst[0] * threads.burst[1] +
+         load.stores * words + (2 * load.sampleLookups + load.sampleSums * 3 / 2) * threads.lanes +
+         load.scalarLookups + load.scalarSums;
+}
+
+double TileCost::chunkInstructions(const CellLoad &load, const ThreadSchedule &threads) const {
+  auto lanes = static_cast<double>(threads.lanes);
+  auto accesses = static_cast<double>(load.fetches + load.stores);
+  double once = static_cast<double>(load.sampleLookups + load.sampleSums) * lanes +
+                static_cast<double>(load.scalarLookups + load.scalarSums);
+  return area(threads.chunk) * (load.instructions * lanes + cost.vectorAccess * accesses) +
+         once * cost.vectorAccess / 2 + cost.chunkStart;
+}
+
+double TileCost::chunkBytes(const CellLoad &load, const ThreadSchedule &threads) const {
+  auto words = static_cast<double>((load.fetches + load.stores) * element.words(threads.lanes));
+  auto sums = static_cast<double>(load.sampleSums * threads.lanes + load.scalarSums);
+  return 4 * (area(threads.chunk) * words +
+              static_cast<double>(load.sampleLookups * threads.lanes) + sums * cost.partialSumByte);
+}
+
+double TileCost::streaming(const CellLoad &load, const ThreadSchedule &threads) const {
+  constexpr int64_t mostBlocks = 8;
+  int64_t chunks = load.groups * octet / threads.lanes * load.planes *
+                   ceilDiv(load.cells[0], threads.chunk[0]) *
+                   ceilDiv(load.cells[1], threads.chunk[1]);
+  int64_t blocks = ceilDiv(chunks, streamingThreads * target.processors);
+  auto perProcessor = static_cast<double>(std::min(blocks * streamingThreads, chunks));
+  int64_t resident = std::clamp<int64_t>(registersPerProcessor / streamingThreads /
+                                             streamingRegisters(load, threads, element),
+                                         1, mostBlocks);
+  double waves = std::max(static_cast<double>(blocks) / static_cast<double>(resident), 1.0);
+  double life = (area(threads.chunk) / area(threads.burst) + 0.5) * cost.slotLatency +
+                cost.tiledIssue * chunkInstructions(load, threads);
+  double total = overlapped({perProcessor * chunkInstructions(load, threads) / cost.chunkIssueRate,
+                             perProcessor * chunkBytes(load, threads) / cost.tileBytesPerCycle,
+                             moving(load.uniqueBytes), waves * life});
+  return total * (1 + 0.15 / waves); // The last blocks leave the device half empty.
+}
+
+TileCost::Block TileCost::block(const Tiling &tiling, const CellLoad &epilogue,
+                                const ThreadSchedule &threads, double busy) const {
+  constexpr double tensorCores = 4, copyBytes = 16;
+  const ProductSchedule &schedule = tiling.schedule;
+  double vectorBytes = 4.0 * static_cast<double>(element.words(octet));
+  double warps = schedule.warps(), depth = static_cast<double>(tiling.depth);
+  auto sums = static_cast<double>(tiling.accumulators() * warpSize);
+  auto lines = static_cast<double>(tiling.lines);
+  auto columns = static_cast<double>(tiling.columnTiles * octet);
+  // Each tensor core serves its own warps.
+  double multiplying = depth * 16 * sums * tensorCores * std::ceil(warps / tensorCores) *
+                       (element.isBf16 ? 1 : 2) /
+                       (schedule.warpgroups ? cost.warpgroupProducts : cost.warpProducts);
+  double read =
+      2 * depth * vectorBytes *
+      (schedule.warpgroups ? warps / 4 * lines * (64 + columns)
+                           : warps * (16 * static_cast<double>(tiling.rowTiles) + lines * columns));
+  double copied = static_cast<double>(tiling.slotVectors()) * vectorBytes;
+  double gathered = tiling.form.overSamples || target.arch < 90
+                        ? copied
+                        : static_cast<double>(tiling.moving.vectors()) * vectorBytes;
+  double bytesPerCycle = std::min(cost.tileBytesPerCycle / busy, cost.loneBytesPerCycle);
+  Block cycles{
+      cost.slotLatency + copied / bytesPerCycle,
+      overlapped({multiplying, (read + copied) / cost.sharedBytesPerCycle, copied / bytesPerCycle,
+                  gathered / copyBytes / copyingThreads * cost.copyCycles}) +
+          cost.stepLatency * (warps > 4 ? 1 : 2),
+      cost.slotLatency + warps * sums * 4 / bytesPerCycle};
+  // A slot that is used again must be filled in the time that the others last.
+  if (schedule.slots < tiling.turns())
+    cycles.step = schedule.slots > 1 ? std::max(cycles.step, cycles.fill / (schedule.slots - 1))
+                                     : cycles.step + cycles.fill;
+  if (tiling.form.overSamples)
+    return cycles;
+  auto chunks = static_cast<double>(2 * tiling.rowTiles * schedule.perUnit[groupAxis]);
+  double bursts = epilogue.fetches + epilogue.sampleLookups > 0
+                      ? chunks * area(threads.chunk) / area(threads.burst)
+                      : 0;
+  cycles.epilogue =
+      overlapped({chunks * chunkInstructions(epilogue, threads) *
+                      std::max(warps * warpSize / cost.chunkIssueRate, cost.tiledIssue),
+                  warps * warpSize * chunks * chunkBytes(epilogue, threads) / bytesPerCycle,
+                  bursts * cost.epilogueLatency});
+  return cycles;
+}
+
+double TileCost::kernel(const TiledPart &part, const std::optional<ProductForm> &form,
+                        const CellLoad &load) const {
+  if (!form)
+    return cost.tiledLaunch + streaming(load, part.threads);
+  Tiling tiling(*form, part.product);
+  int64_t waves = ceilDiv(part.product.blocks, target.processors);
+  Block cycles = block(tiling, load, part.threads,
+                       static_cast<double>(part.product.blocks) /
+                           static_cast<double>(waves * target.processors));
+  return cost.tiledLaunch + static_cast<double>(waves) *
+                                (cycles.fill + static_cast<double>(tiling.turns()) * cycles.step +
+                                 static_cast<double>(tiling.rounds()) * cycles.epilogue);
+}
+
+} // namespace fusec::tiling

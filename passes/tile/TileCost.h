@@ -1,0 +1,61 @@
+// How long tiled parts take, in cycles.
+#pragma once
+
+#include "passes/cost/Coefficients.h"
+#include "passes/tile/Cell.h"
+#include "passes/tile/Slot.h"
+
+namespace fusec::tiling {
+
+/// The threads of a block that streams.
+constexpr int64_t streamingThreads = 256;
+
+/// What a cell asks of a thread.
+struct CellLoad {
+  CellLoad() = default;
+  CellLoad(const Cell &cell, const PartContext &context, Element element);
+
+  double instructions = 0; ///< Per sample.
+  int64_t fetches = 0, stores = 0;
+  int64_t scalarLookups = 0, sampleLookups = 0;
+  int64_t sampleSums = 0, scalarSums = 0; ///< Registers, and floats written per chunk.
+  double uniqueBytes = 0;                 ///< Of the whole part.
+  Patch cells{1, 1}, productScale{1, 1};
+  int64_t planes = 1; ///< Channels times outer axes.
+  int64_t groups = 1;
+};
+
+int64_t streamingRegisters(const CellLoad &load, const ThreadSchedule &threads, Element element);
+
+class TileCost {
+public:
+  TileCost(const Target &target, const Coefficients &cost)
+      : target(target), cost(cost), element(target) {}
+
+  [[nodiscard]] double streaming(const CellLoad &load, const ThreadSchedule &threads) const;
+
+  /// Of one block: until its first product, each step of its loop, and after a tile's last step.
+  struct Block {
+    double fill, step, epilogue;
+  };
+  /// `busy` is the share of the multiprocessors that compete for the cache.
+  [[nodiscard]] Block block(const Tiling &tiling, const CellLoad &epilogue,
+                            const ThreadSchedule &threads, double busy) const;
+  /// For the whole device to move that much to or from its memory.
+  [[nodiscard]] double moving(double bytes) const {
+    return bytes / cost.streamBytesPerCycle / target.processors;
+  }
+  /// Of a kernel with this part alone.
+  [[nodiscard]] double kernel(const TiledPart &part, const std::optional<ProductForm> &form,
+                              const CellLoad &load) const;
+
+private:
+  [[nodiscard]] double chunkInstructions(const CellLoad &load, const ThreadSchedule &threads) const;
+  [[nodiscard]] double chunkBytes(const CellLoad &load, const ThreadSchedule &threads) const;
+
+  const Target &target;
+  const Coefficients &cost;
+  Element element;
+};
+
+} // namespace fusec::tiling

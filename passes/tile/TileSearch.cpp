@@ -1,0 +1,305 @@
+#include "passes/tile/TileSearch.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <queue>
+
+namespace fusec::tiling {
+namespace {
+
+constexpr size_t ranks = 12;
+constexpr int64_t mostStreamingRegisters = 128;
+/// Registers that an epilogue has for loads, beside the sums.
+constexpr int64_t epilogueRegisters = 32;
+
+using Sizes = llvm::SmallVector<int64_t, 16>;
+
+/// For each number of tiles, the smallest size that covers `extent`: a multiple of `unit`.
+Sizes evenTiles(int64_t extent, int64_t unit, int64_t most) {
+  Sizes sizes;
+  for (int64_t size = unit; size <= std::max(most, unit); size += unit)
+    if (size == roundUp(ceilDiv(extent, ceilDiv(extent, size)), unit))
+      sizes.push_back(size);
+  return sizes;
+}
+
+/// The divisors of a chunk, at most `most` cells large, that no other contains.
+std::vector<Patch> burstsOf(Patch chunk, int64_t most) {
+  std::vector<Patch> bursts;
+  for (int64_t w = std::min(chunk[1], std::max<int64_t>(most, 1)); w >= 1; --w) {
+    int64_t h = std::clamp<int64_t>(most / w, 1, chunk[0]);
+    while (chunk[0] % h != 0)
+      --h;
+    if (chunk[1] % w == 0 && (bursts.empty() || h > bursts.back()[0]))
+      bursts.push_back({h, w});
+  }
+  return bursts;
+}
+
+ThreadSchedule epilogueThreads(const ProductSchedule &product, const CellLoad &load,
+                               Element element) {
+  ThreadSchedule threads;
+  for (int axis : {0, 1})
+    threads.chunk[axis] = product.perUnit[hAxis + axis] / load.productScale[axis];
+  int64_t most = epilogueRegisters / std::max<int64_t>(load.fetches * element.words(2), 1);
+  threads.burst = std::ranges::max(burstsOf(threads.chunk, most), {},
+                                   [](const Patch &burst) { return burst[0] * burst[1]; });
+  return threads;
+}
+
+/// Calls `visitor` with each way to share out a tile's result among units.
+void forEachUnitLayout(const ProductForm &form, ProductSchedule schedule, int mostWarps,
+                       llvm::function_ref<void(const ProductSchedule &)> visitor) {
+  auto rows = schedule.warpgroups ? Sizes{64} : evenTiles(form.extent(rowAxis), 16, 64);
+  std::array axes = form.overSamples ? std::array{rowAxis, yAxis, acrossAxis, groupAxis}
+                                     : std::array{rowAxis, hAxis, wAxis, groupAxis};
+  Sizes counts{1, 2, 4, 8};
+  for (int64_t perUnit : rows) {
+    schedule.perUnit[rowAxis] = perUnit;
+    for (int64_t a : counts)
+      for (int64_t b : form.overSamples ? Sizes{1, form.extent(yAxis)} : counts)
+        for (int64_t c : counts)
+          for (int64_t d : form.overSamples ? Sizes{1} : counts) {
+            std::array<int64_t, 4> units{a, b, c, d};
+            bool idle = (a - 1) * perUnit >= form.extent(rowAxis);
+            for (size_t i = 0; i < axes.size(); ++i) {
+              schedule.units[axes[i]] = units[i];
+              idle |= units[i] > form.extent(axes[i]);
+            }
+            if (!idle && schedule.warps() <= mostWarps)
+              visitor(schedule);
+          }
+  }
+}
+
+/// Calls `visitor` with each size of a unit's share and of a step.
+void forEachTile(const ProductForm &form, const Patch &scale, ProductSchedule schedule,
+                 llvm::function_ref<void(ProductSchedule &)> visitor) {
+  TileSizes &size = schedule.perUnit;
+  auto share = [&](int axis) { return ceilDiv(form.extent(axis), schedule.units[axis]); };
+  auto wholeOrOne = [&](int axis) {
+    return form.extent(axis) == schedule.units[axis] ? Sizes{1} : Sizes{form.extent(axis), 1};
+  };
+  // The column tiles that a thread's registers hold.
+  int64_t room = schedule.warpgroups ? 32 : 32 * 16 / size[rowAxis];
+  for (int64_t x : wholeOrOne(xAxis))
+    for (int64_t y : wholeOrOne(yAxis)) {
+      size[xAxis] = x;
+      size[yAxis] = y;
+      if (x == 1 && form.extent(xAxis) > 1 && schedule.tile(yAxis) > 1)
+        continue;
+      Sizes across = form.overSamples
+                         ? evenTiles(share(acrossAxis), octet, room * octet / (x * y))
+                         : evenTiles(form.extent(acrossAxis), 16, x * y > 1 ? 32 : 128);
+      for (int64_t channels : llvm::ArrayRef<int64_t>(across).take_back(4))
+        for (int64_t h : evenTiles(share(hAxis), scale[0], form.overSamples ? 8 : 4))
+          for (int64_t w : evenTiles(share(wAxis), scale[1], form.overSamples ? 16 : room / h)) {
+            Sizes groups = form.overSamples ? Sizes{1, 2, 4, 8}
+                                            : evenTiles(share(groupAxis), 1, room / (h * w));
+            for (int64_t group : llvm::ArrayRef<int64_t>(groups).take_back(4)) {
+              size[acrossAxis] = channels;
+              size[hAxis] = h;
+              size[wAxis] = w;
+              size[groupAxis] = group;
+              visitor(schedule);
+            }
+          }
+    }
+}
+
+template <typename Candidate> void offer(std::vector<Candidate> &best, const Candidate &candidate) {
+  if (best.size() == ranks && candidate.cycles >= best.back().cycles)
+    return;
+  auto place = std::ranges::lower_bound(best, candidate.cycles, {}, &Candidate::cycles);
+  if (place == best.end() || place->cycles != candidate.cycles) // Or it is much the same.
+    best.insert(place, candidate);
+  if (best.size() > ranks)
+    best.pop_back();
+}
+
+} // namespace
+
+TileSearch::Candidates TileSearch::streamCandidates(const TiledPart &part) const {
+  constexpr int64_t mostSide = 4, mostChunkSide = 32, mostBurst = 8;
+  PartContext context = contextOf(part);
+  Element element(target);
+  Cell unit(context, {1, 1});
+  Candidates best;
+  int64_t fetches = unit.count(Cell::Value::Kind::Fetch);
+  Patch least{std::min(unit.divisors[0], mostSide), std::min(unit.divisors[1], mostSide)};
+  for (Patch times : {Patch{1, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}}) {
+    Patch size{least[0] * times[0], least[1] * times[1]};
+    if (size != least && whyMisfit(context, size, mostSide))
+      continue;
+    CellLoad load(Cell(context, size), context, element);
+    if (size == least)
+      fetches = load.fetches;
+    else if (load.fetches >= fetches * times[0] * times[1]) // Its pixels share no loads.
+      break;
+    for (int64_t lanes = element.isBf16 ? octet : octet / 2; lanes >= 2; lanes /= 2)
+      for (int64_t h : evenTiles(load.cells[0], 1, mostChunkSide))
+        for (int64_t w : evenTiles(load.cells[1], 1, mostChunkSide))
+          for (int64_t most = 1; most <= mostBurst; most *= 2)
+            for (Patch burst : burstsOf({h, w}, most)) {
+              ThreadSchedule threads{lanes, size, burst, {h, w}};
+              int64_t excess = streamingRegisters(load, threads, element) - mostStreamingRegisters;
+              double spilling = 1 + static_cast<double>(std::max<int64_t>(excess, 0)) / 32;
+              offer(best, {{}, threads, cost.streaming(load, threads) * spilling});
+            }
+  }
+  return best;
+}
+
+const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &part,
+                                                            int64_t processors, int mostWarps) {
+  PartContext context = contextOf(part);
+  Element element(target);
+  ProductForm plain = *formOf(context, false);
+  CellLoad load =
+      plain.overSamples ? CellLoad() : CellLoad(Cell(context, {1, 1}), context, element);
+  std::string key =
+      formatted("{} {} {} {} {} {} {} {} {} {}", plain.overSamples, processors, mostWarps,
+                load.instructions, load.fetches, load.stores, load.sampleSums, load.sampleLookups,
+                load.productScale[0], load.productScale[1]);
+  for (size_t axis = 0; axis < plain.axes.size(); ++axis)
+    key += formatted(" {}{}", plain.extent(static_cast<int>(axis)), plain.summed[axis] ? "+" : "");
+  for (const Window &window : plain.windows)
+    key += formatted(" {} {}", window.stride, window.dilation);
+  auto [found, isNew] = searched.try_emplace(key);
+  if (!isNew)
+    return found->second;
+
+  auto consider = [&, &best = found->second](const ProductForm &form, ProductSchedule &schedule) {
+    schedule.slots = 1;
+    schedule.blocks = 1;
+    if (whyIllegal(form, schedule, target))
+      return;
+    Tiling tiling(form, schedule);
+    if (tiling.accumulators() > mostAccumulators(mostWarps)) // Parts beside it may have as many.
+      return;
+    if (!form.overSamples)
+      schedule.blocks = ceilDiv(tiling.tiles, ceilDiv(tiling.tiles, processors));
+    schedule.slots = static_cast<int>(
+        std::min({target.sharedBytes / tiling.sharedBytes(element), mostSlots, tiling.turns()}));
+    Candidate made{schedule, {}, 0, {}, tiling.tiles, tiling.steps};
+    double share = static_cast<double>(tiling.tiles) / static_cast<double>(processors);
+    if (form.overSamples) { // Its sum will be split to fill the device, and then be added up.
+      made.tile = cost.block(tiling, load, made.threads, 1);
+      made.cycles = share * made.tile.step * static_cast<double>(tiling.steps) +
+                    std::max(share, 1.0) * (made.tile.fill + 2 * made.tile.epilogue);
+    } else {
+      made.threads = epilogueThreads(schedule, load, element);
+      made.tile = cost.block(tiling, load, made.threads, std::min(share, 1.0));
+      made.cycles = made.tile.fill + static_cast<double>(tiling.turns()) * made.tile.step +
+                    static_cast<double>(tiling.rounds()) * made.tile.epilogue;
+    }
+    offer(best, made);
+  };
+  for (bool gathers : {false, true}) {
+    if (gathers && plain.extent(acrossAxis) >= 16)
+      break;
+    std::optional<ProductForm> form = formOf(context, gathers);
+    for (bool warpgroups : {true, false}) {
+      ProductSchedule schedule{part.product.stage, warpgroups, gathers};
+      if (form && (!warpgroups || (target.arch == 90 && element.isBf16)))
+        forEachUnitLayout(*form, schedule, mostWarps, [&](const ProductSchedule &units) {
+          forEachTile(*form, load.productScale, units,
+                      [&](ProductSchedule &sized) { consider(*form, sized); });
+        });
+    }
+  }
+  return found->second;
+}
+
+/// Tries lengths for the blocks of sums over samples. Short ones share out the device evenly, and
+/// long ones leave few partial sums.
+void TileSearch::splitSums(std::vector<TiledPart> &parts, const Candidates &chosen) const {
+  double work = 0, least = INFINITY;
+  for (const Candidate &of : chosen)
+    work += of.tile.step * static_cast<double>(of.tiles * of.steps) / target.processors;
+  for (double length = 1.5 * work; length > work / 8; length *= 0.97) {
+    std::vector<std::pair<double, int64_t>> blocks; // Their cycles, and how many.
+    std::vector<int64_t> splits;
+    double bytes = 0;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const Candidate &of = chosen[i];
+      auto steps = std::clamp<int64_t>(static_cast<int64_t>(length / of.tile.step), 1, of.steps);
+      splits.push_back(ceilDiv(of.steps, steps));
+      steps = ceilDiv(of.steps, splits.back());
+      blocks.emplace_back(of.tile.step * static_cast<double>(steps + 1) + of.tile.epilogue,
+                          of.tiles * splits.back());
+      bytes += 4.0 * static_cast<double>(
+                         splits.back() *
+                         elementCount(contextOf(parts[i]).stage(parts[i].product.stage).shape));
+    }
+    std::vector<std::pair<double, int64_t>> longestFirst = blocks;
+    std::ranges::sort(longestFirst, std::greater());
+    std::priority_queue<double, std::vector<double>, std::greater<>> ends(
+        std::greater<>(), std::vector<double>(target.processors));
+    double end = 0;
+    for (auto [cycles, count] : longestFirst)
+      for (; count > 0; --count) {
+        double next = ends.top() + cycles;
+        ends.pop();
+        ends.push(next);
+        end = std::max(end, next);
+      }
+    if (end + cost.moving(bytes) >= least)
+      continue;
+    least = end + cost.moving(bytes);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      parts[i].product.splits = splits[i];
+      parts[i].product.blocks = blocks[i].second;
+      // The blocks of longer parts start first, and the longest stands for the whole kernel.
+      parts[i].cycles = static_cast<int64_t>(blocks[i].first / longestFirst[0].first * end);
+    }
+  }
+  std::ranges::stable_sort(parts, std::greater(), &TiledPart::cycles);
+}
+
+/// Parts either follow each other on all multiprocessors, or share those out by their times.
+std::vector<TileSearch::Candidates> TileSearch::shareDevice(const std::vector<TiledPart> &parts,
+                                                            bool overSamples) {
+  // Three warpgroups suit the three rows of a filter, but leave mma.sync too few registers.
+  int mostWarps = overSamples && target.arch == 90 && Element(target).isBf16 ? 12 : 8;
+  std::vector<Candidates> inTurn, atOnce;
+  double total = 0, longest = 0;
+  for (const TiledPart &part : parts) {
+    inTurn.push_back(productCandidates(part, target.processors, mostWarps));
+    if (inTurn.back().empty())
+      fail("no tiles of '{}' fit into {} of shared memory", part.product.stage,
+           formatBytes(static_cast<double>(target.sharedBytes)));
+    total += inTurn.back()[0].cycles;
+  }
+  if (parts.size() == 1 || std::ssize(parts) > target.processors)
+    return inTurn;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    double share = inTurn[i][0].cycles / total * target.processors;
+    atOnce.push_back(
+        productCandidates(parts[i], std::max<int64_t>(static_cast<int64_t>(share), 1), mostWarps));
+    longest = std::max(longest, atOnce.back()[0].cycles);
+  }
+  return overSamples || longest < total ? atOnce : inTurn;
+}
+
+int TileSearch::schedule(std::vector<TiledPart> &parts, int rank) {
+  bool overSamples = parts[0].multiplies() && formOf(contextOf(parts[0]), false)->overSamples;
+  std::vector<Candidates> all = parts[0].multiplies()
+                                    ? shareDevice(parts, overSamples)
+                                    : std::vector<Candidates>(1, streamCandidates(parts[0]));
+  size_t count = 1;
+  Candidates chosen;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    count = std::max(count, all[i].size());
+    Candidate &best = chosen.emplace_back(all[i][std::min<size_t>(rank, all[i].size() - 1)]);
+    best.product.stage = parts[i].product.stage;
+    parts[i].product = best.product;
+    parts[i].threads = best.threads;
+    parts[i].cycles = static_cast<int64_t>(best.cycles);
+  }
+  if (overSamples)
+    splitSums(parts, chosen);
+  return static_cast<int>(count);
+}
+
+} // namespace fusec::tiling

@@ -1,0 +1,40 @@
+// Chooses the tile sizes of a launch's parts, by their estimated time.
+#pragma once
+
+#include "passes/tile/TileCost.h"
+
+namespace fusec::tiling {
+
+class TileSearch {
+public:
+  using ContextOf = std::function<PartContext(const TiledPart &)>;
+
+  TileSearch(const Target &target, ContextOf contextOf)
+      : target(target), cost(target, coefficientsFor(target)), contextOf(std::move(contextOf)) {}
+
+  /// Takes the schedules of this `rank` by time, and returns how many ranks there are.
+  int schedule(std::vector<TiledPart> &parts, int rank);
+
+private:
+  struct Candidate {
+    ProductSchedule product;
+    ThreadSchedule threads;
+    double cycles = 0;
+    TileCost::Block tile{};
+    int64_t tiles = 1, steps = 1;
+  };
+  using Candidates = std::vector<Candidate>;
+
+  [[nodiscard]] Candidates streamCandidates(const TiledPart &part) const;
+  /// For a part that has so many multiprocessors, and at most so many warps that multiply.
+  const Candidates &productCandidates(const TiledPart &part, int64_t processors, int mostWarps);
+  std::vector<Candidates> shareDevice(const std::vector<TiledPart> &parts, bool overSamples);
+  void splitSums(std::vector<TiledPart> &parts, const Candidates &chosen) const;
+
+  const Target &target;
+  TileCost cost;
+  ContextOf contextOf;
+  std::map<std::string, Candidates> searched; ///< Equal layers are searched once.
+};
+
+} // namespace fusec::tiling

@@ -1,0 +1,306 @@
+#include "passes/tile/TiledKernels.h"
+
+#include "passes/tile/EmitProduct.h"
+#include "passes/tile/TileChecks.h"
+#include "passes/tile/TileCost.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringExtras.h>
+
+#include <deque>
+
+namespace fusec::tiling {
+namespace {
+
+/// With twelve warps, what the eight that multiply may have if the four that copy keep the rest.
+constexpr int64_t multiplyingRegisters = 216, copyingRegisters = 72;
+/// Beyond the estimate, so that a streaming thread does not spill.
+constexpr int64_t spareRegisters = 16;
+
+Builder builderFor(Kernel &kernel) {
+  Builder out(kernel.body, {{"block", kernel.blocks}, {"thread", kernel.threads}});
+  for (const std::string &argument : kernel.arguments)
+    out.reserve(argument);
+  return out;
+}
+
+/// Gives each part its run of blocks, and `body` the number of a block within that.
+void sideBySide(llvm::ArrayRef<int64_t> blocks, Builder &out,
+                llvm::function_ref<void(size_t part, const Expr &block)> body) {
+  Expr block = variable("block");
+  int64_t first = 0;
+  for (size_t i = 0; i < blocks.size(); first += blocks[i++])
+    out.when(both(lessEqual(integer(first), block), less(block, integer(first + blocks[i]))), [&] {
+      body(i, blocks.size() == 1 ? block : out.let("own_block", block - first, blocks[i]));
+    });
+}
+
+void awaitPrevious(const Kernel &kernel, Builder &out) {
+  if (kernel.overlapsPrevious)
+    out.intrinsic("await_previous_kernel");
+}
+
+void addArgument(Kernel &kernel, const std::string &buffer, int64_t words) {
+  if (llvm::is_contained(kernel.arguments, buffer))
+    return;
+  kernel.arguments.push_back(buffer);
+  kernel.bytes += 4 * words;
+}
+
+std::string describeProduct(const Tiling &tiling) {
+  const ProductSchedule &schedule = tiling.schedule;
+  std::vector<std::string> result, sum;
+  for (int axis = 0; axis < tileAxisCount; ++axis)
+    if (int64_t size = schedule.tile(axis); size > 1 || axis == groupAxis)
+      (tiling.form.summed[axis] ? sum : result)
+          .push_back(axis == groupAxis    ? formatted("{} samples", size * octet)
+                     : axis == rowAxis    ? formatted("{} rows", size)
+                     : axis == acrossAxis ? formatted("{} channels", size)
+                                          : formatted("{} in {}", size, tileAxisNames[axis]));
+  return formatted("{} blocks with {} warps on tensor cores ({}): tiles of {}, in {} steps of {} "
+                   "through {} slots{}",
+                   schedule.blocks, schedule.warps(), schedule.warpgroups ? "wgmma" : "mma.sync",
+                   llvm::join(result, " x "), tiling.stepsPerSplit(), llvm::join(sum, " x "),
+                   schedule.slots,
+                   schedule.splits > 1 ? formatted(", to {} partial sums", schedule.splits) : "");
+}
+
+} // namespace
+
+TiledKernels::TiledKernels(const ScheduledProgram &program, const Dataflow &dataflow)
+    : program(program), dataflow(dataflow), element(program.target) {
+  std::set<std::string> packed;
+  for (size_t k = 0; k < program.kernels.size(); ++k) {
+    const KernelSchedule &kernel = program.kernels[k];
+    for (const PartSchedule &part : kernel.parts)
+      for (const StageSchedule &stage : part.stages)
+        if (stage.ownership == Ownership::Stored)
+          storedBy[stage.name] = k;
+    packed.insert(kernel.packs.begin(), kernel.packs.end());
+    for (const TiledPart &part : kernel.tiledParts) {
+      checkPart(contextOf(part, k), program.target, packed.contains(part.product.stage));
+      products[part.product.stage] = {&part, k};
+      for (const TiledOutput &output : part.outputs) {
+        for (const std::string &name : output.written())
+          storedBy[name] = k;
+        if (output.kind == TiledOutput::Kind::Blocked)
+          blocked.insert(output.stage);
+      }
+    }
+  }
+}
+
+PartContext TiledKernels::contextOf(const TiledPart &part, size_t k) const {
+  return {part, dataflow,
+          [this, k](const std::string &name) {
+            auto found = storedBy.find(name);
+            return found != storedBy.end() ? found->second < k
+                                           : !dataflow[dataflow.ids.at(name)].stage;
+          },
+          [this](const std::string &name) { return blocked.contains(name); }};
+}
+
+std::string TiledKernels::packedName(const std::string &product) const {
+  return freshName(product + ".packed", dataflow);
+}
+
+int64_t TiledKernels::wordsOf(const std::string &tensor) const {
+  Shape shape = shapeOf(tensor, dataflow);
+  return blocked.contains(tensor) ? element.words(blockedElements(shape)) : elementCount(shape);
+}
+
+std::function<double(const Coefficients &)> TiledKernels::estimatorOf(size_t k) const {
+  const TiledPart &part = program.kernels[k].tiledParts.at(0);
+  PartContext context = contextOf(part, k);
+  std::optional<ProductForm> form;
+  CellLoad load;
+  if (part.multiplies())
+    form = formOf(context, part.product.gathersTaps);
+  if (!form || !form->overSamples)
+    load = {Cell(context, part.threads.cell), context, element};
+  return [this, &part, form, load](const Coefficients &cost) {
+    return TileCost(program.target, cost).kernel(part, form, load);
+  };
+}
+
+KernelGroups TiledKernels::groupsOf(size_t k) const {
+  KernelGroups groups;
+  for (const std::string &product : program.kernels[k].packs)
+    groups.push_back(groupOf({{dataflow.ids.at(product), Ownership::Owned}}));
+  for (const TiledPart &part : program.kernels[k].tiledParts)
+    groups.push_back(contextOf(part, k).group());
+  return groups;
+}
+
+/// Adds the part's arguments, and what --explain says about it.
+void TiledKernels::describe(const PartContext &context, Kernel &kernel, KernelReport &report,
+                            std::vector<Buffer> &made) const {
+  const TiledPart &part = context.part;
+  std::string text;
+  bool hasCells = true;
+  if (part.multiplies()) {
+    ProductEmitter product(context, program.target, {});
+    hasCells = !product.form.overSamples;
+    if (hasCells)
+      addArgument(kernel, packedName(part.product.stage),
+                  element.words(product.packedVectors() * octet));
+    else
+      addArgument(kernel, product.form.left.tensor, wordsOf(product.form.left.tensor));
+    addArgument(kernel, product.form.moving.tensor, wordsOf(product.form.moving.tensor));
+    text = describeProduct(product.tiling);
+  } else {
+    text = formatted("{} threads, each with one channel of {} samples over {} x {} cells",
+                     streamingThreadCount(context), part.threads.lanes, part.threads.chunk[0],
+                     part.threads.chunk[1]);
+  }
+  report.schedule += (report.schedule.empty() ? "" : "; beside ") + text;
+  if (hasCells)
+    for (Cell cell(context, part.threads.cell); const Cell::Value &value : cell.values)
+      if (dataflow.ids.contains(value.tensor) && context.isStored(value.tensor))
+        addArgument(kernel, value.tensor, wordsOf(value.tensor));
+
+  for (const TiledOutput &output : part.outputs)
+    for (const std::string &name : output.written()) {
+      addArgument(kernel, name, wordsOf(name));
+      Shape shape = shapeOf(name, dataflow);
+      if (output.tables.empty())
+        made.push_back({name,
+                        wordsOf(name),
+                        context.stage(name).role,
+                        {},
+                        0,
+                        blocked.contains(name)
+                            ? formatted("{} {}", element.name(), describeLayout(shape))
+                            : ""});
+      report.values.push_back(
+          {name, "global", 4 * wordsOf(name), output.tables.empty() ? made.back().layout : ""});
+    }
+  Group group = context.group();
+  for (size_t i = 0; i < group.stages.size(); ++i) {
+    const TensorInfo &tensor = dataflow[group.stages[i]];
+    kernel.flops += tensor.iterations * (tensor.contraction ? 2 : tensor.bodyCost);
+    if (group.ownership[i] == Ownership::Stored || !tensor.stage->boundary)
+      continue;
+    int64_t bytes = 4 * element.words(tensor.elements);
+    report.values.push_back(
+        {tensor.name, tensor.name == part.product.stage ? "register" : "recomputed", bytes});
+    report.bytesSaved += 2 * bytes; // A write and a read.
+  }
+}
+
+void TiledKernels::lowerStreams(size_t k, Kernel &kernel, KernelReport &report,
+                                std::vector<Buffer> &made) const {
+  std::deque<PartContext> contexts;
+  std::deque<ProductEmitter> emitters;
+  std::vector<int64_t> blocks;
+  for (const std::string &name : program.kernels[k].packs) {
+    auto [part, user] = products.at(name);
+    const ProductEmitter &product = emitters.emplace_back(
+        contexts.emplace_back(contextOf(*part, user)), program.target, packedName(name));
+    if (product.form.overSamples || !contextOf(*part, k).isStored(product.form.left.tensor))
+      failAt(program.kernels[k].location, "'{}' has no weights that are in memory by now", name);
+    int64_t words = element.words(product.packedVectors() * octet);
+    made.push_back({packedName(name),
+                    words,
+                    Role::Temporary,
+                    {},
+                    0,
+                    formatted("{} in the order of its tiles", element.name())});
+    report.values.push_back({made.back().name, "global", 4 * words, made.back().layout});
+    addArgument(kernel, product.form.left.tensor, wordsOf(product.form.left.tensor));
+    addArgument(kernel, made.back().name, words);
+    kernel.blocks += blocks.emplace_back(ceilDiv(product.packedVectors(), kernel.threads));
+  }
+  if (!emitters.empty())
+    report.schedule += formatted("{}{} blocks that pack weights",
+                                 report.schedule.empty() ? "" : "; beside ", kernel.blocks);
+  const std::vector<TiledPart> &parts = program.kernels[k].tiledParts;
+  int64_t registers = 0;
+  for (const TiledPart &part : parts) {
+    PartContext context = contextOf(part, k);
+    CellLoad load(Cell(context, part.threads.cell), context, element);
+    registers = std::max(registers, streamingRegisters(load, part.threads, element));
+    kernel.blocks += blocks.emplace_back(ceilDiv(streamingThreadCount(context), kernel.threads));
+  }
+  kernel.resident = static_cast<int>(std::clamp<int64_t>(
+      registersPerProcessor / kernel.threads / (registers + spareRegisters), 1, 4));
+
+  Builder out = builderFor(kernel);
+  awaitPrevious(kernel, out);
+  sideBySide(blocks, out, [&](size_t i, const Expr &block) {
+    Expr thread = block * kernel.threads + variable("thread");
+    if (i >= emitters.size())
+      return emitStream(contextOf(parts[i - emitters.size()], k), element, thread, out);
+    out.comment(formatted("The weights of {}.", program.kernels[k].packs[i]));
+    out.when(less(thread, integer(emitters[i].packedVectors())),
+             [&] { emitters[i].emitPacking(thread, out); });
+  });
+}
+
+void TiledKernels::lowerProducts(size_t k, Kernel &kernel) const {
+  constexpr int64_t copyingWarps = copyingThreads / warpSize;
+  std::deque<PartContext> contexts;
+  std::deque<ProductEmitter> emitters;
+  std::vector<int64_t> blocks;
+  int warps = 0;
+  int64_t accumulators = 0;
+  for (const TiledPart &part : program.kernels[k].tiledParts) {
+    const Tiling &tiling = emitters
+                               .emplace_back(contexts.emplace_back(contextOf(part, k)),
+                                             program.target, packedName(part.product.stage))
+                               .tiling;
+    kernel.blocks += blocks.emplace_back(part.product.blocks);
+    kernel.sharedBytes = std::max(kernel.sharedBytes, tiling.sharedBytes(element));
+    warps = std::max(warps, part.product.warps());
+    accumulators = std::max(accumulators, tiling.accumulators());
+  }
+  kernel.threads = static_cast<int>(copyingThreads) + warps * warpSize;
+  if (accumulators > mostAccumulators(warps))
+    failAt(program.kernels[k].location, "beside {} warps, a thread cannot hold {} sums", warps,
+           accumulators);
+  bool movesRegisters = program.target.arch == 90 && warps == 8 && accumulators > 64;
+
+  Builder out = builderFor(kernel);
+  Expr warp = out.let("warp", call("warp_index", {}), kernel.threads / warpSize);
+  sideBySide(blocks, out, [&](size_t i, const Expr &) { emitters[i].openRing(out); });
+  out.intrinsic("block_barrier");
+  awaitPrevious(kernel, out);
+  out.comment("These warps fill the slots.");
+  out.when(less(warp, integer(copyingWarps)), [&] {
+    if (movesRegisters)
+      out.intrinsic("set_registers", {integer(copyingRegisters)});
+    sideBySide(blocks, out,
+               [&](size_t i, const Expr &block) { emitters[i].emitCopies(block, out); });
+    out.intrinsic("commit_copies");
+    out.intrinsic("await_copies", {integer(0)});
+  });
+  out.comment("These multiply what is in them.");
+  out.when(lessEqual(integer(copyingWarps), warp), [&] {
+    if (movesRegisters)
+      out.intrinsic("set_registers", {integer(multiplyingRegisters)});
+    sideBySide(blocks, out, [&](size_t i, const Expr &block) {
+      int own = emitters[i].tiling.schedule.warps();
+      out.comment(printFormula(contexts[i].stage(emitters[i].tiling.schedule.stage)));
+      out.when(less(warp, integer(copyingWarps + own)), [&] {
+        emitters[i].emitProducts(block, out.let("own_warp", warp - copyingWarps, own), out);
+      });
+    });
+  });
+}
+
+std::vector<Buffer> TiledKernels::lower(size_t k, Kernel &kernel, KernelReport &report) const {
+  const KernelSchedule &stated = program.kernels[k];
+  kernel.blocks = 0;
+  kernel.threads = streamingThreads;
+  kernel.overlapsPrevious = program.target.arch >= 90;
+  std::vector<Buffer> made;
+  for (const TiledPart &part : stated.tiledParts)
+    describe(contextOf(part, k), kernel, report, made);
+  if (stated.packs.empty() && stated.tiledParts[0].multiplies())
+    lowerProducts(k, kernel);
+  else
+    lowerStreams(k, kernel, report, made);
+  return made;
+}
+
+} // namespace fusec::tiling

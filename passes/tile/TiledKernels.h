@@ -1,0 +1,40 @@
+// Lowers the kernels of a schedule that work on tiles.
+#pragma once
+
+#include "passes/Planner.h"
+#include "passes/cost/Coefficients.h"
+#include "passes/tile/Cell.h"
+
+namespace fusec::tiling {
+
+class TiledKernels {
+public:
+  /// Throws an Error at the first part whose settings do not suit its stages.
+  TiledKernels(const ScheduledProgram &program, const Dataflow &dataflow);
+
+  /// The stages that kernel `k` computes.
+  [[nodiscard]] KernelGroups groupsOf(size_t k) const;
+  /// The cycles of a kernel of one part, for any coefficients.
+  [[nodiscard]] std::function<double(const Coefficients &)> estimatorOf(size_t k) const;
+  /// Returns the buffers that it writes, other than tables.
+  std::vector<Buffer> lower(size_t k, Kernel &kernel, KernelReport &report) const;
+
+private:
+  [[nodiscard]] PartContext contextOf(const TiledPart &part, size_t k) const;
+  [[nodiscard]] std::string packedName(const std::string &product) const;
+  [[nodiscard]] int64_t wordsOf(const std::string &tensor) const;
+  void lowerStreams(size_t k, Kernel &kernel, KernelReport &report,
+                    std::vector<Buffer> &made) const;
+  void lowerProducts(size_t k, Kernel &kernel) const;
+  void describe(const PartContext &context, Kernel &kernel, KernelReport &report,
+                std::vector<Buffer> &made) const;
+
+  const ScheduledProgram &program;
+  const Dataflow &dataflow;
+  Element element;
+  std::map<std::string, size_t> storedBy; ///< The kernel that writes a stage or a table.
+  std::set<std::string> blocked;
+  std::map<std::string, std::pair<const TiledPart *, size_t>> products; ///< With their kernels.
+};
+
+} // namespace fusec::tiling

@@ -1,0 +1,263 @@
+#include "passes/tile/TiledSchedule.h"
+
+#include "passes/fuse/Prepare.h"
+#include "passes/schedule/Contents.h"
+#include "passes/schedule/Scheduler.h"
+#include "passes/tile/FinalSums.h"
+#include "passes/tile/Grouping.h"
+#include "passes/tile/TileSearch.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::tiling {
+namespace {
+
+/// A kernel on tiles, and the ordinary stages that it reads.
+struct TiledKernel {
+  KernelSchedule schedule;
+  std::set<std::string> inputs;
+};
+
+std::vector<TiledKernel> scheduleLaunches(const Classified &classified, const Dataflow &dataflow,
+                                          const PlanOptions &options) {
+  std::vector<Launch> launches = groupStages(classified, dataflow, options);
+  std::set<std::string> stored;
+  for (const Launch &launch : launches)
+    for (const TiledPart &part : launch.parts)
+      for (const TiledOutput &output : part.outputs)
+        stored.insert(output.stage);
+  auto contextOf = [&](const TiledPart &part) {
+    return PartContext{part, dataflow,
+                       [&](const std::string &name) {
+                         return stored.contains(name) ||
+                                classified.kindOf(name) == StageKind::Ordinary;
+                       },
+                       [&](const std::string &name) { return isBlocked(classified.kindOf(name)); }};
+  };
+  std::vector<KernelGroups> groups;
+  for (const Launch &launch : launches) {
+    groups.emplace_back();
+    for (const TiledPart &part : launch.parts)
+      groups.back().push_back(contextOf(part).group());
+  }
+  std::vector<std::string> names = nameKernels(classified.program, findContents(dataflow, groups));
+
+  TileSearch search(options.target, contextOf);
+  std::vector<TiledKernel> kernels;
+  for (Launch &launch : launches) {
+    KernelSchedule kernel{"tiled_" + names[kernels.size()]};
+    auto rank = options.tuning.ranks.find(kernel.name);
+    kernel.candidates = search.schedule(
+        launch.parts, rank == options.tuning.ranks.end() ? 0 : std::max(rank->second, 0));
+    kernel.tiledParts = std::move(launch.parts);
+    kernel.cut = launch.cut;
+    kernels.push_back({std::move(kernel)});
+    for (int input : launch.ordinaryInputs)
+      kernels.back().inputs.insert(dataflow[input].name);
+  }
+  return kernels;
+}
+
+/// Weights that do not depend on the samples are packed together, before anything else.
+void addPacking(std::vector<TiledKernel> &kernels, const Classified &classified,
+                const Dataflow &dataflow) {
+  std::vector<bool> early(dataflow.size(), true);
+  for (int id = 0; id < dataflow.stageCount; ++id)
+    early[id] = !isPerSample(*dataflow[id].stage) &&
+                llvm::all_of(dataflow[id].accesses, [&](auto &read) { return early[read.tensor]; });
+  std::vector<TiledKernel> all{{{"pack_weights"}}};
+  for (TiledKernel &kernel : kernels) {
+    TiledKernel late{{"pack_" + kernel.schedule.name}};
+    late.schedule.cut = "the weights of the next kernel are computed in this step";
+    for (const TiledPart &part : kernel.schedule.tiledParts) {
+      if (classified.kindOf(part.product.stage) != StageKind::Product)
+        continue;
+      for (const Access &access : dataflow[dataflow.ids.at(part.product.stage)].accesses)
+        if (!access.inFinish && !isUniformLoad(access.load)) {
+          TiledKernel &packer = early[access.tensor] ? all[0] : late;
+          packer.schedule.packs.push_back(part.product.stage);
+          packer.inputs.insert(access.load->name);
+        }
+    }
+    all.push_back(std::move(late));
+    all.push_back(std::move(kernel));
+  }
+  std::erase_if(all, [](const TiledKernel &kernel) { return !kernel.schedule.isTiled(); });
+  if (all.size() > 1 && !all[0].schedule.packs.empty() && all[1].inputs.empty() &&
+      all[1].schedule.packs.empty() && !all[1].schedule.tiledParts[0].multiplies()) {
+    all[0].schedule.tiledParts = std::move(all[1].schedule.tiledParts); // Such as the images' copy.
+    all.erase(all.begin() + 1);
+  }
+  kernels = std::move(all);
+}
+
+/// Runs each ordinary stage as late as it can: just before the first tiled kernel that needs it.
+class Interleaver {
+public:
+  Interleaver(const Classified &classified, const std::vector<TiledKernel> &tiled,
+              const PlanOptions &options)
+      : classified(classified), program(classified.program), dataflow(program), tiled(tiled),
+        options(options), segmentOf(dataflow.size(), -1), readByTiles(dataflow.size()) {}
+
+  ScheduledProgram run() {
+    int count = static_cast<int>(tiled.size());
+    for (int segment = 0; segment < count; ++segment)
+      for (const std::string &input : tiled[segment].inputs) {
+        readByTiles[dataflow.ids.at(input)] = true;
+        assign(dataflow.ids.at(input), segment);
+      }
+    for (int id = 0; id < dataflow.stageCount; ++id)
+      if (outlivesStep(program.stages[id]))
+        assign(id, isPerSample(program.stages[id]) ? firstSegmentFor(id) : count);
+
+    Fusion all;
+    std::vector<size_t> kernelsBefore;
+    for (int segment = 0; segment <= count; ++segment) {
+      fuseSegment(segment, all);
+      kernelsBefore.push_back(all.kernels.size());
+    }
+    std::vector<KernelSchedule> ordinary = scheduleKernels(program, dataflow, all, options);
+    ScheduledProgram scheduled{options.target, program, {}, false, all.refusedRules};
+    for (size_t segment = 0, next = 0; segment <= tiled.size(); ++segment) {
+      for (; next < kernelsBefore[segment]; ++next)
+        scheduled.kernels.push_back(std::move(ordinary[next]));
+      if (segment < tiled.size())
+        scheduled.kernels.push_back(tiled[segment].schedule);
+    }
+    for (KernelSchedule &kernel : scheduled.kernels)
+      if (kernel.cut.empty())
+        kernel.cut = "it needs the results of the kernel before";
+    scheduled.kernels[0].cut.clear();
+    return scheduled;
+  }
+
+private:
+  [[nodiscard]] bool isOrdinary(int id) const {
+    StageKind kind = classified.kindOf(dataflow[id].name);
+    return id < dataflow.stageCount && (kind == StageKind::Ordinary || kind == StageKind::Cheap);
+  }
+
+  void assign(int id, int segment) {
+    if (!isOrdinary(id) || (segmentOf[id] >= 0 && segmentOf[id] <= segment))
+      return;
+    segmentOf[id] = segment;
+    for (const Access &access : dataflow[id].accesses)
+      assign(access.tensor, segment);
+  }
+
+  /// So that the loss joins the kernel that has its inputs.
+  [[nodiscard]] int firstSegmentFor(int id) const {
+    if (segmentOf[id] >= 0)
+      return segmentOf[id];
+    int first = 0;
+    if (isOrdinary(id)) {
+      for (const Access &access : dataflow[id].accesses)
+        first = std::max(first, firstSegmentFor(access.tensor));
+      return dataflow[id].stage->updates.empty() ? first : static_cast<int>(tiled.size());
+    }
+    for (size_t k = 0; k < tiled.size(); ++k)
+      for (const TiledPart &part : tiled[k].schedule.tiledParts)
+        for (const TiledOutput &output : part.outputs)
+          if (output.stage == dataflow[id].name ||
+              llvm::is_contained(output.tables, dataflow[id].name))
+            first = static_cast<int>(k) + 1;
+    return first;
+  }
+
+  /// To the planner of passes/fuse, a segment is a step with arguments and results.
+  void fuseSegment(int segment, Fusion &all) const {
+    StageProgram part{{}, {}, program.operators};
+    std::vector<int> ids;
+    std::set<std::string> inputs;
+    for (int id = 0; id < dataflow.stageCount; ++id) {
+      if (segmentOf[id] != segment)
+        continue;
+      ids.push_back(id);
+      Stage &stage = part.stages.emplace_back(program.stages[id]);
+      if (!outlivesStep(stage) &&
+          (readByTiles[id] || llvm::any_of(dataflow[id].readers,
+                                           [&](int other) { return segmentOf[other] > segment; })))
+        stage.role = Role::Result;
+      for (const Access &access : dataflow[id].accesses)
+        if (segmentOf[access.tensor] != segment)
+          inputs.insert(access.load->name);
+      if (!stage.updates.empty())
+        inputs.insert(stage.updates);
+    }
+    if (ids.empty())
+      return;
+    for (const std::string &input : inputs)
+      part.sources.push_back({input, shapeOf(input, dataflow), Role::Argument});
+    Fusion fusion = fuseStages(part, Dataflow(part), options.fuse, options.target, false);
+    for (KernelGroups &groups : fusion.kernels) {
+      for (Group &group : groups)
+        for (int &stage : group.stages)
+          stage = ids[stage];
+      all.kernels.push_back(std::move(groups));
+    }
+    llvm::append_range(all.refusedRules, fusion.refusedRules);
+  }
+
+  const Classified &classified;
+  const StageProgram &program;
+  Dataflow dataflow;
+  const std::vector<TiledKernel> &tiled;
+  const PlanOptions &options;
+  std::vector<int> segmentOf; ///< Of an ordinary stage: the tiled kernel that it comes before.
+  std::vector<bool> readByTiles;
+};
+
+} // namespace
+
+bool hasTiles(const Target &target) {
+  return target.cuda && target.arch >= 80 && target.precision != Precision::F32;
+}
+
+double untiledProductCycles(const Dataflow &dataflow, const Target &target) {
+  double flops = 0;
+  for (int id = 0; id < dataflow.stageCount; ++id)
+    flops += dataflow[id].isMatrixProduct() ? 2 * static_cast<double>(dataflow[id].iterations) : 0;
+  return flops / coefficientsFor(target).untiledFlops / target.processors;
+}
+
+double estimatedCycles(const ScheduledProgram &program) {
+  double total = 0;
+  for (const KernelSchedule &kernel : program.kernels) {
+    int64_t ordinary = 0, tiled = 0;
+    for (const PartSchedule &part : kernel.parts)
+      ordinary = std::max(ordinary, part.cycles);
+    for (const TiledPart &part : kernel.tiledParts)
+      tiled = std::max(tiled, part.cycles);
+    total += kernel.isTiled()
+                 ? static_cast<double>(tiled) + coefficientsFor(program.target).tiledLaunch
+                 : static_cast<double>(ordinary);
+  }
+  return total;
+}
+
+std::optional<ScheduledProgram> scheduleTiles(const StageProgram &program,
+                                              const PlanOptions &options, bool everyProduct) {
+  // A product without pixels has to earn its kernel.
+  const Coefficients &cost = coefficientsFor(options.target);
+  double flopsPerLaunch = cost.launch * cost.untiledFlops * options.target.processors;
+  Classified classified =
+      classify(program, everyProduct ? 0 : static_cast<int64_t>(flopsPerLaunch));
+  std::vector<TiledKernel> kernels;
+  {
+    StageProgram before = classified.program;
+    Dataflow dataflow(before);
+    kernels = scheduleLaunches(classified, dataflow, options);
+    if (kernels.empty())
+      return {};
+    addPacking(kernels, classified, dataflow);
+    for (const TiledKernel &kernel : kernels)
+      for (const TiledPart &part : kernel.schedule.tiledParts)
+        readTables(part, dataflow, classified);
+  }
+  splitSums(classified.program, options.target, [&](const Stage &stage) {
+    return classified.kindOf(stage.name) == StageKind::Ordinary;
+  });
+  return Interleaver(classified, kernels, options).run();
+}
+
+} // namespace fusec::tiling

@@ -1,0 +1,23 @@
+// Schedules a step around its products on tiles.
+#pragma once
+
+#include "passes/Planner.h"
+#include "passes/fuse/Dataflow.h"
+
+#include <optional>
+
+namespace fusec::tiling {
+
+/// Whether the target has tensor cores that its precision may use.
+bool hasTiles(const Target &target);
+
+/// The least that a step's products take without tiles.
+double untiledProductCycles(const planning::Dataflow &dataflow, const Target &target);
+double estimatedCycles(const ScheduledProgram &program);
+
+/// Nothing if no product suits tiles. With `everyProduct`, however small they are. The stages
+/// between tiled kernels, such as a normalization's sums over the batch, go to passes/fuse.
+std::optional<ScheduledProgram> scheduleTiles(const StageProgram &program,
+                                              const PlanOptions &options, bool everyProduct);
+
+} // namespace fusec::tiling

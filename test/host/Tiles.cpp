@@ -1,0 +1,266 @@
+// The ring of slots and the products that read it. Whatever is asynchronous takes effect as early
+// and as late as it may: a copy spoils its place at once and arrives when it is awaited, and wgmma
+// claims its operands at once and reads them when it is awaited.
+#include "test/host/Hardware.h"
+#include "test/host/Machine.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace fusec::host {
+namespace {
+
+constexpr int rowWords = 4; ///< Of a core matrix in bf16, and of a copy.
+/// So that a descriptor which leaves out the base is wrong.
+constexpr unsigned sharedBase = 1024;
+
+float bf16At(float word, int half) {
+  auto bits = std::bit_cast<uint32_t>(word);
+  return std::bit_cast<float>(half != 0 ? bits & 0xffff0000U : bits << 16);
+}
+
+/// PTX's matrix descriptor, without swizzling: three fields of 14 bits, in units of 16 bytes.
+struct Descriptor {
+  explicit Descriptor(uint64_t bits)
+      : start(static_cast<int64_t>(bits & 0x3fff) * rowWords - sharedBase / 4),
+        leading(static_cast<int64_t>(bits >> 16 & 0x3fff) * rowWords),
+        stride(static_cast<int64_t>(bits >> 32 & 0x3fff) * rowWords),
+        isPlain((bits & ~0x3fff3fff3fffULL) == 0) {}
+
+  /// The first word of a row of the core matrix that holds (across, term).
+  [[nodiscard]] int64_t rowOf(int across, int term, bool transposed) const {
+    return start + across / 8 * stride + term / 8 * leading +
+           (transposed ? term : across) % 8 * rowWords;
+  }
+
+  int64_t start, leading, stride;
+  bool isPlain;
+};
+
+} // namespace
+
+SlotRow &Machine::slotRow(int64_t word) {
+  Block &block = *thread->block;
+  if (word < 0 || word % rowWords != 0 || word + rowWords > std::ssize(block.sharedHistory))
+    fault(formatted("needs 16 aligned bytes of shared memory, not those at float {}", word));
+  block.slotRows.resize(block.sharedHistory.size() / rowWords);
+  return block.slotRows[word / rowWords];
+}
+
+const float *Machine::readSlot(int64_t word) {
+  if (slotRow(word).arriving)
+    fault(formatted("reads float {} of shared memory before its copy is awaited", word));
+  return reinterpret_cast<const float *>(thread->block->shared.begin) + word;
+}
+
+void Machine::copyToSlot(float *to, const float *from, int count, std::vector<Transfer> &copies) {
+  if (from) {
+    checkAligned(from, rowWords);
+    access(from, count * sizeof(float), false);
+  }
+  for (int i = 0; i < count; ++i) {
+    if (int64_t word = thread->block->shared.indexOf(to + i); i % rowWords == 0) {
+      SlotRow &row = slotRow(word);
+      if (row.arriving || row.readers > 0)
+        fault(formatted("copies to float {} of shared memory while {}", word,
+                        row.arriving ? "another copy is under way" : "wgmma may still read it"));
+      row.arriving = true;
+    }
+    to[i] = std::bit_cast<float>(0x7fc07fc0U); // NaN in either type.
+    copies.push_back({to + i, from ? from[i] : 0});
+  }
+}
+
+void Machine::openBarrier(float *address, int count) {
+  checkAligned(address, 2);
+  access(address, 2 * sizeof(float), true);
+  thread->block->barriers[thread->block->shared.indexOf(address)] = {count, now()};
+}
+
+Barrier &Machine::barrierAt(const float *address) {
+  auto found = thread->block->barriers.find(thread->block->shared.indexOf(address));
+  if (found == thread->block->barriers.end() || !isOver(found->second.opened))
+    fault("uses a barrier that was not opened before the block's last");
+  return found->second;
+}
+
+void Machine::arrive(Barrier &barrier) {
+  if (++barrier.arrivals < barrier.count)
+    return;
+  barrier.arrivals = 0;
+  ++barrier.phase;
+  barrier.complete.insert(barrier.complete.end(), barrier.copies.begin(), barrier.copies.end());
+  barrier.copies.clear();
+  ready.insert(ready.end(), barrier.waiting.rbegin(), barrier.waiting.rend());
+  if (!std::exchange(barrier.waiting, {}).empty()) { // They get ahead as far as they can.
+    ready.insert(ready.begin(), thread);
+    suspend("its turn");
+  }
+}
+
+void Machine::awaitBarrier(Barrier &barrier, int parity) {
+  while (barrier.phase % 2 == parity) {
+    barrier.waiting.push_back(thread);
+    suspend("a slot's barrier");
+  }
+  for (const Transfer &copy : std::exchange(barrier.complete, {})) {
+    *copy.to = copy.value;
+    slotRow(thread->block->shared.indexOf(copy.to) & -rowWords).arriving = false;
+  }
+}
+
+/// Lane 4g + t of warp w has rows 16w + g and 16w + g + 8, and columns 2t and 2t + 1 of every 8.
+void Machine::playWgmma(const Wgmma &product, bool starts) {
+  constexpr int terms = 16;
+  Descriptor a(product.a), b(product.b);
+  if (!a.isPlain || !b.isPlain)
+    fault("gives wgmma a descriptor with a swizzle or stray bits");
+  auto read = [&](const Descriptor &of, int across, bool transposed) {
+    std::array<float, terms> values{};
+    for (int term = 0; term < terms; ++term) {
+      int64_t word = of.rowOf(across, term, transposed);
+      int within = (transposed ? across : term) % 8;
+      values[term] = bf16At(readSlot(word)[within / 2], within % 2);
+      slotRow(word).readers += starts ? 1 : -1;
+    }
+    return values;
+  };
+  int lane = thread->index % warpSize, row = thread->index / warpSize % 4 * 16 + lane / 4;
+  std::array rows{read(a, row, false), read(a, row + 8, false)};
+  for (int i = 0; i < 2 * product.columns; ++i) {
+    std::array column = read(b, i / 2 * 8 + lane % 4 * 2 + i % 2, product.transposed);
+    for (int half = 0; half < 2 && !starts; ++half) {
+      double sum = 0;
+      for (int term = 0; term < terms; ++term)
+        sum += double{rows[half][term]} * column[term];
+      product.sums[i / 2 * 4 + half * 2 + i % 2] += static_cast<float>(sum);
+    }
+  }
+}
+
+int warp_index() { return Machine::running->thread->index / warpSize; }
+float unpack_bf16(float word, int half) { return bf16At(word, half); }
+
+unsigned shared_address(const float *pointer) {
+  return sharedBase + 4 * static_cast<unsigned>(MACHINE.thread->block->shared.indexOf(pointer));
+}
+
+void storeBf16(float *to, const float *from, int count) {
+  Machine &machine = MACHINE;
+  machine.checkAligned(to, count / 2);
+  for (int i = 0; i < count / 2; ++i) {
+    machine.access(to + i, sizeof(float), true);
+    to[i] =
+        std::bit_cast<float>(std::bit_cast<uint32_t>(roundToBf16(from[2 * i])) >> 16 |
+                             (std::bit_cast<uint32_t>(roundToBf16(from[2 * i + 1])) & 0xffff0000U));
+  }
+}
+
+void loadWords(float *to, const float *from, int count, bool wanted) {
+  std::fill_n(to, count, 0);
+  if (!wanted)
+    return;
+  Machine &machine = MACHINE;
+  machine.checkAligned(from, count);
+  machine.access(from, count * sizeof(float), false);
+  std::copy_n(from, count, to);
+}
+
+void open_barrier(float *barrier, int count) { MACHINE.openBarrier(barrier, count); }
+
+void await_barrier(float *barrier, int parity) {
+  Machine &machine = MACHINE;
+  machine.awaitBarrier(machine.barrierAt(barrier), parity);
+}
+
+void arrive_as_warp(float *barrier) {
+  Machine &machine = MACHINE;
+  machine.exchange("an arrival", {});
+  if (machine.thread->index % warpSize == 0)
+    machine.arrive(machine.barrierAt(barrier));
+}
+
+void copy_or_clear(float *to, const float *from, bool wanted) {
+  Machine &machine = MACHINE;
+  machine.copyToSlot(to, wanted ? from : nullptr, rowWords, machine.thread->slotCopies);
+}
+
+void arrive_after_copies(float *address) {
+  Machine &machine = MACHINE;
+  Barrier &barrier = machine.barrierAt(address);
+  std::vector<Transfer> own = std::exchange(machine.thread->slotCopies, {});
+  barrier.copies.insert(barrier.copies.end(), own.begin(), own.end());
+  machine.arrive(barrier);
+}
+
+void copyToSlot(float *to, const float *from, int count, float *barrier) {
+  Machine &machine = MACHINE;
+  machine.copyToSlot(to, from, count, machine.barrierAt(barrier).copies);
+}
+
+void loadMatrices(unsigned *to, const float *row, bool transposed) {
+  Machine &machine = MACHINE;
+  auto own = static_cast<float>(machine.thread->block->shared.indexOf(row));
+  const Warp::Operands &rows = machine.exchange("a load of matrices", {&own, 1});
+  int lane = machine.thread->index % warpSize;
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    to[matrix] = 0;
+    for (int half = 0; half < 2; ++half) {
+      int line = lane / 4, within = lane % 4 * 2 + half;
+      if (transposed)
+        std::swap(line, within);
+      const float *words = machine.readSlot(static_cast<int64_t>(rows[matrix * 8 + line][0]));
+      to[matrix] |=
+          std::bit_cast<uint32_t>(bf16At(words[within / 2], within % 2)) >> (half ? 0 : 16);
+    }
+  }
+}
+
+void load_pair(float &first, float &second, const float *from) {
+  Machine &machine = MACHINE;
+  machine.checkAligned(from, 2);
+  machine.readSlot(machine.thread->block->shared.indexOf(from) & -rowWords);
+  first = from[0];
+  second = from[1];
+}
+
+/// Lane 4g + t has terms 2t and 2t + 1 of a[g], a[g+8] and b[][g], and then 8 terms further.
+void mma_pairs(float *sums, const unsigned *a, const unsigned *b) {
+  Machine &machine = MACHINE;
+  std::array<float, 6> own{};
+  for (int i = 0; i < 6; ++i)
+    own[i] = std::bit_cast<float>(i < 4 ? a[i] : b[i - 4]);
+  const Warp::Operands &lanes = machine.exchange("a product of pairs", own);
+  int lane = machine.thread->index % warpSize;
+  for (int i = 0; i < 4; ++i) {
+    double sum = sums[i];
+    for (int k = 0; k < 16; ++k)
+      sum += double{bf16At(lanes[lane / 4 * 4 + k % 8 / 2][k / 8 * 2 + i / 2], k % 2)} *
+             bf16At(lanes[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2][4 + k / 8], k % 2);
+    sums[i] = static_cast<float>(sum);
+  }
+}
+
+void beginProducts(float *sums, int count) {
+  MACHINE.thread->heldSums.assign(sums, sums + count);
+  std::fill_n(sums, count, NAN);
+}
+
+void startWgmma(float *sums, int columns, bool transposed, unsigned long long a,
+                unsigned long long b) {
+  Machine &machine = MACHINE;
+  if (machine.thread->heldSums.empty())
+    machine.fault("starts wgmma before begin_products()");
+  machine.playWgmma(machine.thread->products.emplace_back(Wgmma{sums, columns, transposed, a, b}),
+                    true);
+}
+
+void awaitProducts(float *sums) {
+  Machine &machine = MACHINE;
+  std::ranges::copy(std::exchange(machine.thread->heldSums, {}), sums);
+  for (const Wgmma &product : std::exchange(machine.thread->products, {}))
+    machine.playWgmma(product, false);
+}
+
+} // namespace fusec::host
