@@ -225,7 +225,8 @@ private:
   [[nodiscard]] Expr maximumBehind(const Stage &stage, const Expr &test,
                                    const TensorInfo &pooled) const {
     Expr masked = maskedBy(stage.body, test);
-    if (!masked || masked->prim != Prim::Load || !std::ranges::equal(masked->args, test->args[0]->args, sameExpr))
+    if (!masked || masked->prim != Prim::Load ||
+        !std::ranges::equal(masked->args, test->args[0]->args, sameExpr))
       return {};
     const Stage *gradient = dataflow[dataflow.ids.at(masked->name)].stage;
     if (!gradient || gradient->combiner != Combiner::None)

@@ -1,0 +1,133 @@
+// Products on tiles: their values in the host run, what they fuse, and what the host run catches.
+#include "codegen/Printers.h"
+#include "ir/language/Model.h"
+#include "runtime/verify/Verify.h"
+#include "test/host/HostDevice.h"
+
+#include <gmock/gmock.h>
+
+namespace fusec::tiles_test {
+namespace {
+
+using testing::HasSubstr;
+using testing::Not;
+using testing::Optional;
+
+Graph network(const std::string &shape, const std::string &layers, int batch) {
+  return parseModel(makeSource(
+      "m.cnn", formatted("x = input(shape=[{}])\n{}\nfc = linear(flatten(y), features=3)\n"
+                         "output softmax(fc)\ntrain optimizer=sgd(lr=0.1), batch={}\n",
+                         shape, layers, batch)));
+}
+
+PlanOptions onTiles(int arch, Precision precision) {
+  PlanOptions options{Target::typicalCuda(arch)};
+  options.target.precision = precision;
+  options.target.processors = 2; // So that blocks take several tiles, and use their slots again.
+  options.tuning.choices["tiles"] = 1;
+  return options;
+}
+
+TEST(Tiles, AgreeWithTheInterpreter) {
+  Graph model = network("3, 7, 6",
+                        "a = conv2d(x, channels=20, kernel=3, padding=1)\n"
+                        "b = relu(batchnorm(a))\n"
+                        "c = conv2d(b, channels=16, kernel=3, stride=2, padding=1, groups=2)\n"
+                        "d = conv2d(gelu(c), channels=16, kernel=3, padding=1, groups=16)\n"
+                        "y = maxpool2d(relu(d), kernel=2)",
+                        9);
+  for (const PlanOptions &options : {onTiles(80, Precision::Bf16), onTiles(90, Precision::Tf32)})
+    EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options,
+                          {.samples = 5}),
+              std::nullopt);
+}
+
+TEST(Tiles, TheHostRunCatchesAWrongDescriptorAndAnEarlyRelease) {
+  Graph model = network("1, 4, 4",
+                        "a = conv2d(x, channels=48, kernel=1)\n"
+                        "y = conv2d(relu(a), channels=64, kernel=1)",
+                        16);
+  PlanOptions options = onTiles(90, Precision::Bf16);
+  StepCheck check(model, StepKind::Evaluate, Precision::Bf16, {});
+  ScheduledProgram schedule = scheduleStages(check.program(), options);
+  for (KernelSchedule &kernel : schedule.kernels)
+    for (TiledPart &part : kernel.tiledParts)
+      if (part.product.stage == "y") {
+        part.product = {"y", true, false, {1, 64, 16, 2, 4, 1, 1}};
+        part.threads.chunk = part.threads.burst = {2, 4};
+      }
+  Module module = lowerSchedule(schedule).module;
+  std::unique_ptr<Device> device = openHostDevice(options.target, {});
+  auto run = [&](const std::string &from, const std::string &to) -> Mismatch {
+    std::string source = printSource(module);
+    size_t at = source.rfind(from);
+    if (at == std::string::npos)
+      throw std::logic_error("the source lacks " + from);
+    try {
+      return check.compare(*device, module,
+                           device->compile(module, source.replace(at, from.size(), to)));
+    } catch (const Error &error) {
+      return error.what();
+    }
+  };
+  EXPECT_EQ(run("8ull << 32", "8ull << 32"), std::nullopt);
+  EXPECT_NE(run("8ull << 32", "16ull << 32"), std::nullopt);
+  EXPECT_THAT(run("await_products<",
+                  "arrive_as_warp(&emptied[ring_slot * 2]); if (i == 2) await_products<"),
+              Optional(HasSubstr("wgmma may still read it")));
+}
+
+TEST(Tiles, AUsersNormalizationAndAPoolingJoinTheProduct) {
+  Graph model =
+      network("64, 16, 16",
+              "def norm(x) {\n"
+              "  return (x - mean(x, over=[n, h, w])) * rsqrt(var(x, over=[n, h, w]) + 1e-3)\n"
+              "}\n"
+              "a = conv2d(x, channels=128, kernel=3, padding=1)\n"
+              "b = maxpool2d(a, kernel=2)\n"
+              "y = conv2d(tanh(norm(b)), channels=128, kernel=3, padding=1)",
+              128);
+  PlanOptions options{Target::typicalCuda(90)};
+  options.target.precision = Precision::Bf16;
+  std::string text = printSchedule(scheduleStages(buildStep(model, StepKind::Train), options));
+  size_t start = text.find("multiply a warpgroups");
+  ASSERT_NE(start, std::string::npos);
+  std::string part = text.substr(start, text.find('}', start) - start);
+  EXPECT_THAT(part, HasSubstr("block b;"));
+  EXPECT_THAT(part, HasSubstr("moments "));
+  EXPECT_THAT(part, Not(HasSubstr("block a;")));
+
+  auto lower = [&](const std::string &from, const std::string &to) -> std::string {
+    std::string edited = text;
+    try {
+      ScheduledProgram schedule =
+          parseSchedule(makeSource("s.schedule", edited.replace(text.find(from), from.size(), to)));
+      verifySchedule(schedule);
+      lowerSchedule(schedule);
+      return "";
+    } catch (const Error &error) {
+      return error.what();
+    }
+  };
+  EXPECT_EQ(lower("pack a;", "pack a;"), "");
+  EXPECT_THAT(lower("pack a;", ""),
+              HasSubstr("no kernel before this one packs the weights of 'a'"));
+  EXPECT_THAT(lower("row=64", "row=48"), HasSubstr("a warpgroup has 64 rows"));
+}
+
+TEST(Tiles, AStridedInputGradientMultipliesNoZeros) {
+  Graph model = network("8, 12, 12",
+                        "a = conv2d(x, channels=8, kernel=1)\n"
+                        "y = conv2d(a, channels=8, kernel=3, stride=2, padding=1)",
+                        4);
+  int64_t products = 0;
+  for (const Stage &stage :
+       scheduleStages(buildStep(model, StepKind::Train), {Target::cpu()}).stages.stages)
+    if (stage.name.starts_with("a.grad"))
+      products +=
+          stage.reduction.empty() ? 0 : elementCount(stage.shape) * elementCount(stage.reduction);
+  EXPECT_EQ(products, 4 * 8 * 8 * 6 * 6 * 9); // As many as the forward pass.
+}
+
+} // namespace
+} // namespace fusec::tiles_test
