@@ -1,19 +1,19 @@
-"""Imports activations and arithmetic."""
+"""Imports activations, arithmetic and dropout."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
+from axes import as_parameter, broadcast, stored
 from onnx import TensorProto
-from values import Call, Pending, Tensor, listed, number, require
+from values import Call, Operand, Tensor, listed, number, require
 
-Operand: TypeAlias = Tensor | np.ndarray
-
+FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
 BUILT_IN = {
     name: name.lower() + "({})"
     for name in ("Relu", "Sigmoid", "Tanh", "Softplus", "Exp", "Log", "Sqrt", "Abs", "Erf")
+    + ("Sin", "Cos", "Floor", "Sign")
 } | {"Neg": "-{}", "Reciprocal": "1 / {}"}
 
 HARD_SIGMOID = "max(0, min(1, {}))"
@@ -56,12 +56,9 @@ BINARY = {
 PARAMETER_NAMES = ("weight", "bias", "alpha", "beta", "gamma", "scale")
 
 
-def built_in(call: Call) -> Tensor | Pending:
-    if call.op == "Log" and getattr(call.value(0), "kind", "") == "probabilities":
-        return call.value(0)
-    x, reader = call.tensor(), call.reader()
-    swish = [call.output, call.node.input[0]]
-    if call.op == "Sigmoid" and reader and reader.op_type == "Mul" and {*reader.input} == {*swish}:
+def built_in(call: Call) -> Tensor:
+    x, reader = call.tensor(), call.reader("Mul")
+    if call.op == "Sigmoid" and reader and {*reader.input} == {call.output, call.node.input[0]}:
         call.output = reader.output[0]
         return call.line("swish", f"swish({x.text})", x)
     return call.line(call.op.lower(), BUILT_IN[call.op].format(x.text), x)
@@ -88,61 +85,29 @@ def clip(call: Call) -> Tensor:
     return call.line("clip", f"{name}({x.text}{values})", x)
 
 
-def without_axis(x: Tensor, axis: str) -> Tensor:
-    return Tensor(f"sum({x.text}, over=[{axis}])", x.axes.replace(axis, "1"), x.shape)
-
-
-def broadcast(operands: list[Operand]) -> tuple[Tensor, list[Operand]]:
-    """The form of the result, and the operands without the axes of size 1 that are repeated."""
-    shape = np.broadcast_shapes(*(x.shape for x in operands))
-    axes, operands = ["1"] * len(shape), list(operands)
-    for index, x in enumerate(operands):
-        if not isinstance(x, Tensor):
-            continue
-        for at in range(-len(x.shape), 0):
-            if x.axes[at] != "1" and x.shape[at] != shape[at]:
-                require(x.axes[at] != "n", "it repeats the batch")
-                operands[index] = x = without_axis(x, x.axes[at])
-            if x.axes[at] != "1":
-                require(axes[at] in ("1", x.axes[at]), "it lines up different axes of its inputs")
-                axes[at] = x.axes[at]
-    result = Tensor("", "".join(axes), shape)
-    require(len({*result.named}) == len(result.named), "it lines up different axes of its inputs")
-    sizes = [size for size, axis in zip(shape, axes, strict=True) if axis == "1"]
-    require(set(sizes) <= {1}, "its constant has an axis that its other input lacks")
-    return result, operands
-
-
-def as_parameter(value: np.ndarray, x: Tensor) -> tuple[str, np.ndarray]:
-    """The axes along which a constant varies, as a list, and its values in that order."""
-    sizes = (1,) * (len(x.shape) - value.ndim) + value.shape
-    axes = "".join(axis for axis, size in zip(x.axes, sizes, strict=True) if size > 1)
-    require("n" not in axes, "its constant differs from sample to sample")
-    order = [axes.index(axis) for axis in "chw" if axis in axes]
-    return listed(axes) if axes else "", value.squeeze().transpose(order)
-
-
 def combine(call: Call, formula: str, operands: list[Operand], source: str = "") -> Tensor:
     """A constant becomes a number, or else a parameter of a definition."""
-    like, operands = broadcast(operands)
+    like, operands = broadcast(call.model, operands)
     stem = call.op.lower()
     is_parameter = source.rpartition(".")[2] in PARAMETER_NAMES or call.op == "PRelu"
-    stored = [x for x in operands if isinstance(x, np.ndarray) and (x.size > 1 or is_parameter)]
-    if not stored:
+    # Ahead of every layer, a constant scales the image and is not to be trained.
+    trains = (is_parameter or call.model.has_layers) and call.op != "Where"
+    tables = [x for x in operands if isinstance(x, np.ndarray) and (x.size > 1 or is_parameter)]
+    x = next(x for x in operands if isinstance(x, Tensor))
+    if len(tables) != 1 or len(operands) != 2 or x.named != like.named:
+        for at, operand in enumerate(operands):
+            if isinstance(operand, np.ndarray) and any(operand is table for table in tables):
+                operands[at] = stored(call.model, operand, like, trains, source)
         texts = [x.text if isinstance(x, Tensor) else number(x) for x in operands]
         return call.line(stem, formula.format(*texts), like)
-    require(len(operands) == 2, "only one of its inputs can be a constant tensor")
-    x = next(x for x in operands if isinstance(x, Tensor))
-    axes, value = as_parameter(stored[0], like)
+    form, value = as_parameter(tables[0], like)
     part = "bias" if call.op in ("Add", "Sum", "Sub") else "weight"
-    # Ahead of every layer, a constant scales the image and is not to be trained.
-    keyword = "param" if is_parameter or call.model.has_layers else "state"
     start = 0 if part == "bias" else 0.25 if call.op == "PRelu" else 1
     name = call.model.define(
         "prelu" if call.op == "PRelu" else f"{stem}_{part}",
         "x",
         "activation" if call.op == "PRelu" else "",
-        f"{keyword} {part}{axes} = {start}",
+        f"{'param' if trains else 'state'} {part}{form.named and listed(form.named)} = {start}",
         "return " + formula.format(*("x" if operand is x else part for operand in operands)),
     )
     return call.line(stem, f"{name}({x.text})", like, source, **{part: value})
@@ -150,9 +115,11 @@ def combine(call: Call, formula: str, operands: list[Operand], source: str = "")
 
 def scales_input(call: Call) -> Tensor | None:
     """Moves (image - mean) / std into the input."""
-    x, value, known = call.operand(0), call.value(1), call.model.normalization
+    x, value, known = call.value(0), call.value(1), call.model.normalization
     key = {"Sub": "mean", "Div": "std"}.get(call.op)
-    if not key or call.model.lines or key in known or "std" in known or not isinstance(x, Tensor):
+    if not key or key in known or "std" in known or not isinstance(x, Tensor):
+        return None
+    if [*call.model.lines] != ["image"]:
         return None
     images = [name for name, other in call.graph.values.items() if isinstance(other, Tensor)]
     alone = all(len(call.graph.readers[name]) == 1 for name in images)
@@ -172,7 +139,7 @@ def scales_input(call: Call) -> Tensor | None:
 def binary(call: Call) -> Operand:
     if scaled := scales_input(call):
         return scaled
-    operands = [call.operand(index) for index in range(len(call.node.input))]
+    operands = call.operands()
     source = "".join(call.source(index) for index in range(len(operands)))
     if len(operands) > 2:
         operands.sort(key=lambda x: not isinstance(x, Tensor))
@@ -180,23 +147,35 @@ def binary(call: Call) -> Operand:
 
 
 def prelu(call: Call) -> Tensor:
-    operands = [call.tensor(), call.constant(1)]
-    return combine(call, "where({0} > 0, {0}, {1} * {0})", operands, call.source(1))
+    return combine(call, "where({0} > 0, {0}, {1} * {0})", call.operands(), call.source(1))
 
 
 def where(call: Call) -> Tensor:
-    return combine(call, "where({}, {}, {})", [call.operand(index) for index in range(3)])
+    return combine(call, "where({}, {}, {})", call.operands())
 
 
 def cast(call: Call) -> Tensor:
     x = call.tensor()
     call.attribute("saturate")
-    if (
-        call.expect("to", TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.BOOL)
-        == TensorProto.BOOL
-    ):
-        return replace(x, text=f"(abs({x.text}) > 0)")
+    if call.expect("to", *FLOATS, TensorProto.BOOL) == TensorProto.BOOL:
+        return call.line("nonzero", f"abs({x.text}) > 0", x)
     return x
+
+
+def dropout(call: Call) -> Tensor:
+    x, ratio, name = call.tensor(), call.constant(1, "ratio"), "dropout"
+    call.attribute("seed")
+    ratio = 0.5 if ratio is None else ratio
+    require(0 <= ratio < 1, f"its ratio, {ratio}, must be at least 0 and below 1")
+    if call.constant(2) and ratio:
+        formula = "return x * where(random(x) < p, 0, 1 / (1 - p))"
+        name = call.model.define("training_dropout", "x, p", "", formula)
+        call.graph.is_random = True
+        call.graph.remark(
+            "warning: Dropout has training_mode=1, so it drops in evaluation too; to drop only in"
+            " training, call dropout in place of training_dropout"
+        )
+    return call.line("drop", f"{name}({x.text}, p={number(ratio)})", x)
 
 
 OPERATORS: dict[str, Callable[[Call], Any]] = {
@@ -207,4 +186,5 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "PRelu": prelu,
     "Where": where,
     "Cast": cast,
+    "Dropout": dropout,
 }

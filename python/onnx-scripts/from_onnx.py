@@ -1,26 +1,39 @@
-"""Turns an ONNX classifier into a model file and its weights."""
+"""Turns an ONNX graph into a model file and its weights."""
 
-import math
+import graphlib
 import re
 import shlex
-import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import elementwise
-import layers
+import normalizations
 import numpy as np
 import onnx
 import onnx.inliner
+import outputs
+import products
+import running
+import shapes
+import windows
 from google.protobuf.message import DecodeError
-from onnx import TensorProto, numpy_helper
-from values import Call, ModelFile, Pending, Tensor, Unsupported, require
+from inputs import Batching, Declared, Input, layout_for, read_inputs
+from onnx import numpy_helper
+from values import Call, MixesSamples, ModelFile, Tensor, Unsupported, require
 
-OPERATORS = elementwise.OPERATORS | layers.OPERATORS
+OPERATORS = {
+    name: convert
+    for module in (elementwise, normalizations, products, shapes, windows)
+    for name, convert in module.OPERATORS.items()
+}
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+# What computing with inputs of the wrong number, type or shape raises.
+MISFITS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
+# What PyTorch's and TensorFlow's exporters leave in the names around a layer that they folded into.
+FOLDED_NAME = re.compile(r"batch_?norm|fused_bn|^onnx::Conv_|weight_bias$", re.IGNORECASE)
 # What the exporters call a constant that was no parameter.
 GENERATED_NAME = re.compile(r"onnx::|.*/|val_\d|_v_\d|scalar_|permute|view|unsqueeze|const|\d+$")
 
@@ -30,6 +43,9 @@ class Imported:
     text: str
     weights: dict[str, np.ndarray]
     metadata: dict[str, str]
+    remarks: list[str]  # Notes and warnings.
+    # Samples and what ONNX Runtime makes of them. It raises a ValueError if it cannot say.
+    examples: Callable[[], tuple[dict[str, np.ndarray], dict[str, str]]]
 
 
 def describe(node: onnx.NodeProto) -> str:
@@ -37,55 +53,74 @@ def describe(node: onnx.NodeProto) -> str:
     return f"node '{node.name or node.output[0]}' ({domain}{node.op_type})"
 
 
-class Importer:
-    """Nodes that do not depend on the image's pixels are computed here, with ONNX's reference."""
+def output_names(graph: onnx.GraphProto) -> list[str]:
+    """Without the softmax of the first, which a classifier has anyway."""
+    require(graph.output, "the graph has no output")
+    names = list(dict.fromkeys(output.name for output in graph.output))
+    softmaxes = [n for n in graph.node if n.op_type.endswith("Softmax") and n.input == names[:1]]
+    return names[:1] if {*names[1:]} <= {name for n in softmaxes for name in n.output} else names
 
-    def __init__(self, source: onnx.ModelProto, open_batch: int) -> None:
-        """`open_batch` stands for the batch's size, where the file does not fix it."""
-        self.graph, self.model = source.graph, ModelFile()
-        self.opsets = {entry.domain: entry.version for entry in source.opset_import}
+
+def needed_nodes(graph: onnx.GraphProto, names: list[str]) -> list[onnx.NodeProto]:
+    """In the file's order, unless that uses a value before it is made."""
+    makers = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
+    given = {"", *(entry.name for entry in [*graph.input, *graph.initializer])}
+    needs: dict[int, set[int]] = {}
+    waiting = list(names)
+    while waiting:
+        name = waiting.pop()
+        require(name in makers or name in given, f"nothing in the graph makes '{name}'")
+        if name in makers and makers[name] not in needs:
+            reads = graph.node[makers[name]].input
+            needs[makers[name]] = {makers[read] for read in reads if read in makers}
+            waiting += reads
+    order = sorted(needs)
+    if any(earlier >= at for at in needs for earlier in needs[at]):
+        try:
+            order = list(graphlib.TopologicalSorter(needs).static_order())
+        except graphlib.CycleError as error:
+            raise Unsupported("the graph has a cycle") from error
+    return [graph.node[at] for at in order]
+
+
+class Importer:
+    """Nodes that do not depend on the inputs' values are computed here, with ONNX's reference."""
+
+    def __init__(
+        self, source: onnx.ModelProto, inputs: list[Declared], as_values: bool = False
+    ) -> None:
+        graph, self.model = source.graph, ModelFile()
+        self.opsets = {e.domain.removesuffix("ai.onnx"): e.version for e in source.opset_import}
         self.opset = self.opsets.get("", 0)
-        self.values: dict[str, Any] = {
-            tensor.name: numpy_helper.to_array(tensor) for tensor in self.graph.initializer
-        }
+        self.values: dict[str, Any] = {t.name: numpy_helper.to_array(t) for t in graph.initializer}
         self.sources = {name: name for name in self.values if not GENERATED_NAME.match(name)}
         self.layer_weights: set[str] = set()
-        self.notes: list[str] = []
-        self.nodes = self.needed_nodes()
+        self.remarks: list[str] = []
+        self.is_random = False
+        self.softmax_axes: dict[str, str] = {}
+        self.window_roles: dict[str, str] | None = None
+        self.outputs = output_names(graph)
+        self.nodes = needed_nodes(graph, self.outputs)
         self.readers: dict[str, list[Any]] = defaultdict(list)
-        self.readers[self.graph.output[0].name].append(None)
+        for name in self.outputs:
+            self.readers[name].append(None)
         for node in self.nodes:
             for name in node.input if node.op_type != "Shape" else []:
                 self.readers[name].append(node)
-        self.image = self.read_input(open_batch)
+        self.inputs, self.batching = inputs, inputs[0].batching
+        for entry in inputs:
+            self.values[entry.source.name] = entry.add_to(self.model, len(inputs) == 1)
 
-    def needed_nodes(self) -> list[onnx.NodeProto]:
-        """The first output is the model's. Any other may only be its softmax."""
-        require(self.graph.output, "the graph has no output")
-        first, *others = (output.name for output in self.graph.output)
-        needed, nodes = {first}, []
-        for node in reversed(self.graph.node):
-            if node.op_type.endswith("Softmax") and node.input[0] == first:
-                others = [name for name in others if name != node.output[0]]
-            if needed.intersection(node.output):
-                needed.update(filter(None, node.input))
-                nodes.append(node)
-        require(not others, f"a model has one output, but the graph also has {', '.join(others)}")
-        return nodes[::-1]
+        self.check_operators()
+        # The constants come first, so that an operator can see those of the nodes after it.
+        self.fold_constants()
+        self.visit(self.convert)
+        self.warn_of_folding()
+        self.ending = outputs.finish(self, as_values)
 
-    def read_input(self, open_batch: int) -> tuple[int, ...]:
-        """Returns the shape of a sample."""
-        inputs = [entry for entry in self.graph.input if entry.name not in self.values]
-        require(len(inputs) == 1, f"a model has one input, but the graph has {len(inputs)}")
-        name, kind = inputs[0].name, inputs[0].type.tensor_type
-        require(kind.elem_type in FLOATS, f"the input '{name}' must be a tensor of floats")
-        sizes = [max(dimension.dim_value, 0) for dimension in kind.shape.dim]
-        require(2 <= len(sizes) <= 4, f"the input '{name}' must have 2 to 4 dimensions")
-        require(all(sizes[1:]), f"only the first dimension of the input '{name}' may be left open")
-        shape = (sizes[0] or open_batch, *sizes[1:])
-        text = "sum(image, over=[w])" if len(shape) == 3 else "image"
-        self.values[name] = Tensor(text, "nchw"[: len(shape)], shape)
-        return (*shape[1:], 1) if len(shape) == 3 else shape[1:]
+    def remark(self, text: str) -> None:
+        if text not in self.remarks:
+            self.remarks.append(text)
 
     def check_operators(self) -> None:
         varying = {name for name, value in self.values.items() if isinstance(value, Tensor)}
@@ -126,96 +161,159 @@ class Importer:
     def note_layer(self, call: Call) -> None:
         self.model.has_layers = True
         if (name := call.node.input[1]) in self.layer_weights:
-            self.notes.append(f"several layers share '{name}'; each now trains a copy of its own")
+            self.remark(f"note: several layers share '{name}'; each now trains a copy of its own")
         self.layer_weights.add(name)
 
+    def note_window(self, roles: dict[str, str]) -> None:
+        """What the first convolution or pool takes each axis for gives the input its layout."""
+        if self.window_roles is None:
+            self.window_roles = roles if self.model.has_input_axes else {}
+
     def convert(self, node: onnx.NodeProto) -> None:
+        if self.fold(node):
+            return
         call = Call(node, self)
         result = OPERATORS[node.op_type](call)
         for name, value in call.unread.items():
             raise Unsupported(f"the attribute {name}={value} is not supported")
-        for name in node.output[1:]:
-            require(not self.readers[name], f"its further output '{name}' is not supported")
-        self.values[call.output] = result
+        results = result if isinstance(result, list) else [result]
+        for name in node.output[len(results) :]:
+            is_read = name and self.readers[name]
+            require(not is_read, f"its further output '{name}' is not supported")
+        self.values.update(zip([call.output, *node.output[1:]], results, strict=False))
 
-    def run(self) -> str:
-        """Returns the expression of the scores."""
-        self.check_operators()
-        # The constants come first, so that an operator can see those of the nodes after it.
-        for only_constants in (True, False):
-            for node in self.nodes:
-                if node.output[0] in self.values or any(
-                    n and n not in self.values for n in node.input
-                ):
-                    continue
-                try:
-                    if not self.fold(node) and not only_constants:
-                        self.convert(node)
-                except (
-                    ValueError,
-                    LookupError,
-                    TypeError,
-                    AttributeError,
-                    ArithmeticError,
-                    RuntimeError,
-                ) as error:
-                    cause = "" if isinstance(error, Unsupported) else "its inputs do not fit: "
-                    raise Unsupported(f"{describe(node)}: {cause}{error}") from error
-        result = self.values[self.graph.output[0].name]
-        if isinstance(result, Pending) and result.kind == "probabilities":
-            result = result.source
-        require(isinstance(result, Tensor), "the output is not computed by a layer from the input")
-        is_scores = "n" in result.axes and math.prod(result.shape) == result.size(
-            "n"
-        ) * result.size("c")
-        require(
-            is_scores, f"the output, of shape {list(result.shape)}, is not a score for each class"
-        )
-        return layers.flattened(result).text
+    def visit(self, action: Callable[[onnx.NodeProto], Any]) -> None:
+        """Takes each node whose inputs are there, and whose result is not."""
+        for node in self.nodes:
+            if node.output[0] in self.values or any(n and n not in self.values for n in node.input):
+                continue
+            try:
+                action(node)
+            except Unsupported as error:
+                raise type(error)(f"{describe(node)}: {error}") from error
+            except MISFITS as error:
+                raise Unsupported(f"{describe(node)}: its inputs do not fit: {error}") from error
+
+    def fold_constants(self) -> None:
+        self.visit(self.fold)
+
+    def warn_of_folding(self) -> None:
+        def looks_folded(node: onnx.NodeProto) -> bool:
+            after = [reader.op_type for reader in self.readers[node.output[0]] if reader]
+            notes = [entry.value for entry in getattr(node, "metadata_props", [])]
+            names = [*node.input[1:], *node.output, *notes]
+            return "BatchNormalization" not in after and any(map(FOLDED_NAME.search, names))
+
+        layers = [n for n in self.nodes if n.op_type in ("Conv", "ConvTranspose", "Gemm")]
+        if folded := [node for node in layers if looks_folded(node)]:
+            self.remark(
+                f"warning: batch normalization seems to be folded into {len(folded)} of the layers,"
+                f" first {describe(folded[0])}. The model predicts the same, but may train far"
+                " worse. To keep it, give torch.onnx.export optimize=False, or with dynamo=False"
+                " do_constant_folding=False"
+            )
+
+    def text(self, origin: str, weights_path: str) -> str:
+        model = self.model
+        if len(self.inputs) == 1:
+            model.lines["image"] = self.inputs[0].text(model.normalization)
+        model.keep_needed(self.ending.statements)
+        width = max(len(name) for name in model.lines)
+        load = "--load " + shlex.quote(weights_path)
+        head = f"# Imported from {Path(origin).name!r}. For its weights: {load}"
+        parts = [" ".join(head.splitlines())]
+        parts += ["def " + name + "\n".join(text) for name, text in model.definitions.items()]
+        hint = "# If the network expects normalized pixels, add mean= and std=."
+        lines = [] if model.normalization else [hint]
+        for name, text in model.lines.items():
+            lines.append(f"{name + model.indices.get(name, ''):{width}} = {text}")
+        parts.append("\n".join(lines + self.ending.statements))
+        recipe = "train optimizer=adam(lr=0.001), batch=64, epochs=1"
+        return "\n\n".join([*parts, f"# ONNX does not say how to train.\n{recipe}\n"])
 
 
-def model_text(importer: Importer, scores: str, origin: str, weights_path: str) -> str:
-    model = importer.model
-    scaling = "".join(f", {key}={value}" for key, value in model.normalization.items())
-    lines = {"image": f"input(shape={list(importer.image)}{scaling})", **model.lines}
-    width = max(map(len, lines))
-    load = "--load " + shlex.quote(weights_path)
-    head = f"# Imported from {Path(origin).name!r}. For its weights: {load}"
-    parts = [" ".join(head.splitlines())]
-    parts += ["def " + name + "\n".join(text) for name, text in model.definitions.items()]
-    body = "" if scaling else "# If the network expects normalized pixels, add mean= and std=.\n"
-    body += "".join(f"{name:{width}} = {text}\n" for name, text in lines.items())
-    parts.append(f"{body}output softmax({scores})")
-    parts.append(
-        "# ONNX does not say how to train.\ntrain optimizer=adam(lr=0.001), batch=64, epochs=1\n"
+def import_as(
+    source: onnx.ModelProto, inputs: list[Input], batching: Batching, as_values: bool
+) -> Importer:
+    def attempt(open_batch: int, layout: str = "") -> Importer:
+        declared = [
+            Declared(x, tuple(size or open_batch for size in x.shape), batching, layout)
+            for x in inputs
+        ]
+        return Importer(source, declared, as_values)
+
+    batch = 2 if batching == Batching.BATCH else 1
+    importer = attempt(batch)
+    roles = importer.window_roles if len(inputs) == 1 else None
+    if layout := layout_for(importer.inputs[0].sample, roles or {}):
+        importer = attempt(batch, layout)
+    if batch > 1 and not inputs[0].shape[0] and any(n.op_type == "Shape" for n in importer.nodes):
+        same = importer.text("", "") == attempt(3, layout).text("", "")
+        require(same, "it computes with the size of the batch", MixesSamples)
+    return importer
+
+
+def import_graph(source: onnx.ModelProto, inputs: list[Input], as_values: bool) -> Importer:
+    """With the first dimension as the batch if it can, and else a sample at a time."""
+    firsts = {x.shape[:1] for x in inputs}
+    try:
+        has_batch = len(firsts) == 1 and (len(inputs[0].shape) > 1 or firsts == {(0,)})
+        require(has_batch, "the inputs do not start with one batch", MixesSamples)
+        return import_as(source, inputs, Batching.BATCH, as_values)
+    except MixesSamples as error:
+        reason = error
+    if (0,) in firsts and not running.keeps_samples_apart(
+        source, inputs, output_names(source.graph)
+    ):
+        raise reason
+    if firsts <= {(0,), (1,)}:
+        return import_as(source, inputs, Batching.SINGLE, as_values)
+    try:
+        importer = import_as(source, inputs, Batching.NONE, as_values)
+    except Unsupported as error:
+        raise Unsupported(f"{reason}\n  With the whole input as one sample: {error}") from error
+    importer.remark(
+        f"warning: the whole input, of shape {list(inputs[0].shape)}, is one sample ({reason}); if"
+        " its first dimension is the batch, export it with a batch of 1"
     )
-    return "\n\n".join(parts)
+    return importer
 
 
-def import_model(source: onnx.ModelProto, origin: str, weights_path: str) -> Imported:
+def import_model(
+    source: onnx.ModelProto,
+    origin: str,
+    weights_path: str,
+    as_values: bool = False,
+    sample: tuple[int, ...] = (),
+) -> Imported:
     if source.functions:
         source = onnx.inliner.inline_local_functions(source)
-    importer = Importer(source, open_batch=2)
-    text = model_text(importer, importer.run(), origin, weights_path)
-    if any(node.op_type == "Shape" for node in importer.nodes):
-        other = Importer(source, open_batch=3)
-        same = text == model_text(other, other.run(), origin, weights_path)
-        require(same, "it computes with the size of the batch")
-    for note in importer.notes:
-        print("note:", note, file=sys.stderr)
+    importer = import_graph(source, read_inputs(source.graph, sample), as_values)
+
+    def examples() -> tuple[dict[str, np.ndarray], dict[str, str]]:
+        require(running.has_runtime(), "the package onnxruntime is not installed")
+        require(not importer.is_random, "the graph draws random numbers")
+        ending = importer.ending
+        try:
+            return running.examples(source, importer.inputs, ending.values, ending.is_binary)
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            raise ValueError(f"ONNX Runtime cannot run it: {str(error).strip()}") from error
+
+    text = importer.text(origin, weights_path)
     classes = {p.key: p.value for p in source.metadata_props if p.key.startswith("class.")}
-    return Imported(text, importer.model.weights, classes)
+    return Imported(text, importer.model.weights, classes, importer.remarks, examples)
 
 
-def import_file(path: str, weights_path: str) -> Imported:
+def import_file(path: str, weights_path: str, as_values: bool, sample: tuple[int, ...]) -> Imported:
+    # ONNX's checker is not asked: it refuses graphs that run, such as those with unsorted nodes.
     try:
         source = onnx.load(path, format="protobuf")
-        onnx.checker.check_model(source)
-    except OSError as error:
-        raise ValueError(f"cannot read {error.filename or path}: {error.strerror}") from error
-    except (DecodeError, onnx.checker.ValidationError) as error:
-        raise ValueError(f"{path} is not a valid ONNX model: {str(error).strip()}") from error
-    try:
-        return import_model(source, path, weights_path)
+        if not source.opset_import or not source.HasField("graph"):
+            raise DecodeError("it lacks a graph or the version of its operators")
+        return import_model(source, path, weights_path, as_values, sample)
     except Unsupported as error:
         raise ValueError(f"cannot import {path}:\n  {error}") from error
+    except OSError as error:
+        raise ValueError(f"cannot read {error.filename or path}: {error.strerror}") from error
+    except (DecodeError, onnx.checker.ValidationError, *MISFITS) as error:
+        raise ValueError(f"{path} is not a valid ONNX model: {str(error).strip()}") from error

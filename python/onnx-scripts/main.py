@@ -1,7 +1,9 @@
 """The part of `fusec export --to onnx` and `fusec import` that needs the onnx package.
 
-usage: main.py FOLDER export               FOLDER/{model.json,weights} to FOLDER/model.onnx
-       main.py FOLDER import NET WEIGHTS   NET to FOLDER/{model.cnn,weights}
+usage: main.py FOLDER export
+           FOLDER/{model.json,weights} to FOLDER/model.onnx
+       main.py FOLDER import NET WEIGHTS SHAPE [values] [check]
+           NET to FOLDER/{model.cnn,weights}, and for the check FOLDER/examples
 
 fusec holds a copy of these files and runs it. A message for the user goes to FOLDER/error.
 """
@@ -12,7 +14,7 @@ import sys
 from pathlib import Path
 
 
-def run(folder: Path, command: str, *paths: str) -> None:
+def run(folder: Path, command: str, *words: str) -> None:
     if sys.version_info < (3, 10) or not importlib.util.find_spec("onnx"):  # noqa: UP036
         raise ValueError(
             f"ONNX needs Python 3.10 or newer with the package onnx, which {sys.executable} is not;"
@@ -29,9 +31,18 @@ def run(folder: Path, command: str, *paths: str) -> None:
     else:
         from from_onnx import import_file
 
-        imported = import_file(*paths)
+        path, weights_path, shape, *flags = words
+        sample = tuple(int(size) for size in shape.split())
+        imported = import_file(path, weights_path, "values" in flags, sample)
         (folder / "model.cnn").write_text(imported.text, encoding="utf-8")
         weight_files.write(folder / "weights", imported.weights, imported.metadata)
+        try:
+            if "check" in flags:
+                weight_files.write(folder / "examples", *imported.examples())
+        except ValueError as error:
+            imported.remarks.append(f"note: the import is not checked, because {error}")
+        for remark in imported.remarks:
+            print(remark, file=sys.stderr)
 
 
 if __name__ == "__main__":

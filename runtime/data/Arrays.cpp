@@ -29,13 +29,16 @@ bool holdsLabels(const Array &array, const DataRequest &request) {
 void readImageArray(const Array &array, const DataRequest &request, StoredSamples &samples) {
   auto [c, h, w] = request.shape;
   // Axes of size 1 do not count, and a single image may lack the samples' axis.
+  samples.count = array.size() == c * h * w ? 1 : samples.count;
+  Extents sample(array.extents.begin() + (samples.count > 1), array.extents.end());
+  std::erase(sample, 1);
+  // A flat input takes a grey image row by row.
+  if (h * w == 1 && sample.size() == 2)
+    sample = {sample[0] * sample[1]};
   auto isShapedAs = [&](Extents wanted) {
-    Extents sample(array.extents.begin() + (samples.count > 1), array.extents.end());
-    std::erase(sample, 1);
     std::erase(wanted, 1);
     return sample == wanted;
   };
-  samples.count = array.size() == c * h * w ? 1 : samples.count;
   bool isFirst = isShapedAs({c, h, w}), isLast = isShapedAs({h, w, c});
   if (array.characters > 0 || !(isFirst || isLast || isShapedAs({c * h * w})))
     fail("{}: the array is {}{}, but the model takes images of {}; change the shape of its input",
