@@ -21,6 +21,8 @@ using namespace planning;
 
 /// The copies, a product, the loss, its gradient and the update.
 constexpr int fewestTiledKernels = 5;
+/// Where tiles take less than this share of what the products alone would, nothing else is planned.
+constexpr double clearLead = 0.75;
 /// One kernel for many steps.
 constexpr const char *persistentChoice = "persistent";
 /// Each kernel that needs a cheap product computes it, and none stores it.
@@ -157,7 +159,7 @@ ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options
     if (asked.value_or(products > fewestTiledKernels * coefficientsFor(options.target).tiledLaunch))
       tiled = tiling::scheduleTiles(program, options, asked.has_value());
   }
-  if (tiled && (asked || tiling::estimatedCycles(*tiled) < products))
+  if (tiled && (asked || tiling::estimatedCycles(*tiled) < clearLead * products))
     return std::move(*tiled);
   ScheduledProgram untiled = scheduleWithoutTiles(std::move(program), options);
   return tiled && tiling::estimatedCycles(*tiled) < tiling::estimatedCycles(untiled)

@@ -8,6 +8,8 @@ FUSEC_INLINE float unpack_bf16(float word, int half) {
   return __uint_as_float(half ? __float_as_uint(word) & 0xffff0000u : __float_as_uint(word) << 16);
 }
 
+FUSEC_INLINE float round_bf16(float x) { return __uint_as_float(pack_bf16(0.0f, x)); }
+
 // Rounds N (2, 4 or 8) values to bf16, and stores them at an aligned address.
 template <int N> FUSEC_INLINE void store_bf16(float *to, const float *from) {
   float words[N / 2];

@@ -9,6 +9,7 @@
 #include "passes/schedule/Directives.h"
 #include "passes/schedule/Phases.h"
 #include "passes/tile/TiledKernels.h"
+#include "passes/tile/TiledSchedule.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -115,12 +116,7 @@ private:
       KernelReport report{stated.name, contents.operators()};
       report.cut = stated.cut;
       report.candidates = stated.candidates;
-      for (const PartSchedule &part : stated.parts)
-        report.estimatedMicroseconds = std::max(
-            report.estimatedMicroseconds, static_cast<double>(part.cycles) / cyclesPerMicrosecond);
-      for (const TiledPart &part : stated.tiledParts)
-        report.estimatedMicroseconds = std::max(
-            report.estimatedMicroseconds, static_cast<double>(part.cycles) / cyclesPerMicrosecond);
+      report.estimatedMicroseconds = tiling::estimatedCycles(stated, target) / cyclesPerMicrosecond;
       plan.reports.push_back(std::move(report));
     }
   }

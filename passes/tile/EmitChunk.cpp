@@ -167,13 +167,28 @@ private:
       return arrays[i].empty() ? bound(Cell::valueNumber(i)) : load(arrays[i], {lane});
     case ValueKind::Product: {
       Frame frame(context.stage(value.tensor).shape);
-      return place.product({inChunk[0] * cell.grid.scale(frame, 0) + value.pixel[0],
-                            inChunk[1] * cell.grid.scale(frame, 1) + value.pixel[1]},
-                           lane);
+      Expr sum = place.product({inChunk[0] * cell.grid.scale(frame, 0) + value.pixel[0],
+                                inChunk[1] * cell.grid.scale(frame, 1) + value.pixel[1]},
+                               lane);
+      return context.stage(value.tensor).finish ? sum : asStored(value.tensor, sum);
     }
     default:
-      return out.let(identifier(value.tensor), bound(value.expr));
+      return out.let(identifier(value.tensor), asStored(value.tensor, bound(value.expr)));
     }
+  }
+
+  /// Statistics must be those of the values that are normalized later, or a channel that hardly
+  /// varies would have its rounding errors magnified.
+  Expr asStored(const std::string &tensor, const Expr &value) {
+    bool isStored = false, isMeasured = false;
+    for (const TiledOutput &output : outputs) {
+      isStored |= output.stage == tensor && output.kind == TiledOutput::Kind::Blocked;
+      isMeasured |= !output.tables.empty() &&
+                    context.stage(output.stage).origin.direction == Direction::Forward;
+    }
+    return element.isBf16 && isStored && isMeasured
+               ? out.let("rounded", call("round_bf16", {value}))
+               : value;
   }
 
   void compute(const Position &inChunk, const Expr &inBurst) {

@@ -220,18 +220,20 @@ double untiledProductCycles(const Dataflow &dataflow, const Target &target) {
   return flops / coefficientsFor(target).untiledFlops / target.processors;
 }
 
+double estimatedCycles(const KernelSchedule &kernel, const Target &target) {
+  int64_t longest = 0;
+  for (const PartSchedule &part : kernel.parts)
+    longest = std::max(longest, part.cycles);
+  for (const TiledPart &part : kernel.tiledParts)
+    longest = std::max(longest, part.cycles);
+  return static_cast<double>(longest) +
+         (kernel.isTiled() ? coefficientsFor(target).tiledLaunch : 0);
+}
+
 double estimatedCycles(const ScheduledProgram &program) {
   double total = 0;
-  for (const KernelSchedule &kernel : program.kernels) {
-    int64_t ordinary = 0, tiled = 0;
-    for (const PartSchedule &part : kernel.parts)
-      ordinary = std::max(ordinary, part.cycles);
-    for (const TiledPart &part : kernel.tiledParts)
-      tiled = std::max(tiled, part.cycles);
-    total += kernel.isTiled()
-                 ? static_cast<double>(tiled) + coefficientsFor(program.target).tiledLaunch
-                 : static_cast<double>(ordinary);
-  }
+  for (const KernelSchedule &kernel : program.kernels)
+    total += estimatedCycles(kernel, program.target);
   return total;
 }
 

@@ -13,6 +13,8 @@ bool hasTiles(const Target &target);
 
 /// The least that a step's products take without tiles.
 double untiledProductCycles(const planning::Dataflow &dataflow, const Target &target);
+/// With the launches.
+double estimatedCycles(const KernelSchedule &kernel, const Target &target);
 double estimatedCycles(const ScheduledProgram &program);
 
 /// Nothing if no product suits tiles. With `everyProduct`, however small they are. The stages

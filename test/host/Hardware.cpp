@@ -43,7 +43,7 @@ void multiply(Machine &machine, int tiles, float (*cut)(float), float *sums, con
 
 } // namespace
 
-float roundToBf16(float x) {
+float round_bf16(float x) {
   auto bits = std::bit_cast<uint32_t>(x);
   return std::isnan(x) ? x : std::bit_cast<float>((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000U);
 }
@@ -66,7 +66,7 @@ void mma_tf32(float *sums, const float *a, const float *b) {
 }
 
 void mma_bf16(float *sums, const float *a, const float *b) {
-  multiply(MACHINE, 2, roundToBf16, sums, a, b);
+  multiply(MACHINE, 2, round_bf16, sums, a, b);
 }
 
 void storeVector(float *to, const float *from, int count) {

@@ -31,6 +31,7 @@ void copyBulk(float *to, const float *from, int count, float *mailbox);
 
 int warp_index();
 unsigned shared_address(const float *pointer);
+float round_bf16(float x);
 float unpack_bf16(float word, int half);
 void storeBf16(float *to, const float *from, int count);
 void loadWords(float *to, const float *from, int count, bool wanted);

@@ -112,8 +112,6 @@ struct Wgmma {
   uint64_t a, b;
 };
 
-float roundToBf16(float x);
-
 struct Warp {
   using Operands = std::array<std::array<float, 12>, warpSize>;
   /// Alternate, since a lane may start the next exchange before the others have read this one.

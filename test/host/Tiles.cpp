@@ -152,8 +152,8 @@ void storeBf16(float *to, const float *from, int count) {
   for (int i = 0; i < count / 2; ++i) {
     machine.access(to + i, sizeof(float), true);
     to[i] =
-        std::bit_cast<float>(std::bit_cast<uint32_t>(roundToBf16(from[2 * i])) >> 16 |
-                             (std::bit_cast<uint32_t>(roundToBf16(from[2 * i + 1])) & 0xffff0000U));
+        std::bit_cast<float>(std::bit_cast<uint32_t>(round_bf16(from[2 * i])) >> 16 |
+                             (std::bit_cast<uint32_t>(round_bf16(from[2 * i + 1])) & 0xffff0000U));
   }
 }
 

@@ -42,6 +42,17 @@ TEST(Tiles, AgreeWithTheInterpreter) {
               std::nullopt);
 }
 
+TEST(Tiles, StatisticsAreThoseOfTheRoundedValues) {
+  // Each channel is constant, so its normalization gives zeros however it is rounded.
+  Graph model = network("2, 1, 4",
+                        "a = conv2d(x * 0 + 0.7, channels=8, kernel=1)\n"
+                        "y = batchnorm(a)",
+                        2);
+  PlanOptions options = onTiles(90, Precision::Bf16);
+  EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
+            std::nullopt);
+}
+
 TEST(Tiles, TheHostRunCatchesAWrongDescriptorAndAnEarlyRelease) {
   Graph model = network("1, 4, 4",
                         "a = conv2d(x, channels=48, kernel=1)\n"

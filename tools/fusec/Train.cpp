@@ -1,4 +1,6 @@
 // fusec MODEL: compiles, trains, evaluates and reports.
+#include "passes/cost/Coefficients.h"
+#include "passes/tile/TiledSchedule.h"
 #include "runtime/device/Timing.h"
 #include "runtime/device/cuda/Cuda.h"
 #include "runtime/files/Files.h"
@@ -289,6 +291,32 @@ void Run::save() {
   writeCurves();
 }
 
+/// Tells a run in f32 that is bound by its products what tensor cores would gain.
+void suggestPrecision(const LoadedModel &model, const Plan &plan) {
+  constexpr double leastGain = 1.3;
+  Target lower = plan.module.target;
+  lower.precision = Precision::Bf16;
+  if (plan.module.target.precision != Precision::F32 || !tiling::hasTiles(lower))
+    return;
+  auto estimate = [](const Plan &of) {
+    double microseconds = 0;
+    for (const KernelReport &report : of.reports)
+      microseconds += report.estimatedMicroseconds;
+    return microseconds;
+  };
+  StageProgram step = buildStep(model.graph, StepKind::Train);
+  double products = tiling::untiledProductCycles(planning::Dataflow(step), lower) /
+                    planning::cyclesPerMicrosecond;
+  if (3 * products < estimate(plan))
+    return;
+  double gain = estimate(plan) /
+                estimate(planStepOnce(model.graph, StepKind::Train, {lower, model.fuse}).plan);
+  if (gain > leastGain)
+    printNote(formatted("the step is bound by its products: with --precision bf16 it is estimated "
+                        "to be {:.1f} times as fast",
+                        gain));
+}
+
 void Run::report(double compileSeconds, const ChosenTuning &tuning) {
   Figures figures;
   if (model.graph.recipe.validation > 0)
@@ -305,6 +333,7 @@ void Run::report(double compileSeconds, const ChosenTuning &tuning) {
   const Plan &plan = trainer.planned().plan;
   KernelTimes times = trainer.timeKernels();
   printKernelTimes(plan.module, times);
+  suggestPrecision(model, plan);
 
   json::Object result{{"device", device.kind},
                       {"device_name", device.device->name},
