@@ -280,7 +280,8 @@ void Run::save() {
     state = trainer.checkpoint();
   if ((bestEpoch = trainer.restoreBest()) > 0) {
     weights = trainer.weights();
-    test = validation = std::nullopt;
+    test.reset();
+    validation.reset();
     printLine("best      epoch {}, whose weights are kept{}", bestEpoch,
               trainer.stoppedEarly() ? "; the run stopped early" : "");
   }
