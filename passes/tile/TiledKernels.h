@@ -5,6 +5,8 @@
 #include "passes/cost/Coefficients.h"
 #include "passes/tile/Cell.h"
 
+#include <set>
+
 namespace fusec::tiling {
 
 class TiledKernels {
