@@ -148,7 +148,8 @@ void DeviceFlags::follow(const Recipe &recipe) {
 }
 
 std::optional<Precision> DeviceFlags::chosenPrecision() const {
-  return precision.given() ? std::optional(askedPrecision(precision, modelPrecision)) : std::nullopt;
+  return precision.given() ? std::optional(askedPrecision(precision, modelPrecision))
+                           : std::nullopt;
 }
 
 Precision DeviceFlags::precisionOn(const Target &target) const {
