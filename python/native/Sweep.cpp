@@ -118,7 +118,7 @@ void bindSweeps(nb::module_ &module) {
                                         .warnings = sweep.variants.warnings};
                    })
       .def("run", runSweep);
-  nb::class_<Crew>(module, "Crew");
+  nb::class_<Crew> opaqueCrew(module, "Crew");
   module.def("local_crew", crewOf, nb::arg("sweep"), nb::arg("data"), nb::arg("gpu").none(),
              nb::keep_alive<0, 2>(), WithoutGil());
   module.def("ray_crew", rayCrew, WithoutGil());

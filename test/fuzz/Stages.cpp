@@ -8,6 +8,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
   return fuzzText(bytes, size, [](const auto &source) {
     StageProgram program = parseStages(source);
     verifyStages(program);
-    requireRoundTrip(printStages(program), parseStages, printStages);
+    requireRoundTrip(
+        printStages(program), [](const auto &text) { return parseStages(text); }, printStages);
   });
 }

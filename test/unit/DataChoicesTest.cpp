@@ -206,8 +206,8 @@ TEST(Rows, MayHoldAllPixelsInOneColumnAndTheirSplitInAnother) {
 /// An image in each folder, whose one pixel is the folder's number in the list.
 Files pictures(const Names &folders) {
   Files files;
-  for (uint8_t i = 0; i < folders.size(); ++i)
-    files[formatted("{}/{}.png", folders[i], i)] = png({i}, 1, 1);
+  for (size_t i = 0; i < folders.size(); ++i)
+    files[formatted("{}/{}.png", folders[i], i)] = png({uint8_t(i)}, 1, 1);
   return files;
 }
 
