@@ -104,9 +104,10 @@ public:
     }
   }
 
-  void run(NodeId result, Value seed) {
-    gradients[result] = seed;
-    for (NodeId id = result; id >= 0; --id)
+  void seed(NodeId result, Value g) { accumulate(builder[result], g); }
+
+  void run() {
+    for (auto id = static_cast<NodeId>(active.size()) - 1; id >= 0; --id)
       if (active[id] && gradients[id])
         propagate(builder[id]);
     for (NodeId id = 0; id < std::ssize(active); ++id) {
@@ -225,23 +226,25 @@ void removeDetachments(Graph &graph) {
 void addGradients(Graph &graph, StepKind kind) {
   if (kind == StepKind::Evaluate)
     return removeDetachments(graph);
-  if (graph.outputs.size() != 1)
+  if (graph.outputs.size() != 1 && kind != StepKind::Operator)
     fail("gradients need a graph with one output, not {}", graph.outputs.size());
   Builder builder(graph);
   Differentiator differentiator(builder, kind == StepKind::Operator);
-  Graph::Output output = graph.outputs.front();
-  Shape shape = graph[output.value].shape;
-  builder.workFor(output.value, Direction::Backward);
-  Value seed;
-  if (kind == StepKind::Operator) {
-    Node argument{.op = Op::Stored, .shape = shape, .name = output.name + ".grad"};
-    argument.role = Role::Argument;
-    argument.origin = builder.origin;
-    seed = builder.add(std::move(argument));
-  } else {
-    seed = builder.onlyRealSamples(1 / builder.count(shape, {axesOf(shape)}));
+  for (const Graph::Output &output : graph.outputs) {
+    Shape shape = graph[output.value].shape;
+    builder.workFor(output.value, Direction::Backward);
+    Value seed;
+    if (kind == StepKind::Operator) {
+      Node argument{.op = Op::Stored, .shape = shape, .name = output.name + ".grad"};
+      argument.role = Role::Argument;
+      argument.origin = builder.origin;
+      seed = builder.add(std::move(argument));
+    } else {
+      seed = builder.onlyRealSamples(1 / builder.count(shape, {axesOf(shape)}));
+    }
+    differentiator.seed(output.value, seed);
   }
-  differentiator.run(output.value, seed);
+  differentiator.run();
   builder.finish();
   removeDetachments(graph);
 }

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,6 +65,7 @@ class EpochResult:
 class Trainer:
     finished: bool
     steps_done: int
+    steps_in_run: int
     compile_s: float
     launches: int
     refused_rules: list[str]
@@ -77,7 +78,7 @@ class Trainer:
         shuffle: bool,
         steps: int | None,
     ) -> None: ...
-    def train_epoch(self) -> EpochResult: ...
+    def train_epoch(self, report: Callable[[int, float], object] | None = None) -> EpochResult: ...
     def evaluate(self) -> dict[str, float]: ...
     def restore_best(self) -> int: ...
     def load_part(self, weights: _Weights, name: str, /) -> list[str]: ...
@@ -179,16 +180,31 @@ class OperatorGraph:
         /,
     ) -> None: ...
 
+class FunctionGraph:
+    draws: list[str]
+    def __init__(
+        self,
+        text: str,
+        arguments: Sequence[tuple[str, Sequence[tuple[str, int]], bool]],
+        results: Mapping[str, str],
+        /,
+    ) -> None: ...
+
 class Device:
     def __init__(self, gpu: int | None, threads: int) -> None: ...
 
 class Half:
-    buffers: set[str]
+    buffers: list[str]
+    launches: int
     scratch: int
 
 class Kernels:
     forward: Half
     backward: Half
     saved: int
+    sizes: dict[str, int]
+    @overload
     def __init__(self, device: Device, graph: OperatorGraph, training: bool, /) -> None: ...
-    def run(self, half: Half, capsules: dict[str, Any], stream: int, /) -> None: ...
+    @overload
+    def __init__(self, device: Device, graph: FunctionGraph, precision: int, /) -> None: ...
+    def run(self, half: Half, addresses: Sequence[int], stream: int, /) -> None: ...

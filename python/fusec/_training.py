@@ -27,6 +27,7 @@ from fusec._modules import (
     is_module,
     to_targets,
 )
+from fusec._progress import ProgressLine
 
 if TYPE_CHECKING:
     import torch
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 Fuse = Literal["none", "rules", "all"]
 Precision = Literal["f32", "tf32", "bf16"]
+Weights = dict[str, NDArray[np.float32]]
 Opened = TypeVar("Opened")
 
 # In the order of the runtime's enumerators.
@@ -55,6 +57,13 @@ class Epoch:
     test_accuracy: float | None
     metrics: dict[str, float] = field(default_factory=dict)
     """Every figure of the validation and the test, such as "validation_loss" or "test_mae"."""
+
+    @property
+    def weights(self) -> Weights:
+        """As Result.weights, at the end of this epoch. They can only be read within `on_epoch`."""
+        if "read_weights" not in vars(self):
+            raise Error("an epoch's weights are not kept: read them within `on_epoch`")
+        return vars(self)["read_weights"]()
 
     def __str__(self) -> str:
         text = f"epoch {self.epoch}  loss {self.loss:.4f}"
@@ -249,18 +258,40 @@ def prefixed(split: str, figures: Mapping[str, float]) -> dict[str, float]:
     return {f"{split}_{name}": figures[name] for name in sorted(figures, key=lambda n: n != "loss")}
 
 
+def goes_on(
+    on_epoch: Callable[[Epoch], object],
+    epoch: Epoch,
+    trainer: _core.Trainer,
+    conversion: Conversion | None,
+) -> bool:
+    if conversion:  # The callback may save or run the module.
+        conversion.store(trainer.weights(), trainer.steps_done)
+    # Lent for the call, because a copy for each epoch of the history could fill the memory.
+    vars(epoch)["read_weights"] = conversion.module_weights if conversion else trainer.weights
+    try:
+        return not is_false(on_epoch(epoch))
+    finally:
+        del vars(epoch)["read_weights"]
+
+
 def run_epochs(
-    trainer: _core.Trainer, evaluates: bool, on_epoch: Callable[[Epoch], object] | None
+    trainer: _core.Trainer,
+    conversion: Conversion | None,
+    evaluates: bool,
+    on_epoch: Callable[[Epoch], object] | None,
+    line: ProgressLine,
 ) -> list[Epoch]:
     epochs = []
     while not trainer.finished:
-        done = trainer.train_epoch()
+        done = trainer.train_epoch(line.show)
         test = trainer.evaluate() if evaluates else {}
         metrics = prefixed("validation", done.validation) | prefixed("test", test)
         figures = test.get("loss"), test.get("accuracy"), metrics
         epochs.append(Epoch(done.epoch, done.steps, done.loss, done.seconds, *figures))
-        if on_epoch and is_false(on_epoch(epochs[-1])):
-            break
+        if on_epoch:
+            line.clear()  # It may print.
+            if not goes_on(on_epoch, epochs[-1], trainer, conversion):
+                break
     return epochs
 
 
@@ -295,6 +326,7 @@ def train(
     precision: Precision | None = None,
     device: str | torch.device = "auto",
     on_epoch: Callable[[Epoch], object] | None = None,
+    progress: bool | None = None,
 ) -> Result:
     """Trains a .cnn file, or a PyTorch module with `loss`, which is cross-entropy by default.
 
@@ -304,7 +336,9 @@ def train(
     with the inputs first.
 
     A module starts from its own weights and receives the trained ones, also after Ctrl-C. Its
-    input is (image - mean) / std. `on_epoch` may return False to end the run.
+    input is (image - mean) / std. `on_epoch` may read the weights, and return False to end the run.
+    `progress` says whether a line on stderr follows the run: by default, after two seconds in a
+    terminal or a notebook.
     """
     for name, value in {"lr": lr, "steps": steps, "seed": seed}.items():
         if value is not None and not 0 <= value < math.inf:
@@ -349,15 +383,25 @@ def train(
     unused = (trainer.load_part if partial else trainer.load)(*start) if start else []
     warn(parsed.warnings + dataset.notes + trainer.refused_rules + unused)
 
+    line = ProgressLine(trainer, progress)
+    evaluates = dataset.has_test and parsed.evaluates_each_epoch
     try:
-        history = run_epochs(trainer, dataset.has_test and parsed.evaluates_each_epoch, on_epoch)
+        history = run_epochs(trainer, conversion, evaluates, on_epoch, line)
+        best_epoch = trainer.restore_best()
+        trained = trainer.weights()
+        figures = trainer.evaluate() if dataset.has_test else {}
     except KeyboardInterrupt:
         if conversion:
             conversion.store(trainer.weights(), trainer.steps_done)
         raise
-    best_epoch = trainer.restore_best()
-    trained = trainer.weights()
-    figures = trainer.evaluate() if dataset.has_test else {}
+    except Exception:
+        if conversion and start:
+            conversion.store(start[0], 0)
+        raise
+    finally:
+        line.clear()
+    if conversion:
+        conversion.store(trained, trainer.steps_done)
     return Result(
         device=backend.name,
         compile_s=trainer.compile_s,
@@ -366,7 +410,7 @@ def train(
         test_loss=figures.get("loss"),
         test_accuracy=figures.get("accuracy"),
         epochs=history,
-        weights=conversion.store(trained, trainer.steps_done) if conversion else trained,
+        weights=conversion.module_weights() if conversion else trained,
         class_names=dataset.class_names,
         provenance={} if conversion else trainer.provenance(),
         metrics=prefixed("test", figures),

@@ -1,11 +1,13 @@
-// Single operators on another framework's tensors, which arrive through DLPack.
+// Operators and whole networks on another framework's tensors.
+#include "ir/language/Function.h"
 #include "ir/language/Model.h"
 #include "ir/stage/Interpreter.h"
 #include "python/native/Bindings.h"
 #include "runtime/train/OperatorKernels.h"
 
-#include <nanobind/stl/set.h>
+#include <nanobind/stl/tuple.h>
 
+#include <algorithm>
 #include <mutex>
 
 namespace fusec::python {
@@ -38,6 +40,27 @@ struct OperatorGraph {
   std::vector<std::pair<std::string, Storage>> parameters, statistics;
 };
 
+/// A name, the axes with their sizes, and whether it needs a gradient.
+using Argument = std::tuple<std::string, std::vector<std::pair<std::string, int64_t>>, bool>;
+
+/// Lines of a model at one shape of each argument.
+struct FunctionGraph {
+  FunctionGraph(const std::string &text, const std::vector<Argument> &given,
+                const std::map<std::string, std::string> &results) {
+    std::vector<FunctionArgument> arguments;
+    for (const auto &[name, axes, needsGradient] : given) {
+      arguments.push_back({name, {}, needsGradient});
+      for (const auto &[axis, size] : axes)
+        arguments.back().shape.push_back({axis, size});
+    }
+    graph = expandDefinitions(parseFunction(makeSource("<graph>", text), arguments, results));
+    draws = takeDrawsAsArguments(graph);
+  }
+
+  Graph graph;
+  std::vector<std::string> draws;
+};
+
 /// Any thread may run an operator, but a device serves one at a time.
 struct SharedDevice {
   /// `gpu` is an index, or nothing for the CPU.
@@ -53,22 +76,18 @@ struct LoadedOperator : OperatorKernels {
   LoadedOperator(SharedDevice &shared, const OperatorGraph &parsed, bool training)
       : OperatorKernels(*shared.device, parsed.graph, training), shared(shared) {}
 
-  void runOn(const Half &half, const nb::dict &tensors, uintptr_t stream) const {
-    std::vector<nb::ndarray<float, nb::c_contig>> held;
-    std::map<std::string, std::span<float>> buffers;
-    for (auto [key, tensor] : tensors) {
-      auto name = nb::cast<std::string>(key);
-      auto &array = held.emplace_back();
-      if (!nb::try_cast(tensor, array, /*convert=*/false))
-        fail("'{}' must be a contiguous float32 tensor", name);
-      bool onGpu = array.device_type() == nb::device::cuda::value;
-      if ((onGpu ? std::optional(array.device_id()) : std::nullopt) != shared.gpu)
-        fail("'{}' is not on {}", name, shared.device->name);
-      buffers[name] = {array.data(), array.size()};
-    }
-    nb::gil_scoped_release released;
+  /// The precisions are in the order of the enumerators.
+  LoadedOperator(SharedDevice &shared, const FunctionGraph &parsed, int precision)
+      : OperatorKernels(*shared.device, parsed.graph, true, static_cast<Precision>(precision)),
+        shared(shared) {}
+
+  /// Plain addresses, because a network has hundreds of tensors, and DLPack takes microseconds.
+  void runOn(const Half &half, const std::vector<uintptr_t> &addresses, uintptr_t stream) const {
+    std::vector<float *> buffers(addresses.size());
+    std::ranges::transform(addresses, buffers.begin(),
+                           [](uintptr_t address) { return reinterpret_cast<float *>(address); });
     std::scoped_lock lock(shared.mutex);
-    run(half, buffers, reinterpret_cast<void *>(stream));
+    runAt(half, buffers, reinterpret_cast<void *>(stream));
   }
 
   SharedDevice &shared;
@@ -90,18 +109,29 @@ void bindOperators(nb::module_ &module) {
       .def_ro("result", &OperatorGraph::result)
       .def_ro("parameters", &OperatorGraph::parameters)
       .def_ro("statistics", &OperatorGraph::statistics);
+  nb::class_<FunctionGraph>(module, "FunctionGraph")
+      .def(nb::init<std::string, std::vector<Argument>, std::map<std::string, std::string>>())
+      .def_ro("draws", &FunctionGraph::draws);
   nb::class_<SharedDevice>(module, "Device")
       .def(nb::init<std::optional<int>, int>(), nb::arg("gpu").none(), nb::arg("threads"));
   nb::class_<OperatorKernels::Half>(module, "Half")
-      .def_ro("buffers", &OperatorKernels::Half::buffers)
+      .def_prop_ro("buffers",
+                   [](const OperatorKernels::Half &half) {
+                     return std::vector(half.buffers.begin(), half.buffers.end());
+                   })
+      .def_prop_ro("launches",
+                   [](const OperatorKernels::Half &half) { return half.end - half.first; })
       .def_ro("scratch", &OperatorKernels::Half::scratchElements);
   nb::class_<LoadedOperator>(module, "Kernels")
       .def(nb::init<SharedDevice &, const OperatorGraph &, bool>(), nb::keep_alive<1, 2>(),
            WithoutGil())
+      .def(nb::init<SharedDevice &, const FunctionGraph &, int>(), nb::keep_alive<1, 2>(),
+           WithoutGil())
+      .def_ro("sizes", &LoadedOperator::sizes)
       .def_ro("forward", &LoadedOperator::forward)
       .def_ro("backward", &LoadedOperator::backward)
       .def_ro("saved", &LoadedOperator::savedElements)
-      .def("run", &LoadedOperator::runOn);
+      .def("run", &LoadedOperator::runOn, WithoutGil());
 }
 
 } // namespace fusec::python

@@ -67,12 +67,14 @@ struct Backend {
   Precision precision;
 };
 
-EpochResult trainEpoch(Trainer &trainer) {
+EpochResult trainEpoch(Trainer &trainer, const nb::object &report) {
   nb::gil_scoped_release released;
-  return trainer.trainEpoch([](const EpochResult &) {
+  return trainer.trainEpoch([&](const EpochResult &soFar) {
     nb::gil_scoped_acquire acquired;
     if (PyErr_CheckSignals() != 0)
       throw nb::python_error();
+    if (!report.is_none())
+      report(soFar.epoch, soFar.loss);
     return true;
   });
 }
@@ -268,12 +270,13 @@ void bindTraining(nb::module_ &module) {
           nb::keep_alive<1, 4>(), WithoutGil())
       .def_prop_ro("finished", &Trainer::finished)
       .def_prop_ro("steps_done", &Trainer::stepsDone)
+      .def_prop_ro("steps_in_run", &Trainer::stepsInRun)
       .def_prop_ro("compile_s", &Trainer::compileSeconds)
       .def_prop_ro("launches",
                    [](const Trainer &trainer) { return trainer.step().module().kernels.size(); })
       .def_prop_ro("refused_rules",
                    [](const Trainer &trainer) { return trainer.planned().plan.refusedRules; })
-      .def("train_epoch", trainEpoch)
+      .def("train_epoch", trainEpoch, nb::arg("report").none() = nb::none())
       .def("restore_best", &Trainer::restoreBest)
       .def("load_part",
            [](Trainer &trainer, const Weights &weights, const std::string &name) {

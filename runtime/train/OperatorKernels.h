@@ -1,5 +1,5 @@
-// One operator's forward and backward kernels, run apart, on memory and a stream that the caller
-// owns. This is how an operator becomes a layer of another framework.
+// The forward and backward kernels of an operator or a whole network, run apart, on memory and a
+// stream that the caller owns. This is how they become a layer of another framework.
 #pragma once
 
 #include "ir/graph/Graph.h"
@@ -9,8 +9,9 @@
 
 namespace fusec {
 
-/// The buffers, by name, are "x", "y", the parameters and the statistics, and
-///   "<name>.grad"  the gradient of x, y or a parameter;
+/// The buffers, by name, are the arguments and results (an operator's are "x" and "y"), the
+/// parameters and the statistics, and
+///   "<name>.grad"  the gradient of an argument, a result or a parameter;
 ///   "<name>.next"  a statistic's new value: no input is ever overwritten;
 ///   "saved"        what forward leaves for backward, which only reads it;
 ///   "scratch"      of no meaning before or after a call.
@@ -19,31 +20,37 @@ public:
   static constexpr size_t alignment = 16; ///< Of every buffer, in bytes.
 
   struct Half {
-    size_t first = 0, end = 0;     ///< Its kernels.
+    size_t first = 0, end = 0;     ///< Its launches.
     std::set<std::string> buffers; ///< That they use.
     int64_t scratchElements = 0;
   };
 
-  /// `graph` is from parseOperatorModel(). In evaluation there is a backward pass too.
-  OperatorKernels(Device &device, Graph graph, bool training);
+  /// `graph` is from parseOperatorModel() or parseFunction(). In evaluation there is a backward
+  /// pass too. A device that lacks the precision computes in f32.
+  OperatorKernels(Device &device, Graph graph, bool training, Precision precision = Precision::F32);
 
   /// Queues a half on `stream`: see Executable::launchOn(). It allocates nothing on the device and
   /// never waits, so a CUDA graph can capture it.
   void run(const Half &half, const std::map<std::string, std::span<float>> &buffers,
            void *stream) const;
+  /// The same with an address for each of Half::buffers. The caller answers for their `sizes`.
+  void runAt(const Half &half, std::span<float *const> buffers, void *stream) const;
 
   Half forward, backward;
   int64_t savedElements = 0;
+  std::map<std::string, int64_t> sizes; ///< Of the buffers but "saved" and "scratch", in elements.
 
 private:
-  struct Argument {
-    std::string buffer;
-    int64_t offset, elements;
+  struct Launch {
+    size_t kernel;
+    /// Each is a position in Half::buffers, and an offset.
+    std::vector<std::pair<size_t, int64_t>> arguments;
   };
 
-  void placeArguments(const Module &module, const std::map<std::string, std::string> &renamed);
+  void placeArguments(const Module &module, const std::vector<bool> &isForward,
+                      const std::map<std::string, std::string> &renamed);
 
-  std::vector<std::vector<Argument>> arguments; ///< [kernel][argument]
+  std::vector<Launch> launches;
   std::unique_ptr<Executable> executable;
 };
 

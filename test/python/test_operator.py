@@ -230,7 +230,7 @@ def test_definitions_from_a_file(tmp_path):
     [
         (lambda: Operator("evonorm_bo(x)", 5), "did you mean 'evonorm_b0'"),
         (lambda: Operator("relu", 5, "missing.cnn"), "cannot read the definitions"),
-        (lambda: Operator("dropout(x, 0.5)", 5)(torch.ones(2, 5)), "dropout needs"),
+        (lambda: Operator("dropout(x, 0.5)", 5)(torch.ones(2, 5)), "run's random numbers"),
         (lambda: Operator("evonorm_b0", 4)(torch.ones(SHAPE)), r"shape \[4\], but .* needs \[5\]"),
         (lambda: Operator("evonorm_b0", 5)(torch.ones(SHAPE).half()), "'x' is torch.float16"),
         (lambda: Operator("relu", 5)(torch.ones(5)), "has 1 axes"),

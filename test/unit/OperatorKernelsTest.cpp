@@ -1,6 +1,7 @@
 // An operator's two halves on a caller's buffers. test/python checks their values against PyTorch.
 #include "runtime/train/OperatorKernels.h"
 
+#include "ir/language/Function.h"
 #include "ir/language/Model.h"
 #include "runtime/train/Random.h"
 #include "test/host/HostDevice.h"
@@ -64,11 +65,80 @@ TEST(OperatorKernels, CudaAgreesWithTheCpu) {
   }
 }
 
+struct PlansOnly : Device {
+  using Device::Device;
+  std::unique_ptr<Executable> compile(const Module &, const std::string &) override { return {}; }
+  std::unique_ptr<Executable> build(const Module &module) override {
+    for (const Kernel &kernel : module.kernels)
+      names.push_back(kernel.name);
+    return {};
+  }
+  std::vector<std::string> names;
+};
+
+/// Both halves on random inputs, with all else NaN. Returns what they write.
+Values runFunction(Device &device, const Graph &graph, Precision precision) {
+  OperatorKernels kernels(device, graph, true, precision);
+  auto isWritten = [](const std::string &name) {
+    return name.starts_with("result") != name.ends_with(".grad") || name.ends_with(".next");
+  };
+  std::vector<Memory> memory;
+  std::map<std::string, std::span<float>> buffers;
+  auto add = [&](const std::string &name, int64_t elements, bool isInput) {
+    Random random(0, name);
+    std::vector<float> values(elements, NAN);
+    if (isInput)
+      std::ranges::generate(values, [&] { return random.symmetric(); });
+    buffers[name] = {memory.emplace_back(device, 4 * elements, name).as<float>(), values.size()};
+    device.upload(buffers[name].data(), values.data(), 4 * elements);
+  };
+  for (const auto &[name, elements] : kernels.sizes)
+    add(name, elements, !isWritten(name));
+  add("saved", kernels.savedElements, false);
+  for (const auto *half : {&kernels.forward, &kernels.backward}) {
+    add("scratch", half->scratchElements, false);
+    kernels.run(*half, buffers, nullptr);
+  }
+  Values values;
+  for (const auto &[name, elements] : kernels.sizes)
+    if (isWritten(name)) {
+      values[name].resize(elements);
+      device.download(values[name].data(), buffers[name].data(), 4 * elements);
+    }
+  return values;
+}
+
+TEST(OperatorKernels, ANetworkRunsApartOnTiles) {
+  FunctionArgument x{"x", {{"n", 8}, {"c", 3}, {"h", 8}, {"w", 8}}};
+  Graph graph = parseFunction(
+      makeSource("f.cnn", "a = conv2d(x, channels=48, kernel=3, padding=1, bias=false)\n"
+                          "b = batchnorm(a)\n"
+                          "c = conv2d(tanh(b), channels=32, kernel=3, padding=1)\n"
+                          "d = linear(mean(c, over=[h, w]), 3)\n"),
+      {&x, 1}, {{"result.0", "d"}, {"result.1", "c"}});
+  Target target = Target::typicalCuda(90);
+  target.processors = 1; // So that tiles pay at this size.
+  PlansOnly planner(target, "");
+  OperatorKernels planned(planner, graph, true, Precision::Bf16);
+  EXPECT_THAT(planner.names, testing::Contains(testing::StartsWith("tiled_forward")));
+  EXPECT_THAT(planner.names, testing::Contains(testing::StartsWith("tiled_backward")));
+  EXPECT_TRUE(planned.forward.buffers.contains("b.running_var.next"));
+
+  Values expected = runFunction(*openCpuDevice(1), graph, Precision::F32);
+  Values found = runFunction(*openHostDevice(target, {.checked = false}), graph, Precision::Bf16);
+  EXPECT_EQ(expected.size(), 12);
+  for (const auto &[name, right] : expected) {
+    double gap = 0, size = 0;
+    for (size_t i = 0; i < right.size(); ++i) {
+      gap = std::hypot(gap, found.at(name).at(i) - right[i]);
+      size = std::hypot(size, right[i]);
+    }
+    EXPECT_LT(gap, 0.02 * size) << name;
+  }
+}
+
 TEST(OperatorKernels, ALargeNormalizationSavesOnlyStatistics) {
-  struct PlansOnly : Device {
-    using Device::Device;
-    std::unique_ptr<Executable> compile(const Module &, const std::string &) override { return {}; }
-  } device(Target::typicalCuda(90), "");
+  PlansOnly device(Target::typicalCuda(90), "");
   OperatorKernels kernels(device, evonorm(128, 256, 28), true);
   EXPECT_LT(kernels.savedElements, 8 * 128 * 256);
   EXPECT_FALSE(kernels.forward.buffers.contains("y.grad"));

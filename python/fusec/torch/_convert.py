@@ -48,6 +48,7 @@ class Conversion:
     frozen: set[str]  # By the module's names, as are the counters.
     counters: list[str]
     last_step: str = ""  # The softmax or log_softmax of the module that the model leaves out.
+    counted: int = 0  # The steps that store() has added to the counters.
 
     @property
     def name(self) -> str:
@@ -77,32 +78,36 @@ class Conversion:
         ]
 
     def weights(self) -> dict[str, NDArray[np.float32]]:
-        return {name: to_floats(tensor) for name, _, tensor in self.tensors()}
+        return {name: to_floats(tensor).copy() for name, _, tensor in self.tensors()}
 
     @torch.no_grad()
-    def store(
-        self, trained: Mapping[str, NDArray[np.float32]], steps: int
-    ) -> dict[str, NDArray[np.float32]]:
-        """Writes the weights into the module, and returns them under the module's names."""
+    def store(self, trained: Mapping[str, NDArray[np.float32]], steps: int) -> None:
+        """Gives the module the weights that the run has after so many steps."""
         for name, _, tensor in self.tensors():
             tensor.copy_(torch.from_numpy(trained[name]).view(tensor.shape))
         for counter in self.counters:
-            self.module.get_buffer(counter).add_(steps)
+            self.module.get_buffer(counter).add_(steps - self.counted)
+        self.counted = steps
+
+    def module_weights(self) -> dict[str, NDArray[np.float32]]:
         state = self.module.state_dict()
         return {name: to_floats(t).copy() for name, t in state.items() if t.is_floating_point()}
 
 
-def operators_definitions(module: nn.Module) -> dict[str, str]:
+def operators_definitions(specs: Iterable[str]) -> dict[str, str]:
     """By the names that they define."""
     found: dict[str, str] = {}
-    for part in module.modules():
-        if isinstance(part, Operator):
-            _, path, text, _, _ = json.loads(part.spec)
-            written = text.strip() if path == "<definitions>" else f"import {json.dumps(path)}"
-            for name in re.findall(r"\bdef\s+(\w+)", text) or [path] * bool(text):
-                same = found.setdefault(name, written) == written
-                require(same, f"two Operators define {name}, in different texts")
+    for spec in specs:
+        _, path, text, _, _ = json.loads(spec)
+        written = text.strip() if path == "<definitions>" else f"import {json.dumps(path)}"
+        for name in re.findall(r"\bdef\s+(\w+)", text) or [path] * bool(text):
+            same = found.setdefault(name, written) == written
+            require(same, f"two Operators define {name}, in different texts")
     return found
+
+
+def definitions_in(module: nn.Module) -> dict[str, str]:
+    return operators_definitions(op.spec for op in module.modules() if isinstance(op, Operator))
 
 
 @dataclass
@@ -123,7 +128,7 @@ class Request:
         net = self.task.net
         names = [name for name, part in net.named_modules() if stored_tensors(part)]
         model = Model(len(inputs[0]), training, [*names, *stored_tensors(net)])
-        model.definitions = operators_definitions(net)
+        model.definitions = definitions_in(net)
         name = model.add(Line(self.source), "image")
         if self.augment:
             text = re.sub(r"\bx\b", name, self.augment)
@@ -185,9 +190,7 @@ def finish(module: nn.Module, request: Request, traced: Trace, classifies: bool)
         roots.append(loss.name)
         ending = [f"output {result}", f"loss {loss}"]
     lines = model.needed(["image", *roots])
-    text = "\n".join(line.text for line in lines.values())
-    used = [written for name, written in model.definitions.items() if f"{name}(" in text]
-    definitions = list(dict.fromkeys([*operators_definitions(task.net).values(), *used]))
+    definitions = model.definitions_for(lines, definitions_in(task.net))
     counters = traced.writer.counters
     return Conversion(
         module, task, request.shape, definitions, lines, ending, model.frozen, counters, last_step

@@ -89,7 +89,7 @@ class Writer:
                 results[node] = operator.attrgetter(node.target)(module)
             elif node.op == "output":
                 return args[0]
-            elif node.target is operator.getitem:
+            elif node.target in (operator.getitem, torch._C._set_grad_enabled):
                 results[node] = node.target(*args)
             elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
                 with torch.set_grad_enabled(args[0]):

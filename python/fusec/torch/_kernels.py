@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils.dlpack import to_dlpack
 
 from fusec import _core
 from fusec._core import Error
@@ -43,9 +42,21 @@ def open_device(device: torch.device) -> _core.Device:
 
 def dense(tensor: Tensor) -> Tensor:
     """The tensor itself, unless the kernels cannot read it in place."""
-    if tensor.is_contiguous() and tensor.data_ptr() % _core.alignment == 0:
+    is_plain = tensor.dtype is torch.float32 and tensor.is_contiguous() and not tensor.is_neg()
+    if is_plain and tensor.data_ptr() % _core.alignment == 0:
         return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+
+def launch(
+    kernels: _core.Kernels, half: _core.Half, tensors: dict[str, Tensor], device: torch.device
+) -> None:
+    """Queues a half on PyTorch's stream. The tensors must be dense, and of the kernels' sizes."""
+    tensors["scratch"] = torch.empty(half.scratch, dtype=torch.float32, device=device)
+    addresses = [tensors[name].data_ptr() for name in half.buffers]
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+    with selected(device):
+        kernels.run(half, addresses, stream)
 
 
 def refuse_tangents(inputs: Sequence[Tensor]) -> None:
@@ -76,8 +87,9 @@ class Plan:
         if training:
             self.outputs |= {f"{name}.next": sizes for name, sizes in statistics.items()}
             self.outputs |= {name: statistics[name] for name in self.copied}
-        self.kept = sorted(self.backward.buffers & {*self.inputs, *self.outputs})
-        self.used = self.forward.buffers | self.backward.buffers
+        self.kept = sorted({*self.backward.buffers} & {*self.inputs, *self.outputs})
+        self.used = {*self.forward.buffers, *self.backward.buffers}
+        self.sizes = self.kernels.sizes | {"saved": self.kernels.saved}
 
     def check(self, inputs: Sequence[Tensor]) -> None:
         for (name, shape), tensor in zip(self.inputs.items(), inputs, strict=True):
@@ -99,12 +111,11 @@ class Plan:
         }
 
     def run(self, half: _core.Half, tensors: dict[str, Tensor]) -> None:
-        tensors = tensors | self.allocate({"scratch": [half.scratch]})
-        capsules = {name: to_dlpack(dense(tensors[name])) for name in half.buffers}
-        cuda = self.device.type == "cuda"
-        stream = torch.cuda.current_stream(self.device).cuda_stream if cuda else 0
-        with selected(self.device):
-            self.kernels.run(half, capsules, stream)
+        given = {name: dense(tensors[name]) for name in half.buffers if name != "scratch"}
+        for name, tensor in given.items():
+            if tensor.device != self.device or tensor.numel() != self.sizes[name]:
+                raise Error(f"'{name}' must have {self.sizes[name]} elements on {self.device}")
+        launch(self.kernels, half, given, self.device)
 
 
 # A plan is never dropped, because a captured CUDA graph may still hold its kernels.

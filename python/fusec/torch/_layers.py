@@ -399,7 +399,7 @@ class Updated:
 
 @converts("fusec::forward")
 def fused_operator(model: Model, spec: str, training: bool, inputs: list[Any]) -> list[Any]:
-    expression, _, _, constants, _ = json.loads(spec)
+    expression, _, source, constants, _ = json.loads(spec)
     require(not constants, "an Operator's `constants` are not supported here")
     x = model.as_samples(model.value(inputs[0]))
     graph = parse(spec, (model.samples, *x.sizes[1:]))
@@ -409,6 +409,8 @@ def fused_operator(model: Model, spec: str, training: bool, inputs: list[Any]) -
     require(len(graph.result) in (2, x.rank), "its result must have the axes of x, or [n, c]")
     statistics = inputs[1 + len(graph.parameters) :]
     if not training:
+        follows_mode = model.training and not statistics and "if_training" in expression + source
+        require(not follows_mode, "only an Operator with statistics can stay in evaluation mode")
         model.frozen |= {stored.name for stored in statistics}
     if expression.isidentifier():
         expression += "(x)"

@@ -258,6 +258,12 @@ class Model:
                 names.update(MENTION.findall(line.text))
         return {name: line for name, line in self.lines.items() if name in names}
 
+    def definitions_for(self, lines: dict[str, Line], imported: dict[str, str]) -> list[str]:
+        """All that are `imported`, since they may call one another, and those that lines call."""
+        text = "\n".join(line.text for line in lines.values())
+        used = [written for name, written in self.definitions.items() if f"{name}(" in text]
+        return list(dict.fromkeys([*imported.values(), *used]))
+
     def meanings(self) -> dict[str, int]:
         """Equal for lines that compute the same in evaluation, whatever their names."""
         found: dict[str, int] = {}

@@ -277,7 +277,10 @@ def index(model: Model, x: Any, subscripts: Sequence[Any]) -> Value:
     dims = [dim for dim, ids in enumerate(subscripts) if ids is not None]
     require(len(dims) == 1, "only one subscript may be a tensor")
     ids = subscripts[dims[0]]
-    require(not isinstance(ids, Tensor) or ids.dtype.itemsize > 1, "it selects by a mask")
+    require(model.operands[1][dims[0]].dtype.itemsize > 1, "it selects by a mask")
+    if not isinstance(ids, Tensor):
+        ids, size = model.value(ids), model.value(x).sizes[dims[0]]
+        ids = model.like(ids, f"where({ids} < 0, {ids} + {size}, {ids})")
     return look_up(model, x, dims[0], ids)
 
 

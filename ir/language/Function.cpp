@@ -1,0 +1,70 @@
+#include "ir/language/Function.h"
+
+#include "ir/language/Evaluator.h"
+#include "ir/language/Model.h"
+#include "ir/language/Recipe.h"
+
+namespace fusec {
+
+/// A Statistic is read like an Argument, but gets no gradient.
+static Node callersTensor(const Shape &shape, bool needsGradient) {
+  Node node{
+      .op = Op::Stored, .shape = shape, .role = needsGradient ? Role::Argument : Role::Statistic};
+  if (!needsGradient)
+    node.storage.savedShape = {elementCount(shape)};
+  return node;
+}
+
+Graph parseFunction(const std::shared_ptr<const SourceFile> &source,
+                    std::span<const FunctionArgument> arguments,
+                    const std::map<std::string, std::string> &results) {
+  std::vector<ModelStatement> statements;
+  auto [library, constants] =
+      readDeclarations(source, *Library::builtIn(),
+                       [&](Parser &parser) { statements.push_back(parser.statement()); }, {});
+  Graph graph{.library = library};
+  GraphBuilder builder(graph);
+  Evaluator evaluator(builder, *library);
+  Scope scope(constants.begin(), constants.end());
+  for (const auto &[name, shape, needsGradient] : arguments) {
+    checkElementCount(shape, name, {});
+    if (findAxis(shape, batchAxis) == 0)
+      evaluator.batch = graph.recipe.batch = shape[0].size;
+    scope[name] = Operand::tensor(builder.addAs(name, callersTensor(shape, needsGradient)));
+  }
+  for (const ModelStatement &statement : statements) {
+    builder.location = statement.location;
+    if (statement.kind == ModelStatement::Kind::Train && isGroup(statement))
+      amendRecipe(graph.recipe, statement, constants, library);
+    else if (statement.kind == ModelStatement::Kind::Let && !scope.contains(statement.name))
+      scope[statement.name] = evaluator.line(statement.value, scope, statement.name);
+    else
+      failAt(statement.location, "a function has only groups, and lines with names of their own");
+  }
+  for (const auto &[name, line] : results) {
+    if (!scope.contains(line) || !scope.at(line).isTensor())
+      fail("the result '{}' is not a tensor of the function", line);
+    graph.outputs.push_back({name, scope.at(line).node});
+  }
+  removeDeadNodes(graph);
+  for (const Node &node : graph.nodes)
+    if (node.op == Op::Input || node.op == Op::Target)
+      failAt(node.location, "a function reads its arguments, and no data set");
+  assignOperators(graph);
+  return graph;
+}
+
+std::vector<std::string> takeDrawsAsArguments(Graph &graph) {
+  std::vector<std::string> names;
+  for (Node &node : graph.nodes)
+    if (node.op == Op::Uniform) {
+      Node drawn = callersTensor(node.shape, false);
+      drawn.name = names.emplace_back(node.name);
+      drawn.origin = node.origin;
+      drawn.location = node.location;
+      node = std::move(drawn);
+    }
+  return names;
+}
+
+} // namespace fusec

@@ -1,0 +1,34 @@
+"""A line on stderr that follows a run. It only uses carriage returns, which notebooks know too."""
+
+import datetime
+import math
+import sys
+import time
+
+from fusec import _core
+
+SECONDS_BEFORE = 2.0
+SECONDS_BETWEEN = 0.25
+
+
+class ProgressLine:
+    def __init__(self, trainer: _core.Trainer, wanted: bool | None) -> None:
+        self.trainer, self.start, self.width = trainer, time.monotonic(), 0
+        is_watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        wait = SECONDS_BEFORE if wanted is None and is_watched else 0 if wanted else math.inf
+        self.due = self.start + wait
+
+    def show(self, epoch: int, loss: float) -> None:
+        if (now := time.monotonic()) < self.due:
+            return
+        self.due = now + SECONDS_BETWEEN
+        done, steps = self.trainer.steps_done, self.trainer.steps_in_run
+        left = datetime.timedelta(seconds=round((now - self.start) * (steps - done) / done))
+        text = f"epoch {epoch}  step {done} of {steps}  loss {loss:.4f}  {left} left"
+        self.width = max(self.width, len(text))
+        print("\r" + text.ljust(self.width), end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self.width:
+            print("\r" + " " * self.width + "\r", end="", file=sys.stderr, flush=True)
+        self.width = 0

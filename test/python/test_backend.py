@@ -1,0 +1,241 @@
+"""torch.compile(backend="fusec") against eager PyTorch, on the CPU and on a GPU if there is one."""
+
+import copy
+import warnings
+
+import pytest
+
+torch = pytest.importorskip("torch")
+fusec = pytest.importorskip("fusec")
+
+import torch.nn.functional as F  # noqa: E402
+from fusec.torch import FallbackWarning, Operator  # noqa: E402
+from torch import nn  # noqa: E402
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+pytestmark = pytest.mark.filterwarnings("error::fusec.torch.FallbackWarning")
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return request.param
+
+
+class Residual(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, width, 3, 2, 1, bias=False), nn.BatchNorm2d(width))
+        self.conv, self.fc = nn.Conv2d(width, width, 3, padding=1), nn.Linear(width, 3)
+
+    def forward(self, x):
+        x = self.stem(x).relu_()
+        y = self.conv(x)
+        y += x
+        return self.fc(y.tanh().mean((2, 3)))
+
+
+def assert_alike(ours, theirs, tolerance=1e-4):
+    def state(net):
+        return net.state_dict() | {f"{name}.grad": p.grad for name, p in net.named_parameters()}
+
+    torch.testing.assert_close(state(ours), state(theirs), rtol=tolerance, atol=tolerance)
+
+
+def differentiate(function, *inputs):
+    """The outputs, and the gradients of the inputs for a mixture of them."""
+    inputs = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+    outputs = function(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    sum((y * y.detach().cos()).sum() for y in outputs if y.requires_grad).backward()
+    return outputs, [y.requires_grad for y in outputs], [x.grad for x in inputs]
+
+
+def test_a_loop_trains_and_evaluates_as_pytorch_does(device):
+    theirs = Residual().to(device)
+    ours = copy.deepcopy(theirs)
+    compiled = torch.compile(ours, backend="fusec")
+    optimizers = [torch.optim.SGD(net.parameters(), 0.1, 0.9) for net in (ours, theirs)]
+    for _ in range(3):
+        x, y = torch.randn(2, 4, 3, 6, 6, device=device), torch.arange(4, device=device) % 3
+        for net, optimizer in zip((compiled, theirs), optimizers, strict=True):
+            optimizer.zero_grad()
+            # Both calls come before either's backward pass.
+            sum(F.cross_entropy(net(half), y) for half in x).backward()
+            optimizer.step()
+        assert_alike(ours, theirs)
+    assert "Halves" in compiled(x[0]).grad_fn.name()
+    theirs(x[0])
+    with torch.inference_mode():
+        torch.testing.assert_close(compiled.eval()(x[1]), theirs.eval()(x[1]))
+    assert_alike(ours, theirs)
+
+
+def test_frozen_layers_and_an_input_with_a_gradient(device):
+    theirs = Residual().to(device, memory_format=torch.channels_last)
+    theirs.stem.requires_grad_(False).eval()
+    theirs.stem[1].running_var.uniform_(0.5, 2)
+    ours = copy.deepcopy(theirs)
+    x = torch.randn(2, 6, 6, 3, device=device).permute(0, 3, 1, 2).requires_grad_()
+    found = differentiate(torch.compile(ours, backend="fusec"), x)
+    torch.testing.assert_close(found, differentiate(theirs, x), rtol=1e-4, atol=1e-5)
+    assert_alike(ours, theirs)
+
+
+def test_a_function_of_several_inputs_and_outputs():
+    def step(net, x, scale, labels):
+        hidden = net["norm"](x * scale)
+        with torch.no_grad():
+            target = net["teacher"](x)
+        scores = net["student"](hidden)
+        loss = F.cross_entropy(scores, labels) + F.mse_loss(scores, target)
+        return loss, scores[:, :, None] * hidden[:, None], target, target > 0
+
+    layers = {"student": nn.Linear(5, 3), "teacher": nn.Linear(5, 3)}
+    theirs = nn.ModuleDict({"norm": Operator("layernorm", 5), **layers})
+    ours, compiled = copy.deepcopy(theirs), torch.compile(step, backend="fusec", fullgraph=True)
+    theirs["norm"] = nn.LayerNorm(5)
+    x, scale = torch.randn(4, 5, requires_grad=True), torch.randn(5, requires_grad=True)
+    torch.testing.assert_close(
+        differentiate(lambda *inputs: compiled(ours, *inputs), x, scale, torch.arange(4) % 3),
+        differentiate(lambda *inputs: step(theirs, *inputs), x, scale, torch.arange(4) % 3),
+    )
+    assert_alike(ours, theirs)
+
+
+def test_each_size_and_number_gets_its_kernels():
+    def scaled(x, factor):
+        return x.view(len(x), -1).sin() * factor / len(x)
+
+    compiled = torch.compile(scaled, backend="fusec")
+    for samples, factor in (2, 0.5), (3, 1.5), (4, 2.5), (3, 1.5):
+        x = torch.randn(samples, 2, 2)
+        torch.testing.assert_close(compiled(x, factor), scaled(x, factor))
+
+
+def test_dropout_draws_from_pytorchs_generator(device):
+    compiled = torch.compile(lambda x: F.dropout(x, 0.25), backend="fusec")
+    x = torch.ones(8, 512, device=device, requires_grad=True)
+    torch.manual_seed(1)
+    first, second = compiled(x), compiled(x)
+    assert not torch.equal(first, second)
+    assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    assert first.max().item() == pytest.approx(4 / 3)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+    torch.manual_seed(1)
+    assert torch.equal(compiled(x), first)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_autocast_gives_its_types_and_asks_for_bf16(inside, monkeypatch):
+    net, x, precisions = nn.Linear(4, 3), torch.randn(2, 4).bfloat16(), []
+    make = fusec.torch._backend.Function
+    monkeypatch.setattr(
+        fusec.torch._backend, "Function", lambda *a: precisions.append(a[-1]) or make(*a)
+    )
+    with_autocast = torch.autocast("cpu", torch.bfloat16)
+    if inside:
+        compiled = torch.compile(with_autocast(net.forward), backend="fusec")
+    else:
+        compiled = with_autocast(torch.compile(net, backend="fusec"))
+    x.requires_grad_()
+    expected = differentiate(with_autocast(net), x)
+    torch.testing.assert_close(differentiate(compiled, x), expected, rtol=0.03, atol=0.03)
+    assert precisions == ["bf16"]
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def with_cumsum(x):
+    return x.cumsum(1)
+
+
+def with_own_backward(x):
+    return Reversed.apply(x * 2)
+
+
+def with_data(x):
+    return x * x.data.exp().flip(0)
+
+
+def with_hook(x):
+    y = x * 2
+    y.register_hook(lambda gradient: -gradient)
+    return y + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (with_cumsum, r"cumsum at .*test_backend.py:\d+: `return x.cumsum\(1\)`: there is no such"),
+        (with_own_backward, r"Reversed.apply"),
+        (with_data, r"does not record|across the samples"),
+        (with_hook, r"hook|autograd_function"),
+    ],
+)
+def test_what_does_not_convert_runs_in_pytorch(function, reason):
+    compiled, x = torch.compile(function, backend="fusec"), torch.randn(2, 3, requires_grad=True)
+    with pytest.warns(FallbackWarning, match=reason):
+        torch.testing.assert_close(differentiate(compiled, x), differentiate(function, x))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        x = torch.randn(2, 3, requires_grad=True)
+        torch.testing.assert_close(differentiate(compiled, x), differentiate(function, x))
+
+
+def test_a_change_to_an_input_is_made_once():
+    def double(x):
+        return x.mul_(2) + 1
+
+    x = torch.ones(2, 3, requires_grad=True).clone()
+    with pytest.warns(FallbackWarning, match="it changes"):
+        y = torch.compile(double, backend="fusec")(x)
+    assert (x.unique().item(), y.unique().item()) == (2, 3)
+
+
+def test_an_unknown_option_is_an_error():
+    with pytest.raises(Exception, match="one option, 'precision', not 'reduce-overhead'"):
+        torch.compile(lambda x: x + 1, backend="fusec", mode="reduce-overhead")(torch.ones(2))
+
+
+@needs_gpu
+def test_bf16_on_a_stream_and_in_a_cuda_graph():
+    theirs = Residual(64).cuda()
+    ours = copy.deepcopy(theirs)
+    compiled = torch.compile(ours, backend="fusec")
+    x, y = torch.randn(64, 3, 32, 32, device="cuda"), torch.arange(64, device="cuda") % 3
+
+    def step(net, halved):
+        net.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=halved, cache_enabled=False):
+            F.cross_entropy(net(x), y).backward()
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step(compiled, True)
+    torch.cuda.synchronize()
+    step(theirs, False)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step(compiled, True)
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        step(theirs, False)
+        assert_alike(ours, theirs, 0.02)
+        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
+            assert (a.grad - b.grad).norm() < 0.1 * b.grad.norm()
