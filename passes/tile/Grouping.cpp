@@ -137,10 +137,16 @@ private:
   [[nodiscard]] std::vector<int> findDeferred() const {
     std::vector<bool> feedsPart(dataflow.size());
     std::vector<int> deferred;
+    std::set<int> labels;
+    for (int id = 0; id < dataflow.stageCount; ++id)
+      if (kinds[id] == StageKind::BatchProduct)
+        labels.insert(labelOf(id));
+    // Only those with one label can share a launch.
+    bool mayShare = level == FuseLevel::All || (level == FuseLevel::Rules && labels.size() == 1);
     for (int id = dataflow.stageCount - 1; id >= 0; --id) {
       feedsPart[id] = llvm::any_of(
           dataflow[id].readers, [&](int reader) { return feedsPart[reader] || anchored[reader]; });
-      if (kinds[id] == StageKind::BatchProduct && !feedsPart[id] && level == FuseLevel::All)
+      if (kinds[id] == StageKind::BatchProduct && !feedsPart[id] && mayShare)
         deferred.insert(deferred.begin(), id);
     }
     return deferred;
