@@ -15,6 +15,11 @@ elif [[ ! -x $python ]]; then
   install_packages python3-dev python3-venv ca-certificates
   python3 -m venv build-python
 fi
+if [[ -d build-python/conda-meta ]] && ! compgen -G 'build-python/conda-meta/torchvision-*' >/dev/null; then
+  # PyPI's torchvision is not built for that PyTorch.
+  micromamba install --quiet --yes --prefix "$PWD/build-python" --channel conda-forge \
+    --freeze-installed torchvision
+fi
 pip_install --requirement test/python/requirements.txt
 
 install_packages make

@@ -263,7 +263,8 @@ void bindTraining(nb::module_ &module) {
                                    .seed = seed,
                                    .shuffle = shuffle,
                                    .steps = steps,
-                                   .evaluates = data.test.count > 0});
+                                   .evaluates = data.test.count > 0,
+                                   .modelOptions = model.options});
           },
           nb::arg("backend"), nb::arg("model"), nb::arg("data"), nb::arg("seed"),
           nb::arg("shuffle"), nb::arg("steps").none(), nb::keep_alive<1, 2>(),

@@ -1,10 +1,16 @@
 """Measures the Python package against torch.compile on a GPU, and prints a JSON line per case.
 
 torch.compile gets TF32, resident data, a fused optimizer and one CUDA graph over many steps.
+The resnet18 cases are one plain loop under each back end, compiled with empty caches.
 """
 
 import argparse
 import json
+import os
+import statistics
+import tempfile
+import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -122,6 +128,58 @@ def evonorm(args: argparse.Namespace, peer: str) -> Callable[[], Figures]:
     return lambda: {"forward_and_backward_us": timer(), "error_against_eager": error}
 
 
+def resnet18(args: argparse.Namespace, backend: str) -> Callable[[], Figures]:
+    from torchvision import models
+
+    caches = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    for variable in "FUSEC_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR":
+        os.environ[variable] = caches.name
+    warnings.simplefilter("error", fusec.torch.FallbackWarning)
+    torch.backends.cudnn.benchmark = backend != "fusec"
+    # cuDNN is fastest with the channels last, and fusec has a layout of its own.
+    layout = torch.contiguous_format if backend == "fusec" else torch.channels_last
+    net = models.resnet18(num_classes=10).to(args.device, memory_format=layout)
+    images = torch.randn(args.batch, 3, 32, 32).to(args.device, memory_format=layout)
+    labels = torch.randint(10, (args.batch,)).to(args.device)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9)
+    run, wait = (
+        torch.compile(net, backend=backend),
+        torch.get_device_module(args.device).synchronize,
+    )
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        with torch.autocast(args.device, torch.bfloat16, not args.no_autocast, cache_enabled=False):
+            loss = F.cross_entropy(run(images), labels)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    def timed(steps: int) -> tuple[float, list[float]]:
+        wait()
+        start = time.perf_counter()
+        losses = [step() for _ in range(steps)]
+        wait()
+        return (time.perf_counter() - start) / steps, [round(x.item(), 4) for x in losses]
+
+    compile_s, first = timed(1)
+
+    def measure() -> Figures:
+        steps = 50 if args.device == "cuda" else 1
+        losses = first + timed(4)[1]  # The back ends should agree on these.
+        seconds = statistics.median(timed(steps)[0] for _ in range(5))
+        figures: Figures = {"step_us": round(1e6 * seconds, 1), "compile_s": round(compile_s, 1)}
+        if args.device == "cuda":
+            try:
+                figures["step_in_cuda_graph_us"] = step_timer(lambda _: step(), 10, args.device)()
+            except RuntimeError as error:
+                figures["failed"] = f"in a CUDA graph: {error}"
+        caches.cleanup()
+        return figures | {"first_losses": losses}
+
+    return measure
+
+
 CASES: dict[str, tuple[Callable[..., Callable[[], Figures]], str]] = {
     "evonorm-fusec": (evonorm, "fusec"),
     "evonorm-torch": (evonorm, "default"),
@@ -130,6 +188,9 @@ CASES: dict[str, tuple[Callable[..., Callable[[], Figures]], str]] = {
     "mnist-fusec-tf32": (mnist_fusec, "tf32"),
     "mnist-torch": (mnist_torch, "default"),
     "mnist-torch-autotune": (mnist_torch, "max-autotune-no-cudagraphs"),
+    "resnet18-fusec": (resnet18, "fusec"),
+    "resnet18-torch": (resnet18, "inductor"),
+    "resnet18-eager": (resnet18, "eager"),
 }
 
 
@@ -145,6 +206,8 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--patience", type=float, default=600, help="seconds for compiling")
     parser.add_argument("--shape", type=int, nargs=4, default=[128, 256, 28, 28])
+    parser.add_argument("--batch", type=int, default=128, help="of resnet18")
+    parser.add_argument("--no-autocast", action="store_true", help="resnet18 is not in bf16")
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu only checks this script"
     )

@@ -199,7 +199,7 @@ def finish(module: nn.Module, request: Request, traced: Trace, classifies: bool)
 
 def convert_for_training(module: nn.Module, request: Request) -> Conversion:
     task, inputs = request.task, request.inputs(2)
-    if not module.training:
+    if not any(part.training for part in module.modules()):
         task.train()
     # A weight of zeros, as many blocks start with, would hide the gradients before it.
     for parameter in task.net.parameters():
