@@ -207,6 +207,13 @@ def test_a_change_to_an_input_is_made_once():
     assert (x.unique().item(), y.unique().item()) == (2, 3)
 
 
+def test_a_second_derivative_is_an_error():
+    x = torch.ones(2, 3, requires_grad=True)
+    y = torch.compile(lambda x: x.sin(), backend="fusec")(x)
+    with pytest.raises(fusec.Error, match="no second derivatives"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
 def test_an_unknown_option_is_an_error():
     with pytest.raises(Exception, match="one option, 'precision', not 'reduce-overhead'"):
         torch.compile(lambda x: x + 1, backend="fusec", mode="reduce-overhead")(torch.ones(2))

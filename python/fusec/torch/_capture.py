@@ -153,11 +153,10 @@ def write_lines(
         getattr(node, "meta", {}).get("example_value")
         for node in module.graph.find_nodes(op="output")[0].args[0]
     ]
-    for k in samples:
-        changed = placeholders[k].meta["example_value"]._version
-        require(not changed, f"it changes its input {names[k]} in place")
     differentiates = any(getattr(example, "requires_grad", False) for example in examples)
-    given = {k: stand_in(x, k in samples, differentiates) for k, x in tensors.items()}
+    leaves = {k: stand_in(x, k in samples, differentiates) for k, x in tensors.items()}
+    with torch.enable_grad():  # A leaf could not be changed in place.
+        given = leaves | {k: leaves[k].clone() for k in samples}
     traced, outputs = trace_operators(module, inputs, given)
     positions = [k for k, output in enumerate(outputs) if isinstance(output, Tensor)]
     places = [memory(x) for x in [*given.values(), *(outputs[k] for k in positions)]]
@@ -203,7 +202,7 @@ def write_lines(
             (
                 x.name,
                 list(zip(["n", *filter(None, x.axes)], given[k].shape, strict=True)),
-                given[k] in trained,
+                leaves[k] in trained,
             )
             for k, x in values.items()
         ],

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusec import _core
 from fusec._core import Error
@@ -84,8 +83,9 @@ class Halves(torch.autograd.Function):
         return tuple(tensors[name] for name in f.results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise Error("fusec's back end has no second derivatives, as create_graph=True asks for")
         f: Function = ctx.function
         tensors = dict(zip(f.kept, map(dense, ctx.saved_tensors), strict=True))
         tensors |= {f"{name}.grad": dense(g) for name, g in zip(f.results, incoming, strict=True)}
