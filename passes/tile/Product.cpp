@@ -147,15 +147,21 @@ private:
     }
   }
 
+  /// Merges the channels with the taps, and with what would be loops, such as a flattened map.
   bool gatherTaps() {
-    if (roles[yAxis].empty() && roles[xAxis].empty())
-      return false;
     Shape &axes = overSamples ? outputs : sums;
+    std::vector<std::string> names{roles[acrossAxis], roles[xAxis], roles[yAxis]};
+    for (const Axis &axis : llvm::reverse(axes))
+      if (axis.size > 1 && !hasRole(axis.name) && !(overSamples && uses(factors[0], axis.name)))
+        names.push_back(axis.name);
+    if (llvm::all_of(llvm::drop_begin(names), [](const auto &name) { return name.empty(); }))
+      return false;
+    roles[yAxis] = roles[xAxis] = "";
     Axis merged{"#gathered", 1};
     Bindings parts;
     Expr position = integer(0);
-    for (int role : {acrossAxis, xAxis, yAxis}) {
-      int axis = findAxis(axes, std::exchange(roles[role], {}));
+    for (const std::string &name : names) {
+      int axis = findAxis(axes, name);
       if (axis < 0)
         continue;
       parts[axes[axis].name] = variable(merged.name) / merged.size % axes[axis].size;

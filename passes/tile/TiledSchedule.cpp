@@ -5,6 +5,7 @@
 #include "passes/schedule/Scheduler.h"
 #include "passes/tile/FinalSums.h"
 #include "passes/tile/Grouping.h"
+#include "passes/tile/NarrowGroups.h"
 #include "passes/tile/TileSearch.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -237,8 +238,9 @@ double estimatedCycles(const ScheduledProgram &program) {
   return total;
 }
 
-std::optional<ScheduledProgram> scheduleTiles(const StageProgram &program,
-                                              const PlanOptions &options, bool everyProduct) {
+std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOptions &options,
+                                              bool everyProduct) {
+  joinNarrowGroups(program);
   // A product without pixels has to earn its kernel.
   const Coefficients &cost = coefficientsFor(options.target);
   double flopsPerLaunch = cost.launch * cost.untiledFlops * options.target.processors;

@@ -19,7 +19,7 @@ double estimatedCycles(const ScheduledProgram &program);
 
 /// Nothing if no product suits tiles. With `everyProduct`, however small they are. The stages
 /// between tiled kernels, such as a normalization's sums over the batch, go to passes/fuse.
-std::optional<ScheduledProgram> scheduleTiles(const StageProgram &program,
-                                              const PlanOptions &options, bool everyProduct);
+std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOptions &options,
+                                              bool everyProduct);
 
 } // namespace fusec::tiling

@@ -42,6 +42,23 @@ TEST(Tiles, AgreeWithTheInterpreter) {
               std::nullopt);
 }
 
+TEST(Tiles, NarrowGroupsAndAFlattenedImageFillTheTensorCores) {
+  Graph model =
+      network("3, 5, 4",
+              "a = conv2d(x, channels=24, kernel=1)\n"
+              "b = conv2d(tanh(a), channels=32, kernel=3, stride=2, padding=1, groups=8)\n"
+              "y = concat(flatten(tanh(b)), linear(flatten(x), features=9))",
+              9);
+  PlanOptions options = onTiles(80, Precision::Bf16);
+  std::string text = printSchedule(scheduleStages(buildStep(model, StepKind::Train), options));
+  EXPECT_THAT(text, HasSubstr("stage b.joined[c=32, i=12, p=3, q=3]"));
+  EXPECT_THAT(text, HasSubstr("multiply b "));
+  EXPECT_THAT(text, HasSubstr("multiply b.weight.grad.joined.terms "));
+  EXPECT_THAT(text, HasSubstr("multiply y gather_taps"));
+  EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
+            std::nullopt);
+}
+
 TEST(Tiles, StatisticsAreThoseOfTheRoundedValues) {
   // Each channel is constant, so its normalization gives zeros however it is rounded.
   Graph model = network("2, 1, 4",
