@@ -70,6 +70,8 @@ LoadedStep::LoadedStep(Device &device, Module module, Options options)
   checkFits(device, loaded, maxSteps, shared);
   if (!executable)
     executable = device.build(loaded);
+  if (options.inTurnWith)
+    workspace = options.inTurnWith->workspace;
   allocateBuffers(shared);
 
   std::vector<float> zeros(std::max<int64_t>(int64_t{settingsPerStep} * maxSteps, mostSettings));
@@ -89,8 +91,8 @@ LoadedStep::LoadedStep(Device &device, Module module, Options options)
 
 void LoadedStep::allocateBuffers(PersistentBuffers &shared) {
   constexpr int64_t floatBytes = sizeof(float);
-  Memory workspace(device, loaded.workspaceElements * floatBytes, "the step's temporary values");
-  memory.push_back(workspace);
+  if (int64_t bytes = loaded.workspaceElements * floatBytes; workspace.bytes() < bytes)
+    workspace = Memory(device, bytes, "the step's temporary values");
   for (const Buffer &buffer : loaded.buffers) {
     int64_t elements = elementsOf(buffer, maxSteps), bytes = elements * floatBytes;
     if (elements > maxTensorElements)

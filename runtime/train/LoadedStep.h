@@ -50,6 +50,8 @@ public:
     PersistentBuffers *shared = nullptr;
     /// Null: printSource(module) is compiled.
     std::unique_ptr<Executable> executable;
+    /// A step that never runs at the same time. Its temporary memory is used if that is enough.
+    const LoadedStep *inTurnWith = nullptr;
   };
 
   /// Persistent buffers that are new start as zeros.
@@ -94,7 +96,7 @@ private:
   Module loaded;
   int maxSteps, passSteps = 1;
   std::vector<Memory> memory;
-  Memory feedMemory, orderMemory, numbersMemory, settingsMemory;
+  Memory workspace, feedMemory, orderMemory, numbersMemory, settingsMemory;
   std::map<std::string, Place> places;
   Addresses addresses;
   std::unique_ptr<Executable> executable;

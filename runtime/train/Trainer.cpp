@@ -96,7 +96,7 @@ void Trainer::compile(const Graph &model) {
     auto steps = static_cast<int>((samples + batch - 1) / batch);
     auto step = std::make_unique<LoadedStep>(
         device, compiled.plan.module,
-        LoadedStep::Options{steps, &buffers, std::move(compiled.executable)});
+        LoadedStep::Options{steps, &buffers, std::move(compiled.executable), training.get()});
     step->reserveBatch(batch);
     return step;
   };
