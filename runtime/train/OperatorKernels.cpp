@@ -21,8 +21,8 @@ static StageProgram buildOperator(Graph graph, bool training) {
       failAt(node.location, "an operator that runs on its own knows no epochs and no data set");
     else if (node.op == Op::Uniform)
       failAt(node.location,
-             "dropout and random() need a training run's random numbers, so they cannot be part "
-             "of an operator that runs on its own");
+             "dropout needs a training run's random numbers, as random() does, so it cannot be "
+             "part of an operator that runs on its own");
   if (!training)
     step::chooseMode(graph, StepKind::Evaluate);
   return buildStep(std::move(graph), StepKind::Operator);

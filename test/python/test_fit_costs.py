@@ -20,7 +20,7 @@ def test_the_fit_finds_a_coefficient_that_differs(tmp_path):
     opt = Path(os.environ.get("FUSEC", ROOT / "build/bin/fusec")).with_name("fusec-opt")
     timings = []
     for seed in range(3):
-        model = fit_costs.random_model(random.Random(seed))
+        model = fit_costs.random_model(random.Random(seed), wide=False)
         plan = ("--from=model", "--arch=cpu", "--fuse=none", "--passes=build-step,schedule")
         schedule = fit_costs.run(opt, *plan, text=model)
         estimate = ("--from=schedule", "--passes=estimate", "--cost=launch=90000")

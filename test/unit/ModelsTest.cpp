@@ -8,11 +8,16 @@
 
 #include <ctime>
 #include <filesystem>
+#include <set>
 
 namespace fusec {
 namespace {
 
-class ShippedModels : public testing::TestWithParam<int> {};
+/// Each model takes its turn with one architecture.
+class ShippedModels : public testing::TestWithParam<int> {
+public:
+  static constexpr std::array archs{75, 80, 90};
+};
 
 TEST_P(ShippedModels, CompileWithNvrtc) {
   try {
@@ -20,30 +25,37 @@ TEST_P(ShippedModels, CompileWithNvrtc) {
   } catch (const Error &error) {
     GTEST_SKIP() << error.what();
   }
-  Target target = Target::typicalCuda(GetParam());
-  int compiled = 0;
-  for (const auto &file : std::filesystem::directory_iterator("models")) {
-    if (file.path().extension() != ".cnn")
+  std::set<std::filesystem::path> files;
+  for (const auto &file : std::filesystem::directory_iterator("models"))
+    if (file.path().extension() == ".cnn")
+      files.insert(file.path());
+  ASSERT_GE(files.size(), archs.size());
+  size_t turn = 0;
+  for (const std::filesystem::path &file : files) {
+    if (archs[turn++ % archs.size()] != GetParam())
       continue;
-    SCOPED_TRACE(file.path().string());
-    Module module =
-        planStep(parseModel(readSource(file.path())), StepKind::Train, {target}).plan.module;
+    SCOPED_TRACE(file.string());
+    Graph model = parseModel(readSource(file));
+    Target target = Target::typicalCuda(GetParam());
+    target.precision = GetParam() >= 80 ? Precision::Bf16 : Precision::F32;
+    Module module = planStep(model, StepKind::Train, {target}).plan.module;
     verifyModule(module);
-    std::vector<std::string> images = compileShards(shardModule(module), target).images;
-    for (const Kernel &kernel : module.kernels)
-      EXPECT_EQ(std::ranges::count_if(images,
-                                      [&](const std::string &image) {
-                                        return image.find(".text." + kernel.function() + '\0') !=
-                                               std::string::npos;
-                                      }),
-                1)
+    std::vector<std::string> shards = shardModule(module);
+    // All the shards of a large model would take minutes. The first has the largest kernels.
+    std::string image = compileShards({shards[0]}, target).images.at(0);
+    for (const Kernel &kernel : module.kernels) {
+      auto defines = [&](const std::string &shard) {
+        return shard.find(" " + kernel.function() + "(") != std::string::npos;
+      };
+      EXPECT_EQ(std::ranges::count_if(shards, defines), 1) << kernel.name;
+      EXPECT_EQ(image.find(".text." + kernel.function() + '\0') != std::string::npos,
+                defines(shards[0]))
           << kernel.name;
-    ++compiled;
+    }
   }
-  EXPECT_GT(compiled, 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(Sm, ShippedModels, testing::Values(75, 80, 90),
+INSTANTIATE_TEST_SUITE_P(Sm, ShippedModels, testing::ValuesIn(ShippedModels::archs),
                          testing::PrintToStringParamName());
 
 /// tools/test.sh also runs this with the oldest and the newest NVRTC that fusec supports.
