@@ -81,13 +81,8 @@ def read_cifar(files: list[Path]) -> Members:
     import numpy as np
 
     def text(value: Any) -> str:
-        return (
-            value.content()
-            if isinstance(value, Recorded)
-            else value
-            if isinstance(value, bytes)
-            else value.encode()
-        ).decode()
+        value = value.content() if isinstance(value, Recorded) else value
+        return value if isinstance(value, str) else bytes.decode(value)
 
     loaded = [
         InertUnpickler(io.BytesIO(file.read_bytes()), encoding="latin-1").load() for file in files

@@ -3,6 +3,7 @@
 
 #include "ir/support/Error.h"
 #include "runtime/data/Readers.h"
+#include "runtime/data/Rows.h"
 
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/ConvertUTF.h>
@@ -32,24 +33,21 @@ int64_t takeNumber(Array &array, Stream &stream, size_t bytes, bool bigEndian) {
 /// From a description such as "<f4".
 void setType(Array &array, llvm::StringRef description) {
   llvm::StringRef code = description.ltrim("<>|=");
-  char kind = code.empty() ? '?' : code.front();
+  bool isBigEndian = description.startswith(">");
   uint16_t size = 0;
-  bool isText = kind == 'U' || kind == 'S';
-  bool isNumber = llvm::StringRef("fiub").contains(kind);
-  if (code.substr(1).getAsInteger(10, size) || size == 0 ||
-      !(isText ||
-        (isNumber && (size == 2 || size == 4 || size == 8 || (size == 1 && kind != 'f')))))
+  llvm::to_integer(code.substr(1), size, 10);
+  if (isOneOf(code, {"f2", "f4", "f8"}))
+    array.type = {ElementType::Float, size, isBigEndian};
+  else if (isOneOf(code, {"i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1"}))
+    array.type = {code[0] == 'i' ? ElementType::Signed : ElementType::Unsigned, size, isBigEndian};
+  else if (size > 0 && (code[0] == 'U' || code[0] == 'S'))
+    array.type = {ElementType::Unsigned, code[0] == 'U' ? 4U : 1U, isBigEndian};
+  else
     fail("{}: the array holds {}; convert numbers with astype('float32'), and names with "
          "astype(str)",
-         array.source.path, kind == 'O' ? "pickled objects" : "'" + description.str() + "'");
-  array.characters = isText ? size : 0;
-  array.type = {kind == 'f'   ? ElementType::Float
-                : kind == 'i' ? ElementType::Signed
-                              : ElementType::Unsigned,
-                kind == 'U'   ? 4U
-                : kind == 'S' ? 1U
-                              : size,
-                description.front() == '>'};
+         array.source.path,
+         code.startswith("O") ? "pickled objects" : "'" + description.str() + "'");
+  array.characters = code[0] == 'U' || code[0] == 'S' ? size : 0;
 }
 
 /// It is a Python literal: {'descr': '|u1', 'fortran_order': False, 'shape': (600, 28, 28), }
@@ -86,6 +84,15 @@ void checkSize(const Array &array, uint64_t size) {
     fail("{}: {}: the header announces an array of {}, which takes {} bytes, but the file has {}",
          array.source.path, size < expected ? "cut short" : "too long",
          formatExtents(array.extents), expected, size);
+}
+
+std::vector<double> decodeAll(const Array &array) {
+  std::vector<double> values;
+  array.forEachChunk([&](std::string_view chunk) {
+    for (size_t at = 0; at < chunk.size(); at += array.type.bytes)
+      values.push_back(array.type.decode(&chunk[at]));
+  });
+  return values;
 }
 
 } // namespace
@@ -132,21 +139,23 @@ void Array::forEachChunk(const std::function<void(std::string_view)> &use) const
   }
 }
 
-static std::vector<double> decodeAll(const Array &array, bool asText) {
-  if (asText != (array.characters > 0))
-    fail("{}: it holds {}", array.source.path, asText ? "numbers, not text" : "text, not numbers");
+std::vector<double> Array::numbers() const {
   std::vector<double> values;
-  array.forEachChunk([&](std::string_view chunk) {
-    for (size_t at = 0; at < chunk.size(); at += array.type.bytes)
-      values.push_back(array.type.decode(&chunk[at]));
-  });
-  return values;
+  for (const std::string &cell : cells)
+    if (std::optional<double> number = parseNumber(cell))
+      values.push_back(*number);
+    else
+      fail("{}: sample {} is {}, not a number", source.path, values.size() + 1,
+           describeField(cell));
+  if (characters > 0)
+    fail("{}: it holds text, not numbers", source.path);
+  return column > 0 ? values : decodeAll(*this);
 }
 
-std::vector<double> Array::numbers() const { return decodeAll(*this, false); }
-
 std::vector<std::string> Array::texts() const {
-  std::vector<double> codes = decodeAll(*this, true);
+  if (column > 0)
+    return cells;
+  std::vector<double> codes = decodeAll(*this);
   std::vector<std::string> texts(size());
   for (size_t i = 0; i < codes.size(); ++i) {
     auto code = static_cast<unsigned>(codes[i]);

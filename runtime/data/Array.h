@@ -15,19 +15,16 @@ struct Array {
   size_t characters = 0; ///< Of each text; 0 for numbers.
   bool isColumnMajor = false;
   uint64_t headerBytes = 0;
-  size_t column = 0; ///< From 1, if it is one of a table's.
+  size_t column = 0;              ///< From 1, if it is one of a table's.
+  std::vector<std::string> cells; ///< A column's content, in place of the source's.
 
   [[nodiscard]] int64_t size() const { return arrayBytes(extents, 1).value_or(0); }
   /// Passes on the bytes of whole numbers in row-major order. Fails if the file has another size.
   void forEachChunk(const std::function<void(std::string_view)> &use) const;
-  /// These are in row-major order, and fail for an array of the other kind.
+  /// In row-major order. Fails for text.
   [[nodiscard]] std::vector<double> numbers() const;
+  /// Of an array with `characters`.
   [[nodiscard]] std::vector<std::string> texts() const;
-
-  template <typename T> [[nodiscard]] std::vector<T> values() const {
-    std::vector<double> all = numbers();
-    return {all.begin(), all.end()};
-  }
 };
 
 /// Reads the header of an IDX or .npy file.

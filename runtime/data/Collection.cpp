@@ -196,7 +196,7 @@ StoredSamples readPair(const Entry &images, const Entry &labelled, const DataReq
   return samples;
 }
 
-SplitFiles describeBatches(const Entries &entries, std::vector<std::string> &notes) {
+SplitFiles describeBatches(const Entries &entries, Names &notes) {
   std::vector<Source> batches;
   for (const Entry &entry : entries) {
     if (entry.source.format != Format::Cifar)
@@ -216,7 +216,7 @@ SplitFiles describeBatches(const Entries &entries, std::vector<std::string> &not
 }
 
 /// Nothing if there are no images. `given` are the readable entries of one split.
-std::optional<SplitFiles> describeSplit(const Entries &given, std::vector<std::string> &notes) {
+std::optional<SplitFiles> describeSplit(const Entries &given, Names &notes) {
   Entries entries = withoutCopies(given);
   if (llvm::any_of(entries,
                    [](const Entry &entry) { return entry.source.format == Format::Cifar; }))
@@ -238,7 +238,7 @@ fs::path folderOf(const Entry &entry) { return fs::path(entry.source.name).paren
 StoredSamples readClassFiles(const Entries &entries, bool byFolder, const DataRequest &request) {
   StoredSamples all{{request.shape}, fs::path(entries[0].source.path).parent_path()};
   PixelReader pixels(all, all.path);
-  std::vector<std::string> names;
+  Names names;
   for (const Entry &entry : entries) {
     StoredSamples some = readEntry(entry, request);
     pixels.addBytes({reinterpret_cast<const char *>(some.pixels.data()), some.pixels.size()});
@@ -357,8 +357,8 @@ Entries chooseSet(const std::string &path, const Entries &entries, const DataReq
 }
 
 /// CIFAR-100 has two lists.
-std::vector<std::string> findClassNames(const std::vector<Source> &lists, int64_t classes) {
-  std::vector<std::string> names;
+Names findClassNames(const std::vector<Source> &lists, int64_t classes) {
+  Names names;
   for (const Source &list : lists)
     if (std::ssize(names) != classes) {
       names.clear();
@@ -396,7 +396,7 @@ Collection collect(const std::string &path, const DataRequest &request, Purpose 
   std::vector<Source> sources = fs::is_directory(path, error)
                                     ? listFolder(path)
                                     : withCompanions(path, request.options, purpose);
-  std::vector<std::string> files;
+  Names files;
   for (const Source &source : sources)
     if (source.format != Format::Unknown && source.format != Format::Text)
       files.push_back(source.path);

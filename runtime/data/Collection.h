@@ -19,8 +19,8 @@ struct SplitFiles {
 
 struct Collection {
   std::map<Split, SplitFiles> splits;
-  std::vector<std::string> classNames; ///< From a list that comes with the set.
-  std::vector<std::string> notes, files;
+  Names classNames; ///< From a list that comes with the set.
+  Names notes, files;
   bool isNumberedFromOne = false; ///< Known to be, whichever labels occur.
 };
 

@@ -34,6 +34,10 @@ int64_t numberOf(llvm::StringRef name) {
   return name.getAsInteger(10, number) || number < 0 ? -1 : number;
 }
 
+bool areNumbers(const Names &names) {
+  return !names.empty() && !llvm::is_contained(llvm::map_range(names, numberOf), -1);
+}
+
 StoredSamples readSplit(const Collection &collection, const SplitFiles &files,
                         const DataRequest &request) try {
   StoredSamples samples = files.readStored(request);
@@ -42,8 +46,7 @@ StoredSamples readSplit(const Collection &collection, const SplitFiles &files,
     samples.classNames.clear();
   }
   // Folders that are numbered, where a list has the names.
-  if (!collection.classNames.empty() && !samples.classNames.empty() &&
-      !llvm::is_contained(llvm::map_range(samples.classNames, numberOf), -1)) {
+  if (!collection.classNames.empty() && areNumbers(samples.classNames)) {
     for (int32_t &label : samples.labels)
       label = static_cast<int32_t>(numberOf(samples.classNames[label]));
     samples.classNames.clear();
@@ -53,92 +56,38 @@ StoredSamples readSplit(const Collection &collection, const SplitFiles &files,
   fail("{}: there is not enough free memory to hold these images", files.imagesPath);
 }
 
-/// Names that are all numbers stand for themselves. Others are numbered in sorted order, as in
-/// PyTorch.
-std::vector<std::string> numberClasses(std::vector<std::string> names, int64_t classes) {
-  std::ranges::sort(names);
-  std::set<int64_t> numbers;
-  for (const std::string &name : names)
-    numbers.insert(numberOf(name));
-  if (numbers.empty() || numbers.contains(-1) || numbers.size() < names.size())
-    return names;
+/// What the labels call each class. Numbers stand for themselves, unless they run from 1, and names
+/// stay in sorted order, as in PyTorch.
+Names findClasses(const Samples &samples, const Collection &collection, int64_t count) {
+  if (samples.classNames.empty()) {
+    std::set<int32_t> used(samples.labels.begin(), samples.labels.end());
+    bool isWhole = count > 0 && std::ssize(used) == count && *used.rbegin() == count;
+    return numbersAsNames(count, !used.contains(0) && (isWhole || collection.isNumberedFromOne));
+  }
+  Names names = samples.classNames;
   std::ranges::sort(names, {}, numberOf);
-  if (*numbers.rbegin() >= classes)
+  if (!areNumbers(names) || std::ranges::adjacent_find(names, {}, numberOf) != names.end())
+    return samples.classNames;
+  if (numberOf(names.back()) >= count)
     return names;
-  std::vector<std::string> placed(*numbers.rbegin() + 1);
+  Names placed = numbersAsNames(count);
   for (const std::string &name : names)
     placed[numberOf(name)] = name;
   return placed;
 }
 
-std::string listNames(const std::vector<std::string> &names) {
-  constexpr int64_t maxListed = 12;
-  int64_t listed = std::min(std::ssize(names), maxListed);
-  return "'" + llvm::join(names.begin(), names.begin() + listed, "', '") +
-         (listed < std::ssize(names) ? "'..." : "'");
-}
-
-void relabel(Samples &samples, const std::vector<std::string> &classNames,
-             const std::string &path) {
-  if (samples.classNames.empty() != classNames.empty())
-    fail("{}: one split's labels are names, and the other's are numbers", path);
-  if (classNames.empty())
-    return;
-  std::vector<int32_t> numbers;
-  for (const std::string &name : std::exchange(samples.classNames, {})) {
-    auto found = std::ranges::find(classNames, name);
-    if (found == classNames.end())
-      fail("{}: the class '{}' is not in the training set{}", path, name,
-           suggestion(name, classNames));
-    numbers.push_back(static_cast<int32_t>(found - classNames.begin()));
-  }
-  for (int32_t &label : samples.labels)
-    label = numbers[label];
-}
-
-void checkLabels(Samples &samples, int32_t firstLabel, int64_t classes, const std::string &path) {
-  for (int64_t i = 0; i < std::ssize(samples.labels); ++i) {
-    int32_t label = samples.labels[i];
-    if (label < firstLabel || label - firstLabel >= classes)
-      fail("{}: sample {} has the label {}, but the model's {} classes are {} to {}", path, i + 1,
-           label, classes, firstLabel, classes - 1 + firstLabel);
-    samples.labels[i] -= firstLabel;
-  }
-}
-
-int32_t findFirstLabel(const Collection &collection, const Samples &samples, int64_t classes) {
-  std::set<int32_t> distinct(samples.labels.begin(), samples.labels.end());
-  return !distinct.empty() && *distinct.begin() >= 1 &&
-         (collection.isNumberedFromOne ||
-          (std::ssize(distinct) == classes && *distinct.rbegin() == classes));
+std::string labelOf(const Samples &samples, int32_t label) {
+  return samples.classNames.empty() ? std::to_string(label) : samples.classNames[label];
 }
 
 /// Gives each of the model's classes a name, or none if their numbers say it all.
-std::vector<std::string> completeNames(std::vector<std::string> names, int64_t classes,
-                                       int32_t firstLabel = 0) {
-  names.resize(classes);
-  bool saysMore = false;
-  for (int64_t i = 0; i < classes; ++i) {
-    names[i] = names[i].empty() ? std::to_string(i + firstLabel) : names[i];
-    saysMore |= names[i] != std::to_string(i);
-  }
-  return saysMore ? names : std::vector<std::string>();
-}
-
-/// The model's classes in order, or nothing if `names` cannot be placed among them for certain.
-std::vector<std::string> matchClasses(const std::vector<std::string> &names,
-                                      const DataRequest &request) {
-  auto isKnown = [&](const std::string &name) {
-    return llvm::is_contained(request.classNames, name);
-  };
-  if (names.empty() || !request.classNames.empty())
-    return !names.empty() && llvm::all_of(names, isKnown) ? request.classNames
-                                                          : std::vector<std::string>();
-  std::vector<std::string> numbered = numberClasses(names, request.classes);
-  bool areNumbers =
-      std::ssize(numbered) <= request.classes && completeNames(numbered, request.classes).empty();
-  return areNumbers || std::ssize(numbered) == request.classes ? numbered
-                                                               : std::vector<std::string>();
+Names nameClasses(const Names &classes, const Collection &collection, int64_t count) {
+  bool isListed = areNumbers(classes) && !collection.classNames.empty();
+  Names names = isListed ? collection.classNames : classes, numbers = numbersAsNames(count);
+  names.resize(count);
+  for (auto [name, number] : llvm::zip(names, numbers))
+    name = name.empty() ? number : name;
+  return names == numbers ? Names() : names;
 }
 
 /// Moves the samples that `from.splits` puts in a split out, and closes the gaps.
@@ -146,11 +95,9 @@ StoredSamples extract(StoredSamples &from, Split split) {
   StoredSamples chosen{{from.shape, llvm::count(from.splits, split)}};
   auto move = [&, splits = from.splits](auto &values, auto &to) {
     size_t size = values.size() / splits.size(), kept = 0;
-    for (size_t at = 0; at < values.size(); ++at)
-      if (splits[at / size] == split)
-        to.push_back(values[at]);
-      else
-        values[kept++] = values[at];
+    for (size_t sample = 0; sample < splits.size(); ++sample)
+      for (size_t at = sample * size; at < (sample + 1) * size; ++at)
+        (splits[sample] == split ? to.emplace_back() : values[kept++]) = values[at];
     values.resize(kept);
   };
   move(from.pixels, chosen.pixels);
@@ -194,7 +141,7 @@ const SplitFiles &chooseTrainingSplit(const Collection &collection, const std::s
 }
 
 const SplitFiles *chooseTestSplit(const Collection &collection, const SplitFiles &train,
-                                  bool needsLabels, std::vector<std::string> &notes) {
+                                  bool needsLabels, Names &notes) {
   const SplitFiles *test = firstOf(collection, {Split::Test, Split::Validation}, needsLabels);
   test = test == &train ? nullptr : test;
   for (const auto &[split, files] : collection.splits)
@@ -208,6 +155,23 @@ const SplitFiles *chooseTestSplit(const Collection &collection, const SplitFiles
 }
 
 } // namespace
+
+void data::relabel(Samples &samples, const Names &classes, const std::string &path) {
+  std::map<std::string, int32_t> places;
+  for (int32_t place = 0; place < std::ssize(classes); ++place)
+    places.emplace(classes[place], place);
+  for (size_t i = 0; i < samples.labels.size(); ++i) {
+    std::string label = labelOf(samples, samples.labels[i]);
+    if (!places.contains(label) && samples.classNames.empty())
+      fail("{}: sample {} has the label {}, but the model's {} classes are {} to {}", path, i + 1,
+           label, classes.size(), classes.front(), classes.back());
+    if (!places.contains(label))
+      fail("{}: the class '{}' is not in the training set{}", path, label,
+           suggestion(label, classes));
+    samples.labels[i] = places[label];
+  }
+  samples.classNames.clear();
+}
 
 StoredSamples data::holdOut(StoredSamples &train, uint64_t seed, const std::string &path) {
   if (train.count < 2)
@@ -243,18 +207,16 @@ Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
     if (!isOneOf(name, {"", "."}) && !firstOf(collection, {split}, true) &&
         !llvm::is_contained(train.splits, split))
       fail("{} has no labelled split named '{}'", path, name);
-  std::vector<std::string> names = numberClasses(train.classNames, request.classes);
-  if (std::ssize(names) > request.classes)
+  Names classes = findClasses(train, collection, request.classes);
+  if (std::ssize(classes) > request.classes)
     fail("{} has {} classes ({}), but the model has {}; correct them, or change the features of "
          "its last layer",
-         labelsPath, names.size(), listNames(names), request.classes);
-  relabel(train, names, labelsPath);
-  int32_t firstLabel = findFirstLabel(collection, train, request.classes);
-  if (firstLabel == 1)
+         labelsPath, classes.size(), listNames(classes), request.classes);
+  if (train.classNames.empty() && classes != numbersAsNames(request.classes))
     train.notes.push_back(
         formatted("{}: the labels run from 1 to {}; label 1 is the model's first class", labelsPath,
                   request.classes));
-  checkLabels(train, firstLabel, request.classes, labelsPath);
+  relabel(train, classes, labelsPath);
   if (auto used = std::set(train.labels.begin(), train.labels.end()).size();
       std::cmp_less(used, request.classes))
     train.notes.push_back(formatted("{} has samples of only {} of the model's {} classes",
@@ -266,16 +228,14 @@ Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
     data.options.labelColumn = asTrained.trainedOptions.labelColumn = train.labelColumn;
   if (testFiles) {
     test = readSplit(collection, *testFiles, asTrained);
-    relabel(test, names, testFiles->labelsPath);
-    checkLabels(test, firstLabel, request.classes, testFiles->labelsPath);
+    relabel(test, classes, testFiles->labelsPath);
   }
   data.options.scale = settleScale({&train, &test}, request);
   if (test.count == 0)
     test = holdOut(train, request.seed, trainFiles.imagesPath);
   for (StoredSamples *split : {&train, &test})
     llvm::append_range(data.notes, std::exchange(split->notes, {}));
-  data.classNames =
-      completeNames(names.empty() ? collection.classNames : names, request.classes, firstLabel);
+  data.classNames = nameClasses(classes, collection, request.classes);
   data.description = formatted("{} training and {} test images of {} from {}{}", train.count,
                                test.count, formatImageShape(request.shape), trainFiles.imagesPath,
                                testFiles && testFiles->imagesPath != trainFiles.imagesPath
@@ -298,29 +258,21 @@ Samples loadSamples(const std::string &pathOrName, const DataRequest &request) {
   if (collection.splits.size() > 1)
     samples.notes.push_back("classifying " + files->imagesPath);
 
-  // The model's classes may be named by numbers, such as 1 to 10.
-  auto isClassName = [&](int32_t label) {
-    return llvm::is_contained(request.classNames, std::to_string(label));
-  };
-  if (samples.classNames.empty() && llvm::all_of(samples.labels, isClassName)) {
-    std::vector<std::string> numbers;
-    for (int32_t label : std::exchange(samples.labels, {}))
-      numbers.push_back(std::to_string(label));
-    setNamedLabels(samples, numbers);
-  }
-  std::vector<std::string> names = matchClasses(samples.classNames, request);
-  if (names.empty() && !samples.classNames.empty()) {
+  bool areKnown = !request.classNames.empty() && llvm::all_of(samples.labels, [&](int32_t label) {
+    return llvm::is_contained(request.classNames, labelOf(samples, label));
+  });
+  Names classes = areKnown ? request.classNames : findClasses(samples, collection, request.classes);
+  // Other names are the model's only if it has none, and they are as many as its classes.
+  if (!areKnown && !samples.classNames.empty() &&
+      (!request.classNames.empty() || std::ssize(classes) != request.classes)) {
     samples.notes.push_back(
         formatted("the classes in {} ({}) are not the model's, so they are not used as labels",
                   files->imagesPath, listNames(std::exchange(samples.classNames, {}))));
     samples.labels.clear();
     return samples;
   }
-  relabel(samples, names, files->labelsPath);
-  int32_t firstLabel = names.empty() ? findFirstLabel(collection, samples, request.classes) : 0;
-  checkLabels(samples, firstLabel, request.classes, files->labelsPath);
-  samples.classNames =
-      completeNames(names.empty() ? collection.classNames : names, request.classes, firstLabel);
+  relabel(samples, classes, files->labelsPath);
+  samples.classNames = nameClasses(classes, collection, request.classes);
   return samples;
 }
 

@@ -10,29 +10,9 @@
 #include <cmath>
 #include <filesystem>
 #include <limits>
-#include <set>
 
 namespace fusec::data {
 namespace {
-
-using Keys = std::vector<std::string>;
-
-/// "Sale Price" and "sale_price" are one name.
-std::string lettersAndDigits(const std::string &name) {
-  std::string plain;
-  for (char c : name)
-    if (llvm::isAlnum(c) || !llvm::isASCII(c))
-      plain += llvm::toLower(c);
-  return plain;
-}
-
-std::string quotedKeys(const Keys &keys) {
-  constexpr size_t mostListed = 12;
-  if (keys.empty())
-    return "nothing else";
-  return "'" + llvm::join(llvm::ArrayRef<std::string>(keys).take_front(mostListed), "', '") +
-         (keys.size() > mostListed ? "'..." : "'");
-}
 
 /// Finds the arrays of each field: one, or a column for each element.
 class FieldMatcher {
@@ -50,12 +30,12 @@ public:
             std::erase(left, key);
   }
 
-  std::vector<Keys> found;
-  Keys left;
+  std::vector<Names> found;
+  Names left;
 
 private:
-  [[nodiscard]] Keys among(llvm::function_ref<bool(const std::string &)> fits) const {
-    Keys keys;
+  [[nodiscard]] Names among(llvm::function_ref<bool(const std::string &)> fits) const {
+    Names keys;
     llvm::copy_if(left, std::back_inserter(keys), fits);
     return keys;
   }
@@ -64,20 +44,20 @@ private:
     return std::ranges::count(fields, field.isTarget, &Field::isTarget) == 1;
   }
 
-  [[nodiscard]] Keys named(const Field &field) const {
+  [[nodiscard]] Names named(const Field &field) const {
     if (llvm::is_contained(left, field.name))
       return {field.name};
-    Keys keys =
+    Names keys =
         among([&](auto &key) { return lettersAndDigits(key) == lettersAndDigits(field.name); });
     if (keys.size() > 1)
-      fail("{}: each of {} could be '{}'", split.origin, quotedKeys(keys), field.name);
+      fail("{}: each of {} could be '{}'", split.origin, listNames(keys), field.name);
     return keys;
   }
 
   /// x0, x1... or x_1, x_2...
-  [[nodiscard]] Keys numbered(const Field &field) const {
+  [[nodiscard]] Names numbered(const Field &field) const {
     std::string stem = lettersAndDigits(field.name);
-    Keys keys = among([&](const std::string &key) {
+    Names keys = among([&](const std::string &key) {
       std::string plain = lettersAndDigits(key);
       return plain.starts_with(stem) && llvm::all_of(plain.substr(stem.size()), llvm::isDigit) &&
              split.arrays.at(key).extents.size() == 1;
@@ -87,25 +67,25 @@ private:
   }
 
   /// "x" or "images" for the only input, "y" or "labels" for the only target.
-  [[nodiscard]] Keys usual(const Field &field) const {
-    Keys keys = among([&](const std::string &key) {
+  [[nodiscard]] Names usual(const Field &field) const {
+    Names keys = among([&](const std::string &key) {
       FileName name(key);
       const Array &array = split.arrays.at(key);
       return name.words.size() == 1 &&
              name.role == (field.isTarget ? Role::Labels : Role::Images) &&
              (array.column == 0 || field.size() == 1);
     });
-    return isAlone(field) && keys.size() == 1 ? keys : Keys();
+    return isAlone(field) && keys.size() == 1 ? keys : Names();
   }
 
   /// The only input takes a table's other columns, or the one array that is left.
-  [[nodiscard]] Keys remaining(const Field &field) const {
-    Keys keys = among([&](const std::string &key) {
+  [[nodiscard]] Names remaining(const Field &field) const {
+    Names keys = among([&](const std::string &key) {
       std::string plain = lettersAndDigits(key);
       return !plain.empty() && !plain.starts_with("unnamed") && plain != "id" && plain != "index";
     });
     bool areColumns = !keys.empty() && split.arrays.at(keys[0]).column > 0;
-    return !field.isTarget && isAlone(field) && (areColumns || keys.size() == 1) ? keys : Keys();
+    return !field.isTarget && isAlone(field) && (areColumns || keys.size() == 1) ? keys : Names();
   }
 
   const NamedArrays &split;
@@ -145,34 +125,27 @@ void checkValue(double value, const Field &field, const Array &array, int64_t sa
 }
 
 /// Labels that are text, as the classes of training, or else numbered in sorted order.
-std::vector<double> numberTexts(const Array &array, const DataRequest &request, Samples &samples) {
-  std::vector<std::string> texts = array.texts();
-  std::set<std::string> sorted(texts.begin(), texts.end());
-  Keys &names = samples.classNames = request.classNames;
-  if (names.empty())
-    names.assign(sorted.begin(), sorted.end());
-  if (std::ssize(names) != request.classes)
-    fail("{}: there are {} classes ({}), but the model has {}", array.source.path, names.size(),
-         quotedKeys(names), request.classes);
-  std::vector<double> numbers;
-  for (const std::string &text : texts) {
-    if (!llvm::is_contained(names, text))
-      fail("{}: the class '{}' of sample {} is not in the training set{}", array.source.path, text,
-           numbers.size() + 1, suggestion(text, names));
-    numbers.push_back(static_cast<double>(llvm::find(names, text) - names.begin()));
-  }
-  return numbers;
+void storeNamedLabels(const Array &array, const DataRequest &request, Samples &samples) {
+  setNamedLabels(samples, array.texts());
+  if (samples.classNames.front().empty())
+    fail("{}: the label of sample {} is empty", array.source.path,
+         llvm::find(samples.labels, 0) - samples.labels.begin() + 1);
+  Names classes = request.classNames.empty() ? samples.classNames : request.classNames;
+  if (std::ssize(classes) != request.classes)
+    fail("{}: there are {} classes ({}), but the model has {}", array.source.path, classes.size(),
+         listNames(classes), request.classes);
+  relabel(samples, classes, array.source.path);
+  samples.classNames = classes;
 }
 
 /// Sets the `size` elements from `first` of each of the field's samples.
 void store(const Array &array, const Field &field, int64_t first, int64_t size,
            const DataRequest &request, Samples &samples) {
-  bool isBytes =
-      array.type.kind == ElementType::Unsigned && array.type.bytes == 1 && array.characters == 0;
+  if (array.characters > 0 && field.place == Field::Place::Labels)
+    return storeNamedLabels(array, request, samples);
+  bool isBytes = array.type.kind == ElementType::Unsigned && array.type.bytes == 1;
   bool isLast = size > 1 && hasChannelsLast(array, field, request);
-  std::vector<double> values = array.characters > 0 && field.place == Field::Place::Labels
-                                   ? numberTexts(array, request, samples)
-                                   : array.numbers();
+  std::vector<double> values = array.numbers();
   // Masks are often bytes of 0 and 1, or booleans.
   bool arePixels = isBytes && !field.raw && field.classes == 0 && field.shape.size() > 1 &&
                    std::ranges::max(values) > 1;
@@ -203,11 +176,12 @@ void store(const Array &array, const Field &field, int64_t first, int64_t size,
   }
 }
 
-void checkArrays(const NamedArrays &split, const Keys &keys, const Field &field, Samples &samples) {
+void checkArrays(const NamedArrays &split, const Names &keys, const Field &field,
+                 Samples &samples) {
   bool areColumns = keys.size() > 1 || split.arrays.at(keys[0]).column > 0;
   if (areColumns && std::ssize(keys) != field.size())
     fail("{}: '{}' has {} values, but there are {} columns for it: {}", split.origin, field.name,
-         field.size(), keys.size(), quotedKeys(keys));
+         field.size(), keys.size(), listNames(keys));
   for (const std::string &key : keys) {
     const Array &array = split.arrays.at(key);
     if (array.extents.empty() || array.size() == 0)
@@ -223,7 +197,7 @@ void checkArrays(const NamedArrays &split, const Keys &keys, const Field &field,
 
 struct FieldFiles {
   std::map<Split, NamedArrays> splits;
-  std::vector<std::string> paths;
+  Names paths;
 };
 
 bool isTableFile(const std::string &path) { return fileSource(path, path).format == Format::Text; }
@@ -264,7 +238,7 @@ FieldFiles findFields(const std::string &path, const DataOptions &options, bool 
   for (const Source &file : listFolder(path)) {
     FileName name(file.name, options);
     files.paths.push_back(file.path);
-    if (llvm::is_contained(Keys{"npz", "csv", "tsv"}, name.extension))
+    if (llvm::is_contained(Names{"npz", "csv", "tsv"}, name.extension))
       addFile(files, file.path, name.split, options);
   }
   return files;
@@ -307,8 +281,8 @@ Samples assembleFields(const NamedArrays &split, const DataRequest &request, boo
       fail("{} has no array or column for the {} '{}'; name one after that line of the model. It "
            "holds {}",
            split.origin, field.isTarget ? "target" : "input", field.name,
-           quotedKeys({llvm::make_first_range(split.arrays).begin(),
-                       llvm::make_first_range(split.arrays).end()}));
+           listNames({llvm::make_first_range(split.arrays).begin(),
+                      llvm::make_first_range(split.arrays).end()}));
   for (auto [field, keys] : llvm::zip(request.fields, matcher.found))
     if (!keys.empty())
       checkArrays(split, keys, field, samples);
@@ -322,11 +296,11 @@ Samples assembleFields(const NamedArrays &split, const DataRequest &request, boo
       store(split.arrays.at(keys[i]), field, i, field.size() / std::ssize(keys), request, samples);
     if (!keys.empty() && !lettersAndDigits(keys[0]).starts_with(lettersAndDigits(field.name)))
       samples.notes.push_back(
-          formatted("{}: '{}' is {}", split.origin, field.name, quotedKeys(keys)));
+          formatted("{}: '{}' is {}", split.origin, field.name, listNames(keys)));
   }
   if (!matcher.left.empty())
     samples.notes.push_back(
-        formatted("{}: the model does not use {}", split.origin, quotedKeys(matcher.left)));
+        formatted("{}: the model does not use {}", split.origin, listNames(matcher.left)));
   return samples;
 }
 
@@ -356,7 +330,7 @@ Dataset loadFieldSet(const std::string &path, const DataRequest &request) {
                   files.splits.contains(Split::Test) ? "is not used" : "serves as the test split"));
   llvm::append_range(data.notes, std::exchange(data.train.notes, {}));
   data.test.notes.clear();
-  Keys names;
+  Names names;
   for (const Field &field : request.fields)
     names.push_back(field.name);
   data.description = formatted("{} training and {} test samples of {} from {}{}", data.train.count,

@@ -4,6 +4,7 @@
 #include "runtime/data/Fetch.h"
 #include "runtime/data/Source.h"
 
+#include <llvm/ADT/ArrayRef.h>
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
@@ -14,8 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<std::string> splitWords(const std::string &text) {
-  std::vector<std::string> words(1);
+Names splitWords(std::string_view text) {
+  Names words(1);
   char previous = 0;
   for (char c : text) {
     bool isLetter = llvm::isAlnum(c) || !llvm::isASCII(c);
@@ -56,7 +57,7 @@ bool isFiller(llvm::StringRef word) {
 }
 
 /// Cuts "xtrain" and "testset" in two.
-std::vector<std::string> separate(const std::string &word) {
+Names separate(const std::string &word) {
   auto isKnown = [](const std::string &half) {
     return roleOf(half) != Role::None || isFiller(half);
   };
@@ -71,7 +72,7 @@ std::vector<std::string> separate(const std::string &word) {
 
 /// "Fashion-MNIST", "FashionMNIST" and "fashion_mnist.npz" all give "fashionmnist".
 std::string plainName(const std::string &name) {
-  std::vector<std::string> words = splitWords(name);
+  Names words = splitWords(name);
   while (words.size() > 1 &&
          isOneOf(words.back(), {"gz", "tgz", "tar", "zip", "npz", "csv", "bin", "binary", "batches",
                                 "py", "python", "h5", "parquet"}))
@@ -102,8 +103,8 @@ std::string findIn(const fs::path &folder, const std::string &wanted) {
   return "";
 }
 
-std::vector<std::string> searchedFolders() {
-  std::vector<std::string> folders;
+Names searchedFolders() {
+  Names folders;
   const char *variable = std::getenv("FUSEC_DATA");
   for (llvm::StringRef folder : llvm::split(variable ? variable : "", ':'))
     if (!folder.empty())
@@ -115,7 +116,7 @@ std::vector<std::string> searchedFolders() {
 } // namespace
 
 FileName::FileName(const std::string &relativePath, const DataOptions &options) {
-  std::vector<std::string> others;
+  Names others;
   for (const std::string &joined : splitWords(relativePath))
     llvm::append_range(words, separate(joined));
   for (const std::string &word : words) {
@@ -134,7 +135,7 @@ FileName::FileName(const std::string &relativePath, const DataOptions &options) 
   if (isCifarBatch())
     split = fs::path(lower).filename().string().starts_with("data_batch") ? Split::Train : split;
   auto isNamed = [&](const std::string &stated) {
-    std::vector<std::string> wanted = splitWords(stated);
+    Names wanted = splitWords(stated);
     return !wanted.empty() &&
            std::search(words.begin(), words.end(), wanted.begin(), wanted.end()) != words.end();
   };
@@ -161,6 +162,20 @@ bool FileName::suggestsData() const {
          (has("ubyte") && !isOneOf(extension, {"md5", "sha256"}));
 }
 
+std::string lettersAndDigits(std::string_view name) { return llvm::join(splitWords(name), ""); }
+
+Names numbersAsNames(size_t count, size_t first) {
+  Names names;
+  while (names.size() < count)
+    names.push_back(std::to_string(first + names.size()));
+  return names;
+}
+
+std::string listNames(const Names &names) {
+  auto listed = llvm::ArrayRef<std::string>(names).take_front(12);
+  return "'" + llvm::join(listed, "', '") + (listed.size() < names.size() ? "'..." : "'");
+}
+
 bool isOneOf(std::string_view word, std::initializer_list<std::string_view> choices) {
   return llvm::is_contained(choices, word);
 }
@@ -177,7 +192,7 @@ std::string locateDataset(const std::string &pathOrName) {
   if (wanted.empty() || pathOrName.find_first_of("/.") != std::string::npos)
     fail("{}: {}", pathOrName, error ? error.message() : "no such file or folder");
 
-  std::vector<std::string> folders = searchedFolders(), known;
+  Names folders = searchedFolders(), known;
   for (const std::string &folder : folders) {
     if (std::string found = findIn(folder, wanted); !found.empty())
       return found;

@@ -5,6 +5,8 @@
 
 namespace fusec::data {
 
+using Names = std::vector<std::string>;
+
 /// Unused: named as a split for which the user has chosen another.
 enum class Split { None, Train, Validation, Test, Unused };
 enum class Role { None, Images, Labels };
@@ -15,7 +17,7 @@ struct FileName {
 
   Split split = Split::None;
   Role role = Role::None;
-  std::vector<std::string> words; ///< In lower case: "trainImages2" has "train" and "images2".
+  Names words;           ///< In lower case: "trainImages2" has "train" and "images2".
   std::string set;       ///< The other words: "emnistletters" for emnist-letters-train-images.gz.
   std::string extension; ///< In lower case, without the dot and without a final ".gz".
 
@@ -26,6 +28,12 @@ struct FileName {
   [[nodiscard]] bool suggestsData() const;
 };
 
+/// "Sale Price" and "sale_price" both give "saleprice".
+std::string lettersAndDigits(std::string_view name);
+/// "0", "1", ...
+Names numbersAsNames(size_t count, size_t first = 0);
+/// For a message: the first few, in quotes.
+std::string listNames(const Names &names);
 bool isOneOf(std::string_view word, std::initializer_list<std::string_view> choices);
 
 /// Orders runs of digits by value: "2.png" comes before "10.png".

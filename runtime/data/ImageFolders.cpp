@@ -12,16 +12,16 @@ namespace {
 
 struct Image {
   Source source;
-  std::vector<std::string> folders; ///< Those that have not been accounted for, outermost first.
+  Names folders; ///< Those that have not been accounted for, outermost first.
   std::string fileName;
 };
 
 using Images = std::vector<Image>;
 
-using Names = std::set<std::string>;
+using Folders = std::set<std::string>;
 
-Names foldersAt(const Images &images, size_t level = 0) {
-  Names names;
+Folders foldersAt(const Images &images, size_t level = 0) {
+  Folders names;
   for (const Image &image : images)
     if (level < image.folders.size())
       names.insert(image.folders[level]);
@@ -38,7 +38,7 @@ Images within(Images images, const std::string &folder) {
 bool isLoose(const Image &image) { return image.folders.empty(); }
 
 /// Images beside the folders, such as a preview, belong to no class.
-void leaveOutLoose(Images &images, std::vector<std::string> &notes) {
+void leaveOutLoose(Images &images, Names &notes) {
   if (auto loose = std::ranges::find_if(images, isLoose); loose != images.end())
     notes.push_back(formatted("left out the images that lie in no class folder ({}), such as {}",
                               std::ranges::count_if(images, isLoose), loose->source.path));
@@ -46,9 +46,8 @@ void leaveOutLoose(Images &images, std::vector<std::string> &notes) {
 }
 
 /// Passes folders that only wrap others, as in "archive/seg_train/seg_train/forest".
-void unwrap(Images &images, Split &split, const DataOptions &options,
-            std::vector<std::string> &notes) {
-  for (Names names = foldersAt(images); names.size() == 1; names = foldersAt(images)) {
+void unwrap(Images &images, Split &split, const DataOptions &options, Names &notes) {
+  for (Folders names = foldersAt(images); names.size() == 1; names = foldersAt(images)) {
     Split named = FileName(*names.begin(), options).split;
     if (named == Split::None && foldersAt(images, 1).empty())
       return;
@@ -61,7 +60,7 @@ void unwrap(Images &images, Split &split, const DataOptions &options,
 
 /// "train" may also be a class among many, as in CIFAR-100. Then it has no classes inside.
 bool areSplits(const Images &images, size_t level, const DataRequest &request) {
-  Names folders = foldersAt(images, level), inner;
+  Folders folders = foldersAt(images, level), inner;
   std::multiset<Split> splits;
   for (const std::string &name : folders)
     if (*splits.insert(FileName(name, request.options).split) == Split::Train && level == 0)
@@ -83,7 +82,7 @@ std::string baseOf(const Image &image) {
 StoredSamples readImageSplit(const Images &images, Misfit misfit, bool isLabelled,
                              const DataRequest &request) {
   std::vector<const Source *> files;
-  std::vector<std::string> classes;
+  Names classes;
   for (const Image &image : images) {
     files.push_back(&image.source);
     if (isLabelled)
@@ -95,7 +94,7 @@ StoredSamples readImageSplit(const Images &images, Misfit misfit, bool isLabelle
 }
 
 SplitFiles describeImageSplit(Images images, const DataRequest &request, Purpose purpose,
-                              std::vector<std::string> &notes) {
+                              Names &notes) {
   // Whatever is given for prediction is classified, with labels only if each image has one.
   bool isLabelled = purpose == Purpose::Training ? !foldersAt(images).empty()
                                                  : std::ranges::none_of(images, isLoose);
@@ -123,7 +122,7 @@ Collection collectImageFolders(std::vector<Source> files, const DataRequest &req
   Collection collection;
   Split split = Split::None;
   unwrap(images, split, request.options, collection.notes);
-  Names folders = foldersAt(images), inner = foldersAt(images, 1);
+  Folders folders = foldersAt(images), inner = foldersAt(images, 1);
   bool mayHoldSplits = request.options.trainSplit != ".";
   if (mayHoldSplits && !areSplits(images, 0, request) && areSplits(images, 1, request))
     for (Image &image : images)
@@ -141,7 +140,7 @@ Collection collectImageFolders(std::vector<Source> files, const DataRequest &req
         describeImageSplit(std::move(images), request, purpose, collection.notes);
     return collection;
   }
-  std::map<Split, Names> classes;
+  std::map<Split, Folders> classes;
   for (const std::string &folder : foldersAt(images)) {
     Images inside = within(images, folder);
     split = FileName(folder, request.options).split;

@@ -19,23 +19,28 @@ struct Range {
   double lowest = INFINITY, highest = -INFINITY;
   int64_t count = 0, negative = 0;
   bool isWhole = true;
-
-  void add(double value, int64_t times = 1) {
-    lowest = std::min(lowest, value);
-    highest = std::max(highest, value);
-    count += times;
-    negative += value < 0 ? times : 0;
-    isWhole = isWhole && value == std::floor(value);
-  }
-  void add(const Samples &samples) {
-    for (float value : samples.reals)
-      add(value);
-    // Plain 8-bit images need no closer look.
-    bool isPlain = std::ranges::any_of(samples.pixels, [](uint8_t pixel) { return pixel >= 128; });
-    for (uint8_t pixel : isPlain ? std::vector<uint8_t>{0, 255} : samples.pixels)
-      add(pixel, isPlain ? std::ssize(samples.pixels) / 2 : 1);
-  }
 };
+
+Range rangeOf(const std::vector<StoredSamples *> &splits) {
+  Range range;
+  for (const StoredSamples *split : splits) {
+    for (double value : split->reals) {
+      range.lowest = std::min(range.lowest, value);
+      range.highest = std::max(range.highest, value);
+      range.negative += value < 0;
+      range.isWhole = range.isWhole && value == std::floor(value);
+    }
+    range.count += std::ssize(split->reals) + std::ssize(split->pixels);
+    if (split->pixels.empty())
+      continue;
+    // Plain 8-bit images need no closer look.
+    bool isPlain = std::ranges::any_of(split->pixels, [](uint8_t pixel) { return pixel >= 128; });
+    range.lowest = std::min<double>(range.lowest, isPlain ? 0 : std::ranges::min(split->pixels));
+    range.highest =
+        std::max<double>(range.highest, isPlain ? 255 : std::ranges::max(split->pixels));
+  }
+  return range;
+}
 
 double chooseScale(const std::vector<StoredSamples *> &splits, const Range &range) {
   // Resampling overshoots a little on both sides. One bad pixel does not make a signal.
@@ -124,7 +129,7 @@ void rescale(Samples &samples, double scale) {
   for (double value : values) {
     double steps = value * 255 / scale;
     auto nearest = static_cast<uint8_t>(std::clamp(steps + 0.5, 0.0, 255.0));
-    if (std::abs(steps - nearest) > (nearest == 0 ? 0 : tolerance))
+    if (std::abs(steps - nearest) > tolerance * (nearest != 0))
       break;
     samples.pixels.push_back(nearest);
   }
@@ -139,9 +144,7 @@ void rescale(Samples &samples, double scale) {
 double settleScale(const std::vector<StoredSamples *> &splits, const DataRequest &request) {
   if (splits.front()->isScaled)
     return request.options.scale;
-  Range range;
-  for (const StoredSamples *split : splits)
-    range.add(*split);
+  Range range = rangeOf(splits);
   double stated = request.options.scale, known = stated > 0 ? stated : request.trainedOptions.scale;
   double scale = known > 0 ? known : chooseScale(splits, range);
   bool isPlain = scale == 255 ? range.isWhole && range.lowest >= 0 && range.highest == 255
@@ -224,7 +227,7 @@ int32_t wholeLabel(double value, const std::function<std::string()> &place) {
   return static_cast<int32_t>(value);
 }
 
-void setNamedLabels(Samples &samples, const std::vector<std::string> &names) {
+void setNamedLabels(Samples &samples, const Names &names) {
   std::set<std::string> classes(names.begin(), names.end());
   samples.classNames.assign(classes.begin(), classes.end());
   for (const std::string &name : names)

@@ -55,6 +55,8 @@ void checkFitsInMemory(const std::string &path, double bytes);
 /// A label as an integer. `place` is called only to report one that is not.
 int32_t wholeLabel(double value, const std::function<std::string()> &place);
 /// Sets the labels and the class names from each sample's class.
-void setNamedLabels(Samples &samples, const std::vector<std::string> &names);
+void setNamedLabels(Samples &samples, const Names &names);
+/// Replaces each label, be it a name or a number, by its place in `classes`.
+void relabel(Samples &samples, const Names &classes, const std::string &path);
 
 } // namespace fusec::data

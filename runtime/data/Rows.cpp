@@ -25,6 +25,12 @@ std::string_view trimmed(std::string_view field) {
   return field;
 }
 
+template <typename Number> std::optional<Number> parseAs(std::string_view field) {
+  Number value = 0;
+  auto [end, status] = std::from_chars(field.begin(), field.end(), value);
+  return status == std::errc() && end == field.end() ? std::optional(value) : std::nullopt;
+}
+
 } // namespace
 
 RowReader::RowReader(const Source &source) : path(source.path), stream(source.open()) {
@@ -102,25 +108,18 @@ const std::vector<std::string_view> &RowReader::fields(char separator) {
 }
 
 std::optional<double> parseNumber(std::string_view field) {
-  if (field.empty())
-    return std::nullopt;
-  // Nearly every field is a small whole number.
-  if (field.size() <= 3 &&
-      std::ranges::all_of(field, [](char c) { return c >= '0' && c <= '9'; })) {
-    int value = 0;
-    for (char digit : field)
-      value = value * 10 + (digit - '0');
-    return value;
-  }
-  if (field.front() == '+')
+  if (field.starts_with('+'))
     field.remove_prefix(1);
+  if (std::optional<uint8_t> byte = parseAs<uint8_t>(field)) // As most are, and much faster.
+    return byte;
   std::string withPoint;
   if (size_t comma = field.find(','); comma != std::string_view::npos)
     field = withPoint.assign(field).replace(comma, 1, ".");
-  double value = 0;
-  auto [end, status] = std::from_chars(field.data(), field.data() + field.size(), value);
-  return status == std::errc() && end == field.data() + field.size() ? std::optional(value)
-                                                                     : std::nullopt;
+  return parseAs<double>(field);
+}
+
+std::string describeField(std::string_view field) {
+  return field.empty() ? "empty" : "'" + std::string(field.substr(0, 40)) + "'";
 }
 
 } // namespace fusec::data

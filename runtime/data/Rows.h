@@ -35,5 +35,7 @@ private:
 
 /// A decimal number, with a point or a comma.
 std::optional<double> parseNumber(std::string_view field);
+/// For a message: in quotes, or "empty".
+std::string describeField(std::string_view field);
 
 } // namespace fusec::data

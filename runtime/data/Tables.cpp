@@ -22,13 +22,13 @@ constexpr std::array separators = {';', '\t', '|', ',', ' '};
 
 struct Table {
   char separator = ',';
-  int64_t rowsBefore = 0;          ///< Titles and the header.
-  std::vector<std::string> header; ///< In lower case; empty without one.
+  int64_t rowsBefore = 0; ///< Titles and the header.
+  Names header;           ///< In lower case; empty without one.
   size_t width = 0;
   std::vector<size_t> pixelColumns;
   std::optional<size_t> labelColumn, splitColumn;
-  bool isPacked = false;       ///< One column holds all pixels.
-  bool labelIsAtAnEnd = false; ///< Nothing says at which, so the values have to.
+  std::optional<size_t> packedColumn; ///< If one holds all pixels.
+  bool labelIsAtAnEnd = false;        ///< Nothing says at which, so the values have to.
 };
 
 /// As NumPy writes it. "#N/A" is a spreadsheet's error, and must not drop its row.
@@ -81,15 +81,9 @@ bool countsUp(const Fields &fields) {
          std::any_of(&fields[0], &fields[3], isStart);
 }
 
-std::vector<std::string> columnNames(const Fields &fields) {
-  std::vector<std::string> names;
-  for (std::string_view field : fields) {
-    std::string &name = names.emplace_back();
-    for (char c : field)
-      if (llvm::isAlnum(c) || !llvm::isASCII(c))
-        name += llvm::toLower(c);
-  }
-  return names;
+Names columnNames(const Fields &fields) {
+  auto names = llvm::map_range(fields, lettersAndDigits);
+  return {names.begin(), names.end()};
 }
 
 /// Finds the separator and the width from the first row that is clearly a sample.
@@ -105,7 +99,8 @@ Table findClearRow(const Source &source, size_t pixels) {
         if (Fields values = unpack(fields[i]); (fields.size() > 1 || rows.text()[0] == '"') &&
                                                values.size() == pixels &&
                                                countNumbers(values) == pixels)
-          return {separator, row, {}, fields.size(), {i}, {}, {}, true};
+          return {
+              .separator = separator, .rowsBefore = row, .width = fields.size(), .packedColumn = i};
     }
     char separator = findSeparator(rows);
     const Fields &fields = rows.fields(separator);
@@ -150,49 +145,45 @@ Table findFirstRow(const Source &source, size_t pixels) {
   return table;
 }
 
-/// Puts pixel2 before pixel10 even if a tool has sorted or shuffled the columns.
-void orderByNumber(Table &table) {
-  std::set<std::string> stems, names;
-  for (size_t column : table.pixelColumns) {
-    stems.insert(llvm::StringRef(table.header[column]).rtrim("0123456789").str());
-    names.insert(table.header[column]);
-  }
-  if (stems.size() == 1 && names.size() == table.pixelColumns.size())
-    std::ranges::sort(table.pixelColumns, naturallyBefore,
-                      [&](size_t column) { return table.header[column]; });
-}
-
 /// By its name, its number, "first" or "last".
 std::optional<size_t> findColumn(const Table &table, const std::string &wanted) {
-  auto named = llvm::find(table.header, columnNames({wanted})[0]);
+  auto named = llvm::find(table.header, lettersAndDigits(wanted));
   size_t number = wanted == "first" ? 1 : wanted == "last" ? table.width : 0;
   if (number == 0 && !llvm::to_integer(wanted, number, 10) && !wanted.empty())
     number = named == table.header.end() ? 0 : named - table.header.begin() + 1;
   return number >= 1 && number <= table.width ? std::optional(number - 1) : std::nullopt;
 }
 
-void assignNamedColumns(Table &table, size_t pixels) {
+/// Beside as many numbered columns as are `needed`, the others are not pixels.
+void assignColumns(Table &table, const Names &names, size_t needed) {
   std::vector<size_t> numbered, others;
+  std::set<std::string> stems, distinct;
   for (size_t column = 0; column < table.width; ++column) {
-    const std::string &name = table.header[column];
+    const std::string &name = names[column];
     if (column == table.labelColumn || isIndexName(name))
       continue;
-    bool isPixel = table.isPacked ? column == table.pixelColumns[0] : llvm::isDigit(name.back());
-    (isPixel ? numbered : others).push_back(column);
+    if (table.packedColumn ? column != table.packedColumn : !llvm::isDigit(name.back())) {
+      others.push_back(column);
+      continue;
+    }
+    numbered.push_back(column);
+    stems.insert(llvm::StringRef(name).rtrim("0123456789").str());
+    distinct.insert(name);
   }
-  if (!table.isPacked && numbered.size() != pixels) {
+  if (numbered.size() != needed) {
     std::ranges::merge(numbered, others, std::back_inserter(table.pixelColumns));
     return;
   }
+  // pixel2 comes before pixel10 even if a tool has sorted or shuffled the columns.
+  if (stems.size() == 1 && distinct.size() == needed)
+    std::ranges::sort(numbered, naturallyBefore, [&](size_t column) { return names[column]; });
+  table.pixelColumns = numbered;
   for (size_t column : others)
-    if (isOneOf(table.header[column], {"split", "usage", "subset", "partition", "set"}))
+    if (isOneOf(names[column], {"split", "usage", "subset", "partition", "set"}))
       table.splitColumn = column;
   std::erase(others, table.splitColumn);
   if (!table.labelColumn && others.size() == 1)
     table.labelColumn = others.front();
-  if (!table.isPacked)
-    table.pixelColumns = numbered;
-  orderByNumber(table);
 }
 
 bool firstColumnCountsRows(const Source &source, const Table &table) {
@@ -208,7 +199,7 @@ bool firstColumnCountsRows(const Source &source, const Table &table) {
 Table findImageTable(const Source &source, const DataRequest &request) {
   auto pixels = static_cast<size_t>(request.shape.size());
   Table table = findFirstRow(source, pixels);
-  size_t needed = table.isPacked ? 1 : pixels;
+  size_t needed = table.packedColumn ? 1 : pixels;
   auto named = llvm::find(table.header, "label");
   named = named == table.header.end() ? llvm::find_if(table.header, isLabelName) : named;
   const std::string &stated = request.options.labelColumn;
@@ -221,19 +212,10 @@ Table findImageTable(const Source &source, const DataRequest &request) {
            (table.header.empty() || !isIndexName(table.header[*trained])))
     table.labelColumn = trained;
 
-  if (table.isPacked && table.pixelColumns[0] >= table.width)
-    fail("{}: the header has fewer columns than the rows", source.path);
-  if (!table.header.empty()) {
-    assignNamedColumns(table, pixels);
-  } else if (!table.isPacked) {
-    bool hasIndex = table.width == pixels + 2 && table.labelColumn != 0U &&
-                    firstColumnCountsRows(source, table);
-    for (size_t column = hasIndex; column < table.width; ++column)
-      if (column != table.labelColumn)
-        table.pixelColumns.push_back(column);
-  } else if (!table.labelColumn && table.width == 2) {
-    table.labelColumn = 1 - table.pixelColumns[0];
-  }
+  Names names = table.header.empty() ? numbersAsNames(table.width) : table.header;
+  if (table.header.empty() && table.width == pixels + 2 && firstColumnCountsRows(source, table))
+    names[0] = "index";
+  assignColumns(table, names, needed);
   if (!stated.empty() && !findColumn(table, stated) &&
       (table.labelColumn || table.pixelColumns.size() > needed))
     fail("{}: there is no column '{}'{}", source.path, stated, suggestion(stated, table.header));
@@ -250,7 +232,7 @@ Table findLabelTable(const Source &source) {
   if (!rows.next())
     fail("{}: the file is empty", source.path);
   Table table{.separator = rows.text().find(',') != std::string::npos ? ',' : findSeparator(rows)};
-  std::vector<std::string> names = columnNames(rows.fields(table.separator));
+  Names names = columnNames(rows.fields(table.separator));
   if (names.empty() || names.size() > 2)
     fail("{}: expected one label per row, but found {} columns", rows.place(), names.size());
   table.width = names.size();
@@ -317,17 +299,30 @@ void findLabelEnd(const Source &source, Table &table, int64_t classes) {
   std::erase(table.pixelColumns, ends[isLast].column);
 }
 
-std::string describeField(std::string_view field) {
-  return field.empty() ? "empty" : "'" + std::string(field.substr(0, 40)) + "'";
+void readPixels(const Fields &fields, const RowReader &rows, const Table &table, size_t count,
+                PixelReader &pixels) {
+  Fields packed = table.packedColumn ? unpack(fields[table.pixelColumns[0]]) : Fields();
+  if (table.packedColumn && packed.size() != count)
+    fail("{}: the row has {} pixels, but the model takes {}", rows.place(), packed.size(), count);
+  for (size_t i = 0; i < count; ++i) {
+    size_t column = table.pixelColumns[table.packedColumn ? 0 : i];
+    std::string_view field = table.packedColumn ? packed[i] : fields[column];
+    std::optional<double> value = parseNumber(field);
+    if (!value || !std::isfinite(*value))
+      fail("{}: column {} is {}, not a number", rows.place(), column + 1, describeField(field));
+    pixels.add(*value);
+  }
 }
 
-/// Counts the rows too.
-void readLabels(const Source &source, const Table &table, const DataOptions &options,
-                StoredSamples &samples) {
-  std::vector<std::string> names;
+void readRows(const Source &source, const Table &table, const DataOptions &options,
+              StoredSamples &samples) {
+  PixelReader pixels(samples, source.path);
+  Names names;
   std::string firstWord;
   forEachRow(source, table, [&](const Fields &fields, const RowReader &rows) {
     ++samples.count;
+    if (!table.pixelColumns.empty())
+      readPixels(fields, rows, table, samples.shape.size(), pixels);
     if (table.splitColumn)
       samples.splits.push_back(FileName(std::string(fields[*table.splitColumn]), options).split);
     if (!table.labelColumn)
@@ -361,7 +356,7 @@ StoredSamples readStoredTable(const Source &source, const DataRequest &request) 
     findLabelEnd(source, table, request.classes > 0 ? request.classes : 100);
     samples.labelColumn = std::to_string(table.labelColumn.value_or(0) + 1);
   }
-  readLabels(source, table, request.options, samples);
+  readRows(source, table, request.options, samples);
   if (samples.count == 0)
     fail("{}: the table has no rows", source.path);
   if (table.pixelColumns.empty())
@@ -372,21 +367,6 @@ StoredSamples readStoredTable(const Source &source, const DataRequest &request) 
   if (request.options.labelColumn.empty() && llvm::count_if(table.header, isLabelName) > 1)
     samples.notes.push_back(formatted("{}: the labels are '{}'; --label-column chooses others",
                                       source.path, table.header[table.labelColumn.value_or(0)]));
-  PixelReader pixels(samples, source.path);
-  forEachRow(source, table, [&](const Fields &fields, const RowReader &rows) {
-    Fields packed = table.isPacked ? unpack(fields[table.pixelColumns[0]]) : Fields();
-    if (table.isPacked && std::ssize(packed) != request.shape.size())
-      fail("{}: the row has {} pixels, but the model takes {}", rows.place(), packed.size(),
-           request.shape.size());
-    for (int64_t i = 0; i < request.shape.size(); ++i) {
-      size_t column = table.pixelColumns[table.isPacked ? 0 : i];
-      std::string_view field = table.isPacked ? packed[i] : fields[column];
-      std::optional<double> value = parseNumber(field);
-      if (!value || !std::isfinite(*value))
-        fail("{}: column {} is {}, not a number", rows.place(), column + 1, describeField(field));
-      pixels.add(*value);
-    }
-  });
   settleLayout(samples, request);
   return samples;
 }
@@ -401,31 +381,23 @@ std::map<std::string, Array> readColumns(const std::string &path) {
   if (source.format != Format::Text || !header.next())
     fail("{}", source.fault.empty() ? path + ": this is not a table" : source.fault);
   Table table{findSeparator(header), 1};
-  Fields names = header.fields(table.separator);
-  std::vector<std::vector<std::string>> columns(table.width = names.size());
-  forEachRow(source, table, [&](const Fields &fields, const RowReader &rows) {
-    for (size_t i = 0; i < fields.size(); ++i)
-      if (columns[i].emplace_back(fields[i]).empty())
-        fail("{}: column {} is empty", rows.place(), i + 1);
-  });
   std::map<std::string, Array> arrays;
-  size_t column = 0;
-  for (auto [name, cells] : llvm::zip(names, columns)) {
-    size_t characters = 0;
-    if (countNumbers({cells.begin(), cells.end()}) < cells.size())
-      characters = std::ranges::max(cells, {}, &std::string::size).size();
-    std::string bytes(1, 0); // A header, so that the content is not taken for gzip.
-    for (const std::string &cell : cells)
-      if (double number = parseNumber(cell).value_or(0); characters == 0)
-        bytes.append(reinterpret_cast<const char *>(&number), sizeof number);
-      else
-        bytes.append(cell).append(characters - cell.size(), 0);
-    Array &array = arrays[std::string(name)] = {.characters = characters, .headerBytes = 1};
-    array.source = memorySource(bytes, formatted("{}: column '{}'", path, name), "");
-    array.extents = {std::ssize(cells)};
-    array.type = characters ? ElementType{} : ElementType{ElementType::Float, 8};
-    array.column = ++column;
+  std::vector<Array *> columns;
+  for (std::string_view name : header.fields(table.separator)) {
+    Array column{{formatted("{}: column '{}'", path, name)}, {0}, {ElementType::Float, 8}};
+    column.column = ++table.width;
+    auto [entry, isNew] = arrays.emplace(name, column);
+    if (!isNew)
+      fail("{}: two columns are named '{}'", header.place(), name);
+    columns.push_back(&entry->second);
   }
+  forEachRow(source, table, [&](const Fields &fields, const RowReader &) {
+    for (auto [field, column] : llvm::zip(fields, columns)) {
+      column->cells.emplace_back(field);
+      column->characters |= !field.empty() && !parseNumber(field);
+      ++column->extents[0];
+    }
+  });
   return arrays;
 }
 

@@ -1,5 +1,7 @@
 #include "runtime/files/Elements.h"
 
+#include <llvm/Support/Endian.h>
+
 #include <bit>
 #include <cmath>
 
@@ -19,6 +21,8 @@ double decodeHalf(uint64_t bits) {
 } // namespace
 
 double ElementType::decode(const char *element) const {
+  if (kind == Float && bytes == 4 && !bigEndian) // Most large files, several times as fast.
+    return std::bit_cast<float>(llvm::support::endian::read32le(element));
   uint64_t bits = 0;
   for (size_t i = 0; i < bytes; ++i)
     bits = bits << 8 | static_cast<uint8_t>(element[bigEndian ? i : bytes - 1 - i]);

@@ -1,18 +1,13 @@
-// Archives of every kind, and the search for a data set in them.
-#include "runtime/files/Files.h"
+// Archives of every kind, and the search for a data set or for a model's inputs and targets in
+// them.
 #include "test/fuzz/DataFuzzing.h"
-
-#include <fstream>
 
 using namespace fusec;
 using namespace fusec::data;
 
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
-  static const TemporaryFolder folder;
-  setenv("FUSEC_PYTHON", "/nonexistent", 0); // Its formats are not fusec's to read.
-  std::ofstream(folder / "fuzzed", std::ios::binary) << std::string_view(bytes, size);
-  readOrRefuse(
-      [&] { return loadDataset(folder / "fuzzed", fuzzedRequests[size % 4 == 0 ? 2 : 0]).train; });
-  readOrRefuse([] { return loadSamples(folder / "fuzzed", fuzzedRequests[0]); });
+  loadOrRefuse({bytes, size}, fuzzedRequests[size % 4 == 0 ? 2 : 0]);
+  for (const DataRequest &request : fuzzedFieldRequests)
+    loadOrRefuse({bytes, size}, request);
   return 0;
 }

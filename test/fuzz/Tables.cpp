@@ -1,4 +1,4 @@
-// CSV files of images or of labels.
+// CSV files of images, of labels, or of a model's inputs and targets.
 #include "test/fuzz/DataFuzzing.h"
 
 using namespace fusec;
@@ -6,8 +6,10 @@ using namespace fusec::data;
 
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
   Source source = memorySource({bytes, size}, "labels.csv", "labels.csv");
-  if (source.format == Format::Text)
-    for (const DataRequest &request : fuzzedRequests)
-      readOrRefuse([&] { return readTable(source, request); });
+  if (source.format != Format::Text)
+    return 0;
+  for (const DataRequest &request : fuzzedRequests)
+    readOrRefuse([&] { return readTable(source, request); });
+  loadOrRefuse({bytes, size}, fuzzedFieldRequests[0]);
   return 0;
 }

@@ -252,10 +252,10 @@ TEST(Sizes, AreFittedOnRequest) {
 TEST(NamedArrays, ComeFromArchivesAndTables) {
   auto arrays = data::readNamedArrays("test/data/sets/keras.npz");
   EXPECT_THAT(arrays.at("x_test").extents, ElementsAre(6, 4, 6));
-  EXPECT_EQ(arrays.at("x_test").values<uint8_t>(), testSplit.pixels);
+  EXPECT_EQ(packed<uint8_t>(arrays.at("x_test").numbers()), packed<uint8_t>(testSplit.pixels));
   Folder folder(Files{{"a.csv", "price;town\n-1,5;Oslo\n2;Bergen\n"}});
   arrays = data::readColumns(folder / "a.csv");
-  EXPECT_THAT(arrays.at("price").values<float>(), ElementsAre(-1.5, 2));
+  EXPECT_THAT(arrays.at("price").numbers(), ElementsAre(-1.5, 2));
   EXPECT_EQ(arrays.at("town").texts(), (Names{"Oslo", "Bergen"}));
 }
 
