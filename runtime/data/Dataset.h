@@ -26,6 +26,7 @@ struct DataOptions {
   std::string labelColumn;           ///< Its name, its number from 1, "first" or "last".
   std::string trainSplit, testSplit; ///< The word that marks each in the names of files or folders.
   bool resize = false;               ///< Fits image files of another size, or in colour.
+  std::vector<std::string> columns;  ///< Of a table that is read by name, in the model's order.
 };
 
 struct Samples {
@@ -82,6 +83,9 @@ struct DataRequest {
   /// Empty for a model of images and perhaps labels. Otherwise, arrays are found by these names.
   std::vector<Field> fields;
 
+  [[nodiscard]] PixelLayout layout() const {
+    return options.layout != PixelLayout::Unstated ? options.layout : trainedOptions.layout;
+  }
   /// How many values of Samples::fields each sample has.
   [[nodiscard]] int64_t recordSize() const {
     int64_t size = 0;

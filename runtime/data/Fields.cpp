@@ -14,14 +14,19 @@
 namespace fusec::data {
 namespace {
 
+/// A table's are in the order of its columns.
+Names keysOf(const NamedArrays &split) {
+  Names keys;
+  llvm::append_range(keys, llvm::make_first_range(split.arrays));
+  std::ranges::stable_sort(keys, {}, [&](auto &key) { return split.arrays.at(key).column; });
+  return keys;
+}
+
 /// Finds the arrays of each field: one, or a column for each element.
 class FieldMatcher {
 public:
   FieldMatcher(const NamedArrays &split, const std::vector<Field> &fields)
-      : found(fields.size()), split(split), fields(fields) {
-    for (const auto &[key, array] : split.arrays)
-      left.push_back(key);
-    std::ranges::stable_sort(left, {}, [&](auto &key) { return split.arrays.at(key).column; });
+      : found(fields.size()), left(keysOf(split)), split(split), fields(fields) {
     for (auto rule : {&FieldMatcher::named, &FieldMatcher::numbered, &FieldMatcher::usual,
                       &FieldMatcher::remaining})
       for (size_t i = 0; i < fields.size(); ++i)
@@ -111,7 +116,7 @@ bool hasChannelsLast(const Array &array, const Field &field, const DataRequest &
          formatExtents(array.extents), field.name,
          field.shape.empty() ? "one number" : formatExtents(field.shape));
   return fitsLast && field.classes == 0 && field.shape.size() > 1 &&
-         (!fitsFirst || request.options.layout == PixelLayout::ChannelsLast);
+         (!fitsFirst || request.layout() == PixelLayout::ChannelsLast);
 }
 
 void checkValue(double value, const Field &field, const Array &array, int64_t sample) {
@@ -200,12 +205,10 @@ struct FieldFiles {
   Names paths;
 };
 
-bool isTableFile(const std::string &path) { return fileSource(path, path).format == Format::Text; }
-
 /// The split that a key or a file's name gives, and the key without that word.
 void addFile(FieldFiles &files, const std::string &path, Split ofFile, const DataOptions &options) {
   files.paths.push_back(path);
-  bool isTable = !std::filesystem::is_directory(path) && isTableFile(path);
+  bool isTable = fileSource(path, path).format == Format::Text;
   for (auto &[key, array] : isTable ? readColumns(path) : readNamedArrays(path)) {
     FileName name(key, options);
     bool isMarked = !isTable && name.split != Split::None;
@@ -224,9 +227,13 @@ void addFile(FieldFiles &files, const std::string &path, Split ofFile, const Dat
 /// A file brings the one beside it that has "test" for "train" in its name, if it is to train on.
 FieldFiles findFields(const std::string &path, const DataOptions &options, bool trains) {
   namespace fs = std::filesystem;
+  if (options.scale > 0 || !options.labelColumn.empty())
+    fail("{}: this model finds its data by name and takes values as they are; for --scale give its "
+         "input a std, and for --label-column name its target after the column",
+         path);
   FieldFiles files;
+  addFile(files, path, Split::None, options);
   if (!fs::is_directory(path)) {
-    addFile(files, path, Split::None, options);
     std::string name = fs::path(path).filename();
     if (size_t at = name.find("train"); trains && at != std::string::npos)
       if (fs::path test = fs::path(path).replace_filename(name.replace(at, 5, "test"));
@@ -234,7 +241,6 @@ FieldFiles findFields(const std::string &path, const DataOptions &options, bool 
         addFile(files, test, Split::Test, options);
     return files;
   }
-  addFile(files, path, Split::None, options);
   for (const Source &file : listFolder(path)) {
     FileName name(file.name, options);
     files.paths.push_back(file.path);
@@ -251,11 +257,14 @@ const NamedArrays *firstSplit(const FieldFiles &files, std::initializer_list<Spl
   return nullptr;
 }
 
-/// The columns of `split` in the order of those of `like`.
-NamedArrays inOrderOf(const NamedArrays &like, NamedArrays split) {
+/// Puts the columns of a table in the order that those of their names had in training.
+NamedArrays inOrderOf(const Names &columns, NamedArrays split) {
+  std::map<std::string, size_t> places;
+  for (size_t i = 0; i < columns.size(); ++i)
+    places[lettersAndDigits(columns[i])] = i + 1;
   for (auto &[key, array] : split.arrays)
-    if (auto same = like.arrays.find(key); same != like.arrays.end() && array.column > 0)
-      array.column = same->second.column;
+    if (auto same = places.find(lettersAndDigits(key)); same != places.end() && array.column > 0)
+      array.column = same->second;
   return split;
 }
 
@@ -280,9 +289,7 @@ Samples assembleFields(const NamedArrays &split, const DataRequest &request, boo
     else if (keys.empty())
       fail("{} has no array or column for the {} '{}'; name one after that line of the model. It "
            "holds {}",
-           split.origin, field.isTarget ? "target" : "input", field.name,
-           listNames({llvm::make_first_range(split.arrays).begin(),
-                      llvm::make_first_range(split.arrays).end()}));
+           split.origin, field.isTarget ? "target" : "input", field.name, listNames(keysOf(split)));
   for (auto [field, keys] : llvm::zip(request.fields, matcher.found))
     if (!keys.empty())
       checkArrays(split, keys, field, samples);
@@ -312,12 +319,17 @@ Dataset loadFieldSet(const std::string &path, const DataRequest &request) {
     fail("{} holds no arrays or columns to train on; this model reads them by name from .npz, "
          ".npy and CSV files",
          path);
-  Dataset data{.train = assembleFields(*train, request, true), .files = files.paths};
+  Dataset data{.train = assembleFields(*train, request, true),
+               .files = files.paths,
+               .options = request.options};
+  for (const std::string &key : keysOf(*train))
+    if (train->arrays.at(key).column > 0)
+      data.options.columns.push_back(key);
   data.classNames = data.train.classNames;
   if (test) {
     DataRequest asTrained = request;
     asTrained.classNames = data.classNames;
-    data.test = assembleFields(inOrderOf(*train, *test), asTrained, true);
+    data.test = assembleFields(inOrderOf(data.options.columns, *test), asTrained, true);
     checkSameKind(data, *test);
   } else {
     StoredSamples all{std::move(data.train)};
@@ -346,7 +358,8 @@ Samples loadFieldSamples(const std::string &path, const DataRequest &request) {
     fail("{} holds no arrays or columns; this model reads them by name from .npz, .npy and CSV "
          "files",
          path);
-  Samples samples = assembleFields(*split, request, false);
+  Samples samples =
+      assembleFields(inOrderOf(request.trainedOptions.columns, *split), request, false);
   samples.files = files.paths;
   return samples;
 }

@@ -190,9 +190,7 @@ void reorder(Samples &samples, Strides stored) {
 
 void settleLayout(StoredSamples &samples, const DataRequest &request) {
   auto [channels, height, width] = samples.shape;
-  PixelLayout layout = request.options.layout != PixelLayout::Unstated
-                           ? request.options.layout
-                           : request.trainedOptions.layout;
+  PixelLayout layout = request.layout();
   if (layout == PixelLayout::ChannelsLast)
     reorder(samples, channelsLast(samples.shape));
   if (layout != PixelLayout::Unstated || channels == 1 || height * width == 1)

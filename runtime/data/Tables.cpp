@@ -242,6 +242,18 @@ Table findLabelTable(const Source &source) {
   return table;
 }
 
+/// The first row with several cells, and no fewer than the row below it. Those above are titles.
+int64_t findHeaderRow(const Source &source) {
+  RowReader rows(source), below(source);
+  below.next();
+  for (int64_t row = 1; row < maxTitleRows && rows.next() && below.next(); ++row) {
+    const Fields &fields = rows.fields(findSeparator(rows));
+    if (fields.size() > 1 && fields.size() >= below.fields(findSeparator(below)).size())
+      return 2 * llvm::count_if(fields, isWord) > std::ssize(fields) ? row : 1;
+  }
+  return 1;
+}
+
 Table findTable(const Source &source, const DataRequest &request) {
   try {
     return findImageTable(source, request);
@@ -377,13 +389,20 @@ Samples readTable(const Source &source, const DataRequest &request) {
 
 std::map<std::string, Array> readColumns(const std::string &path) {
   Source source = fileSource(path, path);
-  RowReader header(source);
-  if (source.format != Format::Text || !header.next())
+  if (source.format != Format::Text)
     fail("{}", source.fault.empty() ? path + ": this is not a table" : source.fault);
-  Table table{findSeparator(header), 1};
+  RowReader header(source);
+  Table table{.rowsBefore = findHeaderRow(source)};
+  for (int64_t row = 0; row < table.rowsBefore; ++row)
+    header.next();
+  table.separator = findSeparator(header);
+  const Fields &names = header.fields(table.separator);
+  // pandas names the columns of a bare array 0, 1, 2...
+  if (countNumbers(names) == names.size() && columnNames(names) != numbersAsNames(names.size()))
+    fail("{}: these are numbers, but the first row has to name the columns", header.place());
   std::map<std::string, Array> arrays;
   std::vector<Array *> columns;
-  for (std::string_view name : header.fields(table.separator)) {
+  for (std::string_view name : names) {
     Array column{{formatted("{}: column '{}'", path, name)}, {0}, {ElementType::Float, 8}};
     column.column = ++table.width;
     auto [entry, isNew] = arrays.emplace(name, column);

@@ -68,10 +68,15 @@ void saveDataOptions(SavedTensors &saved, const DataOptions &options) {
     saved.metadata["data.layout"] = options.layout == PixelLayout::ChannelsLast ? "hwc" : "chw";
   if (!options.labelColumn.empty())
     saved.metadata["data.label_column"] = options.labelColumn;
+  if (!options.columns.empty())
+    saved.metadata["data.columns"] = llvm::join(options.columns, "\n");
 }
 
 DataOptions savedDataOptions(const SavedTensors &saved) {
   DataOptions options{.labelColumn = metadataOr(saved, "data.label_column")};
+  std::string columns = metadataOr(saved, "data.columns");
+  for (llvm::StringRef column : llvm::split(columns, '\n'))
+    options.columns.push_back(column.str());
   if (!llvm::to_float(metadataOr(saved, "data.scale"), options.scale) || !(options.scale > 0))
     options.scale = 0;
   if (std::string layout = metadataOr(saved, "data.layout"); !layout.empty())

@@ -259,5 +259,42 @@ TEST(NamedArrays, ComeFromArchivesAndTables) {
   EXPECT_EQ(arrays.at("town").texts(), (Names{"Oslo", "Bergen"}));
 }
 
+/// Two numbers, and a price to predict from them.
+const DataRequest regression{.shape = {2, 1, 1},
+                             .fields = {{"x", {2}}, {"price", {}, Field::Place::Record, 0, true}}};
+
+Samples loadTable(const std::string &text, const DataRequest &request = regression) {
+  return loadSamples(Folder({{"a.csv", text}}) / "a.csv", request);
+}
+
+TEST(NamedColumns, MayLieBelowTitles) {
+  for (std::string above : {"", "Sales report,,\n\n", "sep=,\n", "# Exported: today\n# By: me\n",
+                            "Year,2024\n", "# "}) {
+    Samples samples = loadTable(above + "rooms,age,price\n1,2,3\n4,5,6\n");
+    EXPECT_THAT(samples.reals, ElementsAre(1, 2, 4, 5)) << above;
+    EXPECT_THAT(samples.fields, ElementsAre(3, 6)) << above;
+  }
+  EXPECT_THAT(loadTable("0,1\n7,8\n").reals, ElementsAre(7, 8));
+  EXPECT_THAT(loadTable("x0,x1,remark,price\n1,2,,3\n").fields, ElementsAre(3));
+}
+
+TEST(NamedColumns, FaultsAreNamed) {
+  const std::pair<std::string, std::string> cases[] = {
+      {"1,2\n3,4\n", "a.csv:1: these are numbers, but the first row has to name the columns"},
+      {"x0,x1,x1\n1,2,3\n", "a.csv:1: two columns are named 'x1'"},
+      {"x0,x1\n1,2,3\n4,5\n", "a.csv:2: the row has 3 values"},
+      {"x0,x1\n1,2\nNA,4\n", "column 'x0': sample 2 is 'NA', not a number"},
+      {"x0,x1\n1,2\n,4\n", "column 'x0': sample 2 is empty"}};
+  for (const auto &fault : cases)
+    EXPECT_THAT(errorOf([&] { loadTable(fault.first); }), HasSubstr(fault.second));
+  DataRequest kinds{.shape = {1, 1, 1},
+                    .classes = 2,
+                    .fields = {{"x", {1}}, {"kind", {}, Field::Place::Labels, 0, true, false, 2}}};
+  EXPECT_THAT(errorOf([&] { loadTable("kind,x\ncat,1\n,2\n", kinds); }),
+              HasSubstr("the label of sample 2 is empty"));
+  EXPECT_THAT(errorOf([] { loadTable("x0,x1\n1,2\n", stating({.scale = 16}, regression)); }),
+              HasSubstr("--scale"));
+}
+
 } // namespace
 } // namespace fusec::datatest
