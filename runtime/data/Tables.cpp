@@ -242,13 +242,14 @@ Table findLabelTable(const Source &source) {
   return table;
 }
 
-/// The first row with several cells, and no fewer than the row below it. Those above are titles.
+/// The first row with several cells, and as many as the row below it. Those above are titles.
 int64_t findHeaderRow(const Source &source) {
   RowReader rows(source), below(source);
   below.next();
   for (int64_t row = 1; row < maxTitleRows && rows.next() && below.next(); ++row) {
-    const Fields &fields = rows.fields(findSeparator(rows));
-    if (fields.size() > 1 && fields.size() >= below.fields(findSeparator(below)).size())
+    char separator = findSeparator(rows);
+    const Fields &fields = rows.fields(separator);
+    if (fields.size() > 1 && fields.size() == below.fields(separator).size())
       return 2 * llvm::count_if(fields, isWord) > std::ssize(fields) ? row : 1;
   }
   return 1;

@@ -274,6 +274,7 @@ TEST(NamedColumns, MayLieBelowTitles) {
     EXPECT_THAT(samples.reals, ElementsAre(1, 2, 4, 5)) << above;
     EXPECT_THAT(samples.fields, ElementsAre(3, 6)) << above;
   }
+  EXPECT_THAT(loadTable("Sales, north\na;b\n1,5;2,5\n").reals, ElementsAre(1.5, 2.5));
   EXPECT_THAT(loadTable("0,1\n7,8\n").reals, ElementsAre(7, 8));
   EXPECT_THAT(loadTable("x0,x1,remark,price\n1,2,,3\n").fields, ElementsAre(3));
 }
