@@ -156,6 +156,8 @@ void store(const Array &array, const Field &field, int64_t first, int64_t size,
                    std::ranges::max(values) > 1;
   if (arePixels)
     samples.notes.push_back(array.source.path + ": bytes are scaled so that 255 is 1");
+  // Only now is it known that the file holds as many samples as its header says.
+  samples.fields.resize(samples.count * request.recordSize());
   if (field.place == Field::Place::Images && arePixels)
     samples.pixels.resize(samples.count * field.size());
   else if (field.place == Field::Place::Images)
@@ -297,7 +299,6 @@ Samples assembleFields(const NamedArrays &split, const DataRequest &request, boo
   checkFitsInMemory(split.origin,
                     12 * static_cast<double>(samples.count) *
                         static_cast<double>(request.shape.size() + request.recordSize()));
-  samples.fields.resize(samples.count * request.recordSize());
   for (auto [field, keys] : llvm::zip(request.fields, matcher.found)) {
     for (int64_t i = 0; i < std::ssize(keys); ++i)
       store(split.arrays.at(keys[i]), field, i, field.size() / std::ssize(keys), request, samples);
