@@ -18,7 +18,7 @@ enum class StepKind {
   Evaluate,
   /// Train, with a Result "<parameter>.grad" in place of each update by the optimizer.
   Gradients,
-  /// For a graph on Arguments with one Result r. Adds the Argument "r.grad", and a Result
+  /// For a graph on Arguments. Adds an Argument "r.grad" for each Result r, and a Result
   /// "<name>.grad" for each argument and parameter. Updates the statistics.
   Operator,
 };
