@@ -10,6 +10,8 @@ namespace fusec::tiling {
 
 /// Of a reduction that a thread unrolls. A position among them must be exact in bf16.
 constexpr int64_t mostWindowTerms = 81;
+/// Of the arithmetic that a thread unrolls for one sample. NVRTC takes minutes on much more.
+constexpr int64_t mostUnrolled = 1000;
 
 /// A sum over all the pixels of a map, and perhaps over its channels and samples too.
 struct PixelSum {

@@ -61,11 +61,14 @@ private:
     if (!tensor.reduces())
       return hasFrame(stage.shape) ? elementwiseKind(tensor) : StageKind::Ordinary;
     StageKind onThreads = StageKind::Ordinary;
-    if (readsMap(tensor) && asPixelSum(stage, dataflow))
-      onThreads = StageKind::PixelSum;
-    else if (readsMap(tensor) && hasFrame(stage.shape) &&
-             elementCount(stage.reduction) <= mostWindowTerms)
-      onThreads = StageKind::Window;
+    std::optional<PixelSum> sum = asPixelSum(stage, dataflow);
+    int64_t terms = elementCount(sum ? sum->window : stage.reduction);
+    if (readsMap(tensor) && terms * tensor.bodyCost <= mostUnrolled) {
+      if (sum)
+        onThreads = StageKind::PixelSum;
+      else if (hasFrame(stage.shape) && terms <= mostWindowTerms)
+        onThreads = StageKind::Window;
+    }
 
     auto form = productForm(stage, dataflow, neverStored, false);
     if (!form || (form->extent(rowAxis) < octet && onThreads != StageKind::Ordinary))

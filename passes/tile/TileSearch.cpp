@@ -127,6 +127,8 @@ TileSearch::Candidates TileSearch::streamCandidates(const TiledPart &part) const
   Candidates best;
   int64_t fetches = unit.count(Cell::Value::Kind::Fetch);
   Patch least{std::min(unit.divisors[0], mostSide), std::min(unit.divisors[1], mostSide)};
+  if (least != Patch{1, 1} && Cell(context, least).cost() > mostUnrolled)
+    least = {1, 1};
   for (Patch times : {Patch{1, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}}) {
     Patch size{least[0] * times[0], least[1] * times[1]};
     if (size != least && whyMisfit(context, size, mostSide))
@@ -134,8 +136,8 @@ TileSearch::Candidates TileSearch::streamCandidates(const TiledPart &part) const
     CellLoad load(Cell(context, size), context, element);
     if (size == least)
       fetches = load.fetches;
-    else if (load.fetches >= fetches * times[0] * times[1]) // Its pixels share no loads.
-      break;
+    else if (load.fetches >= fetches * times[0] * times[1] || load.instructions > mostUnrolled)
+      break; // Its pixels share no loads, or are too much code.
     for (int64_t lanes = element.isBf16 ? octet : octet / 2; lanes >= 2; lanes /= 2)
       for (int64_t h : evenTiles(load.cells[0], 1, mostChunkSide))
         for (int64_t w : evenTiles(load.cells[1], 1, mostChunkSide))
