@@ -162,9 +162,15 @@ void Oracle::runWithNoise(double sign) {
     swapWeights();
     // The error of a sum grows with its length, and is there even where its terms cancel.
     double ofSum = 0;
+    // A gradient is summed before it is rounded for storage, and read after.
+    bool sumsUnrounded = false;
+    visitLoads(stage, [&](const Expr &load) {
+      sumsUnrounded |=
+          stage.origin.direction == Direction::Backward && storedInBf16.contains(load->name);
+    });
     if (stage.combiner == Combiner::Sum)
       ofSum = rounding.arithmetic * std::sqrt(elementCount(stage.reduction)) / 8 +
-              (multiplies ? rounding.contraction : 0);
+              (multiplies || sumsUnrounded ? rounding.contraction : 0);
     double floor = ofSum * rootMeanSquare(truth);
     double ofStorage = storedInBf16.contains(stage.name) ? 0x1p-8 : 0;
     uint64_t salt = Random(draws, stage.name).next();
