@@ -62,6 +62,12 @@ Fields unpack(std::string_view field) {
   return {values.begin(), values.end()};
 }
 
+/// Not the rest of a row after a label that ends in a semicolon.
+bool isListOf(std::string_view field, size_t count) {
+  Fields values = unpack(field);
+  return values.size() == count && countNumbers(values) == count && !field.starts_with(',');
+}
+
 bool isLabelName(const std::string &name) {
   return isOneOf(name, {"label", "labels", "class", "target", "y", "digit", "category", "classid",
                         "labelid", "classname"});
@@ -94,11 +100,10 @@ Table findClearRow(const Source &source, size_t pixels) {
       continue;
     for (char separator : {';', '\t', '|', ','}) {
       const Fields &fields = rows.fields(separator);
-      for (size_t i = 0; pixels > 2 && i < fields.size() && fields.size() < maxColumnsBesidePacked;
-           ++i)
-        if (Fields values = unpack(fields[i]); (fields.size() > 1 || rows.text()[0] == '"') &&
-                                               values.size() == pixels &&
-                                               countNumbers(values) == pixels)
+      bool mayBePacked = pixels > 2 && fields.size() < maxColumnsBesidePacked &&
+                         (fields.size() > 1 || rows.text()[0] == '"');
+      for (size_t i = 0; mayBePacked && i < fields.size(); ++i)
+        if (isListOf(fields[i], pixels))
           return {
               .separator = separator, .rowsBefore = row, .width = fields.size(), .packedColumn = i};
     }

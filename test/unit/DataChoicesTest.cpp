@@ -2,6 +2,8 @@
 #include "runtime/data/Array.h"
 #include "test/unit/DataFiles.h"
 
+#include <sys/resource.h>
+
 namespace fusec::datatest {
 namespace {
 
@@ -203,6 +205,11 @@ TEST(Rows, MayHoldAllPixelsInOneColumnAndTheirSplitInAnother) {
               HasSubstr("a.csv:2: the row has 2 pixels"));
 }
 
+TEST(Rows, AreNotCutAtASemicolonInTheirLabel) {
+  EXPECT_EQ(load({{"a.csv", "label,p1,p2,p3\n&lt;,1,2,3\n&gt;,4,5,6\n"}}, threeValues).classNames,
+            (Names{"&gt;", "&lt;"}));
+}
+
 /// An image in each folder, whose one pixel is the folder's number in the list.
 Files pictures(const Names &folders) {
   Files files;
@@ -277,6 +284,19 @@ TEST(NamedColumns, MayLieBelowTitles) {
   EXPECT_THAT(loadTable("Sales, north\na;b\n1,5;2,5\n").reals, ElementsAre(1.5, 2.5));
   EXPECT_THAT(loadTable("0,1\n7,8\n").reals, ElementsAre(7, 8));
   EXPECT_THAT(loadTable("x0,x1,remark,price\n1,2,,3\n").fields, ElementsAre(3));
+}
+
+TEST(NamedArrays, TakeNoMemoryForWhatAHeaderOnlyClaims) {
+  auto peakKibibytes = [] {
+    rusage usage = {};
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss;
+  };
+  int64_t before = peakKibibytes();
+  Files files = {{"x.npy", npy("<f4", "100000000, 2", "")},
+                 {"price.npy", npy("<f4", "100000000,", "")}};
+  EXPECT_THAT(refusal(files, regression), HasSubstr("x.npy: cut short"));
+  EXPECT_LT(peakKibibytes() - before, 50'000);
 }
 
 TEST(NamedColumns, FaultsAreNamed) {
