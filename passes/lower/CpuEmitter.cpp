@@ -1,4 +1,5 @@
 // A part as loops for one CPU thread, with vector lanes along one run of each stage's axes.
+#include "passes/fuse/Rewriting.h"
 #include "passes/lower/CpuTile.h"
 #include "passes/lower/PartEmitter.h"
 
@@ -135,6 +136,16 @@ private:
     return axesOutside(tile.run, tensor().rank, tensor().axisCount());
   }
 
+  /// By the subscripts as written: one such as `c / 3 * 3` is constant only while c is in range.
+  [[nodiscard]] bool staysInPadding(size_t access, const std::string &axis) const {
+    for (const Expr &index : tensor().accesses[access].load->args)
+      for (const LinearForm::Term &term : linearForm(index, {}).terms)
+        if (uses(term.atom, axis) &&
+            (term.atom->prim != Prim::Var || !isOnChip(part.subgraph.operands[stage][access])))
+          return false;
+    return true;
+  }
+
   /// Whether lanes past the end of the run may compute nonsense that is then ignored.
   [[nodiscard]] bool mayOverrun() const {
     const Run &run = tile.run;
@@ -146,8 +157,7 @@ private:
     });
     for (size_t a = 0; a < tensor().accesses.size(); ++a)
       for (int axis = run.first; axis <= run.last; ++axis)
-        safe &= tensor().accesses[a].inFinish || !tensor().accesses[a].uses(axis) ||
-                isOnChip(part.subgraph.operands[stage][a]);
+        safe &= tensor().accesses[a].inFinish || staysInPadding(a, tensor().axes[axis].name);
     for (int axis = run.first; axis <= run.last; ++axis)
       safe &= isInteger(bases[stage][axis], 0) && extents()[axis] <= tensor().axes[axis].size;
     return safe;
