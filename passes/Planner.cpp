@@ -122,25 +122,18 @@ std::optional<ScheduledProgram> scheduleAsPhases(const StageProgram &program,
                                                         : std::nullopt;
 }
 
-/// With its estimated cycles. Of the two cost models, the mapping's misses traffic to memory and
-/// the partition's misses waiting within a block, so the slower one is nearer to the truth.
-std::pair<ScheduledProgram, double> scheduleWithoutTiles(StageProgram program,
-                                                         const PlanOptions &options) {
+ScheduledProgram scheduleWithoutTiles(StageProgram program, const PlanOptions &options) {
   splitSums(program, options.target);
   Dataflow dataflow(program);
   bool wholeStepOnGpu = options.fuse == FuseLevel::All && options.target.cuda;
   bool recompute = wholeStepOnGpu && answer(options.tuning, recomputeChoice)
                                          .value_or(hasLargeCheapProduct(dataflow, options.target));
   Fusion fusion = fuseStages(program, dataflow, options.fuse, options.target, recompute);
-  std::optional<ScheduledProgram> scheduled =
-      wholeStepOnGpu ? scheduleAsPhases(program, dataflow, fusion, options) : std::nullopt;
-  if (!scheduled)
-    scheduled = {options.target, program, scheduleKernels(program, dataflow, fusion, options),
-                 false, fusion.refusedRules};
-  double byPartitions = 0, byMappings = tiling::estimatedCycles(*scheduled);
-  for (const KernelGroups &groups : fusion.kernels)
-    byPartitions += groups[0].partition.cycles;
-  return {std::move(*scheduled), std::max(byPartitions, byMappings)};
+  if (auto phases =
+          wholeStepOnGpu ? scheduleAsPhases(program, dataflow, fusion, options) : std::nullopt)
+    return std::move(*phases);
+  std::vector<KernelSchedule> kernels = scheduleKernels(program, dataflow, fusion, options);
+  return {options.target, std::move(program), std::move(kernels), false, fusion.refusedRules};
 }
 
 } // namespace
@@ -168,8 +161,10 @@ ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options
   }
   if (tiled && (asked || tiling::estimatedCycles(*tiled) < clearLead * products))
     return std::move(*tiled);
-  auto [untiled, cycles] = scheduleWithoutTiles(std::move(program), options);
-  return tiled && tiling::estimatedCycles(*tiled) < cycles ? std::move(*tiled) : std::move(untiled);
+  ScheduledProgram untiled = scheduleWithoutTiles(std::move(program), options);
+  return tiled && tiling::estimatedCycles(*tiled) < tiling::estimatedCycles(untiled)
+             ? std::move(*tiled)
+             : std::move(untiled);
 }
 
 Plan lowerSchedule(const ScheduledProgram &program, bool stageClocks) {
