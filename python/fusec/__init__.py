@@ -1,4 +1,4 @@
-"""Trains small CNNs with a few fused kernels per step. PyTorch layers are in `fusec.torch`."""
+"""Trains CNNs with fused kernels. PyTorch layers are in `fusec.torch`."""
 
 from pathlib import Path
 
