@@ -10,15 +10,10 @@ pip_install() { $python -m pip install --quiet --disable-pip-version-check "$@";
 if [[ ! -x $python ]] && command -v micromamba >/dev/null; then
   # PyPI's PyTorch comes with gigabytes of CUDA libraries. conda-forge has a CPU build.
   micromamba create --quiet --yes --prefix "$PWD/build-python" --channel conda-forge \
-    python=3.12 pytorch-cpu pip
+    python=3.12 pytorch-cpu torchvision pip
 elif [[ ! -x $python ]]; then
   install_packages python3-dev python3-venv ca-certificates
   python3 -m venv build-python
-fi
-if [[ -d build-python/conda-meta ]] && ! compgen -G 'build-python/conda-meta/torchvision-*' >/dev/null; then
-  # PyPI's torchvision is not built for that PyTorch.
-  micromamba install --quiet --yes --prefix "$PWD/build-python" --channel conda-forge \
-    --freeze-installed torchvision
 fi
 pip_install --requirement test/python/requirements.txt
 

@@ -17,6 +17,10 @@ public:
   std::string formula() {
     for (int *axis : {&out.channels, &out.height, &out.width})
       *axis = dice.oneIn(3) ? *axis : dice.between(1, *axis);
+    // At worst the gradient of each element tests every output, which the interpreter must afford.
+    constexpr int mostPairs = 4'000'000;
+    int affordable = mostPairs / (in.channels * in.height * in.width) / (out.height * out.width);
+    out.channels = std::clamp(affordable, 1, out.channels);
     reduces = !dice.oneIn(4);
     std::string first = load(), second = load();
     std::string weight = !reduces
