@@ -27,5 +27,5 @@ CXX=$(cached CMAKE_CXX_COMPILER) CMAKE_ARGS=$options \
   pip_install --no-build-isolation --no-deps --force-reinstall .
 
 # Two workers with a thread each: most of the time goes to compilers and to starting Python.
-OMP_NUM_THREADS=1 XDG_CACHE_HOME=$PWD/build/test/cache \
+OMP_NUM_THREADS=1 XDG_CACHE_HOME=$PWD/build/test/cache CXX=$PWD/test/python/quick-c++ \
   $python -m pytest -q -rs --numprocesses 2 --dist loadfile test/python

@@ -29,6 +29,7 @@ TIDY = [
     f"--extra-arg-before=-isystem{BUILD}/clang",  # LLVM's headers that CMake mends for Clang.
 ]
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+FUZZER = "LLVMFuzzerTestOneInput"  # Each file of test/fuzz defines it.
 
 Flags = tuple[str, ...]
 
@@ -69,7 +70,9 @@ def stamp_of(source: Path, version: bytes) -> Path:
 def accepts(sources: list[Path], flags: Flags) -> bool:
     """Whether clang-tidy accepts all of the files. Prints its findings."""
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".cpp") as whole:
-        whole.writelines(f'#include "{source}"\n' for source in sources)
+        for number, source in enumerate(sources):
+            whole.write(f"#define {FUZZER} fuzzer{number} // NOLINT\n")
+            whole.write(f'#include "{source}"\n#undef {FUZZER}\n')
         whole.flush()
         command = [*TIDY, whole.name, "--", *flags]
         run = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -89,8 +92,7 @@ def main() -> int:
     batches = defaultdict(list)
     for source in sources:
         if not stamps[source].exists():
-            is_program = source.parent == ROOT / "test/fuzz"
-            batches[source if is_program else source.parent, flags[source]].append(source)
+            batches[source.parent, flags[source]].append(source)
 
     def check(batch: list[Path]) -> None:
         if accepts(batch, flags[batch[0]]):

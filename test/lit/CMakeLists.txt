@@ -14,3 +14,4 @@ if(FUSEC_LIT MATCHES "\\.py$")
   list(PREPEND FUSEC_LIT ${FUSEC_PYTHON})
 endif()
 add_test(NAME lit COMMAND ${FUSEC_LIT} -sv --no-progress-bar ${CMAKE_CURRENT_BINARY_DIR})
+set_tests_properties(lit PROPERTIES COST 2) # The longest starts first.

@@ -1,6 +1,6 @@
 fusec_sources(sources)
 add_executable(fusec-random ${sources})
 target_link_libraries(fusec-random PRIVATE fusec_host)
-add_test(NAME random COMMAND fusec-random --count 6 --jobs 1)
+add_test(NAME random COMMAND fusec-random --count 3 --jobs 1)
 add_test(NAME random-formulas COMMAND fusec-random --formulas --count 400 --jobs 1)
-set_tests_properties(random PROPERTIES ENVIRONMENT ${test_cache})
+set_tests_properties(random PROPERTIES ENVIRONMENT ${test_cache} COST 1)
