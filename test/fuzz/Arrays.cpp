@@ -7,7 +7,7 @@ using namespace fusec;
 using namespace fusec::data;
 
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
-  Source source = memorySource({bytes, size}, "fuzzed", "fuzzed");
+  auto source = memorySource({bytes, size}, "fuzzed", "fuzzed");
   if (source.format != Format::Idx && source.format != Format::Npy)
     return 0;
   for (const DataRequest &request : fuzzedRequests)

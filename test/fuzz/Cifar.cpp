@@ -5,7 +5,7 @@ using namespace fusec;
 using namespace fusec::data;
 
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
-  Source batch = memorySource({bytes, size}, "data_batch_1.bin", "data_batch_1.bin");
+  auto batch = memorySource({bytes, size}, "data_batch_1.bin", "data_batch_1.bin");
   if (batch.format == Format::Cifar)
     readOrRefuse([&] { return readCifar({batch, batch}, {{3, 32, 32}, 10}); });
   return 0;

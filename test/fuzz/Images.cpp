@@ -5,7 +5,7 @@ using namespace fusec;
 using namespace fusec::data;
 
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
-  Source source = memorySource({bytes, size}, "fuzzed", "fuzzed");
+  auto source = memorySource({bytes, size}, "fuzzed", "fuzzed");
   if (source.format != Format::OtherImage)
     readOrRefuse(
         [&] { return readImages({&source}, fuzzedRequests[size % 2].shape, Misfit::Adapt); });

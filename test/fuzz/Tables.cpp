@@ -5,7 +5,7 @@ using namespace fusec;
 using namespace fusec::data;
 
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
-  Source source = memorySource({bytes, size}, "labels.csv", "labels.csv");
+  auto source = memorySource({bytes, size}, "labels.csv", "labels.csv");
   if (source.format != Format::Text)
     return 0;
   for (const DataRequest &request : fuzzedRequests)
