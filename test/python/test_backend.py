@@ -77,6 +77,31 @@ def test_a_loop_trains_and_evaluates_as_pytorch_does(device):
     assert_alike(ours, theirs)
 
 
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+def test_weights_that_move_or_change_between_the_passes(device):
+    theirs = Residual().to(device)
+    ours = copy.deepcopy(theirs)
+    compiled, x = torch.compile(ours, backend="fusec"), torch.randn(4, 3, 6, 6, device=device)
+    made = []
+    ours.conv.weight.register_hook(lambda gradient: made.append(gradient.data_ptr()))
+    for net in compiled, theirs:
+        net(x).sum().backward()
+    assert made == [ours.conv.weight.grad.data_ptr()]
+    assert all(p.grad.untyped_storage().nbytes() == p.nbytes for p in ours.parameters())
+
+    for tensor in ours.conv.weight, ours.stem[1].running_var:  # To an address that is not aligned.
+        tensor.data = F.pad(tensor.data.flatten(), (1, 0))[1:].view_as(tensor)
+    for net in theirs, compiled:
+        loss = net(x).square().sum()
+        loss.backward(retain_graph=True)
+        net.fc.weight.data = net.fc.weight.data.t().contiguous().t()
+        loss.backward(retain_graph=True)
+    assert_alike(ours, theirs)
+    ours.fc.weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_frozen_layers_and_an_input_with_a_gradient(device):
     theirs = Residual().to(device, memory_format=torch.channels_last)
     theirs.stem.requires_grad_(False).eval()

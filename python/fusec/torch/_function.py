@@ -10,7 +10,7 @@ from fusec import _core
 from fusec._core import Error
 from fusec._training import PRECISIONS
 from fusec.torch._capture import Capture
-from fusec.torch._kernels import dense, launch, open_device, selected
+from fusec.torch._kernels import Launcher, dense, open_device, selected
 
 # None is ever dropped, because a captured CUDA graph may still hold it.
 compiled_kernels: dict[str, _core.Kernels] = {}
@@ -20,7 +20,7 @@ class Function:
     """Is called as the graph is. Dynamo's guards keep its inputs' shapes, types and device."""
 
     def __init__(self, capture: Capture, inputs: Sequence[Any], precision: str) -> None:
-        self.capture, self.device, self.precision = capture, capture.device, precision
+        self.capture, self.device = capture, capture.device
         results = {f"result.{k}": line for k, line in capture.results.items()}
         graph = _core.FunctionGraph(capture.text, capture.arguments, results)
         key = repr((capture.text, capture.arguments, results, self.device, precision))
@@ -28,68 +28,92 @@ class Function:
             with selected(self.device):
                 level = PRECISIONS.index(precision)
                 compiled_kernels[key] = _core.Kernels(open_device(self.device), graph, level)
-        self.kernels = compiled_kernels[key]
+        kernels = compiled_kernels[key]
 
-        sizes, backward = self.kernels.sizes, set(self.kernels.backward.buffers)
-        self.results = {f"result.{k}": capture.outputs[k] for k in capture.results}
-        self.shapes = {name: inputs[k].shape for name, k in capture.inputs.items()}
-        self.shapes |= {name: like.shape for name, like in self.results.items()}
-        for name in self.shapes.keys() & sizes.keys():
-            if self.shapes[name].numel() != sizes[name]:
-                raise Error(f"'{name}' is {list(self.shapes[name])}, not of {sizes[name]} elements")
-        self.draws = {name: sizes[name] for name in graph.draws if name in sizes}
-        self.updated = [name for name in capture.inputs if f"{name}.next" in sizes]
-        self.differentiated = [name for name in capture.inputs if f"{name}.grad" in sizes]
-        self.written = {name: self.shapes[name] for name in self.results}
-        self.written |= {f"{name}.next": self.shapes[name] for name in self.updated}
-        self.written["saved"] = torch.Size([self.kernels.saved])
-        self.kept = sorted(backward & {*capture.inputs, *self.draws, *self.written})
-        self.overwritten = [name for name in self.updated if name in backward]
-        self.differentiates = any(like.requires_grad for like in self.results.values())
+        sizes, backward = kernels.sizes, set(kernels.backward.buffers)
+        likes = {f"result.{k}": capture.outputs[k] for k in capture.results}
+        shapes = {name: inputs[k].shape for name, k in capture.inputs.items()}
+        shapes |= {name: like.shape for name, like in likes.items()}
+        for name in shapes.keys() & sizes.keys():
+            if shapes[name].numel() != sizes[name]:
+                raise Error(f"'{name}' is {list(shapes[name])}, not of {sizes[name]} elements")
+        # Autograd spends time on each tensor that it is given, so it gets no statistic.
+        updated = [name for name in capture.inputs if f"{name}.next" in sizes]
+        tracked = [name for name in capture.inputs if name not in updated]
+        draws = [name for name in graph.draws if name in sizes]
+        self.tracked = [capture.inputs[name] for name in tracked]  # Positions among the inputs.
+        self.updated = [capture.inputs[name] for name in updated]
+        self.draws = [sizes[name] for name in draws]
 
-    def allocate(self, shape: torch.Size) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device=self.device)
+        written = {name: shapes[name] for name in likes}
+        written |= {f"{name}.next": shapes[name] for name in updated}
+        written["saved"] = torch.Size([kernels.saved])
+        given = [*tracked, *updated, *draws]
+        self.forward = Launcher(kernels, kernels.forward, self.device, given, written)
+        at = self.forward.positions  # The lists below hold these.
+        # One tensor that is not dense would send all others through the launcher's slow path.
+        samples = {name for name, _, _ in capture.arguments}
+        self.irregular = [
+            at[name]
+            for name, k in capture.inputs.items()
+            if name in samples or dense(inputs[k]) is not inputs[k]
+        ]
+        self.overwritten = [at[name] for name in updated if name in backward]
+        self.next = [at[f"{name}.next"] for name in updated]
+        self.results = [(at[name], like) for name, like in likes.items()]
+        kept = [name for name in [*given, *written] if name in backward]
+        self.kept = [at[name] for name in kept]
+
+        # A gradient that shares its memory with no other becomes `.grad` as it is, with no copy.
+        gradients = {f"{name}.grad": shapes[name] for name in tracked if f"{name}.grad" in sizes}
+        given = [*kept, *(f"{name}.grad" for name in likes)]
+        self.backward = Launcher(kernels, kernels.backward, self.device, given, gradients)
+        self.gradients = [self.backward.positions.get(f"{name}.grad") for name in tracked]
+        self.differentiates = any(like.requires_grad for like in likes.values())
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        capture = self.capture
+        capture, statistics = self.capture, [inputs[k] for k in self.updated]
         with torch.set_grad_enabled(self.differentiates):
-            results = Halves.apply(self, *[inputs[k] for k in capture.inputs.values()])
-            outputs = list(capture.outputs)
-            for k, y in zip(capture.results, results, strict=True):
-                like = outputs[k]
-                alike = like.dtype == y.dtype and like.is_contiguous()
-                outputs[k] = y if alike else torch.empty_like(like, device=self.device).copy_(y)
+            results = Halves.apply(self, statistics, *[inputs[k] for k in self.tracked])
+        outputs = list(capture.outputs)
+        for k, y in zip(capture.results, results, strict=True):
+            outputs[k] = y
         if capture.counters:
             torch._foreach_add_([inputs[k] for k in capture.counters], 1)
         return outputs
 
 
+def laid_out(y: Tensor, like: Tensor) -> Tensor:
+    """With the type and strides of `like`. empty_like() would run in Python for a meta tensor."""
+    if like.is_contiguous():
+        return y.to(like.dtype)
+    return y.new_empty_strided(like.shape, like.stride(), dtype=like.dtype).copy_(y)
+
+
 class Halves(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, f: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given = dict(zip(f.capture.inputs, inputs, strict=True))
-        tensors = {name: dense(x) for name, x in given.items()}
-        tensors |= {name: f.allocate(shape) for name, shape in f.written.items()}
-        tensors |= {name: f.allocate(torch.Size([n])).uniform_() for name, n in f.draws.items()}
-        launch(f.kernels, f.kernels.forward, tensors, f.device)
-        tensors |= {name: tensors[name].clone() for name in f.overwritten}
-        if f.updated:
-            new = [tensors[f"{name}.next"] for name in f.updated]
-            torch._foreach_copy_([given[name] for name in f.updated], new)
+    def forward(
+        ctx: Any, f: Function, statistics: list[Tensor], *tracked: Tensor
+    ) -> tuple[Tensor, ...]:
+        tensors = [*tracked, *statistics]
+        for k in f.irregular:
+            tensors[k] = dense(tensors[k])
+        tensors += [torch.rand(size, dtype=torch.float32, device=f.device) for size in f.draws]
+        tensors = f.forward(tensors)
+        for k in f.overwritten:
+            tensors[k] = tensors[k].clone()
+        if statistics:
+            torch._foreach_copy_(statistics, [tensors[k] for k in f.next])
         ctx.function = f
-        ctx.save_for_backward(*[tensors[name] for name in f.kept])
-        constant = [tensors[name] for name, like in f.results.items() if not like.requires_grad]
-        ctx.mark_non_differentiable(*constant)
-        return tuple(tensors[name] for name in f.results)
+        ctx.save_for_backward(*[tensors[k] for k in f.kept])
+        results = [(laid_out(tensors[k], like), like.requires_grad) for k, like in f.results]
+        ctx.mark_non_differentiable(*[y for y, differentiable in results if not differentiable])
+        return tuple(y for y, _ in results)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise Error("fusec's back end has no second derivatives, as create_graph=True asks for")
         f: Function = ctx.function
-        tensors = dict(zip(f.kept, map(dense, ctx.saved_tensors), strict=True))
-        tensors |= {f"{name}.grad": dense(g) for name, g in zip(f.results, incoming, strict=True)}
-        gradients = {name: f.allocate(f.shapes[name]) for name in f.differentiated}
-        tensors |= {f"{name}.grad": gradient for name, gradient in gradients.items()}
-        launch(f.kernels, f.kernels.backward, tensors, f.device)
-        return None, *map(gradients.get, f.capture.inputs)
+        tensors = f.backward([*ctx.saved_tensors, *map(dense, incoming)])
+        return None, None, *[None if k is None else tensors[k] for k in f.gradients]

@@ -6,8 +6,11 @@ compiled or exported graph means the same in another process.
 
 import contextlib
 import functools
+import itertools
 import json
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +33,7 @@ def parse(spec: str, shape: Sequence[int]) -> _core.OperatorGraph:
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """The runtime makes its GPU the thread's current one. This puts PyTorch's choice back."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()
 
 
 @functools.cache
@@ -48,15 +51,50 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
-def launch(
-    kernels: _core.Kernels, half: _core.Half, tensors: dict[str, Tensor], device: torch.device
-) -> None:
-    """Queues a half on PyTorch's stream. The tensors must be dense, and of the kernels' sizes."""
-    tensors["scratch"] = torch.empty(half.scratch, dtype=torch.float32, device=device)
-    addresses = [tensors[name].data_ptr() for name in half.buffers]
-    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
-    with selected(device):
-        kernels.run(half, addresses, stream)
+def row_major(shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    """The sizes, strides and type of a dense tensor."""
+    strides = (math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return tuple(shape), tuple(strides), torch.float32
+
+
+class Launcher:
+    """Queues a half on PyTorch's stream. It reads the buffers `given`, and allocates `written`.
+
+    A network has hundreds of tensors, and the host's time for them bounds a small step. So no name
+    is looked up in a call, and no Python runs for each tensor.
+    """
+
+    def __init__(
+        self,
+        kernels: _core.Kernels,
+        half: _core.Half,
+        device: torch.device,
+        given: Iterable[str],
+        written: Mapping[str, Sequence[int]],
+    ) -> None:
+        self.kernels, self.half, self.device = kernels, half, device
+        self.positions = {name: k for k, name in enumerate([*given, *written, "scratch"])}
+        self.order = [self.positions[name] for name in half.buffers]
+        self.layouts = [*map(row_major, written.values()), row_major([half.scratch])]
+        self.on_gpu = device.type == "cuda"
+        # Inductor's allocator, which skips the dispatcher. It allocates on the selected GPU.
+        self.allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+
+    def __call__(self, given: Sequence[Tensor]) -> list[Tensor]:
+        """Returns what the kernels read and write, at `positions`. The caller answers for sizes
+        and devices, and makes dense() a tensor that may be negated lazily."""
+        addresses = [*map(Tensor.data_ptr, given)]
+        is_aligned = math.gcd(_core.alignment, *addresses) == _core.alignment
+        is_float = {*map(operator.attrgetter("dtype"), given)} <= {torch.float32}
+        if not (is_aligned and is_float and all(map(Tensor.is_contiguous, given))):
+            given = [*map(dense, given)]
+            addresses = [*map(Tensor.data_ptr, given)]
+        with selected(self.device):
+            written = [*itertools.starmap(self.allocate, self.layouts)]
+            addresses += map(Tensor.data_ptr, written)
+            stream = torch._C._cuda_getCurrentRawStream(self.device.index) if self.on_gpu else 0
+            self.kernels.run(self.half, [addresses[k] for k in self.order], stream)
+        return [*given, *written[:-1]]
 
 
 def refuse_tangents(inputs: Sequence[Tensor]) -> None:
@@ -90,6 +128,14 @@ class Plan:
         self.kept = sorted({*self.backward.buffers} & {*self.inputs, *self.outputs})
         self.used = {*self.forward.buffers, *self.backward.buffers}
         self.sizes = self.kernels.sizes | {"saved": self.kernels.saved}
+        self.given = {
+            half: [name for name in half.buffers if name != "scratch"]
+            for half in (self.forward, self.backward)
+        }
+        self.launchers = {
+            half: Launcher(self.kernels, half, device, names, {})
+            for half, names in self.given.items()
+        }
 
     def check(self, inputs: Sequence[Tensor]) -> None:
         for (name, shape), tensor in zip(self.inputs.items(), inputs, strict=True):
@@ -111,11 +157,11 @@ class Plan:
         }
 
     def run(self, half: _core.Half, tensors: dict[str, Tensor]) -> None:
-        given = {name: dense(tensors[name]) for name in half.buffers if name != "scratch"}
+        given = {name: dense(tensors[name]) for name in self.given[half]}
         for name, tensor in given.items():
             if tensor.device != self.device or tensor.numel() != self.sizes[name]:
                 raise Error(f"'{name}' must have {self.sizes[name]} elements on {self.device}")
-        launch(self.kernels, half, given, self.device)
+        self.launchers[half]([*given.values()])
 
 
 # A plan is never dropped, because a captured CUDA graph may still hold its kernels.
