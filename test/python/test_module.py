@@ -181,6 +181,21 @@ def transformer():
     return net
 
 
+def windows_and_positions():
+    def forward(net, x):
+        table = torch.arange(160.0).view(1, 4, 5, 8).sin()
+        places = net.places(table.repeat(len(x), 1, 1, 1)).reshape(len(x), 2, 16)
+        x = x * net.places(table).repeat(len(x), 1, 1, 1)
+        with torch.autocast("cpu", enabled=False):
+            x = (x.flatten(2) + places).unfold(2, 4, 3).repeat(1, 1, 1, 2)
+        x = net.rows(x.flatten(0, 1)).view(len(x), 10, 8).tanh()
+        return net.head(net.tokens(x.flatten(0, 1)).view_as(x).tanh().flatten(1))
+
+    places = nn.Conv2d(4, 2, (2, 3), (1, 2), (0, 2), (1, 2), groups=2)
+    norms = {"rows": nn.BatchNorm1d(5), "tokens": nn.BatchNorm1d(8)}
+    return Net(forward, places=places, head=nn.Linear(80, 3), **norms)
+
+
 def partly_frozen():
     def forward(net, x):
         with torch.no_grad():
@@ -193,7 +208,7 @@ def partly_frozen():
     return Net(forward, fixed=nn.Conv2d(2, 2, 1), body=body, head=nn.Linear(3, 3))
 
 
-@pytest.mark.parametrize("make", [image_tricks, transformer, partly_frozen])
+@pytest.mark.parametrize("make", [image_tricks, transformer, windows_and_positions, partly_frozen])
 def test_ordinary_pytorch_trains_alike_and_its_state_dict_loads(make, tmp_path):
     torch.manual_seed(0)
     net, x = make(), torch.randn(8, 2, 4, 4)
@@ -372,6 +387,12 @@ def counts_calls(net, x):
     return x * min(net.calls // 100, 1)
 
 
+def in_half_precision(net, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        y = net.fc(x)
+    return y.float()
+
+
 def fills_zeros(net, x):
     out = torch.zeros(len(x), 4)
     out[:, :2] = x[:, 2:]
@@ -396,6 +417,7 @@ def fills_zeros(net, x):
         (lambda net, x: x.long().float(), "rounds to whole numbers"),
         (lambda net, x: x.half().float(), "computes in torch.float16"),
         (lambda net, x: (x, x), "one tensor of scores"),
+        (in_half_precision, "`: it is under autocast to torch.bfloat16"),
         (lambda net, x: net.fc(x.view(-1, 5)), "forward fails on float32 samples"),
     ],
 )

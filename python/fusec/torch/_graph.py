@@ -94,6 +94,12 @@ class Writer:
             elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
                 with torch.set_grad_enabled(args[0]):
                     results[node] = self.run(args[1], args[2:])
+            elif node.target is torch.ops.higher_order.wrap_with_autocast:
+                _, dtype, enabled, _, body, *operands = args
+                if enabled:
+                    self.locate(next(iter(body.graph.find_nodes(op="output")[0].all_input_nodes)))
+                    raise Unsupported(f"{self.model.place}: it is under autocast to {dtype}")
+                results[node] = self.run(body, operands)
             else:
                 if not self.depth:
                     self.locate(node)

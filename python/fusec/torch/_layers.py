@@ -21,7 +21,7 @@ from fusec.torch._arithmetic import (
     total,
 )
 from fusec.torch._kernels import parse
-from fusec.torch._model import Line, Model, Stored, Value, converts, require, usual_order
+from fusec.torch._model import Batch, Line, Model, Stored, Value, converts, require, usual_order
 
 
 def call(callee: str, *operands: Value, **arguments: Any) -> str:
@@ -63,17 +63,47 @@ def add_bias(model: Model, x: Value, bias: Any, dim: int) -> Value:
     return x if bias is None else combine(model, "{} + {}", x, along(model, bias, x, [dim]))
 
 
+def slide(
+    model: Model, x: Value, weight: Value, stride: Any, pad: Any, dilation: Any, groups: int
+) -> Value:
+    """Convolves what has no batch, such as a table of positions, which the library cannot."""
+    require(x.rank == weight.rank and not weight.batch, "its input must have a batch and channels")
+    channels, inputs, *kernel = weight.sizes
+    taps = dict(zip("pq", kernel, strict=False))
+
+    def element(index: list[str]) -> str:
+        first = f"floor({index[1]} / {channels // groups}) * {inputs} + " * (groups > 1)
+        places = [
+            f"{i} * {stride[k % len(stride)]} + {tap} * {dilation[k % len(dilation)]}"
+            f" - {pad[k % len(pad)]}"
+            for k, (i, tap) in enumerate(zip(index[2:], taps, strict=True))
+        ]
+        bounds = zip(places, x.sizes[2:], strict=True)
+        inside = " and ".join(f"0 <= {place} and {place} < {size}" for place, size in bounds)
+        read = f"where({inside}, {x.at([index[0], first + 'i', *places])}, 0)"
+        ranges = "".join(f", {tap}={size}" for tap, size in taps.items())
+        return f"sum[i={inputs}{ranges}] {read} * {weight.at([index[1], 'i', *taps])}"
+
+    # A table that is repeated for each sample is convolved once.
+    sizes = x.sizes[0] if x.axes[0] else 1, *model.result_sizes(None)[1:]
+    return model.formula(sizes, None, element)
+
+
 @converts("conv1d", "conv2d")
 def convolution(
     model: Model, x: Any, weight: Any, bias: Any, stride: Any, pad: Any, dilation: Any, groups: int
 ) -> Value:
-    x = model.as_samples(model.value(x))
-    own = owner(weight=weight, bias=bias) is not None
+    x = model.value(x)
+    own = x.batch and owner(weight=weight, bias=bias) is not None
     channels, _, *kernel = weight.tensor.shape if own else model.value(weight).sizes
     if isinstance(pad, str):
         spans = [(size - 1) * dilation[k % len(dilation)] for k, size in enumerate(kernel)]
         same = [span // 2 for span in spans] + [span - span // 2 for span in spans]
-        pad = same if pad == "same" else 0
+        pad = same if pad == "same" else [0]
+    if not x.batch:
+        product = slide(model, x, model.value(weight), stride, pad, dilation, groups)
+        return replace(add_bias(model, product, bias, 1), sizes=model.result_sizes(None))
+    x = model.as_samples(x)
     settings = {"stride": unless(stride, 1), "padding": unless(pad, 0)}
     settings |= {"groups": unless(groups, 1), "dilation": unless(dilation, 1)}
     if own:
@@ -241,6 +271,10 @@ def batch_norm(
         return affine(model, x, weight, bias, [1])
     if not training:
         model.frozen |= {mean.name, var.name}
+    # Rows that a view has joined with the batch, as tokens, are normalized as pixels are.
+    given, has_rows = x, x.batch and x.batch.dim == 0 and x.sizes[0] > 1
+    if has_rows:
+        x = replace(x.arranged([None, 1, 0, *range(2, x.rank)]), batch=Batch(0))
     x, callee = model.as_samples(x), "batchnorm"
     if weight is None:
         callee = model.define(
@@ -258,7 +292,10 @@ def batch_norm(
             "return (x - if_training(mean, running_mean)) * scale",
         )
     text = call(callee, x, eps=unless(eps, 1e-5), momentum=unless(momentum, 0.1))
-    return layer(model, x, text, **tensors)
+    y = layer(model, x, text, **tensors)
+    if has_rows:
+        return Value(y.name, given.sizes, (x.axes[2], x.axes[1], *x.axes[3:]), given.batch)
+    return y
 
 
 @converts("instance_norm")

@@ -71,6 +71,10 @@ def view(model: Model, x: Any, *_: Any) -> Value:
 
 def reshape(model: Model, x: Value, shape: Sizes) -> Value:
     if not x.batch:
+        if x.rank and shape and x.sizes[0] == shape[0] > 1 and not x.axes[0]:
+            # It may have been repeated for each sample, so no line must know how often.
+            one = regroup(model, replace(x, sizes=(1, *x.sizes[1:])), (1, *shape[1:]), None)
+            return replace(one, sizes=shape)
         return regroup(model, x, shape, None)
     step = x.batch.step * math.prod(x.sizes[x.batch.dim + 1 :])
     for dim, size in enumerate(shape):
@@ -168,6 +172,17 @@ def split(model: Model, x: Any, _: Any, dim: int) -> list[Value]:
     sizes = [part.shape[dim] for part in model.result]
     starts = accumulate(sizes, initial=0)
     return [take(model, model.value(x), dim, *part) for part in zip(starts, sizes, strict=False)]
+
+
+@converts("unfold")
+def unfold(model: Model, x: Any, dim: int, size: int, step: int) -> Value:
+    x = model.value(x)
+    dim = x.own_dim(dim)
+
+    def element(index: list[str]) -> str:
+        return x.at(changed(index[:-1], dim, f"{index[dim]} * {step} + {index[-1]}"))
+
+    return model.formula(model.result_sizes(x.batch), x.batch, element)
 
 
 @converts("flip")
