@@ -1,5 +1,6 @@
 """tools/bench, on the CPU."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ np = pytest.importorskip("numpy")
 TOOLS = Path(__file__).resolve().parents[2] / "tools/bench"
 sys.path.insert(0, str(TOOLS))
 worker = pytest.importorskip("peerlib.worker")
+classics = pytest.importorskip("peerlib.classics")
 
 SMALL = """
 image = input(shape=[1, 8, 8], mean=0.5, std=0.25)
@@ -140,3 +142,45 @@ def test_the_ladder_times_systems_that_learn(fusec, tmp_path):
     assert len(cases) == 3 and all(case["loss"] < 1 and case["step_us"] > 0 for case in cases)
     assert cases[0]["flops"] == 64 * (4 * 16 * 28 * 28 * 9 + 6 * 3136 * 10)
     assert "mode1: fusec is" in done.stdout
+
+
+@pytest.mark.parametrize("kernel", classics.SIZES)
+def test_classic_kernels_are_checked(kernel):
+    pytest.importorskip("torch")
+    from peerlib.classics_torch import load
+
+    problem = classics.Problem(kernel, 40)
+    result = load(problem, "cpu").result
+    problem.check(result)
+    with pytest.raises(ValueError, match="is off by"):
+        problem.check(result * np.float32(1.2 if kernel == "monte_carlo_pi" else 1.0002))
+
+
+def test_a_call_takes_the_time_of_its_kernels():
+    pytest.importorskip("torch")
+    from peerlib.kernel_timer import times_of_calls
+
+    events = [("set-up", 100)] + [("add", 1), ("sum", 10), ("add", 2)] * 5
+    assert times_of_calls(events, 5) == [13] * 5
+    assert times_of_calls(events[2:], 5) == [13] * 4
+    with pytest.raises(RuntimeError, match="no kernels"):
+        times_of_calls([], 5)
+
+
+def test_lines_include_the_definitions_that_are_used(tmp_path):
+    from peerlib.source_lines import lines_of
+
+    python, model = tmp_path / "a.py", tmp_path / "a.cnn"
+    python.write_text("A = 1\nB = 2\n@jit\ndef g():\n  # Not B.\n  return A\ndef f():\n  g(g())\n")
+    model.write_text("def f(x) {\n  return g(x)\n}\ndef g(x) {\n\n  return x\n}\ndef h(x) {\n}\n")
+    assert (lines_of("f", python), lines_of("f", model)) == (6, 6)
+
+
+def test_the_examples_modules_have_their_models_parameters(fusec):
+    pytest.importorskip("torch")
+    from examples import describe
+    from peerlib.example_modules import MODULES
+
+    options = argparse.Namespace(fusec=fusec("--version").args[0], batch=None)
+    for name, module in MODULES.items():
+        assert sum(one.numel() for one in module().parameters()) == describe(options, name)[1], name

@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Times fusec beside PyTorch, torch.compile, Triton and JAX. Each comparison has its own --help."""
+"""Times fusec beside PyTorch, torch.compile, Triton, JAX, CuPy and Numba.
+
+Each comparison has its own --help.
+"""
 
 import argparse
 import importlib
@@ -10,6 +13,8 @@ COMPARISONS = {
     "ladder": "the training step of networks of growing size, alone or many at once",
     "study": "adds the peers to a study of fusec bench",
     "operators": "four large normalizations, forward and backward",
+    "kernels": "six classic GPU kernels, beside JAX, PyTorch, CuPy and Numba",
+    "examples": "the training step of the examples, and of a convolution that a user writes",
     "module": "a PyTorch module and a layer, through the Python package",
 }
 

@@ -8,22 +8,20 @@ A system is NAME:PRECISION. `graph` is PyTorch in a CUDA graph, `compile` adds t
 """
 
 import argparse
-import contextlib
-import fcntl
 import importlib
 import json
 import math
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from peerlib.network import Network
 from peerlib.program import add_program_option, report_of, run_fusec
-from peerlib.turns import Figures, take_turns
+from peerlib.turns import Figures, alone, take_turns
 
 NETWORKS = {path.stem: path for path in (Path(__file__).parent / "networks").glob("*.cnn")}
 SYSTEMS = ("fusec", "graph", "compile", "jax", "matmul")
@@ -78,14 +76,6 @@ def load_networks(options: argparse.Namespace, folder: Path) -> dict[str, Networ
     return {name: networks[name] for name in order}
 
 
-@contextlib.contextmanager
-def alone(network: Network) -> Iterator[None]:
-    """A peer that times its own kernels to choose among them needs the device to itself."""
-    with open(network.data.parent / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
 def prepare(
     options: argparse.Namespace, name: str, network: Network, system: str
 ) -> Callable[[], Figures]:
@@ -94,7 +84,7 @@ def prepare(
         on_jax = system in ("jax", "matmul")
         peer = importlib.import_module("peerlib.ladder_" + ("jax" if on_jax else "torch"))
         where = options.models if on_jax else options.device
-        return peer.prepare(network, system, precision == "bf16", where, alone(network))
+        return peer.prepare(network, system, precision == "bf16", where, alone(network.data.parent))
 
     words = [NETWORKS[name], "--data", network.data, f"--device={options.device}"]
     words += [f"--precision={precision}"]
