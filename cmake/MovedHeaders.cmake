@@ -50,7 +50,9 @@ set(moved_headers
     runtime/cuda/Cuda.h=runtime/device/cuda/Cuda.h
     runtime/cuda/Cupti.h=runtime/device/cuda/Cupti.h
     runtime/cuda/Driver.h=runtime/device/cuda/Driver.h
-    runtime/cuda/Libraries.h=runtime/device/cuda/Libraries.h)
+    runtime/cuda/Libraries.h=runtime/device/cuda/Libraries.h
+    runtime/data/Bitmap.h=runtime/data/Readers.h
+    runtime/data/Pixels.h=runtime/data/Readers.h)
 
 foreach(move ${moved_headers})
   string(REPLACE "=" ";" paths ${move})

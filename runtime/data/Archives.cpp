@@ -1,6 +1,7 @@
-// Archives (and so .npz) as lists of files, through libarchive.
+// Files that hold others: archives (and so .npz), and the formats that Python converts.
 #include "ir/support/Error.h"
 #include "runtime/data/Source.h"
+#include "runtime/files/Python.h"
 
 #include <llvm/ADT/ScopeExit.h>
 
@@ -9,12 +10,12 @@
 
 #include <algorithm>
 #include <clocale>
+#include <fstream>
 
 namespace fusec::data {
 namespace {
 
-/// Reads the member that next() has moved to.
-class ArchiveReader : public Stream {
+class ArchiveReader {
 public:
   /// Without `bytes`, the archive is on the disk.
   ArchiveReader(const std::string &path, const std::shared_ptr<const std::string> &bytes)
@@ -28,8 +29,8 @@ public:
                 : archive_read_open_filename(handle.get(), path.c_str(), 1 << 16));
   }
 
-  /// Moves to the next member, and gives its name; false at the end.
-  bool next(std::string &name) {
+  /// Moves to the next member; false at the end.
+  bool next() {
     // libarchive converts names to the locale's encoding, which would be ASCII.
     static const locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
     auto restore = llvm::make_scope_exit([previous = uselocale(utf8)] { uselocale(previous); });
@@ -44,21 +45,23 @@ public:
     return true;
   }
 
-  size_t read(char *into, size_t size) override {
-    size_t got = 0;
-    for (la_ssize_t count = 1; got < size && count > 0; got += count)
-      check(count = archive_read_data(handle.get(), into + got, size - got));
-    return got;
+  /// Reads that member, as a Stream does.
+  size_t operator()(char *into, size_t size) {
+    return check(archive_read_data(handle.get(), into, size));
   }
 
+  [[nodiscard]] bool isZip() const { return archive_format(handle.get()) == ARCHIVE_FORMAT_ZIP; }
+
   archive_entry *entry = nullptr;
+  std::string name;
 
 private:
-  void check(la_ssize_t status) const {
+  size_t check(la_ssize_t status) const {
     const char *cause = archive_error_string(handle.get());
     if (status < 0)
       fail("{}: the archive is cut short, damaged or encrypted: {}", path,
            cause ? cause : "its table of contents is missing");
+    return status;
   }
 
   std::string path;
@@ -71,32 +74,58 @@ private:
 std::vector<Source> listArchive(const Source &archive) {
   // An archive is read from its start, so members are held in memory, but for a zip's large ones.
   constexpr int64_t largeBytes = 1 << 22;
-  auto bytes = archive.isOnDisk() ? nullptr
-                                  : std::make_shared<const std::string>(archive.open()->takeRest());
+  auto bytes =
+      archive.isOnDisk ? nullptr : std::make_shared<std::string>(archive.open().takeRest());
   ArchiveReader reader(archive.path, bytes);
   std::vector<Source> members;
-  std::string member;
-  for (int index = 0; reader.next(member); ++index) {
+  for (int index = 0; reader.next(); ++index) {
     auto openAgain = [=, path = archive.path] {
-      auto again = std::make_unique<ArchiveReader>(path, bytes);
-      std::string skipped;
+      ArchiveReader again(path, bytes);
       for (int i = 0; i <= index; ++i)
-        again->next(skipped);
-      return again;
+        again.next();
+      return Stream{std::move(again)};
     };
-    std::string path = archive.path + "/" + member, name = archive.name + "/" + member;
-    if (isHidden(member) || archive_entry_filetype(reader.entry) == AE_IFDIR)
+    std::string path = archive.path + "/" + reader.name, name = archive.name + "/" + reader.name;
+    if (isHidden(reader.name) || archive_entry_filetype(reader.entry) == AE_IFDIR)
       continue;
     if (archive_entry_hardlink(reader.entry) || archive_entry_symlink(reader.entry))
       members.push_back(
           {.path = path, .name = name, .fault = path + ": it is a link; unpack the archive first"});
-    else if (archive.format == Format::Zip && archive_entry_size(reader.entry) > largeBytes)
+    else if (reader.isZip() && archive_entry_size(reader.entry) > largeBytes)
       members.push_back(identified({path, name, 0, openAgain}));
     else
-      members.push_back(memorySource(reader.takeRest(), path, name));
+      members.push_back(memorySource(Stream{std::ref(reader)}.takeRest(), path, name));
   }
   std::ranges::sort(members, {}, &Source::name);
   return members;
+}
+
+std::vector<Source> convertInPython(const std::vector<Source> &files, const DataRequest &request) {
+  if (files.empty())
+    return {};
+  TemporaryFolder folder;
+  std::string paths;
+  for (size_t i = 0; i < files.size(); ++i) {
+    std::string input = folder / std::to_string(i);
+    if (files[i].isOnDisk)
+      std::filesystem::create_symlink(std::filesystem::absolute(files[i].path), input);
+    else if (!(std::ofstream(input, std::ios::binary) << files[i].open().takeRest() << std::flush))
+      fail("cannot write {}; set TMPDIR to a folder with room for {}", input, files[i].path);
+    paths += files[i].path + '\0';
+  }
+  writeFile(folder / "paths", paths);
+  runPythonScripts("python/data-scripts/convert.py", folder,
+                   {std::to_string(request.classes), request.options.labelColumn},
+                   files.front().path + ": this format needs Python 3.10 or newer");
+  std::vector<Source> converted = listArchive(memorySource(readFile(folder / "converted"), "", ""));
+  for (Source &member : converted) {
+    std::string name = member.name.substr(1); // The number of its file, then its name there.
+    size_t digits = 0;
+    const Source &file = files.at(std::stoul(name, &digits));
+    name.erase(0, digits);
+    member = identified({file.path + name, file.name + name, member.statedSize, member.open});
+  }
+  return converted;
 }
 
 } // namespace fusec::data

@@ -1,12 +1,12 @@
-// The formats IDX and .npy.
+// The formats IDX and .npy, and images and labels out of them and out of CIFAR's batches.
 #include "runtime/data/Array.h"
 
-#include "ir/support/Error.h"
 #include "runtime/data/Readers.h"
 #include "runtime/data/Rows.h"
 
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/ConvertUTF.h>
+#include <llvm/Support/Endian.h>
 
 #include <algorithm>
 #include <utility>
@@ -14,21 +14,14 @@
 namespace fusec::data {
 namespace {
 
-/// NumPy's names for IDX's types, whose codes start at 8.
-constexpr const char *idxTypes[] = {">u1", ">i1", nullptr, ">i2", ">i4", ">f4", ">f8"};
+using Extents = std::vector<int64_t>;
 
-std::string takeHeader(Array &array, Stream &stream, uint64_t size) {
-  std::string bytes = stream.take(size);
-  if (bytes.size() < size)
-    fail("{}: cut short: the file ends inside its header", array.source.path);
-  array.headerBytes += size;
-  return bytes;
-}
+/// NumPy's names for IDX's types.
+const std::map<char, const char *> idxTypes = {{8, ">u1"},  {9, ">i1"},  {11, ">i2"},
+                                               {12, ">i4"}, {13, ">f4"}, {14, ">f8"}};
 
-int64_t takeNumber(Array &array, Stream &stream, size_t bytes, bool bigEndian) {
-  ElementType type{ElementType::Unsigned, bytes, bigEndian};
-  return static_cast<int64_t>(type.decode(takeHeader(array, stream, bytes).data()));
-}
+/// A record is a label and these. CIFAR-100 has a coarse label before it.
+constexpr size_t cifarPixels = size_t{3} * 32 * 32;
 
 /// From a description such as "<f4".
 void setType(Array &array, llvm::StringRef description) {
@@ -51,13 +44,8 @@ void setType(Array &array, llvm::StringRef description) {
 }
 
 /// It is a Python literal: {'descr': '|u1', 'fortran_order': False, 'shape': (600, 28, 28), }
-void readNpyHeader(Array &array, Stream &stream) {
+void parseNpyHeader(Array &array, std::string text) {
   const std::string &path = array.source.path;
-  int version = static_cast<uint8_t>(takeHeader(array, stream, 4)[2]);
-  if (version < 1 || version > 3)
-    fail("{}: version {} of the .npy format is not supported", path, version);
-  std::string text =
-      takeHeader(array, stream, takeNumber(array, stream, version == 1 ? 2 : 4, false));
   std::ranges::replace(text, '"', '\'');
   auto valueOf = [&](const std::string &key) {
     llvm::StringRef value = llvm::StringRef(text).split("'" + key + "'").second.ltrim(": ");
@@ -95,41 +83,110 @@ std::vector<double> decodeAll(const Array &array) {
   return values;
 }
 
-} // namespace
-
-bool startsLikeIdx(std::string_view head) {
-  return head.size() >= 4 && head[0] == 0 && head[1] == 0 && head[2] >= 8 && head[2] <= 14 &&
-         idxTypes[head[2] - 8] && head[3] >= 1 && head[3] <= 4;
+/// The shape decides. Where it fits both or neither, the name does.
+bool holdsLabels(const Array &array, const DataRequest &request) {
+  const Extents &extents = array.extents;
+  if (extents.empty())
+    fail("{}: one number is neither images nor labels", array.source.path);
+  if (extents.size() > 2)
+    return false;
+  bool fitsLabels = extents.size() == 1 || extents[1] == 1 || extents[1] == request.classes;
+  bool fitsImages = extents.back() == request.shape.size() ||
+                    extents == Extents{request.shape.height, request.shape.width};
+  if (fitsLabels != fitsImages)
+    return fitsLabels;
+  Role named = FileName(array.source.name).role;
+  return named == Role::Labels || (named == Role::None && extents.size() == 1);
 }
 
+void readImageArray(const Array &array, const DataRequest &request, StoredSamples &samples) {
+  auto [c, h, w] = request.shape;
+  // Axes of size 1 do not count, and a single image may lack the samples' axis.
+  samples.count = array.size() == c * h * w ? 1 : samples.count;
+  Extents sample(array.extents.begin() + (samples.count > 1), array.extents.end());
+  std::erase(sample, 1);
+  // A flat input takes a grey image row by row.
+  if (h * w == 1 && sample.size() == 2)
+    sample = {sample[0] * sample[1]};
+  auto isShapedAs = [&](Extents wanted) {
+    std::erase(wanted, 1);
+    return sample == wanted;
+  };
+  bool isFirst = isShapedAs({c, h, w}), isLast = isShapedAs({h, w, c});
+  if (array.characters > 0 || !(isFirst || isLast || isShapedAs({c * h * w})))
+    fail("{}: the array is {}{}, but the model takes images of {}; change the shape of its input",
+         samples.path, array.characters > 0 ? "text of " : "", formatExtents(array.extents),
+         formatImageShape(request.shape));
+
+  ElementType type = array.type;
+  samples.isUint16 = type.kind == ElementType::Unsigned && type.bytes == 2;
+  samples.reserve();
+  array.forEachChunk([&](std::string_view chunk) {
+    if (type.kind == ElementType::Unsigned && type.bytes == 1)
+      samples.addBytes(chunk);
+    else
+      for (size_t at = 0; at < chunk.size(); at += type.bytes)
+        samples.add(type.decode(&chunk[at]));
+  });
+  PixelLayout shown = isLast ? PixelLayout::ChannelsLast : PixelLayout::ChannelsFirst;
+  settleLayout(samples, isFirst == isLast ? request.layout() : shown);
+}
+
+void readLabelArray(const Array &array, Samples &samples) {
+  int64_t columns = array.size() / samples.count;
+  if (array.characters > 0 && columns == 1)
+    return setNamedLabels(samples, array.texts());
+  std::vector<double> values = array.numbers();
+  for (auto row = values.begin(); row != values.end(); row += columns) {
+    auto place = [&] {
+      return formatted("{}: sample {}", array.source.path, samples.labels.size() + 1);
+    };
+    int64_t one = std::find(row, row + columns, 1) - row;
+    if (columns > 1 && (one == columns || std::count(row, row + columns, 0) != columns - 1))
+      fail("{}: its {} labels are not one-hot; each sample must have exactly one class", place(),
+           columns);
+    samples.labels.push_back(columns > 1 ? static_cast<int32_t>(one) : wholeLabel(*row, place));
+  }
+}
+
+} // namespace
+
 Array openArray(const Source &source) {
+  using namespace llvm::support::endian;
   Array array{source};
-  std::unique_ptr<Stream> stream = source.open();
-  if (std::string magic = takeHeader(array, *stream, 4); startsLikeIdx(magic)) {
-    setType(array, idxTypes[magic[2] - 8]);
+  Stream stream = source.open();
+  auto take = [&](uint64_t size) {
+    std::string bytes = stream.take(size);
+    if (bytes.size() < size)
+      fail("{}: cut short: the file ends inside its header", source.path);
+    array.headerBytes += size;
+    return bytes;
+  };
+  if (std::string magic = take(4); idxTypes.contains(magic[2])) {
+    setType(array, idxTypes.at(magic[2]));
     while (std::ssize(array.extents) < magic[3])
-      array.extents.push_back(takeNumber(array, *stream, 4, true));
+      array.extents.push_back(read32be(take(4).data()));
+  } else if (int version = static_cast<uint8_t>(take(4)[2]); version >= 1 && version <= 3) {
+    parseNpyHeader(array, take(version == 1 ? read16le(take(2).data()) : read32le(take(4).data())));
   } else {
-    readNpyHeader(array, *stream);
+    fail("{}: version {} of the .npy format is not supported", source.path, version);
   }
   if (!arrayBytes(array.extents, itemBytes(array)))
     fail("{}: the header is damaged: the shape is {}", source.path, formatExtents(array.extents));
   if (array.size() > 1 << 28) // Before memory is set aside for so much.
-    checkSize(array, source.measure(source.statedSize));
+    checkSize(array, source.size());
   return array;
 }
 
 void Array::forEachChunk(const std::function<void(std::string_view)> &use) const {
-  std::unique_ptr<Stream> stream = source.open();
-  uint64_t total = stream->take(headerBytes).size();
-  std::string chunk(1 << 16, 0), stored;
-  while (size_t got = stream->read(chunk.data(), chunk.size())) {
-    total += got;
+  Stream stream = source.open();
+  uint64_t total = stream.take(headerBytes).size();
+  std::string stored;
+  for (std::string chunk; !(chunk = stream.take()).empty(); total += chunk.size())
     if (isColumnMajor)
-      stored.append(chunk, 0, got);
+      stored += chunk;
     else
-      use({chunk.data(), got - got % type.bytes});
-  }
+      use({chunk.data(), chunk.size() - chunk.size() % type.bytes});
   checkSize(*this, total);
   for (int64_t i = 0, count = size(); isColumnMajor && i < count; ++i) {
     int64_t at = 0, rest = i;
@@ -171,7 +228,7 @@ std::map<std::string, Array> readNamedArrays(const std::string &path) {
   std::error_code error;
   bool isFolder = std::filesystem::is_directory(path, error);
   std::vector<Source> files = isFolder ? listFolder(path) : std::vector{fileSource(path, "")};
-  if (!isFolder && (files[0].format == Format::Zip || files[0].format == Format::Tar))
+  if (!isFolder && files[0].format == Format::Archive)
     files = listArchive(files[0]);
   else if (!isFolder && files[0].format == Format::Foreign)
     files = convertInPython(files, {});
@@ -185,6 +242,49 @@ std::map<std::string, Array> readNamedArrays(const std::string &path) {
       fail("{}", file.fault);
   }
   return arrays;
+}
+
+Content inspectArray(const Source &source, const DataRequest &request) {
+  bool isLabels = holdsLabels(openArray(source), request);
+  return {.hasImages = !isLabels, .hasLabels = isLabels};
+}
+
+StoredSamples readArray(const Source &source, const DataRequest &request) {
+  Array array = openArray(source);
+  bool isLabels = holdsLabels(array, request);
+  if (array.size() == 0)
+    fail("{}: the array is empty", source.path);
+  StoredSamples samples{{request.shape, array.extents[0]}, source.path};
+  isLabels ? readLabelArray(array, samples) : readImageArray(array, request, samples);
+  return samples;
+}
+
+bool startsLikeCifar(std::string_view head, uint64_t size) {
+  auto label = static_cast<uint8_t>(head[0]);
+  return size != 0 && ((size % (cifarPixels + 1) == 0 && label < 10) ||
+                       (size % (cifarPixels + 2) == 0 && label < 20));
+}
+
+StoredSamples readCifar(const std::vector<Source> &batches, const DataRequest &request) {
+  StoredSamples samples{{{3, 32, 32}}, batches.front().path};
+  if (request.shape != samples.shape)
+    fail("{}: CIFAR's images are 3x32x32, but the model takes {}; change the shape of its input",
+         samples.path, formatImageShape(request.shape));
+  for (const Source &batch : batches) {
+    std::string bytes = batch.open().takeRest();
+    bool isHundred = bytes.size() % (cifarPixels + 1) != 0;
+    size_t record = cifarPixels + 1 + isHundred;
+    if (bytes.size() % record != 0)
+      fail("{}: cut short or damaged: its {} bytes are not a whole number of CIFAR's records",
+           batch.path, bytes.size());
+    bool isFine =
+        isHundred && request.classes != 20 && !request.options.labelColumn.starts_with("coarse");
+    for (size_t at = 0; at < bytes.size(); at += record, ++samples.count) {
+      samples.labels.push_back(static_cast<uint8_t>(bytes[at + isFine]));
+      samples.addBytes({&bytes[at + 1 + isHundred], cifarPixels});
+    }
+  }
+  return samples;
 }
 
 } // namespace fusec::data

@@ -33,6 +33,6 @@ Array openArray(const Source &source);
 /// The arrays of an .npz, HDF5 or .npy file, or of a folder of .npy files, by their keys or names.
 std::map<std::string, Array> readNamedArrays(const std::string &path);
 /// The columns of a CSV file whose first row names them. One that is not all numbers holds texts.
-std::map<std::string, Array> readColumns(const std::string &path);
+std::map<std::string, Array> readColumns(const Source &source);
 
 } // namespace fusec::data

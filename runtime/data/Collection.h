@@ -1,7 +1,7 @@
 // Finds the data set among the files that a path leads to.
 #pragma once
 
-#include "runtime/data/Pixels.h"
+#include "runtime/data/Readers.h"
 
 #include <map>
 
@@ -11,17 +11,13 @@ namespace fusec::data {
 struct SplitFiles {
   std::string imagesPath; ///< A file or a folder.
   std::string labelsPath; ///< The same or another; empty without labels.
-  std::function<StoredSamples(const DataRequest &)> readStored;
-  DataRequest request;
-
-  [[nodiscard]] Samples read() const { return scaledAlone(readStored(request), request); }
+  std::function<StoredSamples(const DataRequest &)> read;
 };
 
 struct Collection {
   std::map<Split, SplitFiles> splits;
   Names classNames; ///< From a list that comes with the set.
   Names notes, files;
-  bool isNumberedFromOne = false; ///< Known to be, whichever labels occur.
 };
 
 enum class Purpose { Training, Prediction };

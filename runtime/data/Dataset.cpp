@@ -1,15 +1,11 @@
 // Chooses the splits, and checks their labels against the model.
-#include "ir/support/Error.h"
 #include "runtime/data/Collection.h"
 #include "runtime/data/Fields.h"
 
-#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <random>
-#include <set>
 #include <utility>
 
 namespace fusec {
@@ -40,7 +36,7 @@ bool areNumbers(const Names &names) {
 
 StoredSamples readSplit(const Collection &collection, const SplitFiles &files,
                         const DataRequest &request) try {
-  StoredSamples samples = files.readStored(request);
+  StoredSamples samples = files.read(request);
   if (request.classes == 0) { // The model reads no labels.
     samples.labels.clear();
     samples.classNames.clear();
@@ -58,11 +54,11 @@ StoredSamples readSplit(const Collection &collection, const SplitFiles &files,
 
 /// What the labels call each class. Numbers stand for themselves, unless they run from 1, and names
 /// stay in sorted order, as in PyTorch.
-Names findClasses(const Samples &samples, const Collection &collection, int64_t count) {
+Names findClasses(const StoredSamples &samples, int64_t count) {
   if (samples.classNames.empty()) {
     std::set<int32_t> used(samples.labels.begin(), samples.labels.end());
     bool isWhole = count > 0 && std::ssize(used) == count && *used.rbegin() == count;
-    return numbersAsNames(count, !used.contains(0) && (isWhole || collection.isNumberedFromOne));
+    return numbersAsNames(count, !used.contains(0) && (isWhole || samples.isNumberedFromOne));
   }
   Names names = samples.classNames;
   std::ranges::sort(names, {}, numberOf);
@@ -83,11 +79,10 @@ std::string labelOf(const Samples &samples, int32_t label) {
 /// Gives each of the model's classes a name, or none if their numbers say it all.
 Names nameClasses(const Names &classes, const Collection &collection, int64_t count) {
   bool isListed = areNumbers(classes) && !collection.classNames.empty();
-  Names names = isListed ? collection.classNames : classes, numbers = numbersAsNames(count);
-  names.resize(count);
-  for (auto [name, number] : llvm::zip(names, numbers))
-    name = name.empty() ? number : name;
-  return names == numbers ? Names() : names;
+  Names names = numbersAsNames(count);
+  for (auto [name, given] : llvm::zip(names, isListed ? collection.classNames : classes))
+    name = given.empty() ? name : given;
+  return names == numbersAsNames(count) ? Names() : names;
 }
 
 /// Moves the samples that `from.splits` puts in a split out, and closes the gaps.
@@ -116,10 +111,10 @@ StoredSamples takeMarkedRows(StoredSamples &train) {
   for (Split split : {Split::Unused, Split::Validation, Split::Test})
     if (llvm::is_contained(train.splits, Split::Train) && llvm::is_contained(train.splits, split)) {
       StoredSamples marked = extract(train, split);
-      train.notes.push_back(formatted("{} marks {} rows as {}", train.path, marked.count,
-                                      split == Split::Test         ? "the test split"
-                                      : split == Split::Validation ? "the validation split"
-                                                                   : "another split"));
+      note(train.notes, "{} marks {} rows as {}", train.path, marked.count,
+           split == Split::Test         ? "the test split"
+           : split == Split::Validation ? "the validation split"
+                                        : "another split");
       test = split == Split::Unused ? test : marked;
     }
   return test;
@@ -146,11 +141,10 @@ const SplitFiles *chooseTestSplit(const Collection &collection, const SplitFiles
   test = test == &train ? nullptr : test;
   for (const auto &[split, files] : collection.splits)
     if (&files != &train && &files != test)
-      notes.push_back(formatted("{} is not used{}", files.imagesPath,
-                                files.labelsPath.empty() ? ": it has no labels" : ""));
+      note(notes, "{} is not used{}", files.imagesPath,
+           files.labelsPath.empty() ? ": it has no labels" : "");
     else if (&files == test && split == Split::Validation)
-      notes.push_back(
-          formatted("the validation split {} serves as the test split", files.imagesPath));
+      note(notes, "the validation split {} serves as the test split", files.imagesPath);
   return test;
 }
 
@@ -177,10 +171,10 @@ StoredSamples data::holdOut(StoredSamples &train, uint64_t seed, const std::stri
   if (train.count < 2)
     fail("{}: one sample is too few to train on and to test with", path);
   int64_t wanted = std::max<int64_t>(1, train.count / samplesPerHeldOut);
-  train.notes.push_back(
-      formatted("there is no test split, so {} of the {} samples are held out for "
-                "testing (a hold-out chosen by seed {})",
-                wanted, train.count, seed));
+  note(train.notes,
+       "there is no test split, so {} of the {} samples are held out for testing (a "
+       "hold-out chosen by seed {})",
+       wanted, train.count, seed);
   // The standard fixes this generator's output, but not that of its distributions.
   std::mt19937_64 random(seed);
   train.splits.assign(train.count, Split::Train);
@@ -207,20 +201,19 @@ Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
     if (!isOneOf(name, {"", "."}) && !firstOf(collection, {split}, true) &&
         !llvm::is_contained(train.splits, split))
       fail("{} has no labelled split named '{}'", path, name);
-  Names classes = findClasses(train, collection, request.classes);
+  Names classes = findClasses(train, request.classes);
   if (std::ssize(classes) > request.classes)
     fail("{} has {} classes ({}), but the model has {}; correct them, or change the features of "
          "its last layer",
          labelsPath, classes.size(), listNames(classes), request.classes);
   if (train.classNames.empty() && classes != numbersAsNames(request.classes))
-    train.notes.push_back(
-        formatted("{}: the labels run from 1 to {}; label 1 is the model's first class", labelsPath,
-                  request.classes));
+    note(train.notes, "{}: the labels run from 1 to {}; label 1 is the model's first class",
+         labelsPath, request.classes);
   relabel(train, classes, labelsPath);
   if (auto used = std::set(train.labels.begin(), train.labels.end()).size();
       std::cmp_less(used, request.classes))
-    train.notes.push_back(formatted("{} has samples of only {} of the model's {} classes",
-                                    labelsPath, used, request.classes));
+    note(train.notes, "{} has samples of only {} of the model's {} classes", labelsPath, used,
+         request.classes);
 
   StoredSamples test = takeMarkedRows(train);
   DataRequest asTrained = request;
@@ -236,11 +229,10 @@ Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
   for (StoredSamples *split : {&train, &test})
     llvm::append_range(data.notes, std::exchange(split->notes, {}));
   data.classNames = nameClasses(classes, collection, request.classes);
-  data.description = formatted("{} training and {} test images of {} from {}{}", train.count,
-                               test.count, formatImageShape(request.shape), trainFiles.imagesPath,
-                               testFiles && testFiles->imagesPath != trainFiles.imagesPath
-                                   ? " and " + testFiles->imagesPath
-                                   : "");
+  data.description = formatted("{} training and {} test images of {} from {}", train.count,
+                               test.count, formatImageShape(request.shape), trainFiles.imagesPath);
+  if (testFiles && testFiles->imagesPath != trainFiles.imagesPath)
+    data.description += " and " + testFiles->imagesPath;
   data.train = std::move(train);
   data.test = std::move(test);
   return data;
@@ -252,7 +244,10 @@ Samples loadSamples(const std::string &pathOrName, const DataRequest &request) {
   Collection collection = collect(locateDataset(pathOrName), request, Purpose::Prediction);
   const SplitFiles *files = firstOf(
       collection, {Split::Test, Split::Validation, Split::None, Split::Train, Split::Unused});
-  Samples samples = scaledAlone(readSplit(collection, *files, request), request);
+  DataRequest fitting = request;
+  fitting.options.resize = true;
+  StoredSamples samples = readSplit(collection, *files, fitting);
+  settleScale({&samples}, request);
   samples.files = collection.files;
   llvm::append_range(samples.notes, collection.notes);
   if (collection.splits.size() > 1)
@@ -261,13 +256,13 @@ Samples loadSamples(const std::string &pathOrName, const DataRequest &request) {
   bool areKnown = !request.classNames.empty() && llvm::all_of(samples.labels, [&](int32_t label) {
     return llvm::is_contained(request.classNames, labelOf(samples, label));
   });
-  Names classes = areKnown ? request.classNames : findClasses(samples, collection, request.classes);
+  Names classes = areKnown ? request.classNames : findClasses(samples, request.classes);
   // Other names are the model's only if it has none, and they are as many as its classes.
   if (!areKnown && !samples.classNames.empty() &&
       (!request.classNames.empty() || std::ssize(classes) != request.classes)) {
-    samples.notes.push_back(
-        formatted("the classes in {} ({}) are not the model's, so they are not used as labels",
-                  files->imagesPath, listNames(std::exchange(samples.classNames, {}))));
+    note(samples.notes,
+         "the classes in {} ({}) are not the model's, so they are not used as labels",
+         files->imagesPath, listNames(std::exchange(samples.classNames, {})));
     samples.labels.clear();
     return samples;
   }

@@ -95,7 +95,7 @@ bool isGenuine(const RemoteFile &file, const std::string &bytes) {
     return true;
   try {
     return !file.unpackedSha256.empty() &&
-           sha256(data::memorySource(bytes, "", "").open()->take(maxUnpackedBytes)) ==
+           sha256(data::memorySource(bytes, "", "").open().take(maxUnpackedBytes)) ==
                file.unpackedSha256;
   } catch (const Error &) {
     return false;

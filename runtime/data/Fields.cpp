@@ -210,8 +210,9 @@ struct FieldFiles {
 /// The split that a key or a file's name gives, and the key without that word.
 void addFile(FieldFiles &files, const std::string &path, Split ofFile, const DataOptions &options) {
   files.paths.push_back(path);
-  bool isTable = fileSource(path, path).format == Format::Text;
-  for (auto &[key, array] : isTable ? readColumns(path) : readNamedArrays(path)) {
+  Source source = fileSource(path, path);
+  bool isTable = source.format == Format::Text;
+  for (auto &[key, array] : isTable ? readColumns(source) : readNamedArrays(path)) {
     FileName name(key, options);
     bool isMarked = !isTable && name.split != Split::None;
     std::erase_if(name.words,

@@ -4,9 +4,8 @@
 #include "runtime/data/Fetch.h"
 #include "runtime/data/Source.h"
 
-#include <llvm/ADT/ArrayRef.h>
-#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
+#include <llvm/ADT/StringSwitch.h>
 
 #include <algorithm>
 
@@ -16,37 +15,32 @@ namespace {
 namespace fs = std::filesystem;
 
 Names splitWords(std::string_view text) {
-  Names words(1);
-  char previous = 0;
-  for (char c : text) {
-    bool isLetter = llvm::isAlnum(c) || !llvm::isASCII(c);
+  auto isLetter = [](char c) { return llvm::isAlnum(c) || !llvm::isASCII(c); };
+  Names words;
+  for (char previous = ' '; char c : text) {
     bool startsHump = std::islower(static_cast<uint8_t>(previous)) && c != llvm::toLower(c);
-    if ((!isLetter || startsHump) && !words.back().empty())
+    if (isLetter(c) && (startsHump || !isLetter(previous)))
       words.emplace_back();
-    if (isLetter)
+    if (isLetter(c))
       words.back() += llvm::toLower(c);
     previous = c;
   }
-  if (words.back().empty())
-    words.pop_back();
   return words;
 }
 
 Split splitOf(llvm::StringRef word) {
-  if (isOneOf(word, {"train", "training"}))
-    return Split::Train;
-  if (isOneOf(word, {"test", "testing", "t10k"}))
-    return Split::Test;
-  return isOneOf(word, {"val", "valid", "validation", "eval", "evaluation", "dev"})
-             ? Split::Validation
-             : Split::None;
+  return llvm::StringSwitch<Split>(word)
+      .Cases("train", "training", Split::Train)
+      .Cases("test", "testing", "t10k", Split::Test)
+      .Cases("val", "valid", "validation", "eval", "evaluation", "dev", Split::Validation)
+      .Default(Split::None);
 }
 
 Role roleOf(llvm::StringRef word) {
-  if (isOneOf(word, {"x", "image", "images", "img", "imgs", "features", "inputs", "pixels"}))
-    return Role::Images;
-  return isOneOf(word, {"y", "label", "labels", "lbl", "lbls", "target", "targets"}) ? Role::Labels
-                                                                                     : Role::None;
+  return llvm::StringSwitch<Role>(word)
+      .Cases("x", "image", "images", "img", "imgs", "features", "inputs", "pixels", Role::Images)
+      .Cases("y", "label", "labels", "lbl", "lbls", "target", "targets", Role::Labels)
+      .Default(Role::None);
 }
 
 bool isFiller(llvm::StringRef word) {
@@ -57,17 +51,15 @@ bool isFiller(llvm::StringRef word) {
 }
 
 /// Cuts "xtrain" and "testset" in two.
-Names separate(const std::string &word) {
-  auto isKnown = [](const std::string &half) {
-    return roleOf(half) != Role::None || isFiller(half);
+Names separate(llvm::StringRef word) {
+  auto qualifies = [](llvm::StringRef half, llvm::StringRef other) {
+    return splitOf(other) != Split::None && (roleOf(half) != Role::None || isFiller(half));
   };
-  for (size_t cut = 1; cut < word.size(); ++cut) {
-    std::string left = word.substr(0, cut), right = word.substr(cut);
-    if ((splitOf(left) != Split::None && isKnown(right)) ||
-        (isKnown(left) && splitOf(right) != Split::None))
-      return {left, right};
-  }
-  return {word};
+  for (size_t cut = 1; cut < word.size(); ++cut)
+    if (auto left = word.take_front(cut), right = word.drop_front(cut);
+        qualifies(left, right) || qualifies(right, left))
+      return {left.str(), right.str()};
+  return {word.str()};
 }
 
 /// "Fashion-MNIST", "FashionMNIST" and "fashion_mnist.npz" all give "fashionmnist".
@@ -103,16 +95,6 @@ std::string findIn(const fs::path &folder, const std::string &wanted) {
   return "";
 }
 
-Names searchedFolders() {
-  Names folders;
-  const char *variable = std::getenv("FUSEC_DATA");
-  for (llvm::StringRef folder : llvm::split(variable ? variable : "", ':'))
-    if (!folder.empty())
-      folders.push_back(folder.rtrim('/').str());
-  folders.insert(folders.end(), {"./data", fetchedSetsFolder(), "/usr/share/datasets"});
-  return folders;
-}
-
 } // namespace
 
 FileName::FileName(const std::string &relativePath, const DataOptions &options) {
@@ -128,12 +110,10 @@ FileName::FileName(const std::string &relativePath, const DataOptions &options) 
       others.push_back(word);
   }
   set = llvm::join(others, "");
-  std::string lower = llvm::StringRef(relativePath).lower();
-  llvm::StringRef unpacked = lower;
-  unpacked.consume_back(".gz");
-  extension = llvm::StringRef(fs::path(unpacked.str()).extension()).ltrim('.').str();
-  if (isCifarBatch())
-    split = fs::path(lower).filename().string().starts_with("data_batch") ? Split::Train : split;
+  fs::path file = fs::path(llvm::StringRef(relativePath).lower()).filename();
+  extension = (file.extension() == ".gz" ? file.stem() : file).extension().string().erase(0, 1);
+  if (isCifarBatch() && file.string().starts_with("data_batch"))
+    split = Split::Train;
   auto isNamed = [&](const std::string &stated) {
     Names wanted = splitWords(stated);
     return !wanted.empty() &&
@@ -192,7 +172,12 @@ std::string locateDataset(const std::string &pathOrName) {
   if (wanted.empty() || pathOrName.find_first_of("/.") != std::string::npos)
     fail("{}: {}", pathOrName, error ? error.message() : "no such file or folder");
 
-  Names folders = searchedFolders(), known;
+  Names folders, known;
+  const char *variable = std::getenv("FUSEC_DATA");
+  for (llvm::StringRef folder : llvm::split(variable ? variable : "", ':'))
+    if (!folder.empty())
+      folders.push_back(folder.rtrim('/').str());
+  folders.insert(folders.end(), {"./data", fetchedSetsFolder(), "/usr/share/datasets"});
   for (const std::string &folder : folders) {
     if (std::string found = findIn(folder, wanted); !found.empty())
       return found;
@@ -202,11 +187,9 @@ std::string locateDataset(const std::string &pathOrName) {
       known.push_back(entry.filename());
   }
   std::string advice;
-  for (const RemoteSet &remote : remoteSets()) {
-    known.push_back(remote.name);
-    if (plainName(remote.name) == wanted)
+  for (const RemoteSet &remote : remoteSets())
+    if (plainName(known.emplace_back(remote.name)) == wanted)
       advice = formatted("; run 'fusec fetch {}', or give its folder with --data", remote.name);
-  }
   fail("found no data set '{}' in {}{}", pathOrName, llvm::join(folders, ", "),
        advice.empty() ? suggestion(pathOrName, known) : advice);
 }

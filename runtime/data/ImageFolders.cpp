@@ -1,11 +1,7 @@
 // Finds splits and classes in the folders that image files lie in.
-#include "ir/support/Error.h"
 #include "runtime/data/Collection.h"
 
 #include <algorithm>
-#include <filesystem>
-#include <functional>
-#include <set>
 
 namespace fusec::data {
 namespace {
@@ -17,7 +13,6 @@ struct Image {
 };
 
 using Images = std::vector<Image>;
-
 using Folders = std::set<std::string>;
 
 Folders foldersAt(const Images &images, size_t level = 0) {
@@ -40,8 +35,8 @@ bool isLoose(const Image &image) { return image.folders.empty(); }
 /// Images beside the folders, such as a preview, belong to no class.
 void leaveOutLoose(Images &images, Names &notes) {
   if (auto loose = std::ranges::find_if(images, isLoose); loose != images.end())
-    notes.push_back(formatted("left out the images that lie in no class folder ({}), such as {}",
-                              std::ranges::count_if(images, isLoose), loose->source.path));
+    note(notes, "left out the images that lie in no class folder ({}), such as {}",
+         std::ranges::count_if(images, isLoose), loose->source.path);
   std::erase_if(images, isLoose);
 }
 
@@ -79,22 +74,7 @@ std::string baseOf(const Image &image) {
   return base.empty() ? "." : base;
 }
 
-StoredSamples readImageSplit(const Images &images, Misfit misfit, bool isLabelled,
-                             const DataRequest &request) {
-  std::vector<const Source *> files;
-  Names classes;
-  for (const Image &image : images) {
-    files.push_back(&image.source);
-    if (isLabelled)
-      classes.push_back(image.folders.front());
-  }
-  StoredSamples samples{readImages(files, request.shape, misfit, request), {}, false, true};
-  setNamedLabels(samples, classes);
-  return samples;
-}
-
-SplitFiles describeImageSplit(Images images, const DataRequest &request, Purpose purpose,
-                              Names &notes) {
+SplitFiles describeImageSplit(Images images, Purpose purpose, Names &notes) {
   // Whatever is given for prediction is classified, with labels only if each image has one.
   bool isLabelled = purpose == Purpose::Training ? !foldersAt(images).empty()
                                                  : std::ranges::none_of(images, isLoose);
@@ -103,10 +83,14 @@ SplitFiles describeImageSplit(Images images, const DataRequest &request, Purpose
   // Files are usually numbered across the classes, and this restores their original order.
   std::ranges::stable_sort(images, naturallyBefore, &Image::fileName);
   std::string base = baseOf(images.front());
-  Misfit misfit =
-      purpose == Purpose::Training && !request.options.resize ? Misfit::Refuse : Misfit::Adapt;
-  return {base, isLabelled ? base : "",
-          std::bind_front(readImageSplit, std::move(images), misfit, isLabelled), request};
+  std::vector<Source> files;
+  Names classes;
+  for (Image &image : images) {
+    files.push_back(std::move(image.source));
+    if (isLabelled)
+      classes.push_back(image.folders.front());
+  }
+  return {base, isLabelled ? base : "", std::bind_front(readImages, std::move(files), classes)};
 }
 
 } // namespace
@@ -133,11 +117,9 @@ Collection collectImageFolders(std::vector<Source> files, const DataRequest &req
         folders.size() > 1 && std::ssize(inner) == request.classes &&
         foldersAt(within(images, *folders.begin()), 1) == inner)
       fail("{}: '{}' and '{}' could be classes, or splits with the classes inside; name the splits "
-           "with "
-           "--train-split and --test-split, or give '--train-split .' if they are classes",
+           "with --train-split and --test-split, or give '--train-split .' if they are classes",
            baseOf(images.front()), *folders.begin(), *folders.rbegin());
-    collection.splits[split] =
-        describeImageSplit(std::move(images), request, purpose, collection.notes);
+    collection.splits[split] = describeImageSplit(std::move(images), purpose, collection.notes);
     return collection;
   }
   std::map<Split, Folders> classes;
@@ -145,9 +127,9 @@ Collection collectImageFolders(std::vector<Source> files, const DataRequest &req
     Images inside = within(images, folder);
     split = FileName(folder, request.options).split;
     if (split == Split::None || split == Split::Unused) {
-      collection.notes.push_back(
-          formatted("left out {}/{}, which is not named as a split; --test-split can name it",
-                    baseOf(inside.front()), folder));
+      note(collection.notes,
+           "left out {}/{}, which is not named as a split; --test-split can name it",
+           baseOf(inside.front()), folder);
       continue;
     }
     unwrap(inside, split, request.options, collection.notes);
@@ -155,8 +137,7 @@ Collection collectImageFolders(std::vector<Source> files, const DataRequest &req
       fail("{} and {} are named as the same split; choose one with --train-split or --test-split",
            collection.splits[split].imagesPath, baseOf(inside.front()));
     classes[split] = foldersAt(inside);
-    collection.splits[split] =
-        describeImageSplit(std::move(inside), request, purpose, collection.notes);
+    collection.splits[split] = describeImageSplit(std::move(inside), purpose, collection.notes);
   }
   for (auto &[other, names] : classes) // As in test/images/1.png.
     if (names.size() == 1 && !classes[Split::Train].contains(*names.begin()))

@@ -1,6 +1,7 @@
-#include "runtime/data/Pixels.h"
+// From numbers on any scale and in any order to the pixels and labels of Samples.
+#include "runtime/data/Readers.h"
 
-#include "ir/support/Error.h"
+#include <llvm/ADT/StringExtras.h>
 
 #include <algorithm>
 #include <cmath>
@@ -54,91 +55,75 @@ double chooseScale(const std::vector<StoredSamples *> &splits, const Range &rang
   for (const StoredSamples *split : splits)
     for (size_t i = 0; i < split->reals.size(); ++i)
       if (float value = split->reals[i]; value > limit || (range.isWhole && value < 0))
-        fail(
-            "{}: image {} has the pixel value {}; pixels must be in 0..255 or 0..1, unless --scale "
-            "states the value that stands for 1",
-            split->path, i / split->shape.size() + 1, value);
+        fail("{}: image {} has the pixel value {}; pixels must be in 0..255 or 0..1, unless "
+             "--scale states the value that stands for 1",
+             split->path, i / split->shape.size() + 1, value);
   return isBright || (range.isWhole && range.highest > 1) ? 255 : 1;
 }
 
-/// The sum of the differences between neighbours in the first samples, if they lie that way.
-double roughness(const Samples &samples, int64_t count, Strides stored) {
-  auto [channels, height, width] = samples.shape;
+/// The sum of the differences between neighbours in the first values, if they lie `step` apart.
+double roughness(const Samples &samples, int64_t count, int64_t step) {
   auto value = [&](int64_t at) -> double {
     return samples.reals.empty() ? samples.pixels[at] : samples.reals[at];
   };
   double sum = 0;
-  for (int64_t i = 0; i < count * samples.shape.size(); ++i) {
-    int64_t x = i % width, y = i / width % height, plane = i / width / height;
-    int64_t at = plane / channels * stored.sample + plane % channels * stored.channel +
-                 y * stored.row + x * stored.column;
-    sum += std::abs(value(at) - value(x > 0 ? at - stored.column : at)) +
-           std::abs(value(at) - value(y > 0 ? at - stored.row : at));
+  for (int64_t at = 0, width = samples.shape.width; at < count; ++at) {
+    int64_t x = at / step % width, y = at / step / width % samples.shape.height;
+    sum += std::abs(value(at) - value(x > 0 ? at - step : at)) +
+           std::abs(value(at) - value(y > 0 ? at - step * width : at));
   }
   return sum;
 }
 
+void convertToReals(StoredSamples &samples) {
+  checkFitsInMemory(samples.path, static_cast<double>(samples.pixels.capacity()) * sizeof(float));
+  samples.reals.reserve(samples.pixels.capacity());
+  llvm::append_range(samples.reals, std::exchange(samples.pixels, {}));
+}
+
 } // namespace
 
-PixelReader::PixelReader(Samples &samples, std::string path)
-    : samples(samples), path(std::move(path)) {
-  checkFitsInMemory(this->path,
-                    static_cast<double>(samples.count) * static_cast<double>(samples.shape.size()));
-  samples.pixels.reserve(samples.count * samples.shape.size());
+void StoredSamples::reserve() {
+  checkFitsInMemory(path, static_cast<double>(count) * static_cast<double>(shape.size()));
+  pixels.reserve(count * shape.size());
 }
 
-void PixelReader::read(Samples &samples, const std::string &path, bool isUint16,
-                       const std::function<void(PixelReader &)> &produce) {
-  PixelReader reader(samples, path);
-  produce(reader);
-  samples = scaledAlone({std::move(samples), path, isUint16}, {});
-}
-
-void PixelReader::addBytes(std::string_view bytes) {
-  const auto *begin = reinterpret_cast<const uint8_t *>(bytes.data());
-  if (samples.reals.empty())
-    samples.pixels.insert(samples.pixels.end(), begin, begin + bytes.size());
+void StoredSamples::addBytes(std::string_view bytes) {
+  if (reals.empty())
+    llvm::append_range(pixels, llvm::arrayRefFromStringRef(bytes));
   else
-    samples.reals.insert(samples.reals.end(), begin, begin + bytes.size());
+    llvm::append_range(reals, llvm::arrayRefFromStringRef(bytes));
 }
 
-void PixelReader::add(double value) {
-  if (samples.reals.empty() && value >= 0 && value <= 255 && value == static_cast<int>(value))
-    return samples.pixels.push_back(static_cast<uint8_t>(value));
-  if (samples.reals.empty()) {
-    checkFitsInMemory(path, static_cast<double>(samples.pixels.capacity()) * sizeof(float));
-    samples.reals.reserve(samples.pixels.capacity());
-    samples.reals.assign(samples.pixels.begin(), samples.pixels.end());
-    samples.pixels = std::vector<uint8_t>();
-  }
+void StoredSamples::add(double value) {
+  if (reals.empty() && value >= 0 && value <= 255 && value == static_cast<int>(value))
+    return pixels.push_back(static_cast<uint8_t>(value));
+  if (reals.empty())
+    convertToReals(*this);
   if (!(std::abs(value) <= std::numeric_limits<float>::max()))
-    fail("{}: image {} has a pixel that is {}", path,
-         samples.reals.size() / samples.shape.size() + 1, value);
-  samples.reals.push_back(static_cast<float>(value));
+    fail("{}: image {} has a pixel that is {}", path, reals.size() / shape.size() + 1, value);
+  reals.push_back(static_cast<float>(value));
 }
 
-void rescale(Samples &samples, double scale) {
+void rescale(StoredSamples &samples, double scale) {
   if (samples.reals.empty() && scale == 255)
     return;
-  std::vector<float> values = std::exchange(samples.reals, {});
-  values.insert(values.end(), samples.pixels.begin(), samples.pixels.end());
-  samples.pixels.clear();
-  samples.pixels.reserve(values.size());
+  convertToReals(samples);
+  samples.pixels.reserve(samples.reals.size());
   // In 8-bit steps: how far k/255 moves when saved as float16 or with four decimals.
   double tolerance = scale == 1 ? 0.07 : 0;
-  for (double value : values) {
+  for (double value : samples.reals) {
     double steps = value * 255 / scale;
     auto nearest = static_cast<uint8_t>(std::clamp(steps + 0.5, 0.0, 255.0));
-    if (std::abs(steps - nearest) > tolerance * (nearest != 0))
-      break;
+    if (std::abs(steps - nearest) > tolerance * (nearest != 0)) {
+      samples.pixels = std::vector<uint8_t>();
+      for (float &real : samples.reals)
+        real = static_cast<float>(real / scale);
+      return;
+    }
     samples.pixels.push_back(nearest);
   }
-  if (samples.pixels.size() == values.size())
-    return;
-  samples.pixels = std::vector<uint8_t>();
-  for (float &value : values)
-    value = static_cast<float>(value / scale);
-  samples.reals = std::move(values);
+  samples.reals = std::vector<float>();
 }
 
 double settleScale(const std::vector<StoredSamples *> &splits, const DataRequest &request) {
@@ -150,61 +135,51 @@ double settleScale(const std::vector<StoredSamples *> &splits, const DataRequest
   bool isPlain = scale == 255 ? range.isWhole && range.lowest >= 0 && range.highest == 255
                               : scale == 1 && range.lowest >= -0.25 && range.highest <= 1.25;
   if (stated == 0 && !isPlain && range.count > 0)
-    splits.front()->notes.push_back(
-        formatted("{}: the values reach from {:.5g} to {:.5g}, and are {} before the model's mean "
-                  "and std apply; "
-                  "--scale states another divisor",
-                  splits.front()->path, range.lowest, range.highest,
-                  scale == 1 ? "left as they are" : formatted("divided by {}", scale)));
+    note(splits.front()->notes,
+         "{}: the values reach from {:.5g} to {:.5g}, and are {} before the model's mean and std "
+         "apply; --scale states another divisor",
+         splits.front()->path, range.lowest, range.highest,
+         scale == 1 ? "left as they are" : formatted("divided by {}", scale));
   for (StoredSamples *split : splits) {
     // As when only x_train was divided by 255 before it was saved.
     bool isDivided = stated == 0 && scale >= 255 && !split->reals.empty() &&
                      std::ranges::all_of(split->reals, [](float x) { return x >= 0 && x <= 1; });
     if (isDivided)
-      split->notes.push_back(split->path + ": these values lie in 0..1, and are left as they are");
+      note(split->notes, "{}: these values lie in 0..1, and are left as they are", split->path);
     rescale(*split, isDivided ? 1 : scale);
   }
   return isPlain && stated == 0 ? 0 : scale;
 }
 
-Samples scaledAlone(StoredSamples samples, const DataRequest &request) {
-  settleScale({&samples}, request);
-  return std::move(static_cast<Samples &>(samples));
-}
-
-void reorder(Samples &samples, Strides stored) {
-  ImageShape shape = samples.shape;
-  auto reorderValues = [&](auto &values) {
-    auto copy = values;
-    auto to = values.begin();
-    for (int64_t n = 0; to != values.end(); ++n)
-      for (int64_t c = 0; c < shape.channels; ++c)
-        for (int64_t h = 0; h < shape.height; ++h)
-          for (int64_t w = 0; w < shape.width; ++w)
-            *to++ =
-                copy[n * stored.sample + c * stored.channel + h * stored.row + w * stored.column];
+void transpose(Samples &samples, int64_t rows, int64_t columns) {
+  auto transposeEach = [&](auto &values) {
+    for (auto matrix = values.begin(); matrix != values.end(); matrix += rows * columns) {
+      std::vector stored(matrix, matrix + rows * columns);
+      for (int64_t column = 0; column < columns; ++column)
+        for (int64_t row = 0; row < rows; ++row)
+          matrix[column * rows + row] = stored[row * columns + column];
+    }
   };
-  reorderValues(samples.pixels);
-  reorderValues(samples.reals);
+  transposeEach(samples.pixels);
+  transposeEach(samples.reals);
 }
 
-void settleLayout(StoredSamples &samples, const DataRequest &request) {
+void settleLayout(StoredSamples &samples, PixelLayout layout) {
   auto [channels, height, width] = samples.shape;
-  PixelLayout layout = request.layout();
   if (layout == PixelLayout::ChannelsLast)
-    reorder(samples, channelsLast(samples.shape));
+    transpose(samples, height * width, channels);
   if (layout != PixelLayout::Unstated || channels == 1 || height * width == 1)
     return;
-  int64_t count = std::min<int64_t>(samples.count, 200), size = samples.shape.size();
-  double chance = 4 / std::sqrt(static_cast<double>(count * size));
-  if (roughness(samples, count, channelsLast(samples.shape)) <
-      (0.9 - chance) * roughness(samples, count, {size, height * width, width, 1}))
+  int64_t count = std::min<int64_t>(samples.count, 200) * samples.shape.size();
+  double chance = 4 / std::sqrt(static_cast<double>(count));
+  if (roughness(samples, count, channels) < (0.9 - chance) * roughness(samples, count, 1))
     fail("{}: the shape does not tell where the channels are, and they look interleaved (r, g, b, "
          "r, ...); give --layout hwc if so, or --layout chw for one channel after another",
          samples.path);
-  samples.notes.push_back(
-      samples.path +
-      ": the channels are taken to come one after another; --layout hwc reads them as interleaved");
+  note(samples.notes,
+       "{}: the channels are taken to come one after another; --layout hwc reads them as "
+       "interleaved",
+       samples.path);
 }
 
 std::string formatImageShape(ImageShape shape) {

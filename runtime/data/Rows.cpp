@@ -13,7 +13,6 @@
 namespace fusec::data {
 namespace {
 
-constexpr size_t refillBytes = 1 << 16;
 constexpr size_t maxRowBytes = 1 << 26;
 
 std::string_view trimmed(std::string_view field) {
@@ -34,9 +33,9 @@ template <typename Number> std::optional<Number> parseAs(std::string_view field)
 } // namespace
 
 RowReader::RowReader(const Source &source) : path(source.path), stream(source.open()) {
-  buffer = stream->take(3);
+  buffer = stream.take(3);
   if (llvm::hasUTF16ByteOrderMark({buffer.data(), buffer.size()})) {
-    std::string units = std::exchange(buffer, "") + stream->takeRest();
+    std::string units = std::exchange(buffer, "") + stream.takeRest();
     if (units.size() % 2 != 0 ||
         !llvm::convertUTF16ToUTF8String(llvm::ArrayRef<char>(units.data(), units.size()), buffer))
       fail("{}: the text is cut short or is not valid UTF-16", path);
@@ -51,7 +50,7 @@ bool RowReader::readRow() {
   bool isQuoted = false;
   for (;;) {
     if (position == buffer.size())
-      buffer = stream->take(refillBytes), position = 0;
+      buffer = stream.take(), position = 0;
     if (buffer.empty())
       break;
     if (std::exchange(followsReturn, false) && buffer[position] == '\n') {

@@ -3,9 +3,6 @@
 
 #include "runtime/data/Source.h"
 
-#include <optional>
-#include <string_view>
-
 namespace fusec::data {
 
 /// Reads UTF-8 or UTF-16, with any line ending. It skips empty rows and keeps quoted line breaks.
@@ -26,7 +23,7 @@ private:
   bool readRow();
 
   std::string path, buffer, row;
-  std::unique_ptr<Stream> stream;
+  Stream stream;
   std::vector<std::string_view> parts;
   size_t position = 0;
   int64_t line = 0, nextLine = 1;

@@ -1,7 +1,5 @@
 #include "runtime/data/Source.h"
 
-#include "ir/support/Error.h"
-#include "runtime/data/FileName.h"
 #include "runtime/data/Readers.h"
 #include "runtime/files/Files.h"
 
@@ -11,102 +9,70 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <regex>
 
 namespace fusec::data {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t chunkBytes = 1 << 16;
-constexpr size_t headBytes = 512;
-
-class FileStream : public Stream {
-public:
-  /// With `bytes`, the path is only for messages.
-  explicit FileStream(const std::string &path, const std::shared_ptr<std::string> &bytes = {})
-      : path(path), bytes(bytes),
-        file(bytes ? fmemopen(bytes->data(), bytes->size(), "r") : std::fopen(path.c_str(), "rbe"),
-             std::fclose) {
-    if (!file)
-      fail("{}: {}", path, std::strerror(errno));
-  }
-
-  size_t read(char *into, size_t size) override {
+Stream openFile(const std::string &path) {
+  std::unique_ptr<FILE, int (*)(FILE *)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
+  if (!file)
+    fail("{}: {}", path, std::strerror(errno));
+  return {[path, file = std::move(file)](char *into, size_t size) {
     size_t got = std::fread(into, 1, size, file.get());
     if (std::ferror(file.get()))
       fail("{}: {}", path, std::strerror(errno));
     return got;
-  }
-
-private:
-  std::string path;
-  std::shared_ptr<std::string> bytes;
-  std::unique_ptr<FILE, int (*)(FILE *)> file;
-};
+  }};
+}
 
 /// libarchive would not compare the checksum.
-class GzipStream : public Stream {
-public:
-  GzipStream(std::unique_ptr<Stream> packed, std::string path)
-      : packed(std::move(packed)), path(std::move(path)) {
-    constexpr int expectGzipHeader = 16;
-    if (inflateInit2(&state, MAX_WBITS + expectGzipHeader) != Z_OK)
-      throw std::bad_alloc();
-  }
-  ~GzipStream() override { inflateEnd(&state); }
-
-  size_t read(char *into, size_t size) override {
-    size_t got = 0;
-    while (got < size && hasInput()) {
-      state.next_out = reinterpret_cast<Bytef *>(into + got);
-      state.avail_out = std::min(size - got, chunkBytes);
-      int status = inflate(&state, Z_NO_FLUSH);
-      got = reinterpret_cast<char *>(state.next_out) - into;
-      if (status == Z_BUF_ERROR)
+Stream openGzip(const Source &packed) {
+  constexpr int expectGzipHeader = 16;
+  auto destroy = [](z_stream *zlib) { inflateEnd(zlib), delete zlib; };
+  std::shared_ptr<z_stream> zlib(new z_stream{}, destroy);
+  if (inflateInit2(zlib.get(), MAX_WBITS + expectGzipHeader) != Z_OK)
+    throw std::bad_alloc();
+  return {[zlib, path = packed.path, stream = packed.open(), input = std::string(),
+           status = Z_OK](char *into, size_t size) mutable {
+    zlib->next_out = reinterpret_cast<Bytef *>(into);
+    for (zlib->avail_out = size; zlib->avail_out > 0;) {
+      if (zlib->avail_in == 0) {
+        input = stream.take();
+        zlib->next_in = reinterpret_cast<Bytef *>(input.data());
+        zlib->avail_in = input.size();
+      }
+      // A gzip file may hold several members in a row, and then zeros as padding.
+      if (status == Z_STREAM_END && (zlib->avail_in == 0 || *zlib->next_in == 0))
+        break;
+      status = inflate(zlib.get(), Z_NO_FLUSH);
+      if (status == Z_STREAM_END)
+        inflateReset(zlib.get());
+      else if (status == Z_BUF_ERROR)
         fail("{}: cut short: the gzip stream ends early; copy or download it again", path);
-      if (status != Z_OK && status != Z_STREAM_END)
-        fail("{}: the gzip stream is damaged: {}", path, state.msg ? state.msg : zError(status));
-      betweenMembers = status == Z_STREAM_END;
-      if (betweenMembers)
-        inflateReset(&state);
+      else if (status != Z_OK)
+        fail("{}: the gzip stream is damaged: {}", path, zlib->msg ? zlib->msg : zError(status));
     }
-    return got;
-  }
+    return size - zlib->avail_out;
+  }};
+}
 
-private:
-  /// A gzip file may hold several members in a row, and then zeros as padding.
-  bool hasInput() {
-    if (state.avail_in == 0) {
-      input = packed->take(chunkBytes);
-      state.next_in = reinterpret_cast<Bytef *>(input.data());
-      state.avail_in = input.size();
-    }
-    return !betweenMembers || (state.avail_in != 0 && *state.next_in != 0);
-  }
-
-  std::unique_ptr<Stream> packed;
-  std::string path, input;
-  z_stream state = {};
-  bool betweenMembers = false;
-};
-
-Format findFormat(const Source &source, std::string_view head) {
-  struct Signature {
-    std::string_view magic;
-    Format format;
-    size_t at = 0;
-  };
-  static constexpr Signature signatures[] = {
-      {"\x93NUMPY", Format::Npy},      {"\x89PNG", Format::Png},
-      {"\xff\xd8\xff", Format::Jpeg},  {"PK\3\4", Format::Zip},
-      {"PK\5\6", Format::Zip},         {"ustar", Format::Tar, 257},
-      {"1AY&SY", Format::Tar, 4},      {"\3757zXZ", Format::Tar},
-      {"(\xb5/\xfd", Format::Tar},     {"7z\xbc\xaf", Format::Tar},
-      {"PAR1", Format::Foreign},       {"\x89HDF", Format::Foreign},
-      {"\x80\2}", Format::Foreign},    {"\x80\3}", Format::Foreign},
-      {"\x80\4\x95", Format::Foreign}, {"\x80\5\x95", Format::Foreign},
-      {"GIF8", Format::OtherImage},    {"WEBPVP8", Format::OtherImage, 8},
-      {"II*", Format::OtherImage},     {{"MM\0*", 4}, Format::OtherImage}};
+Format findFormat(const Source &source, const std::string &head) {
+  using std::regex;
+  static const std::pair<Format, regex> signatures[] = {
+      {Format::Png, regex(R"(\x89PNG)")},
+      {Format::Jpeg, regex(R"(\xff\xd8\xff)")},
+      {Format::Npy, regex(R"(\x93NUMPY)")},
+      // Zip, tar and 7-Zip, then bzip2, xz and zstd.
+      {Format::Archive, regex(R"(PK\x03\x04|PK\x05\x06|[\s\S]{257}ustar|7z\xbc\xaf)")},
+      {Format::Archive, regex(R"(BZh.1AY&SY|\xfd7zXZ|\(\xb5/\xfd)")},
+      // Parquet, HDF5 and a pickled dictionary.
+      {Format::Foreign, regex(R"(PAR1|\x89HDF|\x80[\x02\x03]\}|\x80[\x04\x05]\x95)")},
+      {Format::OtherImage, regex(R"(GIF8|[\s\S]{8}WEBPVP8|II\*|MM\x00\*)")},
+      {Format::Idx, regex(R"(\x00\x00[\x08\x09\x0b-\x0e][\x01-\x04])")},
+      {Format::Text, regex(R"(\xff\xfe|\xfe\xff|[^\x00-\x08]*$)")}}; // UTF-16, or no control codes.
   // What people end up with in place of a data file.
   static constexpr std::pair<const char *, const char *> impostors[] = {
       {"version https://git-lfs", "this is a Git LFS pointer, not the data; run 'git lfs pull'"},
@@ -123,19 +89,14 @@ Format findFormat(const Source &source, std::string_view head) {
     fail("{}: this is a web page, probably the error page of a failed download", source.path);
 
   FileName name(source.name);
-  if (name.isCifarBatch() || // These have no header.
-      (name.extension == "bin" && startsLikeCifar(head, source.measure(source.statedSize))))
+  // CIFAR's batches have no header.
+  if (name.isCifarBatch() || (name.extension == "bin" && startsLikeCifar(head, source.size())))
     return Format::Cifar;
-  for (auto [magic, format, at] : signatures)
-    if (at < head.size() && head.substr(at).starts_with(magic))
-      return format;
   if (name.suggestsImage() && (head.starts_with("BM") || head.starts_with('P'))) // BMP and PGM.
     return Format::OtherImage;
-  if (startsLikeIdx(head))
-    return Format::Idx;
-  if (head.starts_with("\xff\xfe") || head.starts_with("\xfe\xff") ||
-      std::ranges::none_of(head, [](uint8_t c) { return c < '\t'; }))
-    return Format::Text;
+  for (const auto &[format, signature] : signatures)
+    if (std::regex_search(head, signature, std::regex_constants::match_continuous))
+      return format;
   if (startsLikeCifar(head, source.statedSize))
     return Format::Cifar;
   fail("{}: the content is not a whole array, table, CIFAR batch or image", source.path);
@@ -146,7 +107,7 @@ void listBelow(const fs::path &folder, const std::string &prefix, std::set<fs::p
   std::error_code error;
   if (!ancestors.insert(fs::canonical(folder, error)).second)
     return; // A link to a folder that is being listed.
-  std::set<fs::path> entries = entriesOf(folder, &error);
+  std::set<fs::path> entries(fs::directory_iterator(folder, error), {});
   if (error)
     fail("{}: {}", folder.string(), error.message());
   for (const fs::path &path : entries) {
@@ -164,44 +125,28 @@ void listBelow(const fs::path &folder, const std::string &prefix, std::set<fs::p
 
 std::string Stream::take(uint64_t size) {
   std::string bytes;
-  while (bytes.size() < size) {
-    size_t before = bytes.size();
-    size_t wanted = std::min<uint64_t>(size - before, std::clamp(before, headBytes, chunkBytes));
-    bytes.resize(before + wanted);
-    bytes.resize(before + read(&bytes[before], wanted));
-    if (bytes.size() < before + wanted)
-      break;
-  }
+  std::array<char, 1 << 16> chunk;
+  while (size_t got = read(chunk.data(), std::min<uint64_t>(size - bytes.size(), chunk.size())))
+    bytes.append(chunk.data(), got);
   return bytes;
 }
 
-uint64_t Stream::skipRest() {
-  std::array<char, chunkBytes> chunk;
-  uint64_t skipped = 0;
-  while (size_t got = read(chunk.data(), chunk.size()))
-    skipped += got;
-  return skipped;
-}
-
-uint64_t Source::measure(uint64_t expected) const {
-  return expected != 0 && statedSize == expected ? expected : open()->skipRest();
-}
-
-bool Source::isOnDisk() const {
-  std::error_code error;
-  return fs::file_size(path, error) == statedSize;
+uint64_t Source::size() const {
+  uint64_t total = statedSize;
+  if (total == 0)
+    for (Stream stream = open(); size_t got = stream.take().size();)
+      total += got;
+  return total;
 }
 
 Source identified(Source source) {
+  constexpr size_t headBytes = 512;
   try {
-    std::string head = source.open()->take(headBytes);
+    std::string head = source.open().take(headBytes);
     // Some servers compress a .gz file once more.
     for (int layer = 0; layer < 2 && head.starts_with("\x1f\x8b\x08"); ++layer) {
-      source.statedSize = 0;
-      source.open = [packed = source.open, path = source.path] {
-        return std::make_unique<GzipStream>(packed(), path);
-      };
-      head = source.open()->take(headBytes);
+      source = {source.path, source.name, 0, std::bind_front(openGzip, source)};
+      head = source.open().take(headBytes);
     }
     source.format = findFormat(source, head);
   } catch (const Error &error) {
@@ -215,19 +160,22 @@ Source fileSource(const std::string &path, const std::string &name) {
   if (fs::is_fifo(path, error))
     return memorySource(readFile(path), path, name);
   uint64_t size = fs::file_size(path, error);
-  return identified(
-      {path, name, error ? 0 : size, [path] { return std::make_unique<FileStream>(path); }});
+  return identified({path, name, error ? 0 : size, std::bind_front(openFile, path), !error});
 }
 
 Source memorySource(std::string bytes, const std::string &path, const std::string &name) {
   auto shared = std::make_shared<std::string>(std::move(bytes));
-  return identified(
-      {path, name, shared->size(), [=] { return std::make_unique<FileStream>(path, shared); }});
+  auto read = [shared, at = size_t{0}](char *into, size_t size) mutable {
+    size_t got = shared->copy(into, size, at);
+    at += got;
+    return got;
+  };
+  return identified({path, name, shared->size(), [read] { return Stream{read}; }});
 }
 
-std::set<fs::path> entriesOf(const fs::path &folder, std::error_code *error) {
+std::set<fs::path> entriesOf(const fs::path &folder) {
   std::error_code ignored;
-  return {fs::directory_iterator(folder, error ? *error : ignored), {}};
+  return {fs::directory_iterator(folder, ignored), {}};
 }
 
 std::vector<Source> listFolder(const std::string &folder) {
@@ -243,14 +191,11 @@ bool isHidden(const std::string &name) {
 }
 
 bool haveSameContent(const Source &a, const Source &b) {
-  std::unique_ptr<Stream> first = a.open(), second = b.open();
-  for (;;) {
-    std::string chunk = first->take(chunkBytes);
-    if (chunk != second->take(chunkBytes))
-      return false;
+  Stream first = a.open(), second = b.open();
+  for (std::string chunk; (chunk = first.take()) == second.take();)
     if (chunk.empty())
       return true;
-  }
+  return false;
 }
 
 } // namespace fusec::data

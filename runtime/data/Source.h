@@ -1,41 +1,38 @@
 // Files wherever they lie: on the disk, compressed, or inside an archive.
 #pragma once
 
+#include "runtime/data/Dataset.h"
+
+#include <llvm/ADT/FunctionExtras.h>
+
 #include <filesystem>
-#include <functional>
-#include <memory>
 #include <set>
-#include <vector>
 
 namespace fusec::data {
 
-class Stream {
-public:
-  virtual ~Stream() = default;
-  /// Returns less than `size` only at the end. Checksums are verified on reaching it.
-  virtual size_t read(char *into, size_t size) = 0;
+struct Stream {
+  /// Gives how many bytes it has read: 0 at the end, where checksums are verified.
+  llvm::unique_function<size_t(char *into, size_t size)> read;
 
-  /// Up to `size` bytes. Memory grows with what is there, not with what is asked for.
-  std::string take(uint64_t size);
+  /// Fewer bytes only at the end. Memory grows with what is there, not with what is asked for.
+  std::string take(uint64_t size = 1 << 16);
   std::string takeRest() { return take(UINT64_MAX); }
-  uint64_t skipRest();
 };
 
-/// Tar stands for any archive but zip. Python's libraries read Foreign data and an OtherImage.
-enum class Format { Unknown, Idx, Npy, Cifar, Text, Png, Jpeg, Zip, Tar, Foreign, OtherImage };
+/// Python's libraries read Foreign data and an OtherImage.
+enum class Format { Unknown, Idx, Npy, Cifar, Text, Png, Jpeg, Archive, Foreign, OtherImage };
 
 struct Source {
   std::string path;        ///< For messages: "sets/mnist.npz/x_train.npy".
   std::string name;        ///< The end of the path, below the folder that the user gave.
   uint64_t statedSize = 0; ///< Unpacked, according to the container; 0 if it does not say.
-  std::function<std::unique_ptr<Stream>()> open;
+  std::function<Stream()> open;
+  bool isOnDisk = false; ///< Whether `path` can be opened for the same bytes.
   Format format = Format::Unknown;
   std::string fault; ///< With Format::Unknown: why it cannot be read, starting with the path.
 
-  /// The true size. It is counted unless the container states the expected one.
-  [[nodiscard]] uint64_t measure(uint64_t expected) const;
-  /// Whether `path` can be opened for the same bytes.
-  [[nodiscard]] bool isOnDisk() const;
+  /// It is counted unless the container states it.
+  [[nodiscard]] uint64_t size() const;
 };
 
 /// These look through gzip and find the format.
@@ -43,19 +40,18 @@ Source fileSource(const std::string &path, const std::string &name);
 Source memorySource(std::string bytes, const std::string &path, const std::string &name);
 Source identified(Source source);
 
-/// What a folder holds directly. Without `error`, one that cannot be listed is empty.
-std::set<std::filesystem::path> entriesOf(const std::filesystem::path &folder,
-                                          std::error_code *error = nullptr);
+/// What a folder holds directly; nothing if it cannot be listed.
+std::set<std::filesystem::path> entriesOf(const std::filesystem::path &folder);
 /// Every file in and below a folder, sorted, without hidden ones.
 std::vector<Source> listFolder(const std::string &folder);
 /// The same for an archive. A file in bzip2, xz or zstd is an archive of one.
 std::vector<Source> listArchive(const Source &archive);
+/// Has Python's libraries turn Foreign files into arrays, tables or folders of images, which are
+/// named as if those were archives. An OtherImage becomes a PNG under its own name.
+std::vector<Source> convertInPython(const std::vector<Source> &files, const DataRequest &request);
 
 /// Whether a file manager would hide this relative path.
 bool isHidden(const std::string &name);
 bool haveSameContent(const Source &a, const Source &b);
-
-/// Deflate's best compression ratio, which bounds what a small file can truthfully claim to hold.
-constexpr uint64_t maxDeflateRatio = 1032;
 
 } // namespace fusec::data

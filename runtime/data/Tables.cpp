@@ -1,7 +1,6 @@
 // CSV: one image per row, as Kaggle, pandas, NumPy and spreadsheets write it.
-#include "ir/support/Error.h"
 #include "runtime/data/Array.h"
-#include "runtime/data/Pixels.h"
+#include "runtime/data/Readers.h"
 #include "runtime/data/Rows.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -9,7 +8,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <set>
 #include <utility>
 
 namespace fusec::data {
@@ -34,10 +32,7 @@ struct Table {
 /// As NumPy writes it. "#N/A" is a spreadsheet's error, and must not drop its row.
 bool isComment(const RowReader &rows) { return rows.text().starts_with("# "); }
 
-size_t countNumbers(const Fields &fields) {
-  return std::ranges::count_if(
-      fields, [](std::string_view field) { return parseNumber(field).has_value(); });
-}
+size_t countNumbers(const Fields &fields) { return llvm::count_if(fields, parseNumber); }
 
 /// The one that yields the most numbers. Semicolons win a tie, since commas may be decimal.
 char findSeparator(RowReader &rows) {
@@ -260,14 +255,12 @@ int64_t findHeaderRow(const Source &source) {
   return 1;
 }
 
-Table findTable(const Source &source, const DataRequest &request) {
-  try {
-    return findImageTable(source, request);
-  } catch (const Error &) {
-    if (FileName(source.name).role != Role::Labels)
-      throw;
-    return findLabelTable(source);
-  }
+Table findTable(const Source &source, const DataRequest &request) try {
+  return findImageTable(source, request);
+} catch (const Error &) {
+  if (FileName(source.name).role != Role::Labels)
+    throw;
+  return findLabelTable(source);
 }
 
 void forEachRow(const Source &source, const Table &table,
@@ -317,8 +310,9 @@ void findLabelEnd(const Source &source, Table &table, int64_t classes) {
   std::erase(table.pixelColumns, ends[isLast].column);
 }
 
-void readPixels(const Fields &fields, const RowReader &rows, const Table &table, size_t count,
-                PixelReader &pixels) {
+void readPixels(const Fields &fields, const RowReader &rows, const Table &table,
+                StoredSamples &samples) {
+  size_t count = samples.shape.size();
   Fields packed = table.packedColumn ? unpack(fields[table.pixelColumns[0]]) : Fields();
   if (table.packedColumn && packed.size() != count)
     fail("{}: the row has {} pixels, but the model takes {}", rows.place(), packed.size(), count);
@@ -328,19 +322,18 @@ void readPixels(const Fields &fields, const RowReader &rows, const Table &table,
     std::optional<double> value = parseNumber(field);
     if (!value || !std::isfinite(*value))
       fail("{}: column {} is {}, not a number", rows.place(), column + 1, describeField(field));
-    pixels.add(*value);
+    samples.add(*value);
   }
 }
 
 void readRows(const Source &source, const Table &table, const DataOptions &options,
               StoredSamples &samples) {
-  PixelReader pixels(samples, source.path);
   Names names;
   std::string firstWord;
   forEachRow(source, table, [&](const Fields &fields, const RowReader &rows) {
     ++samples.count;
     if (!table.pixelColumns.empty())
-      readPixels(fields, rows, table, samples.shape.size(), pixels);
+      readPixels(fields, rows, table, samples);
     if (table.splitColumn)
       samples.splits.push_back(FileName(std::string(fields[*table.splitColumn]), options).split);
     if (!table.labelColumn)
@@ -362,12 +355,10 @@ void readRows(const Source &source, const Table &table, const DataOptions &optio
 
 Content inspectTable(const Source &source, const DataRequest &request) {
   Table table = findTable(source, request);
-  if (table.pixelColumns.empty())
-    return Content::Labels;
-  return table.labelColumn || table.labelIsAtAnEnd ? Content::Both : Content::Images;
+  return {!table.pixelColumns.empty(), table.labelColumn || table.labelIsAtAnEnd};
 }
 
-StoredSamples readStoredTable(const Source &source, const DataRequest &request) {
+StoredSamples readTable(const Source &source, const DataRequest &request) {
   Table table = findTable(source, request);
   StoredSamples samples{{request.shape}, source.path};
   if (table.labelIsAtAnEnd) {
@@ -380,23 +371,15 @@ StoredSamples readStoredTable(const Source &source, const DataRequest &request) 
   if (table.pixelColumns.empty())
     return samples;
   if (int64_t titles = table.rowsBefore - !table.header.empty(); titles > 0)
-    samples.notes.push_back(
-        formatted("{}: rows above the samples are taken as titles ({})", source.path, titles));
+    note(samples.notes, "{}: rows above the samples are taken as titles ({})", source.path, titles);
   if (request.options.labelColumn.empty() && llvm::count_if(table.header, isLabelName) > 1)
-    samples.notes.push_back(formatted("{}: the labels are '{}'; --label-column chooses others",
-                                      source.path, table.header[table.labelColumn.value_or(0)]));
-  settleLayout(samples, request);
+    note(samples.notes, "{}: the labels are '{}'; --label-column chooses others", source.path,
+         table.header[table.labelColumn.value_or(0)]);
+  settleLayout(samples, request.layout());
   return samples;
 }
 
-Samples readTable(const Source &source, const DataRequest &request) {
-  return scaledAlone(readStoredTable(source, request), request);
-}
-
-std::map<std::string, Array> readColumns(const std::string &path) {
-  Source source = fileSource(path, path);
-  if (source.format != Format::Text)
-    fail("{}", source.fault.empty() ? path + ": this is not a table" : source.fault);
+std::map<std::string, Array> readColumns(const Source &source) {
   RowReader header(source);
   Table table{.rowsBefore = findHeaderRow(source)};
   for (int64_t row = 0; row < table.rowsBefore; ++row)
@@ -409,7 +392,7 @@ std::map<std::string, Array> readColumns(const std::string &path) {
   std::map<std::string, Array> arrays;
   std::vector<Array *> columns;
   for (std::string_view name : names) {
-    Array column{{formatted("{}: column '{}'", path, name)}, {0}, {ElementType::Float, 8}};
+    Array column{{formatted("{}: column '{}'", source.path, name)}, {0}, {ElementType::Float, 8}};
     column.column = ++table.width;
     auto [entry, isNew] = arrays.emplace(name, column);
     if (!isNew)

@@ -11,7 +11,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
   if (source.format != Format::Idx && source.format != Format::Npy)
     return 0;
   for (const DataRequest &request : fuzzedRequests)
-    readOrRefuse([&] { return readArray(source, request); });
+    scaleOrRefuse(std::bind_front(readArray, source), request);
   for (const DataRequest &model : fuzzedFieldRequests)
     for (const Field &field : model.fields) {
       DataRequest request = model;

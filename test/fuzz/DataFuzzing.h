@@ -45,6 +45,16 @@ inline void readOrRefuse(const std::function<Samples()> &read, const DataRequest
   }
 }
 
+/// The same for a reader of single files, whose values are then scaled.
+inline void scaleOrRefuse(const std::function<StoredSamples(const DataRequest &)> &read,
+                          const DataRequest &request) {
+  readOrRefuse([&] {
+    StoredSamples samples = read(request);
+    settleScale({&samples}, request);
+    return samples;
+  });
+}
+
 /// Reads the bytes as a file, to train on and to predict.
 inline void loadOrRefuse(std::string_view bytes, const DataRequest &request) {
   static const TemporaryFolder folder;

@@ -6,8 +6,8 @@ using namespace fusec::data;
 
 extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
   auto source = memorySource({bytes, size}, "fuzzed", "fuzzed");
+  DataRequest request{.shape = fuzzedRequests[size % 2].shape, .options = {.resize = true}};
   if (source.format != Format::OtherImage)
-    readOrRefuse(
-        [&] { return readImages({&source}, fuzzedRequests[size % 2].shape, Misfit::Adapt); });
+    readOrRefuse([&] { return readImages({source}, {}, request); });
   return 0;
 }

@@ -9,7 +9,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char *bytes, size_t size) {
   if (source.format != Format::Text)
     return 0;
   for (const DataRequest &request : fuzzedRequests)
-    readOrRefuse([&] { return readTable(source, request); });
+    scaleOrRefuse(std::bind_front(readTable, source), request);
   loadOrRefuse({bytes, size}, fuzzedFieldRequests[0]);
   return 0;
 }

@@ -261,7 +261,7 @@ TEST(NamedArrays, ComeFromArchivesAndTables) {
   EXPECT_THAT(arrays.at("x_test").extents, ElementsAre(6, 4, 6));
   EXPECT_EQ(packed<uint8_t>(arrays.at("x_test").numbers()), packed<uint8_t>(testSplit.pixels));
   Folder folder(Files{{"a.csv", "price;town\n-1,5;Oslo\n2;Bergen\n"}});
-  arrays = data::readColumns(folder / "a.csv");
+  arrays = data::readColumns(data::fileSource(folder / "a.csv", "a.csv"));
   EXPECT_THAT(arrays.at("price").numbers(), ElementsAre(-1.5, 2));
   EXPECT_EQ(arrays.at("town").texts(), (Names{"Oslo", "Bergen"}));
 }
