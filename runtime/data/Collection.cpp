@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 /// A file that holds images or labels, or that by its name should, and then has a fault.
 struct Entry : Source, FileName, Content {
   [[nodiscard]] bool isReadable() const { return hasImages || hasLabels; }
-  [[nodiscard]] bool isMarked() const {
+  [[nodiscard]] bool hasRole() const {
     return hasLabels || FileName(fileName()).role != Role::None;
   }
   [[nodiscard]] bool isCifar() const { return format == Format::Cifar; }
@@ -180,6 +180,7 @@ StoredSamples readPair(const Entry &images, const Entry &labelled, const DataReq
          samples.count);
   samples.labels = std::move(labels.labels);
   samples.classNames = std::move(labels.classNames);
+  samples.isNumberedFromOne |= labels.isNumberedFromOne;
   return samples;
 }
 
@@ -288,7 +289,7 @@ Collection describeEntries(const std::string &path, const Entries &entries,
   auto isAlone = [](const auto &slot) { return slot.second.size() == 1; };
   if (llvm::all_of(groupBy(entries, &Entry::slot), isAlone))
     return describeSet(entries);
-  if (std::ranges::none_of(entries, &Entry::isMarked))
+  if (std::ranges::none_of(entries, &Entry::hasRole))
     return describeClassFiles(path, entries, request.options);
   auto keyOf = [](const Entry &entry) { return std::pair(entry.set, entry.format); };
   auto rank = [](auto &entry) { return std::pair(!entry.hasImages, entry.split != Split::Train); };
@@ -309,7 +310,7 @@ Collection describeEntries(const std::string &path, const Entries &entries,
   return describeSet(sets.empty() ? entries : sets[0]);
 }
 
-/// CIFAR-100 has two lists.
+/// CIFAR-100 has two lists. A link in an archive cannot be opened.
 Names findClassNames(const std::vector<Source> &lists, int64_t classes) {
   Names names;
   for (const Source &list : lists)

@@ -217,7 +217,8 @@ void fit(Bitmap &bitmap, const std::string &path, ImageShape shape, bool mayAdap
 StoredSamples readImages(const std::vector<Source> &files, const Names &classes,
                          const DataRequest &request) {
   constexpr size_t filesAtOnce = 1000; // Starting Python takes as long as converting many images.
-  StoredSamples samples{{request.shape, std::ssize(files)}, files.front().path, false, true};
+  StoredSamples samples{{request.shape, std::ssize(files)}, files.front().path};
+  samples.isScaled = true;
   samples.reserve();
   setNamedLabels(samples, classes);
   Changes changes;

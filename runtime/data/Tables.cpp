@@ -21,12 +21,12 @@ constexpr std::array separators = {';', '\t', '|', ',', ' '};
 struct Table {
   char separator = ',';
   int64_t rowsBefore = 0; ///< Titles and the header.
-  Names header;           ///< In lower case; empty without one.
   size_t width = 0;
+  std::optional<size_t> packedColumn; ///< If one holds all pixels.
+  Names header;                       ///< In lower case; empty without one.
   std::vector<size_t> pixelColumns;
   std::optional<size_t> labelColumn, splitColumn;
-  std::optional<size_t> packedColumn; ///< If one holds all pixels.
-  bool labelIsAtAnEnd = false;        ///< Nothing says at which, so the values have to.
+  bool labelIsAtAnEnd = false; ///< Nothing says at which, so the values have to.
 };
 
 /// As NumPy writes it. "#N/A" is a spreadsheet's error, and must not drop its row.
@@ -99,15 +99,14 @@ Table findClearRow(const Source &source, size_t pixels) {
                          (fields.size() > 1 || rows.text()[0] == '"');
       for (size_t i = 0; mayBePacked && i < fields.size(); ++i)
         if (isListOf(fields[i], pixels))
-          return {
-              .separator = separator, .rowsBefore = row, .width = fields.size(), .packedColumn = i};
+          return {separator, row, fields.size(), i};
     }
     char separator = findSeparator(rows);
     const Fields &fields = rows.fields(separator);
     if (size_t numbers = countNumbers(fields);
         numbers >= std::min<size_t>(pixels, 16) && 2 * numbers + 2 >= fields.size() &&
         !countsUp(fields) && !llvm::is_contained(fields, "label"))
-      return {separator, row, {}, fields.size()};
+      return {separator, row, fields.size()};
   }
   fail("{}: found no rows of {} pixels in this text", source.path, pixels);
 }
@@ -157,25 +156,22 @@ std::optional<size_t> findColumn(const Table &table, const std::string &wanted) 
 /// Beside as many numbered columns as are `needed`, the others are not pixels.
 void assignColumns(Table &table, const Names &names, size_t needed) {
   std::vector<size_t> numbered, others;
-  std::set<std::string> stems, distinct;
+  std::map<llvm::StringRef, std::set<std::string>> namesByStem;
   for (size_t column = 0; column < table.width; ++column) {
     const std::string &name = names[column];
     if (column == table.labelColumn || isIndexName(name))
       continue;
-    if (table.packedColumn ? column != table.packedColumn : !llvm::isDigit(name.back())) {
-      others.push_back(column);
-      continue;
-    }
-    numbered.push_back(column);
-    stems.insert(llvm::StringRef(name).rtrim("0123456789").str());
-    distinct.insert(name);
+    bool isPixel = table.packedColumn ? column == table.packedColumn : llvm::isDigit(name.back());
+    (isPixel ? numbered : others).push_back(column);
+    if (isPixel)
+      namesByStem[llvm::StringRef(name).rtrim("0123456789")].insert(name);
   }
   if (numbered.size() != needed) {
     std::ranges::merge(numbered, others, std::back_inserter(table.pixelColumns));
     return;
   }
   // pixel2 comes before pixel10 even if a tool has sorted or shuffled the columns.
-  if (stems.size() == 1 && distinct.size() == needed)
+  if (!numbered.empty() && namesByStem.begin()->second.size() == needed)
     std::ranges::sort(numbered, naturallyBefore, [&](size_t column) { return names[column]; });
   table.pixelColumns = numbered;
   for (size_t column : others)
