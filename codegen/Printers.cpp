@@ -289,11 +289,19 @@ private:
       args.emplace_back("step");
     if (isPhase && takesGrid(s.name))
       args.emplace_back("grid");
-    for (size_t i = 0; i < s.args.size(); ++i)
-      (signature[i] == 'k' ? constants : args)
-          .push_back(signature[i] == 'a' ? addressOf(s.args[i]) : expression(s.args[i]));
-    return s.name + (constants.empty() ? "" : "<" + llvm::join(constants, ", ") + ">") + "(" +
-           llvm::join(args, ", ") + ");";
+    std::string object;
+    for (size_t i = 0; i < s.args.size(); ++i) {
+      if (signature[i] != 's') {
+        (signature[i] == 'k' ? constants : args)
+            .push_back(signature[i] == 'a' ? addressOf(s.args[i]) : expression(s.args[i]));
+        continue;
+      }
+      object = names.ofArray(s.args[i]->name) + ".";
+      if (s.args.size() > 1) // By itself, it stands for all the elements.
+        args.push_back(expression(s.args[i]->args[0]));
+    }
+    return object + s.name + (constants.empty() ? "" : "<" + llvm::join(constants, ", ") + ">") +
+           "(" + llvm::join(args, ", ") + ");";
   }
 
   std::string assignment(const Statement &s) {
@@ -344,10 +352,7 @@ private:
         i += declareRegisters(s, i + 1 < statements.size() ? &statements[i + 1] : nullptr) ? 1 : 0;
         break;
       case Kind::Shared:
-        sharedArrays.insert(s.name);
-        scalars.erase(s.name);
-        line(formatted("float *const {} = shared + {}; // {} floats", names.ofArray(s.name),
-                       s.offset, s.extent));
+        declareShared(s);
         break;
       case Kind::Store:
         line(assignment(s));
@@ -365,6 +370,18 @@ private:
           line(intrinsic(s));
         break;
       }
+  }
+
+  void declareShared(const Statement &s) {
+    const std::string &name = names.ofArray(s.name);
+    sharedArrays.insert(s.name);
+    scalars.erase(s.name);
+    if (s.args.empty())
+      return line(
+          formatted("float *const {} = shared + {}; // {} floats", name, s.offset, s.extent));
+    line(formatted("const {}<{}, {}, {}> {}{{shared + {}, {}}};", clusterSum.name,
+                   s.args[0]->integer, s.args[1]->integer, s.args[2]->integer, name, s.offset,
+                   addressOf(s.args[3])));
   }
 
   /// On a GPU, one float is a scalar. Returns whether `next` has been printed, as its first value.

@@ -33,13 +33,7 @@ template <int MASK, int N> FUSEC_INLINE void lane_spread(float *v) {
   }
 }
 
-// Sends this block's partial sum to the same place in each of the cluster's BLOCKS blocks.
-template <int BLOCKS> FUSEC_INLINE void cluster_broadcast(float *to, float *mailbox, float value) {
-#pragma unroll
-  for (int rank = 0; rank < BLOCKS; rank++) cluster_send(to, mailbox, rank, value);
-}
-
-// Adds the N partial sums, STRIDE apart, that warps or a cluster's blocks have left in shared memory.
+// Adds the N partial sums, STRIDE apart, that warps have left in shared memory.
 // The order is fixed. Four chains of additions hide each other's latency.
 template <int N, int STRIDE> FUSEC_INLINE void sum_partials(float *total, const float *partials) {
   constexpr int chains = N >= 8 && N % 4 == 0 ? 4 : 1;
@@ -50,6 +44,19 @@ template <int N, int STRIDE> FUSEC_INLINE void sum_partials(float *total, const 
     for (int chain = 0; chain < chains; chain++) sum[chain] += partials[(i + chain) * STRIDE];
   *total = chains == 1 ? sum[0] : sum[0] + sum[1] + (sum[2] + sum[3]);
 }
+
+// N sums over a cluster of BLOCKS blocks. Each block gets all the warps' partial sums, as ROWS rows
+// of N, and adds them up by itself. Other work can go between sending and waiting.
+template <int BLOCKS, int ROWS, int N> struct ClusterSum {
+  float *partials, *mailbox;
+
+  FUSEC_INLINE void send_partial(int at, float value) const {
+#pragma unroll
+    for (int rank = 0; rank < BLOCKS; rank++) cluster_send(partials + at, mailbox, rank, value);
+  }
+  FUSEC_INLINE void await_partials() const { await_mailbox(mailbox); }
+  FUSEC_INLINE void add_partials(int i, float *total) const { sum_partials<ROWS, N>(total, partials + i); }
+};
 
 // Asks for the i-th of the cache lines that the next step's images, of SIZE pixels, and labels lie in.
 template <int SIZE, typename Step> FUSEC_INLINE void prefetch_batch(const Step &step, int i) {

@@ -101,9 +101,15 @@ FUSEC_INLINE void mma_pairs(float *sums, const unsigned *a, const unsigned *b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-FUSEC_INLINE void load_pair(float &first, float &second, const float *from) {
-  const float2 pair = *(const float2 *)from;
-  first = pair.x, second = pair.y;
+// Loads N (2 or 4) registers from an aligned address.
+template <int N> FUSEC_INLINE void load_vector(float *to, const float *from) {
+  if constexpr (N == 4) {
+    const float4 quad = *(const float4 *)from;
+    to[0] = quad.x, to[1] = quad.y, to[2] = quad.z, to[3] = quad.w;
+  } else {
+    const float2 pair = *(const float2 *)from;
+    to[0] = pair.x, to[1] = pair.y;
+  }
 }
 
 // Keeps the compiler from moving the use of N sums across this place.

@@ -27,14 +27,44 @@ FUSEC_INLINE void multiply_tf32(float *sums, const float *a, int a_deep, const f
   for (int k = 0; k < 2; k++) {
     float left[ROWS][4], right[2];
 #pragma unroll
-    for (int i = 0; i < 2 * ROWS; i++) load_pair(left[i / 2][i % 2], left[i / 2][i % 2 + 2], a + k * a_deep + i * 64 + lane * 2);
+    for (int i = 0; i < 2 * ROWS; i++) {
+      float pair[2];
+      load_vector<2>(pair, a + k * a_deep + i * 64 + lane * 2);
+      left[i / 2][i % 2] = pair[0], left[i / 2][i % 2 + 2] = pair[1];
+    }
 #pragma unroll
     for (int j = 0; j < LINES * COLUMNS; j++) {
       const float *matrix = b + k * b_deep + j / COLUMNS * b_line + j % COLUMNS * 64;
       if constexpr (TRANSPOSED) right[0] = matrix[lane % 4 * 8 + lane / 4], right[1] = matrix[lane % 4 * 8 + lane / 4 + 32];
-      else load_pair(right[0], right[1], matrix + lane * 2);
+      else load_vector<2>(right, matrix + lane * 2);
 #pragma unroll
       for (int i = 0; i < ROWS; i++) mma_tf32(sums + (i * LINES * COLUMNS + j) * 4, left[i], right);
+    }
+  }
+}
+
+// As multiply_tf32, in full precision and so without tensor cores. For the same sums, a lane reads
+// two rows of each 16 in a, and two columns of each 8 in b.
+template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED>
+FUSEC_INLINE void multiply_f32(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {
+  const int lane = thread_index() % 32;
+#pragma unroll 2
+  for (int quad = 0; quad < 4; quad++) {
+    float left[2 * ROWS][4], right[8];
+#pragma unroll
+    for (int i = 0; i < 2 * ROWS; i++) load_vector<4>(left[i], a + quad / 2 * a_deep + i * 64 + lane / 4 * 8 + quad % 2 * 4);
+#pragma unroll
+    for (int j = 0; j < LINES * COLUMNS; j++) {
+      const float *matrix = b + quad / 2 * b_deep + j / COLUMNS * b_line + j % COLUMNS * 64;
+#pragma unroll
+      for (int v = 0; v < (TRANSPOSED ? 4 : 2); v++)
+        if constexpr (TRANSPOSED) load_vector<2>(right + v * 2, matrix + (quad % 2 * 4 + v) * 8 + lane % 4 * 2);
+        else load_vector<4>(right + v * 4, matrix + (lane % 4 * 2 + v) * 8 + quad % 2 * 4);
+#pragma unroll
+      for (int k = 0; k < 4; k++)
+#pragma unroll
+        for (int e = 0; e < 4 * ROWS; e++)
+          sums[(e / 4 * LINES * COLUMNS + j) * 4 + e % 4] += left[e / 2][k] * right[TRANSPOSED ? k * 2 + e % 2 : e % 2 * 4 + k];
     }
   }
 }

@@ -26,7 +26,9 @@ constexpr Intrinsic intrinsics[] = {
     {"add_lanes", "kaa"},
     {"begin_bulk_copies", ""},
     {"copy_bulk", "kaaa"},
-    {"cluster_broadcast", "kaaf"},
+    {"send_partial", "sf"},
+    {"await_partials", "s"},
+    {"add_partials", "sa"},
     {"sum_partials", "kkaa"},
     {"leave_mailboxes", ""},
     {"close_mailbox", "a"},
@@ -47,6 +49,7 @@ constexpr Intrinsic intrinsics[] = {
     {"multiply_warpgroup", "kkkkaaiaii"},
     {"multiply_bf16", "kkkkaaiaii"},
     {"multiply_tf32", "kkkkaaiaii"},
+    {"multiply_f32", "kkkkaaiaii"},
 };
 
 } // namespace

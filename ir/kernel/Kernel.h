@@ -25,7 +25,9 @@ struct Statement {
     Comment,   ///< name
     Let,       ///< const name = args[0]
     Registers, ///< float name[extent], private to the thread, with no value yet
-    Shared,    ///< float name[extent], at `offset` floats into the block's shared memory
+    /// float name[extent], at `offset` floats into the block's shared memory. With args, it holds
+    /// the partial sums of a ClusterSum: see clusterSum.
+    Shared,
     Store,     ///< name[args[0]] = args[1]
     For,       ///< for (name = args[0]; name < args[1]; name += extent) body
     If,        ///< if (args[0]) body; on `true`, just a scope
@@ -68,9 +70,14 @@ inline bool isGuardedLoad(const Expr &e) {
 struct Intrinsic {
   std::string_view name;
   /// A letter per argument: `a`, the address of a Load; `k`, a constant, passed as a template
-  /// argument; `i`, an integer; `f`, a float; `b`, a condition.
+  /// argument; `i`, an integer; `f`, a float; `b`, a condition; `s`, a Load of a ClusterSum, whose
+  /// method this is.
   std::string_view signature;
 };
+
+/// What a ClusterSum is declared with: its blocks, its rows of partial sums, their length, and the
+/// mailbox.
+inline constexpr Intrinsic clusterSum{"ClusterSum", "kkka"};
 
 /// Null for an unknown name.
 const Intrinsic *findIntrinsic(std::string_view name);

@@ -194,6 +194,8 @@ private:
       Statement s{Kind::Shared, reader.name(), {}, extent()};
       reader.expect("at");
       s.offset = reader.integer();
+      if (reader.accept("cluster_sum"))
+        list("(", ")", [&] { s.args.push_back(reader.expression(variables)); });
       return s;
     }
     Statement s{Kind::Intrinsic, word};
@@ -206,6 +208,7 @@ private:
 
 std::string printStatement(const Statement &s) {
   auto arg = [&](size_t i) { return printExpr(s.args.at(i)); };
+  auto arguments = [&] { return joined(s.args, [](const Expr &e) { return printExpr(e); }); };
   switch (s.kind) {
   case Kind::Comment:
     return "// " + llvm::join(llvm::split(s.name, '\n'), " ");
@@ -214,7 +217,8 @@ std::string printStatement(const Statement &s) {
   case Kind::Registers:
     return formatted("registers {}[{}];", s.name, s.extent);
   case Kind::Shared:
-    return formatted("shared {}[{}] at {};", s.name, s.extent, s.offset);
+    return formatted("shared {}[{}] at {}{};", s.name, s.extent, s.offset,
+                     s.args.empty() ? "" : " cluster_sum(" + arguments() + ")");
   case Kind::Store:
     return formatted("{}[{}] = {};", s.name, arg(0), arg(1));
   case Kind::For:
@@ -225,7 +229,7 @@ std::string printStatement(const Statement &s) {
   case Kind::If:
     return formatted("if ({}) {{", arg(0));
   default:
-    return formatted("{}({});", s.name, joined(s.args, [](const Expr &e) { return printExpr(e); }));
+    return formatted("{}({});", s.name, arguments());
   }
 }
 

@@ -17,7 +17,7 @@ constexpr int maxThreads = 1024;
 
 /// The oldest GPU that has an intrinsic.
 int oldestArch(llvm::StringRef intrinsic) {
-  if (intrinsic.contains("cluster") || intrinsic.contains("mailbox") ||
+  if (intrinsic.contains_insensitive("cluster") || intrinsic.contains("mailbox") ||
       intrinsic.contains("bulk") || intrinsic == "await_previous_kernel")
     return 90;
   return intrinsic.contains("mma") ? 80 : 75;
@@ -50,6 +50,7 @@ private:
     Type type = Type::Int;
     bool isArray = false;
     int64_t registers = 0; ///< The extent of an array that is private to the thread.
+    bool isClusterSum = false;
   };
 
   template <typename... Args>
@@ -89,6 +90,8 @@ private:
   void verifyAccess(const std::string &name, const Expr &index) const {
     const Symbol &array = find(name);
     require(array.isArray, "'{}' is not an array", name);
+    require(!array.isClusterSum || current->kind == Kind::Intrinsic,
+            "'{}' is a cluster's sum, which only its methods reach", name);
     if (array.registers > 0 && index->prim == Prim::Int)
       require(index->integer >= 0 && index->integer < array.registers, "'{}' has no element {}",
               name, index->integer);
@@ -110,24 +113,24 @@ private:
     });
   }
 
-  void verifyIntrinsic(const Statement &s) const {
-    const Intrinsic *intrinsic = findIntrinsic(s.name);
-    require(intrinsic != nullptr, "there is no intrinsic '{}'", s.name);
-    if (s.name == "add_lanes")
-      require(!target.cuda, "'{}' needs the CPU", s.name);
+  void verifyCall(const Intrinsic &intrinsic, const std::vector<Expr> &args) const {
+    const auto &[name, signature] = intrinsic;
+    if (name == "add_lanes")
+      require(!target.cuda, "'{}' needs the CPU", name);
     else
-      require(target.cuda && target.arch >= oldestArch(s.name), "'{}' needs sm_{}", s.name,
-              oldestArch(s.name));
-    require(intrinsic->signature.size() == s.args.size(), "'{}' takes {} arguments", s.name,
-            intrinsic->signature.size());
-    for (size_t i = 0; i < s.args.size(); ++i) {
-      char letter = intrinsic->signature[i];
-      require(letter != 'a' || s.args[i]->prim == Prim::Load, "argument {} must be a load", i + 1);
-      require(letter != 'k' || s.args[i]->prim == Prim::Int, "argument {} must be a constant",
-              i + 1);
-      verify(s.args[i], letter == 'a' || letter == 'f' ? Type::Float
-                        : letter == 'b'                ? Type::Bool
-                                                       : Type::Int);
+      require(target.cuda && target.arch >= oldestArch(name), "'{}' needs sm_{}", name,
+              oldestArch(name));
+    require(signature.size() == args.size(), "'{}' takes {} arguments", name, signature.size());
+    for (size_t i = 0; i < args.size(); ++i) {
+      char letter = signature[i];
+      bool isPlace = letter == 'a' || letter == 's';
+      require(!isPlace || args[i]->prim == Prim::Load, "argument {} must be a load", i + 1);
+      require(letter != 's' || find(args[i]->name).isClusterSum, "'{}' is no cluster's sum",
+              args[i]->name);
+      require(letter != 'k' || args[i]->prim == Prim::Int, "argument {} must be a constant", i + 1);
+      verify(args[i], isPlace || letter == 'f' ? Type::Float
+                      : letter == 'b'          ? Type::Bool
+                                               : Type::Int);
     }
   }
 
@@ -145,7 +148,7 @@ private:
     size_t needed = s.kind == Kind::Store || s.kind == Kind::For ? 2
                     : s.kind == Kind::Let || s.kind == Kind::If  ? 1
                                                                  : 0;
-    require((s.kind == Kind::Intrinsic || s.args.size() == needed) &&
+    require((s.kind == Kind::Intrinsic || s.kind == Kind::Shared || s.args.size() == needed) &&
                 std::ranges::all_of(s.args, [](const Expr &e) { return bool(e); }),
             "the statement for '{}' has the wrong number of operands", s.name);
     current = &s;
@@ -170,7 +173,9 @@ private:
                   s.extent <= kernel.sharedBytes / int64_t{sizeof(float)} - s.offset,
               "'{}' lies outside the kernel's {} bytes of shared memory", s.name,
               kernel.sharedBytes);
-      return declare(s.name, {Type::Float, true});
+      if (!s.args.empty())
+        verifyCall(clusterSum, s.args);
+      return declare(s.name, {Type::Float, true, 0, !s.args.empty()});
     case Kind::Store:
       verify(s.args[0], Type::Int);
       verify(s.args[1], Type::Float);
@@ -184,7 +189,8 @@ private:
       verify(s.args[0], Type::Bool);
       return verifyScope(s);
     case Kind::Intrinsic:
-      return verifyIntrinsic(s);
+      require(findIntrinsic(s.name) != nullptr, "there is no intrinsic '{}'", s.name);
+      return verifyCall(*findIntrinsic(s.name), s.args);
     }
   }
 

@@ -57,8 +57,9 @@ std::string Builder::registers(const std::string &name, int64_t extent) {
   return statements->back().name;
 }
 
-std::string Builder::shared(const std::string &name, int64_t extent, int64_t offset) {
-  statements->push_back({Kind::Shared, freshArray(name), {}, extent, offset});
+std::string Builder::shared(const std::string &name, int64_t extent, int64_t offset,
+                            std::vector<Expr> clusterSum) {
+  statements->push_back({Kind::Shared, freshArray(name), std::move(clusterSum), extent, offset});
   return statements->back().name;
 }
 

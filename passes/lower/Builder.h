@@ -24,7 +24,8 @@ public:
   /// Declarations return the name or variable, which is made unique.
   Expr let(const std::string &name, const Expr &value, int64_t extent = 0);
   std::string registers(const std::string &name, int64_t extent);
-  std::string shared(const std::string &name, int64_t extent, int64_t offset);
+  std::string shared(const std::string &name, int64_t extent, int64_t offset,
+                     std::vector<Expr> clusterSum = {});
   void reserve(const std::string &name) { arrays.insert(name); }
 
   void loop(const std::string &name, int64_t extent, Loop kind, LoopBody body);

@@ -9,7 +9,7 @@ void GpuEmitter::emit(const std::vector<Event> &timeline) {
   warp = out.let("warp", thread / warpSize, schedule.threads / warpSize);
   declareCoordinates();
   for (int i = 0; i < part.stageCount(); ++i)
-    if (plan(i).partialSums > 1)
+    if (plan(i).partialSums > 1 && !plan(i).crossesCluster)
       partials[i] =
           out.shared(part[i].name + ".partials", plan(i).partialSums * volume(outputExtents(i)),
                      plan(i).partialOffset);
@@ -34,9 +34,10 @@ void GpuEmitter::emit(const Event &event) {
   case Event::Kind::BulkCopy:
     return emitBulkCopy(event.operand);
   case Event::Kind::AwaitMailbox:
-    if (!part.isInput(event.operand))
-      describeCollecting(event.operand);
-    return out.intrinsic("await_mailbox", {load(mailboxes[event.operand], {integer(0)})});
+    if (part.isInput(event.operand))
+      return out.intrinsic("await_mailbox", {load(mailboxes[event.operand], {integer(0)})});
+    describeCollecting(event.operand);
+    return out.intrinsic("await_partials", {load(partials[event.operand], {integer(0)})});
   case Event::Kind::AwaitPreviousKernel:
     return out.intrinsic("await_previous_kernel");
   case Event::Kind::Barrier:
@@ -51,8 +52,13 @@ void GpuEmitter::emit(const Event &event) {
 
 void GpuEmitter::openMailbox(int tensor) {
   mailboxes[tensor] = out.shared(part[tensor].name + ".mailbox", 2, plan(tensor).mailboxOffset);
-  out.intrinsic("open_mailbox", {integer(plan(tensor).partialSums * volume(outputExtents(tensor))),
-                                 load(mailboxes[tensor], {integer(0)})});
+  int64_t rows = plan(tensor).partialSums, length = volume(outputExtents(tensor));
+  Expr mailbox = load(mailboxes[tensor], {integer(0)});
+  out.intrinsic("open_mailbox", {integer(rows * length), mailbox});
+  if (plan(tensor).crossesCluster)
+    partials[tensor] = out.shared(
+        part[tensor].name + ".cluster", rows * length, plan(tensor).partialOffset,
+        {integer(schedule.partition.cluster()), integer(rows), integer(length), mailbox});
 }
 
 void GpuEmitter::describeCollecting(int stage) {
@@ -138,14 +144,16 @@ void GpuEmitter::sendPartial(int stage, const Point &point, const Expr &warpRow,
   Expr row = warpRow * cluster +
              shares[llvm::find_if(splits, [](const auto &split) { return split->cluster; }) -
                     splits.begin()];
-  out.intrinsic("cluster_broadcast",
-                {integer(cluster), place(row), load(mailboxes[stage], {integer(0)}), value});
+  out.intrinsic("send_partial", {place(row), value});
 }
 
 void GpuEmitter::addPartials(int stage, const Point &point, const Expr &total) {
   auto extents = outputExtents(stage);
-  out.intrinsic("sum_partials", {integer(plan(stage).partialSums), integer(volume(extents)), total,
-                                 load(partials[stage], {flatten(point, denseStrides(extents))})});
+  Expr first = load(partials[stage], {flatten(point, denseStrides(extents))});
+  if (plan(stage).crossesCluster)
+    return out.intrinsic("add_partials", {first, total});
+  out.intrinsic("sum_partials",
+                {integer(plan(stage).partialSums), integer(volume(extents)), total, first});
 }
 
 Expr GpuEmitter::sumOfPartials(int stage, const Point &point) {

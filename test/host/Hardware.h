@@ -42,7 +42,7 @@ void copy_or_clear(float *to, const float *from, bool wanted);
 void arrive_after_copies(float *barrier);
 void copyToSlot(float *to, const float *from, int count, float *barrier);
 void loadMatrices(unsigned *to, const float *row, bool transposed);
-void load_pair(float &first, float &second, const float *from);
+void loadVector(float *to, const float *from, int count);
 void mma_pairs(float *sums, const unsigned *a, const unsigned *b);
 void beginProducts(float *sums, int count);
 void startWgmma(float *sums, int columns, bool transposed, unsigned long long a,
@@ -54,7 +54,7 @@ bool keepsSharedMemory();
 } // namespace fusec::host
 
 #ifdef FUSEC_HOST_RUN
-#define FUSEC_INLINE static inline
+#define FUSEC_INLINE inline __attribute__((visibility("hidden")))
 #define FUSEC_KERNEL(threads, blocks) extern "C"
 #define FUSEC_CLUSTER(blocks)
 #define infinity __builtin_inff()
@@ -80,6 +80,11 @@ FUSEC_INLINE float load_shared_if(bool wanted, const float *address) {
 }
 FUSEC_INLINE void prefetch(const void * /*address*/) {}
 FUSEC_INLINE float max_nan(float a, float b) { return a > b || a != a ? a : b; }
+
+template <int N> FUSEC_HOST_HELPER void load_vector(float *to, const float *from) {
+  static_assert(N == 2 || N == 4);
+  loadVector(to, from, N);
+}
 
 template <int N> FUSEC_HOST_HELPER void store_vector(float *to, const float *from) {
   static_assert(N == 2 || N == 4);

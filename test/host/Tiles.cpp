@@ -217,12 +217,11 @@ void loadMatrices(unsigned *to, const float *row, bool transposed) {
   }
 }
 
-void load_pair(float &first, float &second, const float *from) {
+void loadVector(float *to, const float *from, int count) {
   Machine &machine = MACHINE;
-  machine.checkAligned(from, 2);
+  machine.checkAligned(from, count);
   machine.readSlot(machine.thread->block->shared.indexOf(from) & -rowWords);
-  first = from[0];
-  second = from[1];
+  std::copy_n(from, count, to);
 }
 
 /// Lane 4g + t has terms 2t and 2t + 1 of a[g], a[g+8] and b[][g], and then 8 terms further.

@@ -77,7 +77,7 @@ TEST(AnyNvrtc, CompilesEachKindOfHardwareHelper) {
     EXPECT_FALSE(compileCuda(printSource(module), target).images.empty());
     sources += printModule(module);
   }
-  for (const char *helper : {"cluster_broadcast", "await_mailbox", "copy_async", "mma_"})
+  for (const char *helper : {"send_partial", "await_mailbox", "copy_async", "mma_"})
     EXPECT_NE(sources.find(helper), std::string::npos) << helper;
 }
 
