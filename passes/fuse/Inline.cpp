@@ -151,6 +151,10 @@ void foldEpilogues(StageProgram &program, StagePredicate mayVanish) {
     Stage &reader = program.stages[readerId];
     if (reader.combiner != Combiner::None || !readsInPlace(dataflow[readerId], dataflow[id], id))
       continue;
+    // Lanes share a dense layer's few sums, so an activation would keep most of them idle there.
+    if (dataflow[id].rank == 2 && stage.origin.direction == Direction::Forward &&
+        reader.origin != stage.origin)
+      continue;
     Expr combined = stage.finish ? stage.finish : variable(combinedName, Type::Float);
     Expr finish = rewrite(reader.body, [&](const Expr &e) {
       return e->prim == Prim::Load && e->name == stage.name ? combined : e;
