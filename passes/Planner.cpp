@@ -162,7 +162,9 @@ ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options
   if (tiled && (asked || tiling::estimatedCycles(*tiled) < clearLead * products))
     return std::move(*tiled);
   ScheduledProgram untiled = scheduleWithoutTiles(std::move(program), options);
-  return tiled && tiling::estimatedCycles(*tiled) < tiling::estimatedCycles(untiled)
+  // In f32, tiles bring no faster instructions, and gain only where the operands are large.
+  double lead = options.target.precision == Precision::F32 ? clearLead : 1;
+  return tiled && tiling::estimatedCycles(*tiled) < lead * tiling::estimatedCycles(untiled)
              ? std::move(*tiled)
              : std::move(untiled);
 }

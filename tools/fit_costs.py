@@ -74,7 +74,7 @@ def measure(options: argparse.Namespace) -> None:
             model = folder / f"{seed}.cnn"
             wide = options.device == "cuda" and seed % 2 == 1  # These get tiles.
             model.write_text(random_model(dice, wide))
-            precisions = ("tf32", "bf16", "bf16") if wide else ("f32", "tf32", "bf16")
+            precisions = ("f32", "tf32", "bf16", "bf16") if wide else ("f32", "tf32", "bf16")
             precision = dice.choice(precisions) if options.device == "cuda" else "f32"
             fuse = dice.choice(("none", "all"))
             settings = f"--fuse {fuse} --precision {precision} --schedule persistent=2"

@@ -94,8 +94,11 @@ namespace fusec::planning {
   /* Tiled kernels */                                                                              \
   X(tiledLaunch,           2600,     0, "cycles per tiled kernel, beside its own")                 \
   X(untiledFlops,           160,     0, "operations a cycle that products reach without tiles")    \
+  X(untiledExactFlops,      100,     0, "the same in f32")                                         \
   X(warpgroupProducts,     2200,     0, "multiply-adds a cycle with wgmma")                        \
   X(warpProducts,          1300,     0, "the same with mma.sync in bf16; half of it in tf32")      \
+  X(exactProducts,           95,     0, "the same in f32, without tensor cores")                   \
+  X(loneWarp,               1.4,     0, "factor on that time with one warp for each scheduler")    \
   X(sharedBytesPerCycle,    170,     0, "bytes a cycle that copies and products move on chip")     \
   X(tileBytesPerCycle,       34,     0, "bytes a cycle from the last cache, if all ask at once")   \
   X(loneBytesPerCycle,       52,     0, "the same if few do")                                      \

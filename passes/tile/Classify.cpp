@@ -27,8 +27,8 @@ Expr maskedBy(const Expr &e, const Expr &test) {
 /// Builds the new program stage by stage, since a stage's kind follows from those of its inputs.
 class Classifier {
 public:
-  Classifier(const StageProgram &original, int64_t leastFlops)
-      : original(original), dataflow(original), leastFlops(leastFlops) {
+  Classifier(const StageProgram &original, LeastProduct least)
+      : original(original), dataflow(original), least(least) {
     result.program.sources = original.sources;
     result.program.operators = original.operators;
   }
@@ -73,7 +73,8 @@ private:
     auto form = productForm(stage, dataflow, neverStored, false);
     if (!form || (form->extent(rowAxis) < octet && onThreads != StageKind::Ordinary))
       return onThreads;
-    if (form->extent(hAxis) * form->extent(wAxis) == 1 && 2 * tensor.iterations < leastFlops)
+    if (form->extent(hAxis) * form->extent(wAxis) == 1 &&
+        (2 * tensor.iterations < least.flops || (form->overSamples && terms < least.samples)))
       return StageKind::Ordinary;
     return form->overSamples ? StageKind::BatchProduct : StageKind::Product;
   }
@@ -312,7 +313,7 @@ private:
 
   const StageProgram &original;
   Dataflow dataflow;
-  int64_t leastFlops;
+  LeastProduct least;
   Classified result;
   std::map<std::string, size_t> positions;
   std::map<std::string, std::string> values; ///< The new names of results that are blocked.
@@ -320,8 +321,8 @@ private:
 
 } // namespace
 
-Classified classify(const StageProgram &program, int64_t leastFlops) {
-  return Classifier(program, leastFlops).run();
+Classified classify(const StageProgram &program, LeastProduct least) {
+  return Classifier(program, least).run();
 }
 
 } // namespace fusec::tiling

@@ -44,7 +44,12 @@ struct Classified {
   }
 };
 
-/// A product without pixels stays ordinary unless it has `leastFlops`.
-Classified classify(const StageProgram &program, int64_t leastFlops);
+/// A product without pixels stays ordinary unless it is this large.
+struct LeastProduct {
+  int64_t flops = 0;
+  int64_t samples = 0; ///< If it is a sum over them.
+};
+
+Classified classify(const StageProgram &program, LeastProduct least);
 
 } // namespace fusec::tiling

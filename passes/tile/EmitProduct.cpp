@@ -28,6 +28,23 @@ llvm::SmallVector<int64_t, 8> spreadThreads(const Box &box, int64_t threads) {
   return ways;
 }
 
+/// The axes of the weights, from the least stride to the largest.
+std::vector<int> packingOrder(const ProductForm &form) {
+  auto place = [&](int moved) {
+    Bindings axes;
+    for (int axis = 0; axis < static_cast<int>(form.axes.size()); ++axis)
+      axes[form.axes[axis].name] = integer(axis == moved ? 1 : 0);
+    return simplify(substitute(rowMajorIndex(form.left.indices, form.left.shape), axes), {})
+        ->integer;
+  };
+  std::vector<int> order;
+  for (int axis = 0; axis < static_cast<int>(form.axes.size()); ++axis)
+    if (movesWeights(axis))
+      order.push_back(axis);
+  std::ranges::stable_sort(order, {}, [&](int axis) { return std::abs(place(axis) - place(-1)); });
+  return order;
+}
+
 } // namespace
 
 ProductEmitter::ProductEmitter(const PartContext &context, const Target &target, std::string packed)
@@ -185,11 +202,13 @@ void ProductEmitter::emitCopies(const Expr &block, Builder &out) {
 void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &out) const {
   int64_t words = element.words(octet);
   int64_t lineStride = tiling.moving.strideOf(form.overSamples ? yAxis : hAxis, 1);
+  bool isExact = target.precision == Precision::F32;
   // An instruction takes two core matrices along the sum.
   auto product = [&](const Distances &first, const Distances &second) {
     Expr left = tiling.left.indexOf(first), moving = tiling.moving.indexOf(first);
     out.intrinsic(schedule.warpgroups ? "multiply_warpgroup"
                   : element.isBf16    ? "multiply_bf16"
+                  : isExact           ? "multiply_f32"
                                       : "multiply_tf32",
                   {integer(tiling.rowTiles), integer(tiling.lines), integer(tiling.columnTiles),
                    integer(form.overSamples ? 0 : 1), load(sums, {integer(0)}),
@@ -198,7 +217,7 @@ void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &
                    load(slots, {wordInSlot(slot, moving + tiling.left.vectors())}),
                    (tiling.moving.indexOf(second) - moving) * words, integer(lineStride * words)});
   };
-  out.loop("k", tiling.depth, Unrolling::Unrolled, [&](const Expr &k) {
+  auto multiplyAt = [&](const Expr &k) {
     std::array<Distances, 2> pair{unit, unit};
     for (int half : {0, 1}) {
       Expr rest = k * 2 + half;
@@ -215,6 +234,17 @@ void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &
       }
     }
     product(pair[0], pair[1]);
+  };
+  // Longer code is no faster, and slow to compile. A warpgroup's instructions are few and large.
+  constexpr int64_t mostInstructions = 144;
+  int64_t unrolled = schedule.warpgroups ? tiling.depth
+                     : isExact           ? 1
+                                         : mostInstructions / (tiling.accumulators() / 4);
+  while (tiling.depth % unrolled != 0)
+    --unrolled;
+  out.loop("k_round", tiling.depth / unrolled, Unrolling::Serial, [&](const Expr &round) {
+    out.loop("k", unrolled, Unrolling::Unrolled,
+             [&](const Expr &k) { multiplyAt(round * unrolled + k); });
   });
 }
 
@@ -342,29 +372,30 @@ void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &
   });
 }
 
-/// Neighbouring threads take neighbouring taps, which are neighbours in the weights too.
+/// Eight threads write the rows of a core matrix, and the next eight read their neighbours.
 void ProductEmitter::emitPacking(const Expr &thread, Builder &out) const {
   Digits digits(out, out.let("index", thread, packedVectors()));
-  std::vector<int> order{xAxis, yAxis, rowAxis, acrossAxis};
-  for (int axis = tileAxisCount; axis < static_cast<int>(form.axes.size()); ++axis)
-    order.push_back(axis);
   Bindings axes;
   std::vector<Expr> tile(form.axes.size());
   Distances within;
   within.fill(integer(0));
-  for (int axis : order) {
-    int64_t step = axis == acrossAxis ? octet : 1, size = tiling.tile(axis) / step;
+  Expr rowInMatrix = digits.next("matrix_row", octet);
+  for (int axis : packingOrder(form)) {
+    int64_t step = axis == acrossAxis || axis == rowAxis ? octet : 1,
+            size = tiling.tile(axis) / step;
     Expr digit = digits.next(form.axes[axis].name, tiling.count(axis) * size);
     axes[form.axes[axis].name] = digit * step;
     tile[axis] = digit / size;
     if (axis < tileAxisCount)
       within[axis] = digit % size * step;
   }
+  axes[form.axes[rowAxis].name] = axes[form.axes[rowAxis].name] + rowInMatrix;
+  within[rowAxis] = within[rowAxis] + rowInMatrix;
   std::string values = out.registers("values", octet);
   out.loop("k", octet, Unrolling::Unrolled, [&](const Expr &k) {
     // A thread of mma.sync needs terms t and t + 4 in tf32, and then finds them side by side.
     Expr &term = axes[form.axes[acrossAxis].name];
-    term = term + (element.isBf16 ? k : k / 2 + k % 2 * 4);
+    term = term + (target.precision == Precision::Tf32 ? k / 2 + k % 2 * 4 : k);
     Expr wanted = boolean(true);
     for (int axis : {rowAxis, acrossAxis})
       wanted = both(wanted, less(variable(form.axes[axis].name), integer(form.extent(axis))));

@@ -63,6 +63,12 @@ void addChunks(Stage &stage, const PartContext &context, const TiledOutput &outp
   sumOver(stage, summed, term);
 }
 
+bool addsUpSamples(const TensorInfo &tensor) {
+  const Stage &stage = *tensor.stage;
+  return stage.combiner == Combiner::Sum && stage.body->prim == Prim::Load &&
+         tensor.accesses.size() == 1 && findAxis(stage.reduction, "n") >= 0;
+}
+
 } // namespace
 
 Shape tableShape(const PartContext &context, const TiledOutput &output) {
@@ -89,6 +95,29 @@ void readTables(const TiledPart &part, const Dataflow &dataflow, Classified &cla
         addChunks(stage, context, output, classified.finalSums.at(stage.name).centre);
     }
   }
+}
+
+void joinFinalSums(Classified &classified, int64_t mostTerms) {
+  std::vector<Stage> &stages = classified.program.stages;
+  Dataflow dataflow(classified.program);
+  std::set<std::string> joined;
+  for (int id = 0; id < dataflow.stageCount; ++id) {
+    const Stage &inner = stages[id];
+    if (!classified.finalSums.contains(inner.name) || inner.finish || outlivesStep(inner) ||
+        dataflow[id].readers.size() != 1)
+      continue;
+    Stage &outer = stages[dataflow[id].readers[0]];
+    auto isTaken = [&](const Axis &axis) { return extentsOf(outer).contains(axis.name); };
+    if (!addsUpSamples(dataflow[dataflow[id].readers[0]]) ||
+        llvm::any_of(inner.reduction, isTaken) ||
+        elementCount(inner.reduction) * elementCount(outer.reduction) > mostTerms)
+      continue;
+    outer.body = substitute(inner.body, bindAxes(inner.shape, outer.body->args));
+    Shape samples = std::exchange(outer.reduction, inner.reduction);
+    outer.reduction.append(samples);
+    joined.insert(inner.name);
+  }
+  std::erase_if(stages, [&](const Stage &stage) { return joined.contains(stage.name); });
 }
 
 } // namespace fusec::tiling

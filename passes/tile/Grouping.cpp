@@ -99,7 +99,12 @@ private:
       cost += dataflow[stage].elements < dataflow[id].elements ? 0 : dataflow[stage].bodyCost;
     if (isReadRepeatedly(id))
       return 2 * read > 3 * dataflow[id].elements || cost > cheapToRepeat;
-    return dataflow[id].readers.size() > 1 && read >= 3 * dataflow[id].elements;
+    // Stored, it is computed and written once and read by each part. Sums share their part.
+    const std::vector<int> &readers = dataflow[id].readers;
+    int64_t sums =
+        llvm::count_if(readers, [&](int reader) { return kinds[reader] == StageKind::PixelSum; });
+    int64_t parts = std::ssize(readers) - std::max<int64_t>(sums - 1, 0);
+    return parts * read >= read + (1 + parts) * dataflow[id].elements;
   }
 
   /// A window's reduction is computed once: by itself, or with the only stage that reads it.

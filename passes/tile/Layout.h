@@ -15,6 +15,9 @@ using namespace planning;
 /// Samples in a vector, and rows of a core matrix.
 constexpr int64_t octet = 8;
 
+/// Their copies and barriers came with sm_80.
+inline bool hasTiles(const Target &target) { return target.cuda && target.arch >= 80; }
+
 /// The axes of a tensor that has a value per sample. One that it lacks has no name, and size 1.
 struct Frame {
   /// `shape` starts with n and has further axes.

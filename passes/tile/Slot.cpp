@@ -121,8 +121,8 @@ int64_t Tiling::packedTiles() const {
 const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,
                        const Target &target) {
   constexpr int64_t longestTile = 1024, mostWarps = 12;
-  if (!target.cuda || target.arch < 80 || target.precision == Precision::F32)
-    return "tiles need sm_80 or newer, and tf32 or bf16";
+  if (!hasTiles(target))
+    return "tiles need sm_80 or newer";
   if (schedule.warpgroups && (target.arch != 90 || target.precision != Precision::Bf16))
     return "warpgroups need sm_90 and bf16";
   for (int axis = 0; axis < tileAxisCount; ++axis) {

@@ -17,8 +17,7 @@ public:
       : context(context), part(context.part), target(target) {}
 
   void check(bool isPacked) const {
-    require(target.cuda && target.arch >= 80 && target.precision != Precision::F32,
-            "tiles need sm_80 or newer, and tf32 or bf16");
+    require(hasTiles(target), "tiles need sm_80 or newer");
     std::optional<ProductForm> form;
     if (part.multiplies()) {
       form = productForm(context.stage(part.product.stage), context.dataflow, context.isStored,

@@ -102,13 +102,19 @@ TileCost::Block TileCost::block(const Tiling &tiling, const CellLoad &epilogue,
   auto lines = static_cast<double>(tiling.lines);
   auto columns = static_cast<double>(tiling.columnTiles * octet);
   // Each tensor core serves its own warps.
-  double multiplying = depth * 16 * sums * tensorCores * std::ceil(warps / tensorCores) *
-                       (element.isBf16 ? 1 : 2) /
-                       (schedule.warpgroups ? cost.warpgroupProducts : cost.warpProducts);
-  double read =
-      2 * depth * vectorBytes *
-      (schedule.warpgroups ? warps / 4 * lines * (64 + columns)
-                           : warps * (16 * static_cast<double>(tiling.rowTiles) + lines * columns));
+  bool isExact = target.precision == Precision::F32;
+  double rate = schedule.warpgroups ? cost.warpgroupProducts
+                : isExact           ? cost.exactProducts
+                                    : cost.warpProducts / (element.isBf16 ? 1 : 2);
+  // A warp that has a scheduler to itself leaves it idle during its loads.
+  double turns = std::max(std::ceil(warps / tensorCores), isExact ? cost.loneWarp : 1);
+  double multiplying = depth * 16 * sums * tensorCores * turns / rate;
+  auto rows = static_cast<double>(16 * tiling.rowTiles);
+  // Without them, four lanes read each row, and eight each column.
+  double read = 2 * depth * vectorBytes *
+                (schedule.warpgroups ? warps / 4 * lines * (64 + columns)
+                 : isExact           ? warps * (4 * rows + 8 * lines * columns)
+                                     : warps * (rows + lines * columns));
   double copied = static_cast<double>(tiling.slotVectors()) * vectorBytes;
   double gathered = tiling.form.overSamples || target.arch < 90
                         ? copied

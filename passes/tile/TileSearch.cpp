@@ -146,7 +146,9 @@ TileSearch::Candidates TileSearch::streamCandidates(const TiledPart &part) const
               ThreadSchedule threads{lanes, size, burst, {h, w}};
               int64_t excess = streamingRegisters(load, threads, element) - mostStreamingRegisters;
               double spilling = 1 + static_cast<double>(std::max<int64_t>(excess, 0)) / 32;
-              offer(best, {{}, threads, cost.streaming(load, threads) * spilling});
+              offer(best, {.threads = threads,
+                           .cycles = cost.streaming(load, threads) * spilling,
+                           .spilling = spilling});
             }
   }
   return best;
@@ -297,7 +299,7 @@ int TileSearch::schedule(std::vector<TiledPart> &parts, int rank) {
     best.product.stage = parts[i].product.stage;
     parts[i].product = best.product;
     parts[i].threads = best.threads;
-    parts[i].cycles = static_cast<int64_t>(best.cycles);
+    parts[i].cycles = static_cast<int64_t>(best.cycles / best.spilling);
   }
   if (overSamples)
     splitSums(parts, chosen);

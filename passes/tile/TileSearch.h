@@ -22,6 +22,9 @@ private:
     double cycles = 0;
     TileCost::Block tile{};
     int64_t tiles = 1, steps = 1;
+    /// A factor in `cycles` that is only for ranking: the compiler may find the registers after
+    /// all.
+    double spilling = 1;
   };
   using Candidates = std::vector<Candidate>;
 

@@ -208,17 +208,29 @@ private:
   std::vector<bool> readByTiles;
 };
 
-} // namespace
-
-bool hasTiles(const Target &target) {
-  return target.cuda && target.arch >= 80 && target.precision != Precision::F32;
+double untiledFlopsPerCycle(const Target &target) {
+  const Coefficients &cost = coefficientsFor(target);
+  return (target.precision == Precision::F32 ? cost.untiledExactFlops : cost.untiledFlops) *
+         target.processors;
 }
+
+/// A product has to earn its kernel. A short sum over samples is better left to the update, where
+/// it takes no longer than reading and writing the weight and its state.
+LeastProduct leastProduct(const Target &target) {
+  constexpr double bytesOfUpdate = 16;
+  const Coefficients &cost = coefficientsFor(target);
+  double updateCycles = bytesOfUpdate / cost.memoryBytesPerCycle / target.processors;
+  return {static_cast<int64_t>(cost.launch * untiledFlopsPerCycle(target)),
+          static_cast<int64_t>(updateCycles * untiledFlopsPerCycle(target) / 2)};
+}
+
+} // namespace
 
 double untiledProductCycles(const Dataflow &dataflow, const Target &target) {
   double flops = 0;
   for (int id = 0; id < dataflow.stageCount; ++id)
     flops += dataflow[id].isMatrixProduct() ? 2 * static_cast<double>(dataflow[id].iterations) : 0;
-  return flops / coefficientsFor(target).untiledFlops / target.processors;
+  return flops / untiledFlopsPerCycle(target);
 }
 
 double estimatedCycles(const KernelSchedule &kernel, const Target &target) {
@@ -241,11 +253,8 @@ double estimatedCycles(const ScheduledProgram &program) {
 std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOptions &options,
                                               bool everyProduct) {
   joinNarrowGroups(program);
-  // A product without pixels has to earn its kernel.
-  const Coefficients &cost = coefficientsFor(options.target);
-  double flopsPerLaunch = cost.launch * cost.untiledFlops * options.target.processors;
   Classified classified =
-      classify(program, everyProduct ? 0 : static_cast<int64_t>(flopsPerLaunch));
+      classify(program, everyProduct ? LeastProduct{} : leastProduct(options.target));
   std::vector<TiledKernel> kernels;
   {
     StageProgram before = classified.program;
@@ -261,6 +270,9 @@ std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOp
   splitSums(classified.program, options.target, [&](const Stage &stage) {
     return classified.kindOf(stage.name) == StageKind::Ordinary;
   });
+  // What one block reads in less time than a kernel of its own would take to start.
+  const Coefficients &cost = coefficientsFor(options.target);
+  joinFinalSums(classified, static_cast<int64_t>(cost.launch * cost.memoryBytesPerCycle / 4));
   return Interleaver(classified, kernels, options).run();
 }
 

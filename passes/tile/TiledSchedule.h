@@ -3,13 +3,11 @@
 
 #include "passes/Planner.h"
 #include "passes/fuse/Dataflow.h"
+#include "passes/tile/Layout.h"
 
 #include <optional>
 
 namespace fusec::tiling {
-
-/// Whether the target has tensor cores that its precision may use.
-bool hasTiles(const Target &target);
 
 /// The least that a step's products take without tiles.
 double untiledProductCycles(const planning::Dataflow &dataflow, const Target &target);

@@ -26,15 +26,17 @@ void addCudaTrials(std::vector<Trial> &trials, const std::string &device, uint64
     if (every || (precision == Precision::Tf32) == (seed % 2 == 0))
       add({device, dice.pick({80, 90}),
            dice.pick({FuseLevel::None, FuseLevel::All, FuseLevel::All}), precision});
-  for (size_t kind = 0; kind < 3; ++kind) // wgmma, and mma.sync in each precision.
-    if (every || kind == seed % 3)
+  for (size_t kind = 0; kind < 4; ++kind) // wgmma, mma.sync in each precision, and plain f32.
+    if (every || kind == seed % 4)
       add({.device = device,
            .arch = kind == 0   ? 90
                    : kind == 1 ? 80
                                : dice.pick({80, 90}),
            .fuse = dice.pick(
                {FuseLevel::None, FuseLevel::Rules, FuseLevel::All, FuseLevel::All, FuseLevel::All}),
-           .precision = kind == 2 ? Precision::Tf32 : Precision::Bf16,
+           .precision = kind == 3   ? Precision::F32
+                        : kind == 2 ? Precision::Tf32
+                                    : Precision::Bf16,
            .step = dice.oneIn(6) ? StepKind::Evaluate : StepKind::Train,
            .retuned = dice.oneIn(2),
            .tiled = true});

@@ -9,6 +9,8 @@
 namespace fusec::tiles_test {
 namespace {
 
+using testing::AllOf;
+using testing::ContainsRegex;
 using testing::HasSubstr;
 using testing::Not;
 using testing::Optional;
@@ -36,7 +38,8 @@ TEST(Tiles, AgreeWithTheInterpreter) {
                         "d = conv2d(gelu(c), channels=16, kernel=3, padding=1, groups=16)\n"
                         "y = maxpool2d(relu(d), kernel=2)",
                         9);
-  for (const PlanOptions &options : {onTiles(80, Precision::Bf16), onTiles(90, Precision::Tf32)})
+  for (const PlanOptions &options :
+       {onTiles(80, Precision::Bf16), onTiles(90, Precision::Tf32), onTiles(90, Precision::F32)})
     EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options,
                           {.samples = 5}),
               std::nullopt);
@@ -57,6 +60,31 @@ TEST(Tiles, NarrowGroupsAndAFlattenedImageFillTheTensorCores) {
   EXPECT_THAT(text, HasSubstr("multiply y gather_taps"));
   EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
             std::nullopt);
+}
+
+TEST(Tiles, ABiasAddsUpItsPartialSumsInOneStage) {
+  // The first map has several chunks, and the last has one.
+  Graph model = network("2, 20, 20",
+                        "a = maxpool2d(tanh(conv2d(x, channels=8, kernel=1)), kernel=4)\n"
+                        "y = maxpool2d(tanh(conv2d(a, channels=8, kernel=4)), kernel=2)",
+                        8);
+  PlanOptions options = onTiles(90, Precision::Tf32);
+  std::string text = printSchedule(scheduleStages(buildStep(model, StepKind::Train), options));
+  EXPECT_THAT(text, ContainsRegex(R"(bias.grad\[c=8\] sum\[chunk_[^]]*n=8\] = [a-z0-9_.]*sums)"));
+  EXPECT_THAT(text, HasSubstr("y.bias.grad[c=8] sum[n=8] = y.back.sum.terms.sums[c, 0, 0, n]"));
+  EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
+            std::nullopt);
+}
+
+TEST(Tiles, AWeightGradientOverFewSamplesIsLeftToTheUpdate) {
+  PlanOptions options{Target::typicalCuda(90)};
+  options.target.precision = Precision::Bf16;
+  auto schedule = [&](int batch) {
+    Graph model = network("4096", "a = linear(x, features=4096)\ny = relu(a)", batch);
+    return printSchedule(scheduleStages(buildStep(model, StepKind::Train), options));
+  };
+  EXPECT_THAT(schedule(32), AllOf(HasSubstr("multiply a "), Not(HasSubstr("multiply a.weight"))));
+  EXPECT_THAT(schedule(512), HasSubstr("multiply a.weight.grad"));
 }
 
 TEST(Tiles, StatisticsAreThoseOfTheRoundedValues) {
