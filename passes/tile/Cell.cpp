@@ -149,9 +149,15 @@ const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide) 
     const Stage &product = context.stage(part.product.stage);
     const Frame &frame = frames.emplace_back(product.shape);
     auto form = productForm(product, context.dataflow, context.isStored, false);
-    for (int axis : {0, 1})
-      if (form->extent(hAxis + axis) != frame.pixel[axis].size && grid.scale(frame, axis) > 1)
+    for (int axis : {0, 1}) {
+      if (form->extent(hAxis + axis) == frame.pixel[axis].size)
+        continue;
+      // The pixels are a loop around the product, as in a linear layer's input gradient.
+      if (grid.scale(frame, axis) > 1)
         return "a thread has only one pixel of the product";
+      if (grid.cells[axis] > frame.pixel[axis].size)
+        return "an output has pixels beyond those of the product";
+    }
   }
   for (const Frame &frame : frames) {
     if (frame.samples != grid.frame.samples || frame.channel.size != grid.frame.channel.size ||

@@ -76,6 +76,19 @@ TEST(Tiles, ABiasAddsUpItsPartialSumsInOneStage) {
             std::nullopt);
 }
 
+TEST(Tiles, WhatAPoolingLeavesOverHasAGradientBehindALinearLayer) {
+  for (const char *pooling : {"avgpool2d", "maxpool2d"}) {
+    Graph model = network("2, 5, 7",
+                          formatted("a = {}(sigmoid(conv2d(x, channels=16, kernel=1)), kernel=2)\n"
+                                    "y = linear(flatten(a), features=16)",
+                                    pooling),
+                          8);
+    PlanOptions options = onTiles(90, Precision::Tf32);
+    EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
+              std::nullopt);
+  }
+}
+
 TEST(Tiles, AWeightGradientOverFewSamplesIsLeftToTheUpdate) {
   PlanOptions options{Target::typicalCuda(90)};
   options.target.precision = Precision::Bf16;
