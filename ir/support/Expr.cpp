@@ -228,7 +228,14 @@ Expr rewrite(const Expr &e, llvm::function_ref<Expr(const Expr &)> rewriter) {
     args.push_back(rewrite(arg, rewriter));
     changed |= &*args.back() != &*arg;
   }
-  return rewriter(changed ? withArguments(e, std::move(args)) : e);
+  if (!changed)
+    return rewriter(e);
+  // Folding may leave just an operand, which must not be rewritten twice: with a = 0 and b = a, the
+  // sum a + b would become 0.
+  Expr rebuilt = withArguments(e, args);
+  bool isOperand = std::ranges::any_of(args, [&](const Expr &arg) { return &*arg == &*rebuilt; }) ||
+                   (e->prim == Prim::Neg && args[0]->prim == Prim::Neg);
+  return isOperand ? rebuilt : rewriter(rebuilt);
 }
 
 Expr substitute(const Expr &e, const Bindings &bindings) {

@@ -85,6 +85,12 @@ private:
 
 std::string simplified(const Expr &e) { return printExpr(simplify(e, extents)); }
 
+TEST(Substitution, ReplacesAllVariablesAtOnce) {
+  // Folding leaves only the new i, which is not the i that becomes 0.
+  EXPECT_EQ(printExpr(substitute(i * 4 + j, {{"i", integer(0)}, {"j", i}})), "i");
+  EXPECT_EQ(printExpr(substitute(-j, {{"i", integer(0)}, {"j", -i}})), "i");
+}
+
 TEST(Index, SimplifyKeepsEveryValue) {
   Dice dice;
   int compared = 0, changed = 0;
