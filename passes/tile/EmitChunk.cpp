@@ -183,7 +183,7 @@ private:
     bool isStored = false, isMeasured = false;
     for (const TiledOutput &output : outputs) {
       isStored |= output.stage == tensor && output.kind == TiledOutput::Kind::Blocked;
-      isMeasured |= !output.tables.empty() &&
+      isMeasured |= output.kind != TiledOutput::Kind::Blocked &&
                     context.stage(output.stage).origin.direction == Direction::Forward;
     }
     return element.isBf16 && isStored && isMeasured

@@ -185,10 +185,11 @@ private:
       const Stage *copy = dataflow[dataflow.ids.at(element->name)].stage;
       if (!copy || !isGuardedCopy(*copy))
         break;
-      Expr inner = substitute(copy->body, bindAxes(copy->shape, element->args));
-      Expr guard = inside;
+      Bindings axes = bindAxes(copy->shape, element->args);
+      Expr inner = copy->body, guard = inside;
       for (; inner->prim == Prim::Select; inner = inner->args[1])
-        guard = both(guard, inner->args[0]);
+        guard = both(guard, substitute(inner->args[0], axes));
+      inner = substitute(inner, axes);
       if (inner->prim != Prim::Load || !isBatched(inner) || uses(guard, "n"))
         break;
       element = inner;

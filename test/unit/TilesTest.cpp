@@ -102,11 +102,25 @@ TEST(Tiles, AWeightGradientOverFewSamplesIsLeftToTheUpdate) {
 
 TEST(Tiles, StatisticsAreThoseOfTheRoundedValues) {
   // Each channel is constant, so its normalization gives zeros however it is rounded.
-  Graph model = network("2, 1, 4",
-                        "a = conv2d(x * 0 + 0.7, channels=8, kernel=1)\n"
-                        "y = batchnorm(a)",
+  // With one pixel, an ordinary kernel takes the statistics.
+  for (const char *shape : {"2, 1, 4", "2, 1, 1"}) {
+    Graph model = network(shape,
+                          "a = conv2d(x * 0 + 0.7, channels=8, kernel=1)\n"
+                          "y = batchnorm(a)",
+                          2);
+    PlanOptions options = onTiles(90, Precision::Bf16);
+    EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
+              std::nullopt);
+  }
+}
+
+TEST(Tiles, AProductMayReadOnlyPadding) {
+  Graph model = network("1, 1, 1",
+                        "a = conv2d(x, 8, 1)\n"
+                        "b = conv2d(a, 8, 1, padding=[1, 1, 0, 0])\n"
+                        "y[n, c, h=1, w=1] = b[n, c, h, w]",
                         2);
-  PlanOptions options = onTiles(90, Precision::Bf16);
+  PlanOptions options = onTiles(80, Precision::Tf32);
   EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
             std::nullopt);
 }
