@@ -92,8 +92,8 @@ private:
     roles[rowAxis] = frame.channel.name;
     roles[acrossAxis] =
         longest(sums, [&](const auto &axis) { return uses(channelIndex(factors[1]), axis); });
-    for (int i : {0, 1})
-      if (!frame.pixel[i].name.empty() && !uses(factors[0], frame.pixel[i].name)) {
+    for (int i : {0, 1}) // An axis that was split in two stays a loop.
+      if (llvm::is_contained(outputs, frame.pixel[i]) && !uses(factors[0], frame.pixel[i].name)) {
         roles[hAxis + i] = frame.pixel[i].name;
         findWindow(i, sums);
       }

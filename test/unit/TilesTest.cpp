@@ -114,6 +114,22 @@ TEST(Tiles, StatisticsAreThoseOfTheRoundedValues) {
   }
 }
 
+TEST(Tiles, AProductMayDivideItsPixelAxis) {
+  Graph model = parseModel(makeSource("m.cnn", R"(
+    def repeated(x) {
+      param weight[o=8, i=8] = uniform(0.5)
+      y[n, c=8, h, w] = sum[i] x[n, i, h, floor(w / 4) * 4] * weight[c, i]
+      return y
+    }
+    x = input(shape=[8, 6, 16])
+    a = repeated(x)
+    output softmax(mean(a, over=[h, w]))
+    train optimizer=sgd(lr=0.1), batch=16)"));
+  PlanOptions options = onTiles(90, Precision::F32);
+  EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
+            std::nullopt);
+}
+
 TEST(Tiles, AProductMayReadOnlyPadding) {
   Graph model = network("1, 1, 1",
                         "a = conv2d(x, 8, 1)\n"
