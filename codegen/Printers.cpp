@@ -216,7 +216,9 @@ private:
     for (std::string prefix = indent;; prefix = indent + continuation.str()) {
       size_t room = lineWidth - std::min<size_t>(prefix.size(), lineWidth / 2), cut = code.size();
       int nesting = 0, least = INT32_MAX;
-      for (size_t i = 1; code.size() > room && i < room; ++i) {
+      // The rest of a comment after a statement would be code on the next line.
+      size_t end = continuation.contains("//") ? room : std::min(room, code.find("//"));
+      for (size_t i = 1; code.size() > room && i < end; ++i) {
         nesting += code[i] == '['   ? 100
                    : code[i] == ']' ? -100
                    : code[i] == '(' ? 1

@@ -5,6 +5,7 @@
 #include "runtime/train/Compile.h"
 
 #include <gtest/gtest.h>
+#include <llvm/ADT/StringExtras.h>
 
 #include <ctime>
 #include <filesystem>
@@ -79,6 +80,22 @@ TEST(AnyNvrtc, CompilesEachKindOfHardwareHelper) {
   }
   for (const char *helper : {"send_partial", "await_mailbox", "copy_async", "mma_"})
     EXPECT_NE(sources.find(helper), std::string::npos) << helper;
+}
+
+TEST(LongNames, LeaveNoPartOfACommentAsCode) {
+  for (size_t length = 40; length < 100; length += 3) {
+    Graph model =
+        parseModel(makeSource("m.cnn", formatted("x = input(shape=[2, 6, 6])\n"
+                                                 "{0} = conv2d(x, channels=4, kernel=3)\n"
+                                                 "output softmax(mean({0}, over=[h, w]))\n"
+                                                 "train optimizer=sgd(lr=0.1), batch=4\n",
+                                                 std::string(length, 'a'))));
+    std::string source =
+        printSource(planStep(model, StepKind::Train, {Target::typicalCuda(90)}).plan.module);
+    EXPECT_NE(source.find(" floats\n"), std::string::npos);
+    for (llvm::StringRef line : llvm::split(source, '\n'))
+      EXPECT_TRUE(!line.endswith(" floats") || line.contains("//")) << line.str();
+  }
 }
 
 /// Processor time, which other work on the machine does not change much.
