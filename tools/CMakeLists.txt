@@ -9,3 +9,6 @@ target_link_libraries(fusec PRIVATE fusec_commands)
 file(GLOB sources CONFIGURE_DEPENDS fusec-opt/*.cpp)
 add_executable(fusec-opt ${sources})
 target_link_libraries(fusec-opt PRIVATE fusec_codegen)
+
+add_executable(fusec-time fusec-time/main.cpp)
+target_link_libraries(fusec-time PRIVATE fusec_runtime)

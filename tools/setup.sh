@@ -81,5 +81,5 @@ configure() {
 
 if [[ ${BASH_SOURCE[0]} == "$0" ]]; then
   configure "$@"
-  cmake --build build --target fusec fusec-opt
+  cmake --build build --target fusec fusec-opt fusec-time
 fi

@@ -19,7 +19,7 @@ pip_install --requirement test/python/requirements.txt
 
 install_packages make
 configure "$@"
-cmake --build build --target fusec
+cmake --build build --target fusec fusec-opt fusec-time
 # With the compiler and options of build/, so that ccache has all but the module itself.
 cached() { sed -n "s/^$1:[A-Z]*=//p" build/CMakeCache.txt; }
 options="-DFUSEC_CUDA_PATH=$(cached FUSEC_CUDA_PATH) -DFUSEC_UNITY=$(cached FUSEC_UNITY) $*"

@@ -53,10 +53,9 @@ FUSEC_INLINE void await_barrier(float *barrier, int parity) {
                "@!p bra again;\n}" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
-FUSEC_INLINE void arrive_as_warp(float *barrier) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0)
-    asm volatile("{\n.reg .b64 state;\nmbarrier.arrive.shared.b64 state, [%0];\n}" ::"r"(shared_address(barrier)) : "memory");
+// Each thread arrives for itself. One for the warp is no faster, and compute-sanitizer reports a race.
+FUSEC_INLINE void arrive_at_barrier(float *barrier) {
+  asm volatile("{\n.reg .b64 state;\nmbarrier.arrive.shared.b64 state, [%0];\n}" ::"r"(shared_address(barrier)) : "memory");
 }
 
 // Starts copying four aligned words to shared memory, or zeros in their place.

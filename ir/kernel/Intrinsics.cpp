@@ -39,7 +39,7 @@ constexpr Intrinsic intrinsics[] = {
     {"store_bf16", "kaa"},
     {"open_barrier", "ai"},
     {"await_barrier", "ai"},
-    {"arrive_as_warp", "a"},
+    {"arrive_at_barrier", "a"},
     {"arrive_after_copies", "a"},
     {"copy_or_clear", "aab"},
     {"copy_to_slot", "kaaa"},

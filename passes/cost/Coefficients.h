@@ -1,5 +1,7 @@
 // The one table of the cost models. Each model counts features, such as instructions of a kind or
 // bytes, and these say what one of each costs. tools/fit_costs.py fits them to measurements.
+// The rates of the memory are left at an H100's, and those that only a choice reads are set by
+// hand.
 #pragma once
 
 #include "ir/support/Target.h"
@@ -13,104 +15,117 @@ namespace fusec::planning {
 /// Name, value on a GPU, value on the CPU, and meaning. All are per processor.
 #define FUSEC_COEFFICIENTS(X)                                                                      \
   /* Both models */                                                                                \
-  X(launch,               4000, 30000, "cycles per kernel, with the ramp up and down")             \
+  X(launch,                1590, 30000, "cycles per kernel, with the ramp up and down")            \
+  X(shortKernel,           4000, 30000, "cycles of a kernel that only loads, sums and stores")     \
+  X(cut,                  2400,     0, "cycles charged for the merges that a cut rules out")       \
   X(cacheBytes,          380e3, 6.25e6, "bytes of the last cache before the memory")               \
   /* A persistent kernel */                                                                        \
   X(phaseSaving,          3500,     0, "cycles saved where a kernel's end becomes a phase's")      \
   X(phaseSlowdown,         0.2,     0, "share of a kernel's time that it loses as a phase")        \
   X(stageCodeBytes,       1000,     0, "bytes of machine code per stage")                          \
   /* A partition: instructions, counting each lane */                                              \
-  X(instructionsPerCycle,   90,    16, "instructions that are done in a cycle")                    \
-  X(iteration,             0.5,   0.5, "instructions per point of a stage, beside its arithmetic") \
-  X(factorLoad,              2,     1, "instructions per factor that a product loads")             \
-  X(matrixProduct,        0.15,     0, "instructions per product on tensor cores")                 \
-  X(fragmentLoad,          2.5,     0, "instructions per factor loaded for tensor cores")          \
-  X(stage,                1500,   100, "instructions per stage, however small")                    \
-  X(reduction,            4500,   300, "further instructions per reduction")                       \
-  X(staging,                10,    10, "instructions per computed factor that is put on chip")     \
-  X(unevenShares,         1.15,  1.15, "factor on instructions for a split that needs guards")     \
-  X(overflow,              1.2,   1.2, "factor on instructions if the values do not fit on chip")  \
-  X(productOverflow,         3,     3, "the same around a large product")                          \
+  X(instructionsPerCycle,  73.8,    16, "instructions that are done in a cycle")                   \
+  X(iteration,            0.508,   0.5, "instructions per point of a stage, beside its arithmetic") \
+  X(factorLoad,            2.13,     1, "instructions per factor that a product loads")            \
+  X(matrixProduct,        0.145,     0, "instructions per product on tensor cores")                \
+  X(fragmentLoad,          1.93,     0, "instructions per factor loaded for tensor cores")         \
+  X(stage,                 1490,   100, "instructions per stage, however small")                   \
+  X(reduction,             4380,   300, "further instructions per reduction")                      \
+  X(staging,               9.96,    10, "instructions per computed factor that is put on chip")    \
+  X(inputCopy,             6.94,     0, "instructions per copy of up to four floats of an input")  \
+  X(unevenShares,          1.35,  1.15, "factor on instructions for a split that needs guards")    \
+  X(overflow,              1.23,   1.2, "factor on instructions if the values do not fit on chip") \
+  X(productOverflow,       1.78,     3, "the same around a large product")                         \
   X(tensorsHeld,             2,     1, "tensors that wait in registers during one pass of a layer") \
-  X(tensorsHeldForBoth,      5,     1, "the same during a forward and a backward pass")            \
+  X(tensorsHeldForBoth,    4.44,     1, "the same during a forward and a backward pass")           \
   /* A partition: bytes */                                                                         \
-  X(bytesPerCycle,          40,    16, "bytes a cycle from the last cache")                        \
-  X(contendedBytesPerCycle, 21,    12, "the same when all processors ask at once")                 \
+  X(bytesPerCycle,         38.5,    16, "bytes a cycle from the last cache")                       \
+  X(contendedBytesPerCycle, 26.1,    12, "the same when all processors ask at once")               \
   X(memoryBytesPerCycle,    12,     6, "bytes a cycle from the memory")                            \
-  X(reusedByte,              1,   0.2, "bytes moved per byte of a small input that all blocks read") \
-  X(exchangedByte,           4,     4, "bytes moved per byte that a cluster exchanges")            \
-  X(spilledByte,             4,     4, "bytes moved per byte that does not fit on chip")           \
+  X(reusedByte,            1.02,   0.2, "bytes moved per byte of a small input that all blocks read") \
+  X(exchangedByte,         6.18,     4, "bytes moved per byte that a cluster exchanges")           \
+  X(spilledByte,           4.22,     4, "bytes moved per byte that does not fit on chip")          \
   /* A partition: latency */                                                                       \
-  X(blockLatency,         1200,   100, "cycles before a block's first results and after its last") \
-  X(reductionLatency,      200,     0, "cycles per reduction that waits for another")              \
-  X(clusterBlock,          100,     0, "cycles per block of a cluster")                            \
-  X(clusterSum,            150,     0, "cycles per sum across a cluster")                          \
-  X(largeCluster,          0.9,     1, "share of the processors that clusters of over 2 can use")  \
-  X(wave,                   60,    60, "cycles per wave of blocks")                                \
-  X(chainExposure,         0.4,   0.4, "share of the loads that a long chain does not hide")       \
-  /* A mapped stage: a thread's instructions, beside its arithmetic */                             \
-  X(addressing,             14,     0, "per pass over a tile, for addresses and conditions")       \
-  X(guard,                   2,     0, "per point and axis that overhangs")                        \
-  X(factorGuard,           0.7,     0, "the same in a product, which only guards its loads")       \
-  X(loopTrip,                4,     0, "per trip of a loop that is not unrolled")                  \
-  X(globalLoad,              2,     0, "per load from global memory")                              \
-  X(sharedLoad,            1.5,     0, "per load from shared memory")                              \
-  X(quotient,                6,     0, "per division of an index that is not constant")            \
-  X(shuffle,                 4,     0, "per step of a sum across lanes")                           \
-  X(flatTerm,              0.3,     0, "per point of a flat stage")                                \
-  X(flatOutput,              5,     0, "per output of a flat stage")                               \
-  X(flatAxis,                3,     0, "per output and axis of a flat stage")                      \
-  X(clusterSend,             3,     0, "per value sent to a block of the cluster")                 \
+  X(blockLatency,           767,   100, "cycles before a block's first results and after its last") \
+  X(reductionLatency,       223,     0, "cycles per reduction that waits for another")             \
+  X(clusterBlock,          92.4,     0, "cycles per block of a cluster")                           \
+  X(clusterSum,             169,     0, "cycles per sum across a cluster")                         \
+  X(largeCluster,         0.805,     1, "share of the processors that clusters of over 2 can use") \
+  X(wave,                  51.6,    60, "cycles per wave of blocks")                               \
+  X(chainExposure,        0.633,   0.4, "share of the loads that a long chain does not hide")      \
+  /* A mapped stage: a thread's instructions, beside multiply-adds */                              \
+  X(addressing,            11.4,     0, "per pass over a tile, for addresses and conditions")      \
+  X(operation,            0.705,     0, "per operation of a formula; the compiler joins some")     \
+  X(guard,                 1.98,     0, "per point and axis that overhangs")                       \
+  X(factorGuard,           1.34,     0, "the same in a product, which only guards its loads")      \
+  X(loopTrip,              4.05,     0, "per trip of a loop that is not unrolled")                 \
+  X(globalLoad,            1.88,     0, "per load from global memory")                             \
+  X(sharedLoad,            1.12,     0, "per load from shared memory")                             \
+  X(quotient,              6.05,     0, "per division of an index that is not constant")           \
+  X(shuffle,               3.52,     0, "per step of a sum across lanes")                          \
+  X(flatTerm,             0.299,     0, "per point of a flat stage")                               \
+  X(flatOutput,            5.09,     0, "per output of a flat stage")                              \
+  X(flatAxis,              3.14,     0, "per output and axis of a flat stage")                     \
+  X(clusterSend,           2.99,     0, "per value sent to a block of the cluster")                \
+  X(copyIssue,             8.18,     0, "per copy of up to four floats of an input")               \
   /* A mapped stage: a warp's passes through the memory pipe */                                    \
-  X(loadPiece,             0.9,     0, "per separate piece of global memory that is read")         \
-  X(storeSector,           0.8,     0, "per sector of 32 bytes that is written")                   \
-  X(storePiece,            1.2,     0, "per separate piece that is written")                       \
-  X(streamedSector,        1.5,     0, "storeSector for a tensor that leaves the cache")           \
-  X(streamedPiece,         4.5,     0, "storePiece for such a tensor")                             \
-  X(bankConflict,          0.6,     0, "per conflict of a load, of which padding removes some")    \
+  X(loadPiece,            0.637,     0, "per separate piece of global memory that is read")        \
+  X(copiedSector,         0.553,     0, "per sector of 32 bytes that is copied on chip")           \
+  X(copiedPiece,          0.897,     0, "per separate piece that is copied")                       \
+  X(storeSector,          0.738,     0, "per sector of 32 bytes that is written")                  \
+  X(storePiece,           0.973,     0, "per separate piece that is written")                      \
+  X(streamedSector,       0.995,     0, "storeSector for a tensor that leaves the cache")          \
+  X(streamedPiece,         2.55,     0, "storePiece for such a tensor")                            \
+  X(bankConflict,          0.62,     0, "per conflict of a load, of which padding removes some")   \
+  X(fragmentConflict,     0.176,     0, "the same for tensor cores")                               \
   /* A mapped stage: cycles */                                                                     \
-  X(globalLatency,         450,     0, "per round of loads from global memory")                    \
-  X(barrier,                60,     0, "per barrier")                                              \
-  X(shuffleLatency,       12.5,     0, "per bit of the lane that a sum goes across")               \
-  X(partialSum,              4,     0, "per partial sum that is added")                            \
-  X(tiledIssue,              2,     0, "per instruction of a warp that has a scheduler to itself") \
-  X(flatIssue,               4,     0, "the same in a flat stage, whose instructions wait more")   \
-  X(issueStall,            0.5,     0, "per instruction, however many warps there are")            \
-  X(pipeExposure,          0.6,     0, "share of the lesser of issuing and moving that adds")      \
-  X(spill,               0.333,     0, "per thread and register that it lacks")                    \
-  X(blockStart,           1500,     0, "for a block to start, load and drain")                     \
-  X(threadStart,           0.5,     0, "the same, per thread")                                     \
+  X(globalLatency,          322,     0, "per round of loads from global memory")                   \
+  X(copyLatency,            427,     0, "until the copies of the inputs arrive")                   \
+  X(barrier,                 55,     0, "per barrier")                                             \
+  X(shuffleLatency,        12.1,     0, "per bit of the lane that a sum goes across")              \
+  X(partialSum,            3.72,     0, "per partial sum that is added")                           \
+  X(tiledIssue,            1.37,     0, "per instruction of a warp that has a scheduler to itself") \
+  X(flatIssue,             3.38,     0, "the same in a flat stage, whose instructions wait more")  \
+  X(issueStall,           0.548,     0, "per instruction, however many warps there are")           \
+  X(codeFetch,            0.764,     0, "per instruction, the first time that it is run")          \
+  X(pipeExposure,         0.374,     0, "share of the lesser of issuing and moving that adds")     \
+  X(spill,                0.287,     0, "per thread and register that it lacks")                   \
+  X(kernelStart,           1400,     0, "for the kernel to start and end")                         \
+  X(blockStart,             500,     0, "for a block to start, load and drain")                    \
+  X(threadStart,          0.377,     0, "the same, per thread")                                    \
+  X(clusterStart,          57.2,     0, "the same, per block of a cluster")                        \
   /* A product on tensor cores, in cycles of a warp */                                             \
   X(productsPerCycle,       70,     0, "what well-tiled code reaches without tensor cores")        \
-  X(fragmentPipe,          1.3,     0, "that a fragment's load holds the memory pipe")             \
-  X(matrixPipe,              8,     0, "that an instruction holds its tensor core")                \
-  X(fragmentLatency,         2,     0, "that a warp takes per fragment's load")                    \
-  X(matrixLatency,           9,     0, "that it takes per instruction")                            \
-  X(matrixStep,             12,     0, "that it takes per step of the sum")                        \
-  X(matrixOutput,            3,     0, "per output of a lane")                                     \
-  X(scatteredOutput,         6,     0, "further, if it is not stored as one of a pair")            \
-  X(matrixEdge,             30,     0, "per row or column of tiles, to decode it into axes")       \
-  X(matrixExposure,       0.25,     0, "share of the lesser of throughput and latency that adds")  \
+  X(fragmentPipe,          1.03,     0, "that a fragment's load holds the memory pipe")            \
+  X(matrixPipe,            7.73,     0, "that an instruction holds its tensor core")               \
+  X(fragmentLatency,        1.9,     0, "that a warp takes per fragment's load")                   \
+  X(matrixLatency,          8.5,     0, "that it takes per instruction")                           \
+  X(matrixStep,            11.5,     0, "that it takes per step of the sum")                       \
+  X(matrixOutput,          2.99,     0, "per output of a lane")                                    \
+  X(scatteredOutput,          6,     0, "further, if it is not stored as one of a pair")           \
+  X(matrixEdge,            29.5,     0, "per row or column of tiles, to decode it into axes")      \
+  X(matrixFetch,           3.01,     0, "per instruction of its code, the first time")             \
+  X(matrixExposure,       0.238,     0, "share of the lesser of throughput and latency that adds") \
   /* Tiled kernels */                                                                              \
-  X(tiledLaunch,           2600,     0, "cycles per tiled kernel, beside its own")                 \
+  X(tiledLaunch,           1880,     0, "cycles per tiled kernel, beside its own")                 \
   X(untiledFlops,           160,     0, "operations a cycle that products reach without tiles")    \
   X(untiledExactFlops,      100,     0, "the same in f32")                                         \
-  X(warpgroupProducts,     2200,     0, "multiply-adds a cycle with wgmma")                        \
-  X(warpProducts,          1300,     0, "the same with mma.sync in bf16; half of it in tf32")      \
-  X(exactProducts,           95,     0, "the same in f32, without tensor cores")                   \
-  X(loneWarp,               1.4,     0, "factor on that time with one warp for each scheduler")    \
-  X(sharedBytesPerCycle,    170,     0, "bytes a cycle that copies and products move on chip")     \
-  X(tileBytesPerCycle,       34,     0, "bytes a cycle from the last cache, if all ask at once")   \
-  X(loneBytesPerCycle,       52,     0, "the same if few do")                                      \
+  X(warpgroupProducts,     2260,     0, "multiply-adds a cycle with wgmma")                        \
+  X(warpProducts,          1040,     0, "the same with mma.sync in bf16; half of it in tf32")      \
+  X(exactProducts,         90.8,     0, "the same in f32, without tensor cores")                   \
+  X(loneWarp,              1.54,     0, "factor on that time with one warp for each scheduler")    \
+  X(sharedBytesPerCycle,    149,     0, "bytes a cycle that copies and products move on chip")     \
+  X(tileBytesPerCycle,     38.8,     0, "bytes a cycle from the last cache, if all ask at once")   \
+  X(loneBytesPerCycle,     55.9,     0, "the same if few do")                                      \
   X(streamBytesPerCycle,     14,     0, "bytes a cycle that a pass over tensors reaches")          \
-  X(chunkIssueRate,         100,     0, "instructions of chunks a cycle, counting each lane")      \
-  X(vectorAccess,             6,     0, "instructions per vector that is loaded or stored")        \
-  X(chunkStart,              40,     0, "instructions per chunk")                                  \
-  X(partialSumByte,           3,     0, "bytes moved per byte of partial sums")                    \
-  X(copyCycles,              24,     0, "cycles per 16 bytes that a thread copies to a slot")      \
-  X(slotLatency,            900,     0, "cycles until a load or a copy arrives")                   \
-  X(stepLatency,            120,     0, "cycles per step, for its barriers")                       \
-  X(epilogueLatency,        300,     0, "cycles per burst of loads in an epilogue")                \
+  X(chunkIssueRate,         126,     0, "instructions of chunks a cycle, counting each lane")      \
+  X(vectorAccess,          4.88,     0, "instructions per vector that is loaded or stored")        \
+  X(chunkStart,            36.8,     0, "instructions per chunk")                                  \
+  X(partialSumByte,        3.41,     0, "bytes moved per byte of partial sums")                    \
+  X(copyCycles,            24.2,     0, "cycles per 16 bytes that a thread copies to a slot")      \
+  X(slotLatency,            494,     0, "cycles until a load or a copy arrives")                   \
+  X(stepLatency,            118,     0, "cycles per step, for its barriers")                       \
+  X(epilogueLatency,        301,     0, "cycles per burst of loads in an epilogue")                \
   /* A tile of the CPU, in cycles */                                                               \
   X(nearLoad,                0,   0.5, "per scalar, or vector from the nearest cache")             \
   X(farLoad,                 0,   1.5, "per vector of a packed operand that leaves that cache")    \
@@ -143,6 +158,11 @@ constexpr double instructionCacheBytes = 128 * 1024;
 /// Of the cache that all the target's processors share.
 inline double cacheBytesOf(const Target &target, const Coefficients &cost) {
   return cost.cacheBytes * target.processors;
+}
+
+/// Of what one kernel touches. Other kernels' tensors take their part of the cache too.
+inline bool fitsCache(double bytes, const Target &target, const Coefficients &cost) {
+  return bytes <= 0.6 * cacheBytesOf(target, cost);
 }
 
 } // namespace fusec::planning

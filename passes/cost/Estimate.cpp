@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace fusec::planning {
 namespace {
@@ -17,13 +18,10 @@ constexpr double mostResidentBlocks = 4;
 /// Bytes moved for a box of a row-major tensor: short runs waste the rest of each transfer.
 double trafficOf(const TensorInfo &tensor, const Sizes &extents, const Target &target) {
   int64_t transfer = target.cuda ? 8 : 32; // Floats: a sector, or a pair of cache lines.
-  int64_t run = 1, runs = 1;
-  bool contiguous = true;
-  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
-    (contiguous ? run : runs) *= std::min(extents[axis], tensor.axes[axis].size);
-    contiguous &= extents[axis] >= tensor.axes[axis].size;
-  }
-  return 4.0 * static_cast<double>(runs * (run % transfer == 0 ? run : run + transfer - 1));
+  int64_t run = contiguousRun(tensor, extents), floats = 1;
+  for (int axis = 0; axis < tensor.rank; ++axis)
+    floats *= std::min(extents[axis], tensor.axes[axis].size);
+  return 4.0 * static_cast<double>(floats / run * (run % transfer == 0 ? run : run + transfer - 1));
 }
 
 double product(llvm::ArrayRef<int64_t> sizes) {
@@ -165,6 +163,9 @@ void Estimator::countTraffic(int tensor, const Sizes &extents, BlockFeatures &fe
                 8 * info.elements <= target.sharedBytes;
   if (isInput || ownership[tensor] == Ownership::Stored)
     (reused ? features.reusedBytes : features.movedBytes) += trafficOf(info, extents, target);
+  if (isInput && lastReader[tensor] >= 0)
+    features.copies +=
+        outputsOf(info, extents) / static_cast<double>(std::gcd(contiguousRun(info, extents), 4));
 }
 
 BlockFeatures Estimator::featuresOf(const Partition &partition) const {
@@ -200,7 +201,8 @@ double Estimator::instructionsOf(const BlockFeatures &block, const Partition &pa
   double count = block.arithmetic + block.iterations * cost.iteration +
                  block.factorLoads * cost.factorLoad + block.matrixProducts * cost.matrixProduct +
                  block.fragmentLoads * cost.fragmentLoad + block.stages * cost.stage +
-                 block.reductions * cost.reduction + block.stagedElements * cost.staging;
+                 block.reductions * cost.reduction + block.stagedElements * cost.staging +
+                 block.copies * cost.inputCopy;
   if (block.footprint > static_cast<double>(target.sharedBytes))
     count *= multiplies ? cost.productOverflow : cost.overflow;
   if (double crowding = block.heldElements / holdableElements(); crowding > 1)
@@ -246,8 +248,7 @@ void Estimator::estimate(Partition &partition) const {
 
   double computing = waves * instructionsOf(block, partition) / cost.instructionsPerCycle;
   double bytes = bytesOf(block);
-  // Other kernels' tensors take their part of the cache too.
-  double fromMemory = uniqueBytes > 0.6 * cacheBytesOf(target, cost) ? uniqueBytes : 0;
+  double fromMemory = fitsCache(uniqueBytes, target, cost) ? 0 : uniqueBytes;
   double moving = std::max({waves * bytes / cost.bytesPerCycle,
                             blocks * bytes / cost.contendedBytesPerCycle / processors,
                             fromMemory / cost.memoryBytesPerCycle / target.processors});

@@ -14,6 +14,7 @@ struct BlockFeatures {
   double matrixProducts = 0, fragmentLoads = 0; ///< On tensor cores, with the idle part of tiles.
   double stages = 0, reductions = 0;
   double stagedElements = 0; ///< Of factors that are computed, and put on chip.
+  double copies = 0;         ///< That bring inputs on chip, each of as many floats as are aligned.
   double movedBytes = 0;
   double reusedBytes = 0;    ///< Of small inputs that every block reads whole, such as weights.
   double exchangedBytes = 0; ///< Within a cluster.

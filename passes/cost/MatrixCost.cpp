@@ -30,15 +30,27 @@ int64_t matrixSteps(const MatrixTiling &tiling, const Sizes &extents, Precision 
 
 } // namespace
 
+MatrixWork::MatrixWork(const TensorInfo &tensor, const Sizes &extents, const MatrixTiling &tiling,
+                       Precision precision)
+    : tasks(sideExtent(tensor, extents, TensorInfo::batchSide) *
+            ceilDiv(sideExtent(tensor, extents, tiling.rowOperand), int64_t{16} * tiling.rowTiles) *
+            ceilDiv(sideExtent(tensor, extents, 1 - tiling.rowOperand),
+                    int64_t{8} * tiling.columnTiles)),
+      steps(matrixSteps(tiling, extents, precision)),
+      unrolledSteps(ceilDiv(innerQuads(tiling, extents), quadsPerInstruction(precision))),
+      products(int64_t{tiling.rowTiles} * tiling.columnTiles) {
+  if (tiling.innerAxes.size() == 1)
+    unrolledSteps = std::min<int64_t>(unrolledSteps, 4);
+  loads[tiling.rowOperand] = int64_t{2} * tiling.rowTiles * quadsPerInstruction(precision);
+  loads[1 - tiling.rowOperand] = int64_t{tiling.columnTiles} * quadsPerInstruction(precision);
+}
+
 double matrixCycles(const TensorInfo &tensor, const BlockSchedule &schedule, const Sizes &extents,
                     const MatrixTiling &tiling, Precision precision, const Coefficients &cost) {
-  int64_t tasks =
-      sideExtent(tensor, extents, TensorInfo::batchSide) *
-      ceilDiv(sideExtent(tensor, extents, tiling.rowOperand), int64_t{16} * tiling.rowTiles) *
-      ceilDiv(sideExtent(tensor, extents, 1 - tiling.rowOperand), int64_t{8} * tiling.columnTiles);
-  auto steps = static_cast<double>(matrixSteps(tiling, extents, precision));
-  double products = tiling.rowTiles * tiling.columnTiles;
-  double loads = (2.0 * tiling.rowTiles + tiling.columnTiles) * quadsPerInstruction(precision);
+  MatrixWork work(tensor, extents, tiling, precision);
+  int64_t tasks = work.tasks;
+  auto steps = static_cast<double>(work.steps), products = static_cast<double>(work.products);
+  auto loads = static_cast<double>(work.loads[0] + work.loads[1]);
   // A lane's two columns fill whole sectors only as a pair.
   int last = tensor.rank - 1;
   bool scatters = tensor.sideOf(last) != tiling.rowOperand && extents[last] % 2 != 0;
@@ -94,18 +106,26 @@ std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule 
   if (whyNotOnTensorCores(tensor, schedule.tensors[stage].crossesCluster, target))
     return {};
   std::optional<Mapping> best;
-  double fastest = static_cast<double>(volume(extents) * schedule.resident) / cost.productsPerCycle;
-  MatrixTiling tiling = orderReduction(tensor, extents, target.precision);
+  BlockSchedule trial = schedule;
+  Mapping &mapping = trial.tensors[stage].mapping;
+  double least = INFINITY;
+  // Of the products alone: ordinary code would have to load and store as well.
+  double ordinary =
+      static_cast<double>(volume(extents) * schedule.resident) / cost.productsPerCycle;
+  mapping = {.kind = Mapping::Kind::Matrix,
+             .matrix = orderReduction(tensor, extents, target.precision)};
+  MatrixTiling &tiling = mapping.matrix;
   int mostTiles = schedule.threads * schedule.resident > 512 ? 8 : 16; // For the registers.
   for (tiling.rowOperand = 0; tiling.rowOperand < 2; ++tiling.rowOperand)
     for (tiling.rowTiles = 1; tiling.rowTiles <= mostRowTiles; ++tiling.rowTiles)
       for (tiling.columnTiles = 1; tiling.columnTiles <= mostColumnTiles &&
                                    tiling.rowTiles * tiling.columnTiles <= mostTiles;
            ++tiling.columnTiles)
-        if (double cycles = matrixCycles(tensor, schedule, extents, tiling, target.precision, cost);
-            cycles < fastest) {
-          fastest = cycles;
-          best = Mapping{.kind = Mapping::Kind::Matrix, .matrix = tiling};
+        if (auto [once, perWave] = stageCycles(part, trial, stage, target, cost);
+            once + perWave < least &&
+            matrixCycles(tensor, schedule, extents, tiling, target.precision, cost) < ordinary) {
+          least = once + perWave;
+          best = mapping;
         }
   return best;
 }

@@ -10,6 +10,24 @@ namespace fusec::planning {
 double scheduleCycles(const Part &part, const BlockSchedule &schedule, const Target &target,
                       const Coefficients &cost);
 
+/// Of a multiprocessor, for one stage of all its resident blocks.
+struct StageCycles {
+  double once, perWave;
+};
+
+StageCycles stageCycles(const Part &part, const BlockSchedule &schedule, int stage,
+                        const Target &target, const Coefficients &cost);
+
+/// A block's product on tensor cores, as tasks that its warps take in turn.
+struct MatrixWork {
+  MatrixWork(const TensorInfo &tensor, const Sizes &extents, const MatrixTiling &tiling,
+             Precision precision);
+
+  int64_t tasks, steps, unrolledSteps;
+  int64_t products;             ///< Instructions in a step.
+  std::array<int64_t, 2> loads; ///< Of a lane in a step, from each operand.
+};
+
 /// Cycles of a multiprocessor for a product on tensor cores, in all its resident blocks.
 double matrixCycles(const TensorInfo &tensor, const BlockSchedule &schedule, const Sizes &extents,
                     const MatrixTiling &tiling, Precision precision, const Coefficients &cost);

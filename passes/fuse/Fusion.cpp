@@ -35,10 +35,10 @@ bool ownsBySample(const Group &group) {
                       [](const auto &split) { return !split->cluster && split->axisName == "n"; });
 }
 
-double totalCycles(const Fusion &fusion, double launchCycles) {
+double totalCycles(const Fusion &fusion, double launchCycles, double cutCycles) {
   double cycles = 0;
   for (const KernelGroups &groups : fusion.kernels) {
-    cycles += launchCycles;
+    cycles += launchCycles + cutCycles;
     for (const Group &group : groups)
       cycles += group.isUpdate ? 0 : group.partition.cycles - launchCycles;
   }
@@ -52,6 +52,7 @@ public:
       : dataflow(dataflow), target(target), signatures(dataflow) {}
 
   [[nodiscard]] double launchCycles() const { return coefficientsFor(target).launch; }
+  [[nodiscard]] double cutCycles() const { return coefficientsFor(target).cut; }
 
   const Partition &bestFor(const Group &group) {
     Subgraph subgraph(dataflow, group.stages);
@@ -183,8 +184,8 @@ private:
     // The layers that follow will want their owners by sample again, so the launch is not saved.
     bool savesLaunch =
         alone.isUpdate || !spreadsBatchOverCluster(merged) || spreadsBatchOverCluster(to);
-    return to.partition.cycles + alone.partition.cycles -
-           (savesLaunch ? 0 : partitioner.launchCycles());
+    return to.partition.cycles + alone.partition.cycles +
+           (savesLaunch ? partitioner.cutCycles() : -partitioner.launchCycles());
   }
 
   /// The cycles that a merge saves. `reads` says that the anchor needs the group's results.
@@ -320,12 +321,12 @@ Fusion fuseAnchors(const StageProgram &program, const Dataflow &dataflow, FuseLe
                    const std::vector<Anchor> &anchors, Partitioner &partitioner) {
   Fuser greedy(program, dataflow, level, anchors, partitioner, false);
   Fusion fusion = greedy.run();
-  if (!greedy.sawCloseCall || level != FuseLevel::All)
+  if (!greedy.sawCloseCall)
     return fusion;
-  // A merge that loses a little may keep on chip what the backward pass would have to read again.
+  // A merge that loses a little may keep on chip what later stages would have to read again.
   Fusion eager = Fuser(program, dataflow, level, anchors, partitioner, true).run();
-  double launch = partitioner.launchCycles();
-  return totalCycles(eager, launch) < totalCycles(fusion, launch) ? eager : fusion;
+  double launch = partitioner.launchCycles(), cut = partitioner.cutCycles();
+  return totalCycles(eager, launch, cut) < totalCycles(fusion, launch, cut) ? eager : fusion;
 }
 
 /// Adds the factors that each block would recompute into scratch memory of its own, which in all

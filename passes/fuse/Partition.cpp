@@ -138,6 +138,16 @@ double Partition::exchangedBytes(const Subgraph &subgraph) const {
   return 4 * floats * cluster();
 }
 
+int64_t contiguousRun(const TensorInfo &tensor, const Sizes &extents) {
+  int64_t run = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    run *= std::min(extents[axis], tensor.axes[axis].size);
+    if (extents[axis] < tensor.axes[axis].size)
+      break;
+  }
+  return run;
+}
+
 bool exchangesFit(const Subgraph &subgraph, const Partition &partition, const Target &target) {
   return partition.exchangedBytes(subgraph) <= static_cast<double>(target.sharedBytes) / 4;
 }

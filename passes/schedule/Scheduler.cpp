@@ -13,6 +13,9 @@
 namespace fusec::planning {
 namespace {
 
+/// About what the estimates of two schedules err by.
+constexpr double leadOfTensorCores = 1.1;
+
 int64_t workOf(const Dataflow &dataflow, const Group &group) {
   int64_t iterations = 0;
   for (int stage : group.stages)
@@ -53,18 +56,18 @@ int64_t blocksWithScratch(const Part &part, BlockSchedule schedule, const Target
 }
 
 /// The coarse model may choose a partition for tensor cores that then gains nothing from them. So a
-/// short part is also scheduled as in f32, and asking for less precision does not cost it time.
+/// part is also scheduled as in f32, which wins unless it is clearly slower.
 std::vector<BlockSchedule> searchSchedules(const Part &part, Target target,
                                            const Constraints &constraints, size_t wanted) {
   std::vector<BlockSchedule> lower = scheduleForGpu(part, target, constraints, wanted);
   bool mayDiffer = false;
   for (int i = 0; i < part.stageCount(); ++i)
     mayDiffer |= !whyNotOnTensorCores(part[i], false, target);
-  if (!mayDiffer || lower[0].cycles > 3 * coefficientsFor(target).launch)
+  if (!mayDiffer)
     return lower;
   target.precision = Precision::F32;
   std::vector<BlockSchedule> exact = scheduleForGpu(part, target, constraints, wanted);
-  return exact[0].cycles < lower[0].cycles ? exact : lower;
+  return exact[0].cycles < leadOfTensorCores * lower[0].cycles ? exact : lower;
 }
 
 class Scheduler {

@@ -353,65 +353,98 @@ std::vector<int> copiesThatDoNotFit(const Part &part, const Target &target,
   return inputs;
 }
 
-/// The first team is chosen while the other stages have none, so it may not lead to the best whole.
-/// A long stream of blocks waits for memory, and there the estimates are too coarse to do better.
+/// A long stream of blocks waits for memory, and there the estimates are too coarse to compare.
 bool deservesSecondOpinions(const BlockSchedule &schedule, const Target &target) {
-  return schedule.cycles > coefficientsFor(target).launch &&
-         schedule.partition.blocks() <= 4 * target.allProcessors() &&
-         schedule.teams.size() > (schedule.usesTensorCores() ? 4 : 1);
+  return schedule.cycles > coefficientsFor(target).shortKernel &&
+         schedule.partition.blocks() <= 4 * target.allProcessors();
 }
+
+/// The two cost models err in different ways, so together they rank better than either.
+double rankingCycles(const BlockSchedule &schedule) {
+  return std::cbrt(schedule.cycles * schedule.cycles * schedule.partition.cycles);
+}
+
+/// The schedules of one partition.
+class PartitionSearch {
+public:
+  PartitionSearch(const Part &part, const Target &target, const Partition &partition, int threads)
+      : part(part), target(target), partition(partition), threads(threads),
+        search(std::in_place, part, target, partition, threads, uncopied), first(search->run()) {
+    uncopied = copiesThatDoNotFit(part, target, first);
+    if (!uncopied.empty()) // Other lanes may suit global memory better.
+      first = search.emplace(part, target, partition, threads, uncopied).run();
+  }
+
+  /// The first team is chosen while the other stages have none, so it may not lead to the best
+  /// whole.
+  std::vector<BlockSchedule> secondOpinions(size_t teams) {
+    std::vector<std::future<BlockSchedule>> others;
+    auto start = [&](int size, std::optional<Team> team) {
+      others.push_back(std::async([this, size, team] {
+        return TeamSearch(part, target, partition, size, uncopied).run(team ? &*team : nullptr);
+      }));
+    };
+    for (const Team &team : search->runnersUp(teams))
+      start(threads, team);
+    for (int size : {256, 512})
+      if (threads == 0)
+        start(size, {});
+    std::vector<BlockSchedule> schedules;
+    for (std::future<BlockSchedule> &other : others)
+      schedules.push_back(other.get());
+    return schedules;
+  }
+
+  [[nodiscard]] const BlockSchedule &firstSchedule() const { return first; }
+
+private:
+  const Part &part;
+  const Target &target;
+  const Partition &partition;
+  int threads;
+  std::vector<int> uncopied;
+  std::optional<TeamSearch> search;
+  BlockSchedule first;
+};
 
 } // namespace
 
 std::vector<BlockSchedule> scheduleForGpu(const Part &part, const Target &target,
                                           const Constraints &constraints, size_t wanted) {
-  int threads = constraints.threads;
+  constexpr size_t mostPartitions = 5, mostRivals = 3;
+  constexpr double closeCall = 1.1;
   std::vector<Partition> partitions = findPartitions(part.subgraph, part.ownership, target);
   std::erase_if(partitions, [&](const Partition &partition) {
     return partition.blocks() > constraints.mostBlocks ||
            (constraints.cluster != 0 && partition.cluster() > 1 &&
             partition.cluster() != constraints.cluster);
   });
-  if (constraints.preferred &&
-      constraints.preferred->cycles < worstLossToAlign * partitions[0].cycles)
+  bool aligns = constraints.preferred &&
+                constraints.preferred->cycles < worstLossToAlign * partitions[0].cycles;
+  if (aligns)
     partitions.insert(partitions.begin(), *constraints.preferred);
-  partitions.resize(std::min<size_t>(partitions.size(), 5));
+  partitions.resize(std::min(partitions.size(), mostPartitions));
+
   std::vector<BlockSchedule> schedules;
-  auto keep = [&](BlockSchedule schedule) {
-    if (llvm::none_of(schedules,
-                      [&](const BlockSchedule &s) { return s.cycles == schedule.cycles; }))
-      schedules.push_back(std::move(schedule));
-  };
-  for (const Partition &partition : partitions) {
-    std::optional<TeamSearch> search(std::in_place, part, target, partition, threads,
-                                     llvm::ArrayRef<int>());
-    BlockSchedule schedule = search->run();
-    std::vector<int> uncopied = copiesThatDoNotFit(part, target, schedule);
-    if (!uncopied.empty()) // Other lanes may suit global memory better.
-      schedule = search.emplace(part, target, partition, threads, uncopied).run();
-    bool first = &partition == partitions.data();
-    bool doubtful = first && deservesSecondOpinions(schedule, target);
-    keep(std::move(schedule));
-    if (schedules.size() < wanted || doubtful) {
-      std::vector<std::future<BlockSchedule>> others;
-      auto start = [&](int size, std::optional<Team> team) {
-        others.push_back(std::async([&, size, team] {
-          return TeamSearch(part, target, partition, size, uncopied).run(team ? &*team : nullptr);
-        }));
-      };
-      for (const Team &team : search->runnersUp(first ? 5 : 1))
-        start(threads, team);
-      for (int size : {256, 512})
-        if (threads == 0)
-          start(size, {});
-      for (std::future<BlockSchedule> &other : others)
-        keep(other.get());
-    }
-    if (doubtful)
-      std::ranges::stable_sort(schedules, {}, &BlockSchedule::cycles);
-    if (schedules.size() >= wanted)
+  bool doubtful = false;
+  size_t contenders = 1; // The first schedules, of which the best is chosen.
+  for (size_t i = 0; i < partitions.size(); ++i) {
+    bool contends = doubtful && !aligns && i < mostRivals &&
+                    partitions[i].cycles < closeCall * partitions[0].cycles;
+    if (!contends && schedules.size() >= wanted)
       break;
+    PartitionSearch search(part, target, partitions[i], constraints.threads);
+    std::vector<BlockSchedule> found{search.firstSchedule()};
+    if (i == 0)
+      contends = doubtful = deservesSecondOpinions(found[0], target);
+    if (contends || wanted > 1)
+      llvm::append_range(found, search.secondOpinions(i == 0 ? 5 : 1));
+    for (BlockSchedule &schedule : found)
+      if (std::ranges::count(schedules, schedule.cycles, &BlockSchedule::cycles) == 0)
+        schedules.push_back(std::move(schedule));
+    contenders = contends ? schedules.size() : contenders;
   }
+  std::ranges::stable_sort(std::span(schedules).first(contenders), {}, rankingCycles);
   schedules.resize(std::min(schedules.size(), wanted));
   return schedules;
 }

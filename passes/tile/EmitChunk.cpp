@@ -23,27 +23,43 @@ Bindings bindPlace(const ChunkPlace &place) {
   return bindings;
 }
 
+/// The registers that a fetch takes for one burst, or a lookup for one chunk.
+int64_t wordsOf(const Cell::Value &value, const ThreadSchedule &threads, Element element) {
+  if (value.kind == ValueKind::Fetch)
+    return threads.burst[0] * threads.burst[1] * element.words(threads.lanes);
+  return uses(value.expr, Cell::n->name) ? threads.lanes : 1;
+}
+
 class ChunkEmitter {
 public:
   ChunkEmitter(const Cell &cell, const PartContext &context, Element element,
-               const ChunkPlace &place, Builder &out)
+               const ChunkPlace &place, const EarlyLoads &early, Builder &out)
       : cell(cell), context(context), outputs(context.part.outputs), threads(context.part.threads),
-        element(element), place(place), out(out), bindings(bindPlace(place)),
-        arrays(cell.values.size()), sums(outputs.size()) {}
+        element(element), place(place), out(out), bindings(bindPlace(place)), early(early),
+        arrays(early), sums(outputs.size()) {}
+
+  void emitEarly() {
+    nameFirstSample();
+    if (threads.earlyLookups)
+      lookUp();
+    if (threads.earlyFetches)
+      fetch({integer(0), integer(0)});
+  }
 
   void emit() {
     for (int stage : context.group().stages)
       if (const Stage &computed = *context.dataflow[stage].stage;
           computed.name != context.part.product.stage)
         out.comment(printFormula(computed));
-    firstSample = out.let("first_sample", place.group * octet + place.firstLane,
-                          cell.grid.frame.groups() * octet - threads.lanes + 1);
-    lookUp();
+    nameFirstSample();
+    if (!threads.earlyLookups)
+      lookUp();
     startSums();
     Patch bursts{threads.chunk[0] / threads.burst[0], threads.chunk[1] / threads.burst[1]};
     loopOver("burst", bursts, place.product ? Loop::Unrolled : Loop::Serial,
              [&](const Position &burst) {
-               fetch(burst);
+               if (!threads.earlyFetches)
+                 fetch(burst);
                forEachCell(burst, [&](const Position &inChunk, const Expr &inBurst) {
                  compute(inChunk, inBurst);
                });
@@ -62,6 +78,17 @@ private:
   };
 
   [[nodiscard]] Expr bound(const Expr &e) const { return substitute(e, bindings); }
+
+  void nameFirstSample() {
+    firstSample = out.let("first_sample", place.group * octet + place.firstLane,
+                          cell.grid.frame.groups() * octet - threads.lanes + 1);
+  }
+
+  /// Early loads have registers for each of the thread's chunks.
+  [[nodiscard]] Expr registerOf(size_t i, const Expr &word) const {
+    int64_t stride = early[i].empty() ? 0 : wordsOf(cell.values[i], threads, element);
+    return load(arrays[i], {place.number * stride + word});
+  }
 
   void loopOver(const std::string &name, Patch counts, Loop kind,
                 llvm::function_ref<void(const Position &)> body) {
@@ -100,12 +127,15 @@ private:
       const Cell::Value &value = cell.values[i];
       if (value.kind != ValueKind::Lookup)
         continue;
-      if (!uses(value.expr, Cell::n->name)) {
+      if (uses(value.expr, Cell::n->name)) {
+        if (early[i].empty())
+          arrays[i] = out.registers(value.tensor + ".held", threads.lanes);
+        forEachLane([&](const Expr &lane) { out.store(registerOf(i, lane), bound(value.expr)); });
+      } else if (early[i].empty()) {
         bindings[Cell::valueNumber(i)->name] = out.let(identifier(value.tensor), bound(value.expr));
-        continue;
+      } else {
+        out.store(registerOf(i, integer(0)), bound(value.expr));
       }
-      arrays[i] = out.registers(value.tensor + ".held", threads.lanes);
-      forEachLane([&](const Expr &lane) { out.store(load(arrays[i], {lane}), bound(value.expr)); });
     }
   }
 
@@ -139,16 +169,16 @@ private:
   void fetch(const Position &burst) {
     int64_t words = element.words(threads.lanes);
     for (size_t i = 0; i < cell.values.size(); ++i)
-      if (cell.values[i].kind == ValueKind::Fetch)
-        arrays[i] = out.registers(cell.values[i].tensor + ".words",
-                                  threads.burst[0] * threads.burst[1] * words);
+      if (const Cell::Value &value = cell.values[i];
+          value.kind == ValueKind::Fetch && early[i].empty())
+        arrays[i] = out.registers(value.tensor + ".words", wordsOf(value, threads, element));
     if (cell.count(ValueKind::Fetch) == 0)
       return;
     forEachCell(burst, [&](const Position &, const Expr &inBurst) {
       for (size_t i = 0; i < cell.values.size(); ++i)
         if (const Cell::Value &value = cell.values[i]; value.kind == ValueKind::Fetch)
           out.intrinsic(place.product ? "load_constant_words" : "load_words",
-                        {integer(words), load(arrays[i], {inBurst * words}),
+                        {integer(words), registerOf(i, inBurst * words),
                          wordOf(value.tensor, bound(value.expr)), bound(value.wanted)});
     });
   }
@@ -159,12 +189,13 @@ private:
     case ValueKind::Fetch: {
       Expr first = inBurst * element.words(threads.lanes);
       if (!element.isBf16)
-        return load(arrays[i], {first + lane});
+        return registerOf(i, first + lane);
       return out.let(identifier(value.tensor),
-                     call("unpack_bf16", {load(arrays[i], {first + lane / 2}), lane % 2}));
+                     call("unpack_bf16", {registerOf(i, first + lane / 2), lane % 2}));
     }
     case ValueKind::Lookup:
-      return arrays[i].empty() ? bound(Cell::valueNumber(i)) : load(arrays[i], {lane});
+      return arrays[i].empty() ? bound(Cell::valueNumber(i))
+                               : registerOf(i, uses(value.expr, Cell::n->name) ? lane : integer(0));
     case ValueKind::Product: {
       Frame frame(context.stage(value.tensor).shape);
       Expr sum = place.product({inChunk[0] * cell.grid.scale(frame, 0) + value.pixel[0],
@@ -314,6 +345,7 @@ private:
   Builder &out;
   Bindings bindings;
   Expr firstSample;
+  const EarlyLoads &early;
   std::vector<std::string> arrays;       ///< Per value that has registers.
   std::vector<std::optional<Sums>> sums; ///< Per output.
 };
@@ -324,16 +356,36 @@ Patch chunkCounts(const Grid &grid, const ThreadSchedule &threads) {
 
 } // namespace
 
+EarlyLoads declareEarlyLoads(const Cell &cell, const PartContext &context, Element element,
+                             int64_t chunks, Builder &out) {
+  const ThreadSchedule &threads = context.part.threads;
+  EarlyLoads early;
+  for (const Cell::Value &value : cell.values) {
+    bool isEarly = (value.kind == ValueKind::Lookup && threads.earlyLookups) ||
+                   (value.kind == ValueKind::Fetch && threads.earlyFetches);
+    early.push_back(
+        isEarly ? out.registers(value.tensor + ".early", chunks * wordsOf(value, threads, element))
+                : "");
+  }
+  return early;
+}
+
+void emitEarlyLoads(const Cell &cell, const PartContext &context, Element element,
+                    const ChunkPlace &place, const EarlyLoads &early, Builder &out) {
+  if (context.part.threads.earlyLookups || context.part.threads.earlyFetches)
+    ChunkEmitter(cell, context, element, place, early, out).emitEarly();
+}
+
 void emitChunk(const Cell &cell, const PartContext &context, Element element,
-               const ChunkPlace &place, Builder &out) {
-  ChunkEmitter(cell, context, element, place, out).emit();
+               const ChunkPlace &place, const EarlyLoads &early, Builder &out) {
+  ChunkEmitter(cell, context, element, place, early, out).emit();
 }
 
 void prefetchChunk(const Cell &cell, const PartContext &context, Element element,
                    const ChunkPlace &place, const Expr &turn, int64_t ways, Builder &out) {
   const Patch &size = context.part.threads.chunk;
   Bindings bindings = bindPlace(place);
-  if (cell.count(ValueKind::Fetch) == 0)
+  if (cell.count(ValueKind::Fetch) == 0 || context.part.threads.earlyFetches)
     return;
   out.stridedLoop("cell", turn, size[0] * size[1], ways, [&](const Expr &index) {
     Position inChunk{index / size[1], index % size[1]};
@@ -374,7 +426,7 @@ void emitStream(const PartContext &context, Element element, const Expr &thread,
     for (const Axis &axis : frame.outer)
       place.outer.push_back(digits.next("outer", axis.size));
     place.group = digits.next("group", frame.groups());
-    emitChunk(cell, context, element, place, out);
+    emitChunk(cell, context, element, place, EarlyLoads(cell.values.size()), out);
   });
 }
 

@@ -14,10 +14,19 @@ struct ChunkPlace {
   Patch chunks; ///< How many values `chunk` takes.
   /// The register with a sum of the product, by its pixel in the chunk and its lane.
   std::function<Expr(const std::array<Expr, 2> &, const Expr &)> product;
+  Expr number = integer(0); ///< Among the chunks that the thread has of one tile.
 };
 
+/// Per value of a cell: the registers that it is loaded into before the products, or "".
+using EarlyLoads = std::vector<std::string>;
+
+EarlyLoads declareEarlyLoads(const Cell &cell, const PartContext &context, Element element,
+                             int64_t chunks, Builder &out);
+void emitEarlyLoads(const Cell &cell, const PartContext &context, Element element,
+                    const ChunkPlace &place, const EarlyLoads &early, Builder &out);
+
 void emitChunk(const Cell &cell, const PartContext &context, Element element,
-               const ChunkPlace &place, Builder &out);
+               const ChunkPlace &place, const EarlyLoads &early, Builder &out);
 
 /// Asks the cache for what emitChunk() will fetch. `ways` threads that would fetch the same vectors
 /// take turns, and this is number `turn`.

@@ -58,11 +58,27 @@ void ProductEmitter::declareRing(Builder &out) {
   slots = out.shared("slots", tiling.sharedBytes(element) / 4 - barrierWords, barrierWords);
 }
 
-void ProductEmitter::openRing(Builder &out) {
+void ProductEmitter::openRing(const Expr &block, bool hasWeights, Builder &out) {
   declareRing(out);
+  hasFirstWeights = hasWeights && !form.overSamples && target.arch >= 90;
   out.when(less(threadIndex, integer(schedule.slots)), [&] {
     out.intrinsic("open_barrier", {load(full, {threadIndex * 2}), integer(copyingThreads)});
-    out.intrinsic("open_barrier", {load(free, {threadIndex * 2}), integer(schedule.warps())});
+    out.intrinsic("open_barrier",
+                  {load(free, {threadIndex * 2}), integer(int64_t{schedule.warps()} * warpSize)});
+    if (hasFirstWeights)
+      copyFirstWeights(block, out);
+  });
+}
+
+/// The thread that has opened a slot's barriers does so for that slot.
+void ProductEmitter::copyFirstWeights(const Expr &block, Builder &out) const {
+  Expr slot = out.let("ring_slot", threadIndex, schedule.slots);
+  Expr number = slot / tiling.steps * schedule.blocks + block;
+  out.when(less(number, integer(tiling.tiles)), [&] {
+    Progress at{std::vector<Expr>(form.axes.size())};
+    decode(out.let("tile", number, tiling.tiles), false, at, out);
+    decode(slot % tiling.steps, true, at, out);
+    copyWeightsInBulk(at, slot, out);
   });
 }
 
@@ -86,7 +102,7 @@ void ProductEmitter::forEachTile(const Expr &block, Builder &out,
   out.loop("round", tiling.rounds(), Unrolling::Serial, [&](const Expr &round) {
     Expr number = round * schedule.blocks + block;
     out.when(less(number, integer(count)), [&] {
-      Progress at{std::vector<Expr>(form.axes.size()), {}, round * tiling.stepsPerSplit()};
+      Progress at{std::vector<Expr>(form.axes.size()), {}, round};
       decode(out.let("tile", number, count), false, at, out);
       body(at);
     });
@@ -100,7 +116,8 @@ void ProductEmitter::forEachStep(
     Expr number = at.split * tiling.stepsPerSplit() + i;
     out.when(less(number, integer(tiling.steps)), [&] {
       decode(out.let("term", number, tiling.steps), true, at, out);
-      Digits digits(out, at.turn + i);
+      at.turn = at.round * tiling.stepsPerSplit() + i;
+      Digits digits(out, at.turn);
       Expr slot = digits.next("ring_slot", schedule.slots);
       body(slot, digits.next("parity", 2));
     });
@@ -166,14 +183,18 @@ void ProductEmitter::copyBox(const Box &box, const Operand &operand, const Progr
   descend(0, integer(0));
 }
 
+void ProductEmitter::copyWeightsInBulk(const Progress &at, const Expr &slot, Builder &out) const {
+  int64_t words = element.words(tiling.left.vectors() * octet);
+  out.intrinsic("copy_to_slot",
+                {integer(words), load(slots, {wordInSlot(slot, integer(0))}),
+                 load(packed, {packedTile(at.tile) * words}), load(full, {slot * 2})});
+}
+
 void ProductEmitter::copyWeights(const Progress &at, const Expr &slot, Builder &out) const {
+  if (target.arch >= 90)
+    return out.when(equal(threadIndex, integer(0)), [&] { copyWeightsInBulk(at, slot, out); });
   int64_t words = element.words(tiling.left.vectors() * octet);
   Expr to = wordInSlot(slot, integer(0)), from = packedTile(at.tile) * words;
-  if (target.arch >= 90)
-    return out.when(equal(threadIndex, integer(0)), [&] {
-      out.intrinsic("copy_to_slot", {integer(words), load(slots, {to}), load(packed, {from}),
-                                     load(full, {slot * 2})});
-    });
   out.loop(
       "round", ceilDiv(words / 4, copyingThreads), Unrolling::Unrolled, [&](const Expr &round) {
         Expr word = (round * copyingThreads + threadIndex % copyingThreads) * 4;
@@ -184,6 +205,13 @@ void ProductEmitter::copyWeights(const Progress &at, const Expr &slot, Builder &
       });
 }
 
+Expr ProductEmitter::lacksWeights(const Expr &turn) const {
+  Expr isFirst = less(turn, integer(schedule.slots));
+  if (tiling.keepsWeights())
+    return hasFirstWeights ? boolean(false) : isFirst;
+  return hasFirstWeights ? lessEqual(integer(schedule.slots), turn) : boolean(true);
+}
+
 void ProductEmitter::emitCopies(const Expr &block, Builder &out) {
   declareRing(out);
   forEachTile(block, out, [&](Progress &at) {
@@ -192,7 +220,7 @@ void ProductEmitter::emitCopies(const Expr &block, Builder &out) {
       if (form.overSamples)
         copyBox(tiling.left, form.left, at, slot, 0, out);
       else
-        copyWeights(at, slot, out);
+        out.when(lacksWeights(at.turn), [&] { copyWeights(at, slot, out); });
       copyBox(tiling.moving, form.moving, at, slot, tiling.left.vectors(), out);
       out.intrinsic("arrive_after_copies", {load(full, {slot * 2})});
     });
@@ -250,13 +278,14 @@ void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &
 
 void ProductEmitter::forEachRow(
     const Progress &at, const Distances &unit, Builder &out,
-    llvm::function_ref<void(const Expr &row, const Expr &firstSum)> body) const {
+    llvm::function_ref<void(const Expr &row, const Expr &number, const Expr &firstSum)> body)
+    const {
   out.loop("row_group", tiling.rowTiles, Unrolling::Unrolled, [&](const Expr &rowTile) {
     out.loop("half", 2, Unrolling::Unrolled, [&](const Expr &half) {
       Expr row = at.tile[rowAxis] * schedule.tile(rowAxis) + unit[rowAxis] +
                  (warpInUnit + rowTile) * 16 + half * octet + laneIndex / 4;
       out.when(less(row, integer(form.extent(rowAxis))), [&] {
-        body(out.let("row", row, form.extent(rowAxis)),
+        body(out.let("row", row, form.extent(rowAxis)), rowTile * 2 + half,
              rowTile * (tiling.lines * tiling.columnTiles * 4) + half * 2);
       });
     });
@@ -270,7 +299,7 @@ void ProductEmitter::forEachChunk(const Cell &cell, const Progress &at, const Di
   const Shape &shape = context.stage(schedule.stage).shape;
   Frame frame(shape);
   int64_t groups = schedule.perUnit[groupAxis];
-  forEachRow(at, unit, out, [&](const Expr &row, const Expr &firstSum) {
+  forEachRow(at, unit, out, [&](const Expr &row, const Expr &number, const Expr &firstSum) {
     Bindings axes;
     for (int axis = 0; axis < static_cast<int>(form.axes.size()); ++axis)
       if (!form.summed[axis])
@@ -295,6 +324,7 @@ void ProductEmitter::forEachChunk(const Cell &cell, const Progress &at, const Di
       Expr group = axes[form.axes[groupAxis].name] * groups + own;
       out.when(less(group, integer(frame.groups())), [&] {
         place.group = out.let("group", group, frame.groups());
+        place.number = number * groups + own;
         place.product = [&](const std::array<Expr, 2> &pixel, const Expr &lane) {
           Expr columnTile = pixel[0] * tiling.columnTiles + pixel[1] * groups + own;
           return load(sums, {firstSum + columnTile * 4 + lane});
@@ -311,7 +341,7 @@ void ProductEmitter::storePartialSums(const Progress &at, const Distances &unit,
   Shape shape = form.tableShape(schedule.splits);
   int64_t perTap = schedule.perUnit[acrossAxis] / octet, columns = form.extent(acrossAxis);
   auto corner = [&](int axis) { return at.tile[axis] * schedule.tile(axis) + unit[axis]; };
-  forEachRow(at, unit, out, [&](const Expr &row, const Expr &firstSum) {
+  forEachRow(at, unit, out, [&](const Expr &row, const Expr &, const Expr &firstSum) {
     out.loop("line", tiling.lines, Unrolling::Unrolled, [&](const Expr &line) {
       out.loop("j", tiling.columnTiles, Unrolling::Unrolled, [&](const Expr &j) {
         Expr column = corner(acrossAxis) + j % perTap * octet + laneIndex % 4 * 2;
@@ -348,10 +378,14 @@ void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &
     cell.emplace(context, Patch{1, 1});
   sums = out.registers("sums", tiling.accumulators());
   forEachTile(block, out, [&](Progress &at) {
-    if (cell)
+    EarlyLoads early;
+    if (cell) {
+      early = declareEarlyLoads(*cell, context, element, tiling.chunks(), out);
       forEachChunk(*cell, at, unit, out, [&](const ChunkPlace &place) {
+        emitEarlyLoads(*cell, context, element, place, early, out);
         prefetchChunk(*cell, context, element, place, laneIndex % 4, 4, out);
       });
+    }
     out.loop("i", tiling.accumulators(), Unrolling::Unrolled,
              [&](const Expr &i) { out.store(load(sums, {i}), real(0)); });
     forEachStep(at, out, [&](const Expr &slot, const Expr &parity) {
@@ -362,13 +396,14 @@ void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &
       multiply(unit, slot, out);
       if (schedule.warpgroups)
         out.intrinsic("await_products", all);
-      out.intrinsic("arrive_as_warp", {load(free, {slot * 2})});
+      out.intrinsic("arrive_at_barrier", {load(free, {slot * 2})});
     });
     if (!cell)
       return storePartialSums(at, unit, out);
     out.comment("The epilogue.");
-    forEachChunk(*cell, at, unit, out,
-                 [&](const ChunkPlace &place) { emitChunk(*cell, context, element, place, out); });
+    forEachChunk(*cell, at, unit, out, [&](const ChunkPlace &place) {
+      emitChunk(*cell, context, element, place, early, out);
+    });
   });
 }
 

@@ -11,8 +11,9 @@ public:
   /// `packed` is the buffer with the weights, if the product has them.
   ProductEmitter(const PartContext &context, const Target &target, std::string packed);
 
-  /// The rest are for a block whose number, counted from the part's first, is `block`.
-  void openRing(Builder &out);
+  /// These are for a block whose number, counted from the part's first, is `block`. With
+  /// `hasWeights` they are packed by now, and start moving while the kernel before still runs.
+  void openRing(const Expr &block, bool hasWeights, Builder &out);
   void emitCopies(const Expr &block, Builder &out);
   /// `warp` counts from the first that multiplies.
   void emitProducts(const Expr &block, const Expr &warp, Builder &out);
@@ -31,8 +32,8 @@ private:
 
   /// Where a block is in its loops.
   struct Progress {
-    std::vector<Expr> tile; ///< Per axis of the form: the number of the tile.
-    Expr split, turn;       ///< A turn is a use of a slot.
+    std::vector<Expr> tile;  ///< Per axis of the form: the number of the tile.
+    Expr split, round, turn; ///< A turn is a use of a slot.
   };
 
   void declareRing(Builder &out);
@@ -45,10 +46,15 @@ private:
   [[nodiscard]] Expr packedTile(const std::vector<Expr> &tile) const;
   void copyBox(const Box &box, const Operand &operand, const Progress &at, const Expr &slot,
                int64_t firstVector, Builder &out) const;
+  [[nodiscard]] Expr lacksWeights(const Expr &turn) const;
+  void copyFirstWeights(const Expr &block, Builder &out) const;
+  void copyWeightsInBulk(const Progress &at, const Expr &slot, Builder &out) const;
   void copyWeights(const Progress &at, const Expr &slot, Builder &out) const;
   void multiply(const Distances &unit, const Expr &slot, Builder &out) const;
-  void forEachRow(const Progress &at, const Distances &unit, Builder &out,
-                  llvm::function_ref<void(const Expr &row, const Expr &firstSum)> body) const;
+  void
+  forEachRow(const Progress &at, const Distances &unit, Builder &out,
+             llvm::function_ref<void(const Expr &row, const Expr &number, const Expr &firstSum)>
+                 body) const;
   void forEachChunk(const Cell &cell, const Progress &at, const Distances &unit, Builder &out,
                     llvm::function_ref<void(const ChunkPlace &)> body) const;
   void storePartialSums(const Progress &at, const Distances &unit, Builder &out) const;
@@ -59,6 +65,7 @@ private:
   Element element;
   std::string packed, full, free, slots, sums;
   Expr warpInUnit;
+  bool hasFirstWeights = false; ///< openRing() has asked for those of each slot's first turn.
 };
 
 } // namespace fusec::tiling

@@ -207,7 +207,7 @@ private:
     return load.fetches <= mostFetchesPerSum * cell.count(Cell::Value::Kind::Product) &&
            (context.frameOf(part.outputs.back()).pixels() <=
                 Frame(context.stage(part.product.stage).shape).pixels() ||
-            TileCost(target, cost).moving(load.uniqueBytes) < 3 * cost.launch);
+            TileCost(target, cost).moving(load.uniqueBytes) < 3 * cost.shortKernel);
   }
 
   void join(int part, int id) {

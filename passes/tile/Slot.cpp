@@ -118,6 +118,12 @@ int64_t Tiling::packedTiles() const {
   return product;
 }
 
+bool Tiling::keepsWeights() const {
+  // The rows are the lowest digit of a tile's number.
+  return !form.overSamples && schedule.slots % steps == 0 &&
+         packedTiles() == steps * count(rowAxis) && schedule.blocks % count(rowAxis) == 0;
+}
+
 const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,
                        const Target &target) {
   constexpr int64_t longestTile = 1024, mostWarps = 12;

@@ -50,6 +50,10 @@ struct Tiling {
   [[nodiscard]] int64_t rounds() const { return ceilDiv(tiles * schedule.splits, schedule.blocks); }
   [[nodiscard]] int64_t turns() const { return rounds() * stepsPerSplit(); }
   [[nodiscard]] int64_t accumulators() const { return 4 * rowTiles * lines * columnTiles; }
+  /// That a thread's epilogue works through.
+  [[nodiscard]] int64_t chunks() const { return 2 * rowTiles * schedule.perUnit[groupAxis]; }
+  /// Whether a slot holds the same weights in each of its turns, which are then copied once.
+  [[nodiscard]] bool keepsWeights() const;
   /// The tiles of the weights, which are packed ahead as the slots hold them.
   [[nodiscard]] int64_t packedTiles() const;
 
@@ -67,6 +71,13 @@ inline bool movesWeights(int axis) { return axis != groupAxis && axis != hAxis &
 
 /// The sums that a thread can hold in a block with so many warps that multiply.
 inline int64_t mostAccumulators(int warps) { return warps > 8 ? 96 : 128; }
+
+/// Whether the warps that copy give some of their registers to those that multiply.
+inline bool movesRegisters(int warps, int64_t accumulators, const Target &target) {
+  return target.arch == 90 && warps == 8 && accumulators > 64;
+}
+/// What a thread has in a block of twelve warps: if all have the same, and else in either role.
+constexpr int64_t evenRegisters = 168, multiplyingRegisters = 216, copyingRegisters = 72;
 
 /// Why a schedule cannot be lowered, or null. The search and the verifier both ask.
 const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,

@@ -106,6 +106,10 @@ private:
               "{} cells",
               mostBurst);
     requireNo(whyMisfit(context, threads.cell, longestCell));
+    require(part.multiplies() || (!threads.earlyLookups && !threads.earlyFetches),
+            "only the epilogue of a product can load early");
+    require(!threads.earlyFetches || threads.burst == threads.chunk,
+            "with early_fetches, a chunk is one burst");
     if (!part.multiplies())
       return;
     Cell cell(context, threads.cell);

@@ -86,9 +86,10 @@ double TileCost::streaming(const CellLoad &load, const ThreadSchedule &threads) 
   double waves = std::max(static_cast<double>(blocks) / static_cast<double>(resident), 1.0);
   double life = (area(threads.chunk) / area(threads.burst) + 0.5) * cost.slotLatency +
                 cost.tiledIssue * chunkInstructions(load, threads);
-  double total = overlapped({perProcessor * chunkInstructions(load, threads) / cost.chunkIssueRate,
-                             perProcessor * chunkBytes(load, threads) / cost.tileBytesPerCycle,
-                             moving(load.uniqueBytes), waves * life});
+  double total = overlapped(
+      {perProcessor * chunkInstructions(load, threads) / cost.chunkIssueRate,
+       perProcessor * chunkBytes(load, threads) / cost.tileBytesPerCycle,
+       fitsCache(load.uniqueBytes, target, cost) ? 0 : moving(load.uniqueBytes), waves * life});
   return total * (1 + 0.15 / waves); // The last blocks leave the device half empty.
 }
 
@@ -115,13 +116,16 @@ TileCost::Block TileCost::block(const Tiling &tiling, const CellLoad &epilogue,
                 (schedule.warpgroups ? warps / 4 * lines * (64 + columns)
                  : isExact           ? warps * (4 * rows + 8 * lines * columns)
                                      : warps * (rows + lines * columns));
-  double copied = static_cast<double>(tiling.slotVectors()) * vectorBytes;
+  double filled = static_cast<double>(tiling.slotVectors()) * vectorBytes, copied = filled;
+  if (tiling.keepsWeights() && schedule.slots < tiling.turns())
+    copied -= static_cast<double>(tiling.left.vectors()) * vectorBytes *
+              (1 - schedule.slots / static_cast<double>(tiling.turns()));
   double gathered = tiling.form.overSamples || target.arch < 90
                         ? copied
                         : static_cast<double>(tiling.moving.vectors()) * vectorBytes;
   double bytesPerCycle = std::min(cost.tileBytesPerCycle / busy, cost.loneBytesPerCycle);
   Block cycles{
-      cost.slotLatency + copied / bytesPerCycle,
+      cost.slotLatency + filled / bytesPerCycle,
       overlapped({multiplying, (read + copied) / cost.sharedBytesPerCycle, copied / bytesPerCycle,
                   gathered / copyBytes / copyingThreads * cost.copyCycles}) +
           cost.stepLatency * (warps > 4 ? 1 : 2),
@@ -132,10 +136,10 @@ TileCost::Block TileCost::block(const Tiling &tiling, const CellLoad &epilogue,
                                      : cycles.step + cycles.fill;
   if (tiling.form.overSamples)
     return cycles;
-  auto chunks = static_cast<double>(2 * tiling.rowTiles * schedule.perUnit[groupAxis]);
-  double bursts = epilogue.fetches + epilogue.sampleLookups > 0
-                      ? chunks * area(threads.chunk) / area(threads.burst)
-                      : 0;
+  auto chunks = static_cast<double>(tiling.chunks());
+  bool waits = (epilogue.fetches > 0 && !threads.earlyFetches) ||
+               (epilogue.sampleLookups > 0 && !threads.earlyLookups);
+  double bursts = waits ? chunks * area(threads.chunk) / area(threads.burst) : 0;
   cycles.epilogue =
       overlapped({chunks * chunkInstructions(epilogue, threads) *
                       std::max(warps * warpSize / cost.chunkIssueRate, cost.tiledIssue),

@@ -11,6 +11,8 @@ constexpr size_t ranks = 12;
 constexpr int64_t mostStreamingRegisters = 128;
 /// Registers that an epilogue has for loads, beside the sums.
 constexpr int64_t epilogueRegisters = 32;
+/// And those that it needs for addresses and the values in flight.
+constexpr int64_t workingRegisters = 56;
 
 using Sizes = llvm::SmallVector<int64_t, 16>;
 
@@ -36,12 +38,23 @@ std::vector<Patch> burstsOf(Patch chunk, int64_t most) {
   return bursts;
 }
 
-ThreadSchedule epilogueThreads(const ProductSchedule &product, const CellLoad &load,
-                               Element element) {
+/// It loads early what there are registers for.
+ThreadSchedule epilogueThreads(const Tiling &tiling, const CellLoad &load, const Target &target) {
+  const ProductSchedule &product = tiling.schedule;
   ThreadSchedule threads;
   for (int axis : {0, 1})
     threads.chunk[axis] = product.perUnit[hAxis + axis] / load.productScale[axis];
-  int64_t most = epilogueRegisters / std::max<int64_t>(load.fetches * element.words(2), 1);
+  int64_t spare =
+      (movesRegisters(product.warps(), tiling.accumulators(), target) ? multiplyingRegisters
+                                                                      : evenRegisters) -
+      tiling.accumulators() - workingRegisters;
+  int64_t perCell = load.fetches * Element(target).words(threads.lanes);
+  int64_t fetched = tiling.chunks() * threads.chunk[0] * threads.chunk[1] * perCell;
+  int64_t lookedUp = 2 * tiling.rowTiles * load.scalarLookups +
+                     tiling.chunks() * load.sampleLookups * threads.lanes;
+  threads.earlyLookups = lookedUp > 0 && lookedUp <= spare;
+  threads.earlyFetches = fetched > 0 && lookedUp + fetched <= spare;
+  int64_t most = threads.earlyFetches ? fetched : epilogueRegisters / std::max<int64_t>(perCell, 1);
   threads.burst = std::ranges::max(burstsOf(threads.chunk, most), {},
                                    [](const Patch &burst) { return burst[0] * burst[1]; });
   return threads;
@@ -162,9 +175,9 @@ const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &par
   CellLoad load =
       plain.overSamples ? CellLoad() : CellLoad(Cell(context, {1, 1}), context, element);
   std::string key =
-      formatted("{} {} {} {} {} {} {} {} {} {}", plain.overSamples, processors, mostWarps,
+      formatted("{} {} {} {} {} {} {} {} {} {} {}", plain.overSamples, processors, mostWarps,
                 load.instructions, load.fetches, load.stores, load.sampleSums, load.sampleLookups,
-                load.productScale[0], load.productScale[1]);
+                load.scalarLookups, load.productScale[0], load.productScale[1]);
   for (size_t axis = 0; axis < plain.axes.size(); ++axis)
     key += formatted(" {}{}", plain.extent(static_cast<int>(axis)), plain.summed[axis] ? "+" : "");
   for (const Window &window : plain.windows)
@@ -185,6 +198,13 @@ const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &par
       schedule.blocks = ceilDiv(tiling.tiles, ceilDiv(tiling.tiles, processors));
     schedule.slots = static_cast<int>(
         std::min({target.sharedBytes / tiling.sharedBytes(element), mostSlots, tiling.turns()}));
+    // With a multiple of the steps, each slot could keep its weights.
+    if (!form.overSamples && schedule.slots > tiling.steps) {
+      int most = std::exchange(schedule.slots,
+                               static_cast<int>(schedule.slots / tiling.steps * tiling.steps));
+      if (!tiling.keepsWeights())
+        schedule.slots = most;
+    }
     Candidate made{schedule, {}, 0, {}, tiling.tiles, tiling.steps};
     double share = static_cast<double>(tiling.tiles) / static_cast<double>(processors);
     if (form.overSamples) { // Its sum will be split to fill the device, and then be added up.
@@ -192,7 +212,7 @@ const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &par
       made.cycles = share * made.tile.step * static_cast<double>(tiling.steps) +
                     std::max(share, 1.0) * (made.tile.fill + 2 * made.tile.epilogue);
     } else {
-      made.threads = epilogueThreads(schedule, load, element);
+      made.threads = epilogueThreads(tiling, load, target);
       made.tile = cost.block(tiling, load, made.threads, std::min(share, 1.0));
       made.cycles = made.tile.fill + static_cast<double>(tiling.turns()) * made.tile.step +
                     static_cast<double>(tiling.rounds()) * made.tile.epilogue;
@@ -217,7 +237,7 @@ const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &par
 
 /// Tries lengths for the blocks of sums over samples. Short ones share out the device evenly, and
 /// long ones leave few partial sums.
-void TileSearch::splitSums(std::vector<TiledPart> &parts, const Candidates &chosen) const {
+double TileSearch::splitSums(std::vector<TiledPart> &parts, const Candidates &chosen) const {
   double work = 0, least = INFINITY;
   for (const Candidate &of : chosen)
     work += of.tile.step * static_cast<double>(of.tiles * of.steps) / target.processors;
@@ -259,6 +279,7 @@ void TileSearch::splitSums(std::vector<TiledPart> &parts, const Candidates &chos
     }
   }
   std::ranges::stable_sort(parts, std::greater(), &TiledPart::cycles);
+  return least;
 }
 
 /// Parts either follow each other on all multiprocessors, or share those out by their times.
@@ -291,18 +312,23 @@ int TileSearch::schedule(std::vector<TiledPart> &parts, int rank) {
   std::vector<Candidates> all = parts[0].multiplies()
                                     ? shareDevice(parts, overSamples)
                                     : std::vector<Candidates>(1, streamCandidates(parts[0]));
-  size_t count = 1;
-  Candidates chosen;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    count = std::max(count, all[i].size());
-    Candidate &best = chosen.emplace_back(all[i][std::min<size_t>(rank, all[i].size() - 1)]);
-    best.product.stage = parts[i].product.stage;
-    parts[i].product = best.product;
-    parts[i].threads = best.threads;
-    parts[i].cycles = static_cast<int64_t>(best.cycles / best.spilling);
+  size_t count = std::ranges::max_element(all, {}, &Candidates::size)->size();
+  std::multimap<double, std::vector<TiledPart>> ranked;
+  for (size_t r = 0; r < count; ++r) {
+    std::vector<TiledPart> tried = parts;
+    Candidates chosen;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      Candidate &own = chosen.emplace_back(all[i][std::min(r, all[i].size() - 1)]);
+      own.product.stage = parts[i].product.stage;
+      tried[i].product = own.product;
+      tried[i].threads = own.threads;
+      tried[i].cycles = static_cast<int64_t>(own.cycles / own.spilling);
+    }
+    // A sum of few long steps cannot be split evenly, which the candidates' order does not know.
+    double key = overSamples ? splitSums(tried, chosen) : static_cast<double>(r);
+    ranked.emplace(key, std::move(tried));
   }
-  if (overSamples)
-    splitSums(parts, chosen);
+  parts = std::next(ranked.begin(), std::min<int64_t>(rank, std::ssize(ranked) - 1))->second;
   return static_cast<int>(count);
 }
 

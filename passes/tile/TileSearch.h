@@ -32,7 +32,8 @@ private:
   /// For a part that has so many multiprocessors, and at most so many warps that multiply.
   const Candidates &productCandidates(const TiledPart &part, int64_t processors, int mostWarps);
   std::vector<Candidates> shareDevice(const std::vector<TiledPart> &parts, bool overSamples);
-  void splitSums(std::vector<TiledPart> &parts, const Candidates &chosen) const;
+  /// Returns the cycles of the kernel, and of moving its partial sums.
+  double splitSums(std::vector<TiledPart> &parts, const Candidates &chosen) const;
 
   const Target &target;
   TileCost cost;

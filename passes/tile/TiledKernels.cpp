@@ -12,8 +12,6 @@
 namespace fusec::tiling {
 namespace {
 
-/// With twelve warps, what the eight that multiply may have if the four that copy keep the rest.
-constexpr int64_t multiplyingRegisters = 216, copyingRegisters = 72;
 /// Beyond the estimate, so that a streaming thread does not spill.
 constexpr int64_t spareRegisters = 16;
 
@@ -69,16 +67,16 @@ std::string describeProduct(const Tiling &tiling) {
 
 TiledKernels::TiledKernels(const ScheduledProgram &program, const Dataflow &dataflow)
     : program(program), dataflow(dataflow), element(program.target) {
-  std::set<std::string> packed;
   for (size_t k = 0; k < program.kernels.size(); ++k) {
     const KernelSchedule &kernel = program.kernels[k];
     for (const PartSchedule &part : kernel.parts)
       for (const StageSchedule &stage : part.stages)
         if (stage.ownership == Ownership::Stored)
           storedBy[stage.name] = k;
-    packed.insert(kernel.packs.begin(), kernel.packs.end());
+    for (const std::string &product : kernel.packs)
+      packedBy[product] = k;
     for (const TiledPart &part : kernel.tiledParts) {
-      checkPart(contextOf(part, k), program.target, packed.contains(part.product.stage));
+      checkPart(contextOf(part, k), program.target, packedBy.contains(part.product.stage));
       products[part.product.stage] = {&part, k};
       for (const TiledOutput &output : part.outputs) {
         for (const std::string &name : output.written())
@@ -258,16 +256,19 @@ void TiledKernels::lowerProducts(size_t k, Kernel &kernel) const {
   if (accumulators > mostAccumulators(warps))
     failAt(program.kernels[k].location, "beside {} warps, a thread cannot hold {} sums", warps,
            accumulators);
-  bool movesRegisters = program.target.arch == 90 && warps == 8 && accumulators > 64;
+  bool isUneven = movesRegisters(warps, accumulators, program.target);
 
   Builder out = builderFor(kernel);
   Expr warp = out.let("warp", call("warp_index", {}), kernel.threads / warpSize);
-  sideBySide(blocks, out, [&](size_t i, const Expr &) { emitters[i].openRing(out); });
+  sideBySide(blocks, out, [&](size_t i, const Expr &block) {
+    auto packer = packedBy.find(emitters[i].tiling.schedule.stage);
+    emitters[i].openRing(block, packer != packedBy.end() && packer->second + 1 < k, out);
+  });
   out.intrinsic("block_barrier");
   awaitPrevious(kernel, out);
   out.comment("These warps fill the slots.");
   out.when(less(warp, integer(copyingWarps)), [&] {
-    if (movesRegisters)
+    if (isUneven)
       out.intrinsic("set_registers", {integer(copyingRegisters)});
     sideBySide(blocks, out,
                [&](size_t i, const Expr &block) { emitters[i].emitCopies(block, out); });
@@ -276,7 +277,7 @@ void TiledKernels::lowerProducts(size_t k, Kernel &kernel) const {
   });
   out.comment("These multiply what is in them.");
   out.when(lessEqual(integer(copyingWarps), warp), [&] {
-    if (movesRegisters)
+    if (isUneven)
       out.intrinsic("set_registers", {integer(multiplyingRegisters)});
     sideBySide(blocks, out, [&](size_t i, const Expr &block) {
       int own = emitters[i].tiling.schedule.warps();

@@ -3,6 +3,7 @@
 #include "passes/fuse/Prepare.h"
 #include "passes/schedule/Contents.h"
 #include "passes/schedule/Scheduler.h"
+#include "passes/tile/ChannelsLast.h"
 #include "passes/tile/FinalSums.h"
 #include "passes/tile/Grouping.h"
 #include "passes/tile/NarrowGroups.h"
@@ -67,6 +68,7 @@ void addPacking(std::vector<TiledKernel> &kernels, const Classified &classified,
     early[id] = !isPerSample(*dataflow[id].stage) &&
                 llvm::all_of(dataflow[id].accesses, [&](auto &read) { return early[read.tensor]; });
   std::vector<TiledKernel> all{{{"pack_weights"}}};
+  std::map<std::string, int> weightsOf; // By product.
   for (TiledKernel &kernel : kernels) {
     TiledKernel late{{"pack_" + kernel.schedule.name}};
     late.schedule.cut = "the weights of the next kernel are computed in this step";
@@ -78,11 +80,15 @@ void addPacking(std::vector<TiledKernel> &kernels, const Classified &classified,
           TiledKernel &packer = early[access.tensor] ? all[0] : late;
           packer.schedule.packs.push_back(part.product.stage);
           packer.inputs.insert(access.load->name);
+          weightsOf[part.product.stage] = access.tensor;
         }
     }
     all.push_back(std::move(late));
     all.push_back(std::move(kernel));
   }
+  // A layer's input gradient then finds the weights in the cache.
+  std::ranges::stable_sort(all[0].schedule.packs, {},
+                           [&](const std::string &product) { return weightsOf[product]; });
   std::erase_if(all, [](const TiledKernel &kernel) { return !kernel.schedule.isTiled(); });
   if (all.size() > 1 && !all[0].schedule.packs.empty() && all[1].inputs.empty() &&
       all[1].schedule.packs.empty() && !all[1].schedule.tiledParts[0].multiplies()) {
@@ -220,7 +226,7 @@ LeastProduct leastProduct(const Target &target) {
   constexpr double bytesOfUpdate = 16;
   const Coefficients &cost = coefficientsFor(target);
   double updateCycles = bytesOfUpdate / cost.memoryBytesPerCycle / target.processors;
-  return {static_cast<int64_t>(cost.launch * untiledFlopsPerCycle(target)),
+  return {static_cast<int64_t>(cost.shortKernel * untiledFlopsPerCycle(target)),
           static_cast<int64_t>(updateCycles * untiledFlopsPerCycle(target) / 2)};
 }
 
@@ -255,6 +261,7 @@ std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOp
   joinNarrowGroups(program);
   Classified classified =
       classify(program, everyProduct ? LeastProduct{} : leastProduct(options.target));
+  putChannelsLast(classified);
   std::vector<TiledKernel> kernels;
   {
     StageProgram before = classified.program;
@@ -272,7 +279,7 @@ std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOp
   });
   // What one block reads in less time than a kernel of its own would take to start.
   const Coefficients &cost = coefficientsFor(options.target);
-  joinFinalSums(classified, static_cast<int64_t>(cost.launch * cost.memoryBytesPerCycle / 4));
+  joinFinalSums(classified, static_cast<int64_t>(cost.shortKernel * cost.memoryBytesPerCycle / 4));
   return Interleaver(classified, kernels, options).run();
 }
 

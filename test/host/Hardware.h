@@ -37,7 +37,7 @@ void storeBf16(float *to, const float *from, int count);
 void loadWords(float *to, const float *from, int count, bool wanted);
 void open_barrier(float *barrier, int count);
 void await_barrier(float *barrier, int parity);
-void arrive_as_warp(float *barrier);
+void arrive_at_barrier(float *barrier);
 void copy_or_clear(float *to, const float *from, bool wanted);
 void arrive_after_copies(float *barrier);
 void copyToSlot(float *to, const float *from, int count, float *barrier);

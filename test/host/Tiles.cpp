@@ -174,11 +174,9 @@ void await_barrier(float *barrier, int parity) {
   machine.awaitBarrier(machine.barrierAt(barrier), parity);
 }
 
-void arrive_as_warp(float *barrier) {
+void arrive_at_barrier(float *barrier) {
   Machine &machine = MACHINE;
-  machine.exchange("an arrival", {});
-  if (machine.thread->index % warpSize == 0)
-    machine.arrive(machine.barrierAt(barrier));
+  machine.arrive(machine.barrierAt(barrier));
 }
 
 void copy_or_clear(float *to, const float *from, bool wanted) {

@@ -1,6 +1,7 @@
 // Products on tiles: their values in the host run, what they fuse, and what the host run catches.
 #include "codegen/Printers.h"
 #include "ir/language/Model.h"
+#include "passes/tile/TiledSchedule.h"
 #include "runtime/verify/Verify.h"
 #include "test/host/HostDevice.h"
 
@@ -60,6 +61,51 @@ TEST(Tiles, NarrowGroupsAndAFlattenedImageFillTheTensorCores) {
   EXPECT_THAT(text, HasSubstr("multiply y gather_taps"));
   EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
             std::nullopt);
+}
+
+TEST(Tiles, FloatsPassToAndFromOrdinaryKernelsWithTheChannelLast) {
+  Graph model =
+      network("8, 10, 12", "a = conv2d(x, channels=24, kernel=3)\ny = maxpool2d(a, kernel=2)", 9);
+  PlanOptions options = onTiles(90, Precision::Bf16);
+  options.target.processors = 8; // For which the linear layer is too small for tiles.
+  options.tuning = {};
+  StepCheck check(model, StepKind::Train, Precision::Bf16, {});
+  ScheduledProgram schedule = *tiling::scheduleTiles(check.program(), options, false);
+  EXPECT_THAT(printSchedule(schedule),
+              AllOf(HasSubstr("stage y.floats[n=9, h=4, w=5, c=24]"),
+                    HasSubstr("stage y.grad.by_pixel[n=9, h=4, w=5, c=24]")));
+  EXPECT_EQ(check.compare(*openHostDevice(options.target, {}), lowerSchedule(schedule).module),
+            std::nullopt);
+}
+
+TEST(Tiles, LoadsMayComeEarlyAndWeightsStayInTheirSlots) {
+  Graph model = network("2, 6, 6",
+                        "first = conv2d(x, channels=32, kernel=1)\n"
+                        "a = relu(layernorm(first))\n"
+                        "b = tanh(conv2d(a, channels=32, kernel=3, padding=1))\n"
+                        "y = b + conv2d(b, channels=32, kernel=1)",
+                        17);
+  for (int arch : {80, 90}) {
+    PlanOptions options = onTiles(arch, Precision::Bf16);
+    StepCheck check(model, StepKind::Train, Precision::Bf16, {});
+    ScheduledProgram schedule = scheduleStages(check.program(), options);
+    // One block takes all the tiles. Of two steps, two slots keep their weights and three do not.
+    for (int slots : {2, 3}) {
+      for (KernelSchedule &kernel : schedule.kernels)
+        for (TiledPart &part : kernel.tiledParts)
+          if (part.multiplies() && !part.product.stage.ends_with("terms")) {
+            part.product.slots = slots;
+            part.product.blocks = 1;
+            part.product.perUnit[acrossAxis] = 16;
+            part.threads.burst = part.threads.chunk;
+            part.threads.earlyLookups = part.threads.earlyFetches = slots == 2;
+          }
+      Module module = lowerSchedule(parseSchedule(makeSource("s", printSchedule(schedule)))).module;
+      for (const char *early : {"b_bias_early", R"(load_constant_words<1>\(&\w+_early)"})
+        EXPECT_EQ(testing::Value(printSource(module), ContainsRegex(early)), slots == 2);
+      EXPECT_EQ(check.compare(*openHostDevice(options.target, {}), module), std::nullopt);
+    }
+  }
 }
 
 TEST(Tiles, ABiasAddsUpItsPartialSumsInOneStage) {
@@ -172,7 +218,7 @@ TEST(Tiles, TheHostRunCatchesAWrongDescriptorAndAnEarlyRelease) {
   EXPECT_EQ(run("8ull << 32", "8ull << 32"), std::nullopt);
   EXPECT_NE(run("8ull << 32", "16ull << 32"), std::nullopt);
   EXPECT_THAT(run("await_products<",
-                  "arrive_as_warp(&emptied[ring_slot * 2]); if (i == 2) await_products<"),
+                  "arrive_at_barrier(&emptied[ring_slot * 2]); if (i == 2) await_products<"),
               Optional(HasSubstr("wgmma may still read it")));
 }
 
@@ -211,6 +257,8 @@ TEST(Tiles, AUsersNormalizationAndAPoolingJoinTheProduct) {
   EXPECT_EQ(lower("pack a;", "pack a;"), "");
   EXPECT_THAT(lower("pack a;", ""),
               HasSubstr("no kernel before this one packs the weights of 'a'"));
+  EXPECT_THAT(lower("threads lanes=8", "threads early_lookups lanes=8"),
+              HasSubstr("only the epilogue of a product can load early"));
   EXPECT_THAT(lower("row=64", "row=48"), HasSubstr("a warpgroup has 64 rows"));
 }
 

@@ -32,6 +32,15 @@ Graph runRules(Graph graph, const PassOptions &options) {
   return graph;
 }
 
+ScheduledProgram runScheduler(StageProgram program, const PassOptions &options) {
+  ScheduledProgram scheduled = scheduleStages(std::move(program), options.plan);
+  // No error, since the rank of a tiled kernel can change how the stages after it are fused.
+  for (const auto &[name, rank] : options.plan.tuning.ranks)
+    if (std::ranges::count(scheduled.kernels, name, &KernelSchedule::name) == 0)
+      llvm::errs() << formatted("warning: the step has no kernel or choice named '{}'\n", name);
+  return scheduled;
+}
+
 template <void (*pass)(StageProgram &)> Program inPlace(StageProgram program, const PassOptions &) {
   pass(program);
   return program;
@@ -66,12 +75,10 @@ PassTable<StageProgram> passesOnStages() {
          return program;
        }},
       {"schedule", "The four passes above, then fuse the stages and schedule each kernel",
-       [](StageProgram program, const PassOptions &options) {
-         return scheduleStages(std::move(program), options.plan);
-       }},
+       runScheduler},
       {"plan", "schedule, then lower",
        [](StageProgram program, const PassOptions &options) {
-         return planKernels(std::move(program), options.plan).module;
+         return lowerSchedule(runScheduler(std::move(program), options)).module;
        }},
   };
   return withPipeline(stagePasses(), passes);

@@ -57,6 +57,9 @@ cl::list<std::string> rulePaths("rules", cl::desc("Add a rule file"), cl::value_
                                 cl::cat(category));
 cl::list<std::string> costs("cost", cl::desc("Override a coefficient, for the pass `estimate`"),
                             cl::value_desc("name=value"), cl::cat(category));
+cl::list<std::string> tuning("schedule", cl::desc("Set a kernel's rank or a plan's choice"),
+                             cl::value_desc("name=number,..."), cl::CommaSeparated,
+                             cl::cat(category));
 
 Target chosenTarget() {
   if (arch == "cpu")
@@ -82,6 +85,13 @@ PassOptions chosenOptions() {
     double &value = options.costs[setting.split('=').first.str()];
     if (setting.split('=').second.getAsDouble(value) || !std::isfinite(value) || value <= 0)
       fail("--cost takes NAME=NUMBER with a number above 0, not '{}'", setting.str());
+  }
+  for (llvm::StringRef setting : tuning) {
+    std::string name = setting.split('=').first.str();
+    bool isChoice = std::ranges::count(tuningChoices(), name, &TuningChoice::name) > 0;
+    int &value = (isChoice ? options.plan.tuning.choices : options.plan.tuning.ranks)[name];
+    if (setting.split('=').second.getAsInteger(10, value) || value < 0)
+      fail("--schedule takes NAME=NUMBER with a whole number from 0, not '{}'", setting.str());
   }
   return options;
 }

@@ -1,0 +1,73 @@
+#include "passes/tile/ChannelsLast.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::tiling {
+namespace {
+
+bool isReadOnTiles(int id, const Classified &classified, const Dataflow &dataflow) {
+  return llvm::any_of(dataflow[id].readers, [&](int reader) {
+    StageKind kind = classified.kindOf(dataflow[reader].name);
+    return kind == StageKind::Cheap ? isReadOnTiles(reader, classified, dataflow)
+                                    : kind != StageKind::Ordinary;
+  });
+}
+
+bool isHandedOver(int id, const Classified &classified, const Dataflow &dataflow) {
+  const Stage &stage = *dataflow[id].stage;
+  if (!hasFrame(stage.shape) || outlivesStep(stage) || classified.finalSums.contains(stage.name))
+    return false;
+  Frame frame(stage.shape);
+  StageKind kind = classified.kindOf(stage.name);
+  return frame.channel.name == "c" && frame.channel.size >= octet && frame.pixels() > 1 &&
+         (kind == StageKind::Export ||
+          (kind == StageKind::Ordinary && isReadOnTiles(id, classified, dataflow)));
+}
+
+template <typename List> void moveToEnd(List &list, int position) {
+  std::rotate(list.begin() + position, list.begin() + position + 1, list.end());
+}
+
+} // namespace
+
+void putChannelsLast(Classified &classified) {
+  struct Move {
+    int channel; ///< Where it was.
+    std::string name;
+  };
+  std::map<std::string, Move> moved;
+  Dataflow dataflow(classified.program);
+  for (int id = 0; id < dataflow.stageCount; ++id)
+    if (isHandedOver(id, classified, dataflow)) {
+      // `fusec verify` compares buffers with the interpreter's tensors of the same name.
+      const std::string &name = dataflow[id].name;
+      StageKind kind = classified.kindOf(name);
+      moved[name] = {channelPosition(dataflow[id].stage->shape),
+                     kind == StageKind::Export ? name : freshName(name + ".by_pixel", dataflow)};
+      classified.kinds[moved[name].name] = kind;
+    }
+
+  auto reorderLoads = [&](Expr &formula) {
+    if (!formula)
+      return;
+    formula = rewrite(formula, [&](const Expr &e) {
+      if (e->prim != Prim::Load || !moved.contains(e->name))
+        return e;
+      std::vector<Expr> indices = e->args;
+      moveToEnd(indices, moved[e->name].channel);
+      return load(moved[e->name].name, indices);
+    });
+  };
+  for (Stage &stage : classified.program.stages) {
+    if (auto found = moved.find(stage.name); found != moved.end()) {
+      moveToEnd(stage.shape, found->second.channel);
+      stage.name = found->second.name;
+    }
+    reorderLoads(stage.body);
+    reorderLoads(stage.finish);
+  }
+  for (auto &[name, sum] : classified.finalSums)
+    reorderLoads(sum.centre);
+}
+
+} // namespace fusec::tiling
