@@ -22,6 +22,7 @@ constexpr int rounds = 7;
 constexpr double leastSpeedUp = 1.003;
 constexpr size_t finalistsPerKernel = 4;
 constexpr const char *outOfTime = "out of time";
+constexpr const char *noSuchKernel = "the other kernels' ranks leave no such kernel";
 
 struct Change {
   std::string name;
@@ -268,12 +269,16 @@ std::vector<Ranking> Search::screenKernels() {
         if (kernels[k].candidates <= std::max(rank, 1))
           continue;
         Candidate &candidate = listed[k].emplace_back(
-            Candidate{Candidate::Scope::Kernel, formatted("{}={}", kernels[k].name, rank),
-                      trial.plan.reports.empty() ? "" : trial.plan.reports.at(k).schedule});
-        candidate.skipped = trial.skipped;
-        if (!trial.timer)
+            Candidate{Candidate::Scope::Kernel, formatted("{}={}", kernels[k].name, rank)});
+        // The rank of a tiled kernel can change how the stages after it are fused.
+        const std::vector<KernelReport> &reports = trial.plan.reports;
+        auto own = std::ranges::find(reports, kernels[k].name, &KernelReport::name);
+        if (own != reports.end())
+          candidate.schedule = own->schedule;
+        candidate.skipped = trial.timer && own == reports.end() ? noSuchKernel : trial.skipped;
+        if (!candidate.skipped.empty())
           continue;
-        candidate.microseconds = times.microseconds.at(k);
+        candidate.microseconds = times.microseconds.at(own - reports.begin());
         candidate.speedUp = listed[k][0].microseconds / candidate.microseconds;
         rankings[k].name = kernels[k].name;
         rankings[k].times.emplace_back(candidate.microseconds, rank);
