@@ -21,7 +21,8 @@ double trafficOf(const TensorInfo &tensor, const Sizes &extents, const Target &t
   int64_t run = contiguousRun(tensor, extents), floats = 1;
   for (int axis = 0; axis < tensor.rank; ++axis)
     floats *= std::min(extents[axis], tensor.axes[axis].size);
-  return 4.0 * static_cast<double>(floats / run * (run % transfer == 0 ? run : run + transfer - 1));
+  int64_t runs = floats / run;
+  return 4.0 * static_cast<double>(runs * (run % transfer == 0 ? run : run + transfer - 1));
 }
 
 double product(llvm::ArrayRef<int64_t> sizes) {

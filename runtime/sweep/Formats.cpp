@@ -6,6 +6,7 @@
 #include <llvm/Support/JSON.h>
 
 #include <cstring>
+#include <span>
 
 namespace json = llvm::json;
 
