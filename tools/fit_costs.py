@@ -114,7 +114,8 @@ def measure(options: argparse.Namespace) -> None:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         plans = list(pool.map(lambda seed: plan(options, seed), seeds))
     with tempfile.TemporaryDirectory() as scratch:
-        timings, files = [], []
+        timings: list[Timing] = []
+        files: list[Path] = []
         for seed, (model, schedules) in zip(seeds, plans, strict=True):
             for schedule in schedules:
                 timings.append({"seed": seed, "schedule": schedule})
