@@ -144,6 +144,11 @@ const std::vector<TuningChoice> &tuningChoices() {
   return choices;
 }
 
+void setTuning(Tuning &tuning, const std::string &name, int value) {
+  bool isChoice = std::ranges::count(tuningChoices(), name, &TuningChoice::name) > 0;
+  (isChoice ? tuning.choices : tuning.ranks)[name] = value;
+}
+
 ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options) {
   isolateUpdates(program);
   inlineWithinOperators(program);

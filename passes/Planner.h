@@ -25,6 +25,8 @@ struct TuningChoice {
 
 /// Those of every target. One that does not apply to a plan leaves it as it is.
 const std::vector<TuningChoice> &tuningChoices();
+/// A choice's value, or else a kernel's rank.
+void setTuning(Tuning &tuning, const std::string &name, int value);
 
 struct PlanOptions {
   Target target;

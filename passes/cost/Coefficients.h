@@ -160,6 +160,11 @@ inline double cacheBytesOf(const Target &target, const Coefficients &cost) {
   return cost.cacheBytes * target.processors;
 }
 
+/// Those that clusters of so many blocks can fill.
+inline double processorsFor(int cluster, const Target &target, const Coefficients &cost) {
+  return target.processors * (cluster > 2 ? cost.largeCluster : 1);
+}
+
 /// Of what one kernel touches. Other kernels' tensors take their part of the cache too.
 inline bool fitsCache(double bytes, const Target &target, const Coefficients &cost) {
   return bytes <= 0.6 * cacheBytesOf(target, cost);

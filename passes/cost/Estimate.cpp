@@ -226,8 +226,7 @@ double Estimator::latencyOf(const BlockFeatures &block, int cluster) const {
 
 double Estimator::usableProcessors(int cluster) const {
   bool waitsForSlowest = cluster > 4 && waits > 4; // Of a cluster's blocks, at every sum.
-  return target.processors * (cluster > 2 ? cost.largeCluster : 1) *
-         (waitsForSlowest ? cost.largeCluster : 1);
+  return processorsFor(cluster, target, cost) * (waitsForSlowest ? cost.largeCluster : 1);
 }
 
 double Estimator::residentBlocks(const BlockFeatures &block, double waves) const {

@@ -92,7 +92,7 @@ double scheduleCycles(const Part &part, const BlockSchedule &schedule, const Tar
   int cluster = schedule.partition.cluster();
   cycles += cluster > 1 ? cluster * cost.clusterStart : 0;
   double waves = std::ceil(static_cast<double>(schedule.partition.blocks()) /
-                           (target.processors * (cluster > 2 ? cost.largeCluster : 1)));
+                           processorsFor(cluster, target, cost));
   // A long stream of blocks needs many warps to keep the memory busy. Many small models are none.
   if (schedule.partition.blocks() > int64_t{4} * schedule.resident * target.allProcessors())
     cycles *= std::sqrt(std::max(1.0, 1024.0 / threads));

@@ -20,11 +20,6 @@ std::string describeTuning(const Tuning &tuning) {
   return llvm::join(words, " ");
 }
 
-void setTuning(Tuning &tuning, const std::string &name, int value) {
-  bool isChoice = std::ranges::count(tuningChoices(), name, &TuningChoice::name) > 0;
-  (isChoice ? tuning.choices : tuning.ranks)[name] = value;
-}
-
 void checkTuning(const Graph &model, const PlanOptions &options) {
   std::map<std::string, int> counts;
   auto check = [&](const std::map<std::string, int> &values) {

@@ -37,8 +37,6 @@ TuningResult tune(Device &device, const Graph &model, PlanOptions options, doubl
 
 /// "a=1 b=3", without the values of 0.
 std::string describeTuning(const Tuning &tuning);
-/// A choice's value, or else a kernel's rank.
-void setTuning(Tuning &tuning, const std::string &name, int value);
 /// Throws an Error for a name or a value that the training step does not have.
 void checkTuning(const Graph &model, const PlanOptions &options);
 

@@ -87,11 +87,11 @@ PassOptions chosenOptions() {
       fail("--cost takes NAME=NUMBER with a number above 0, not '{}'", setting.str());
   }
   for (llvm::StringRef setting : tuning) {
-    std::string name = setting.split('=').first.str();
-    bool isChoice = std::ranges::count(tuningChoices(), name, &TuningChoice::name) > 0;
-    int &value = (isChoice ? options.plan.tuning.choices : options.plan.tuning.ranks)[name];
-    if (setting.split('=').second.getAsInteger(10, value) || value < 0)
+    auto [name, digits] = setting.split('=');
+    int value = 0;
+    if (digits.getAsInteger(10, value) || value < 0)
       fail("--schedule takes NAME=NUMBER with a whole number from 0, not '{}'", setting.str());
+    setTuning(options.plan.tuning, name.str(), value);
   }
   return options;
 }

@@ -4,6 +4,7 @@
 //
 // For each pair it prints a line of JSON, with the microseconds of the step and of each kernel.
 #include "runtime/device/Parallel.h"
+#include "runtime/device/Timing.h"
 #include "runtime/train/LoadModel.h"
 #include "runtime/train/StepTimer.h"
 
@@ -46,7 +47,7 @@ void timeAll(Device &device, std::span<char *const> paths) {
   // The profiler stays attached, so all the whole steps come first.
   for (Job &job : jobs)
     withTimer(device, job, [&](StepTimer &timer) {
-      job.stepMicroseconds = medianInterval(interleave(std::array{&timer}, rounds)[0]).median;
+      job.stepMicroseconds = median(interleave(std::array{&timer}, rounds)[0]);
     });
   for (const Job &job : jobs)
     withTimer(device, job, [&](StepTimer &timer) {
