@@ -4,6 +4,9 @@
 
 #include <llvm/ADT/STLExtras.h>
 
+#include <functional>
+#include <numeric>
+
 namespace fusec::planning {
 
 using Kind = Statement::Kind;
@@ -105,6 +108,28 @@ void Builder::when(const Expr &condition, Body body) {
     body();
   else if (!isInteger(known, 0))
     nest({Kind::If, {}, {known}}, body);
+}
+
+void Builder::sideBySide(llvm::ArrayRef<int64_t> blocks, PartBody body) {
+  // Each test that a block fails is a jump to code that it has to fetch, so many parts are halved.
+  constexpr size_t mostInARow = 4;
+  Expr block = variable("block");
+  std::vector<int64_t> starts{0};
+  std::partial_sum(blocks.begin(), blocks.end(), std::back_inserter(starts));
+  std::function<void(size_t, size_t)> choose = [&](size_t first, size_t end) {
+    if (end - first == 1)
+      return body(first, blocks.size() == 1
+                             ? block
+                             : let("own_block", block - starts[first], blocks[first]));
+    size_t run = end - first > mostInARow ? (end - first + 1) / 2 : 1;
+    for (size_t from = first, to = 0; from < end; from = to) {
+      to = std::min(from + run, end);
+      when(both(from > first ? lessEqual(integer(starts[from]), block) : boolean(true),
+                to < end ? less(block, integer(starts[to])) : boolean(true)),
+           [&] { choose(from, to); });
+    }
+  };
+  choose(0, blocks.size());
 }
 
 } // namespace fusec::planning

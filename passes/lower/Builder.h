@@ -4,6 +4,8 @@
 #include "ir/kernel/Kernel.h"
 #include "ir/support/Index.h"
 
+#include <llvm/ADT/ArrayRef.h>
+
 #include <set>
 
 namespace fusec::planning {
@@ -13,6 +15,7 @@ public:
   using Loop = Statement::Loop;
   using Body = llvm::function_ref<void()>;
   using LoopBody = llvm::function_ref<void(const Expr &)>;
+  using PartBody = llvm::function_ref<void(size_t part, const Expr &block)>;
 
   Builder(std::vector<Statement> &statements, Extents extents)
       : statements(&statements), extents(std::move(extents)) {}
@@ -33,6 +36,8 @@ public:
   void stridedLoop(const std::string &name, const Expr &first, int64_t extent, int64_t step,
                    LoopBody body);
   void when(const Expr &condition, Body body);
+  /// Gives each part its run of the kernel's blocks, and `body` the number of a block within that.
+  void sideBySide(llvm::ArrayRef<int64_t> blocks, PartBody body);
 
   [[nodiscard]] Expr simplified(const Expr &e) const { return simplify(e, extents); }
   [[nodiscard]] const Extents &ranges() const { return extents; }

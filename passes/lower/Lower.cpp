@@ -209,27 +209,23 @@ private:
     Builder out(kernel.body, {{"block", kernel.blocks}, {"thread", kernel.threads}});
     for (const std::string &argument : kernel.arguments)
       out.reserve(argument);
-    Expr block = variable("block");
-    int64_t first = 0;
-    for (size_t i = 0; i < parts.size(); ++i) {
-      int64_t count = parts[i].schedule.blocks;
-      out.when(both(lessEqual(integer(first), block), less(block, integer(first + count))), [&] {
-        Expr own = parts.size() == 1 ? block : out.let("index", block - first, count);
-        forEachShare(parts[i].schedule, own, out, [&](const Expr &share) {
-          EmitRequest request{*parts[i].part,
-                              parts[i].schedule,
-                              target,
-                              program.stages.operators,
-                              share,
-                              own,
-                              scratchName(kernel, i),
-                              clocked && i == 0 ? &report.clockLabels : nullptr,
-                              report.firstClock};
-          emitPart(request, pending, out);
-        });
+    std::vector<int64_t> blocks;
+    for (const ScheduledPart &part : parts)
+      blocks.push_back(part.schedule.blocks);
+    out.sideBySide(blocks, [&](size_t i, const Expr &own) {
+      forEachShare(parts[i].schedule, own, out, [&](const Expr &share) {
+        EmitRequest request{*parts[i].part,
+                            parts[i].schedule,
+                            target,
+                            program.stages.operators,
+                            share,
+                            own,
+                            scratchName(kernel, i),
+                            clocked && i == 0 ? &report.clockLabels : nullptr,
+                            report.firstClock};
+        emitPart(request, pending, out);
       });
-      first += count;
-    }
+    });
     clocks += static_cast<int64_t>(report.clockLabels.size());
   }
 

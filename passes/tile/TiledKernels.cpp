@@ -22,17 +22,6 @@ Builder builderFor(Kernel &kernel) {
   return out;
 }
 
-/// Gives each part its run of blocks, and `body` the number of a block within that.
-void sideBySide(llvm::ArrayRef<int64_t> blocks, Builder &out,
-                llvm::function_ref<void(size_t part, const Expr &block)> body) {
-  Expr block = variable("block");
-  int64_t first = 0;
-  for (size_t i = 0; i < blocks.size(); first += blocks[i++])
-    out.when(both(lessEqual(integer(first), block), less(block, integer(first + blocks[i]))), [&] {
-      body(i, blocks.size() == 1 ? block : out.let("own_block", block - first, blocks[i]));
-    });
-}
-
 void awaitPrevious(const Kernel &kernel, Builder &out) {
   if (kernel.overlapsPrevious)
     out.intrinsic("await_previous_kernel");
@@ -225,7 +214,7 @@ void TiledKernels::lowerStreams(size_t k, Kernel &kernel, KernelReport &report,
 
   Builder out = builderFor(kernel);
   awaitPrevious(kernel, out);
-  sideBySide(blocks, out, [&](size_t i, const Expr &block) {
+  out.sideBySide(blocks, [&](size_t i, const Expr &block) {
     Expr thread = block * kernel.threads + variable("thread");
     if (i >= emitters.size())
       return emitStream(contextOf(parts[i - emitters.size()], k), element, thread, out);
@@ -260,7 +249,7 @@ void TiledKernels::lowerProducts(size_t k, Kernel &kernel) const {
 
   Builder out = builderFor(kernel);
   Expr warp = out.let("warp", call("warp_index", {}), kernel.threads / warpSize);
-  sideBySide(blocks, out, [&](size_t i, const Expr &block) {
+  out.sideBySide(blocks, [&](size_t i, const Expr &block) {
     auto packer = packedBy.find(emitters[i].tiling.schedule.stage);
     emitters[i].openRing(block, packer != packedBy.end() && packer->second + 1 < k, out);
   });
@@ -270,8 +259,8 @@ void TiledKernels::lowerProducts(size_t k, Kernel &kernel) const {
   out.when(less(warp, integer(copyingWarps)), [&] {
     if (isUneven)
       out.intrinsic("set_registers", {integer(copyingRegisters)});
-    sideBySide(blocks, out,
-               [&](size_t i, const Expr &block) { emitters[i].emitCopies(block, out); });
+    out.sideBySide(blocks,
+                   [&](size_t i, const Expr &block) { emitters[i].emitCopies(block, out); });
     out.intrinsic("commit_copies");
     out.intrinsic("await_copies", {integer(0)});
   });
@@ -279,7 +268,7 @@ void TiledKernels::lowerProducts(size_t k, Kernel &kernel) const {
   out.when(lessEqual(integer(copyingWarps), warp), [&] {
     if (isUneven)
       out.intrinsic("set_registers", {integer(multiplyingRegisters)});
-    sideBySide(blocks, out, [&](size_t i, const Expr &block) {
+    out.sideBySide(blocks, [&](size_t i, const Expr &block) {
       int own = emitters[i].tiling.schedule.warps();
       out.comment(printFormula(contexts[i].stage(emitters[i].tiling.schedule.stage)));
       out.when(less(warp, integer(copyingWarps + own)), [&] {
