@@ -24,6 +24,8 @@ std::span<const Pass<Graph>> graphPasses() {
       {"split-batch", "Build statistics of the batch from those of each sample",
        splitBatchStatistics, optional},
       {"gradients", "Derive the backward pass", addGradients},
+      {"split-variances", "Do as split-batch with the variances that it has left whole",
+       splitBatchVariances, optional},
       {"expand-statistics", "Spell out variances and groups, and leave out padding samples",
        expandStatistics},
       {"factor", "Move small factors out of sums and away from large tensors", factorProducts,

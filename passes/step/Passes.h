@@ -13,6 +13,7 @@ void splitProducts(Graph &graph, StepKind kind);
 void simplify(Graph &graph, StepKind kind);
 void splitBatchStatistics(Graph &graph, StepKind kind);
 void addGradients(Graph &graph, StepKind kind);
+void splitBatchVariances(Graph &graph, StepKind kind);
 void expandStatistics(Graph &graph, StepKind kind);
 void factorProducts(Graph &graph, StepKind kind);
 void addOptimizer(Graph &graph, StepKind kind);

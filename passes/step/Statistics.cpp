@@ -26,11 +26,19 @@ Value expand(Op op, Value x, const Reduction &reduction) {
   return op == Op::Mean ? total / builder.count(x.shape(), reduction) : total;
 }
 
-} // namespace
+/// Whether the graph also takes the variance of each sample alone.
+bool hasSampleVariance(const Graph &graph, NodeId variance) {
+  Reduction sample = Reduction::of(graph, variance).without("n");
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id)
+    if (graph[id].op == Op::Var && graph[id].inputs == graph[variance].inputs &&
+        Reduction::of(graph, id) == sample)
+      return true;
+  return false;
+}
 
-void splitBatchStatistics(Graph &graph, StepKind) {
+void splitBySample(Graph &graph, llvm::function_ref<bool(NodeId)> isChosen) {
   rebuild(graph, [&](Builder &builder, Node node, NodeId old) {
-    if (!isStatistic(node.op))
+    if (!isStatistic(node.op) || !isChosen(old))
       return builder.add(std::move(node));
     Value x = builder[node.inputs[0]];
     Reduction all = Reduction::of(graph, old), sample = all.without("n"), batch = all.only("n");
@@ -47,6 +55,19 @@ void splitBatchStatistics(Graph &graph, StepKind) {
     Value within = reduce(Op::Mean, variances, batch);
     return within + reduce(Op::Var, means, batch);
   });
+}
+
+} // namespace
+
+void splitBatchStatistics(Graph &graph, StepKind) {
+  // The gradient of a split variance reads each sample's mean. That pays if another does too.
+  splitBySample(graph,
+                [&](NodeId id) { return graph[id].op != Op::Var || hasSampleVariance(graph, id); });
+}
+
+void splitBatchVariances(Graph &graph, StepKind) {
+  // With the means that their gradients have brought.
+  splitBySample(graph, [&](NodeId id) { return graph[id].op != Op::Sum; });
 }
 
 void expandStatistics(Graph &graph, StepKind) {
