@@ -84,6 +84,7 @@ namespace fusec::planning {
   X(barrier,                 55,     0, "per barrier")                                             \
   X(shuffleLatency,        12.1,     0, "per bit of the lane that a sum goes across")              \
   X(partialSum,            3.72,     0, "per partial sum that is added")                           \
+  X(mailedFloat,           0.23,     0, "per float that a block receives from its cluster")        \
   X(tiledIssue,            1.37,     0, "per instruction of a warp that has a scheduler to itself") \
   X(flatIssue,             3.38,     0, "the same in a flat stage, whose instructions wait more")  \
   X(issueStall,           0.548,     0, "per instruction, however many warps there are")           \

@@ -173,6 +173,7 @@ private:
     if (plan.crossesCluster) { // One pass sends, and one after a barrier collects.
       features.addressings += 2;
       features.clusterSends += rounds * schedule.partition.cluster();
+      features.mailedFloats = static_cast<double>(outputs * schedule.partition.cluster());
       features.barriers += 2;
     }
   }
@@ -224,6 +225,10 @@ private:
     features.addressings += 2;
     features.barriers += 1;
     features.partialSums = partials;
+    if (plan.crossesCluster)
+      features.mailedFloats =
+          partials * static_cast<double>(
+                         volume(llvm::ArrayRef<int64_t>(plan.extents).take_front(tensor.rank)));
   }
 
   const Part &part;

@@ -22,9 +22,10 @@ struct ThreadFeatures {
   Sectors loaded, copied, stored, streamed;
   double sharedPasses = 0;
   double globalRounds = 0, copyRounds = 0, barriers = 0, laneBits = 0, partialSums = 0;
-  double matrixCode = 0; ///< The unrolled instructions of a product on tensor cores.
-  double warps = 1;      ///< That do this.
-  double trips = 1;      ///< How often it runs through the same code.
+  double mailedFloats = 0; ///< That its whole block receives.
+  double matrixCode = 0;   ///< The unrolled instructions of a product on tensor cores.
+  double warps = 1;        ///< That do this.
+  double trips = 1;        ///< How often it runs through the same code.
 
   [[nodiscard]] double instructions(const Coefficients &cost) const {
     return multiplyAdds + operations * cost.operation + addressings * cost.addressing +
@@ -43,7 +44,8 @@ struct ThreadFeatures {
   }
   [[nodiscard]] double waiting(const Coefficients &cost) const {
     return globalRounds * cost.globalLatency + copyRounds * cost.copyLatency +
-           barriers * cost.barrier + laneBits * cost.shuffleLatency + partialSums * cost.partialSum;
+           barriers * cost.barrier + laneBits * cost.shuffleLatency +
+           partialSums * cost.partialSum + mailedFloats * cost.mailedFloat;
   }
   /// Until a multiprocessor has its code, which it then keeps for later blocks.
   [[nodiscard]] double fetching(const Coefficients &cost) const {
