@@ -17,7 +17,11 @@
 namespace fusec {
 namespace {
 
+using testing::AllOf;
+using testing::Contains;
+using testing::Field;
 using testing::HasSubstr;
+using testing::StartsWith;
 using testing::ThrowsMessage;
 
 constexpr const char *modelText = R"(
@@ -57,7 +61,9 @@ private:
 
 class Tuner : public testing::Test, public Device {
 protected:
-  Tuner() : Device(Target::typicalCuda(90), "pretended") {
+  explicit Tuner(const char *text = modelText)
+      : Device(Target::typicalCuda(90), "pretended"),
+        model(parseModel(makeSource("model.cnn", text))) {
     setenv("FUSEC_CACHE", folder.path().c_str(), 1);
   }
   ~Tuner() override { setenv("FUSEC_CACHE", cacheBefore.c_str(), 1); }
@@ -76,9 +82,8 @@ protected:
   std::unique_ptr<Executable> compile(const Module &module, const std::string &) override {
     if (!hasCompiled.exchange(true))
       std::this_thread::sleep_for(startUp);
-    if (module.persistent) // Its first kernel can equal that of any rank.
-      fail("no cooperative launch");
-    auto found = behaviours.find(textOf(module));
+    // A persistent module's first kernel can equal that of any rank.
+    auto found = module.persistent ? behaviours.end() : behaviours.find(textOf(module));
     Behaviour behaviour = found == behaviours.end() ? Behaviour::Slower : found->second;
     if (behaviour == Behaviour::Uncompilable)
       fail("too many registers\nand a long log");
@@ -93,7 +98,7 @@ protected:
 
   std::string cacheBefore = environment("FUSEC_CACHE");
   TemporaryFolder folder;
-  Graph model = parseModel(makeSource("model.cnn", modelText));
+  Graph model;
   PlanOptions options{target};
   StageProgram program = buildStep(model, StepKind::Train);
   Oracle oracle{program, {model, program, {}}, Rounding::of(Precision::F32)};
@@ -118,6 +123,31 @@ TEST_F(Tuner, AdoptsTheFastestScheduleThatIsRight) {
   EXPECT_THAT(reasonFor(result, 2), HasSubstr("wrong result"));
   EXPECT_EQ(reasonFor(result, 3), "does not compile: too many registers");
   EXPECT_EQ(usedBytes, 0);
+}
+
+/// On tiles, its filter's partial sums need a kernel of their own only at some ranks.
+class TunerOnTiles : public Tuner {
+protected:
+  TunerOnTiles()
+      : Tuner(R"(
+image = input(shape=[1, 20, 20])
+conv = conv2d(image, channels=8, kernel=1)
+norm = tanh(batchnorm(conv))
+fc = linear(mean(norm, over=[h, w]), features=3)
+output softmax(fc)
+train optimizer=sgd(lr=0.1), batch=64
+)") {}
+};
+
+TEST_F(TunerOnTiles, ListsAKernelThatTheOthersRanksRemove) {
+  PlanOptions tiled = options;
+  tiled.tuning.choices["tiles"] = 1;
+  behaviours[textOf(planKernels(program, tiled).module)] = Behaviour::Fast;
+  TuningResult result = tune(*this, model, options, 300);
+  ASSERT_EQ(result.tuning.choices["tiles"], 1);
+  EXPECT_THAT(result.candidates,
+              Contains(AllOf(Field(&Candidate::change, StartsWith("backward_conv=")),
+                             Field(&Candidate::skipped, HasSubstr("leave no such kernel")))));
 }
 
 TEST_F(Tuner, ListsWhatTheBudgetLeftOut) {
