@@ -20,11 +20,6 @@ constexpr size_t mostGroupsPerKernel = 32;
 constexpr double worstSlowdownOfRule = 4;
 constexpr double closeCallRatio = 1.35;
 
-/// Sharing a kernel saves a launch, but fixes the size of the blocks and rules out clusters.
-bool needsOwnKernel(const Group &group) {
-  return group.partition.cluster() > 1 || group.partition.cycles > 8 * cyclesPerMicrosecond;
-}
-
 bool spreadsBatchOverCluster(const Group &group) {
   return llvm::any_of(group.partition.splits,
                       [](const auto &split) { return split->cluster && split->axisName == "n"; });
@@ -54,11 +49,14 @@ public:
   [[nodiscard]] double launchCycles() const { return coefficientsFor(target).launch; }
   [[nodiscard]] double cutCycles() const { return coefficientsFor(target).cut; }
 
-  const Partition &bestFor(const Group &group) {
+  const Partition &bestFor(const Group &group, bool withClusters = true) {
     Subgraph subgraph(dataflow, group.stages);
-    auto [known, added] = best.try_emplace(signatures.of(subgraph, group.ownership));
+    Target allowed = target;
+    allowed.maxCluster = withClusters ? target.maxCluster : 1;
+    auto [known, added] =
+        best.try_emplace({signatures.of(subgraph, group.ownership), withClusters});
     if (added)
-      known->second = findPartitions(subgraph, group.ownership, target).front();
+      known->second = findPartitions(subgraph, group.ownership, allowed).front();
     return known->second;
   }
 
@@ -66,7 +64,7 @@ private:
   const Dataflow &dataflow;
   const Target &target;
   Signatures signatures;
-  std::map<Signature, Partition> best;
+  std::map<std::pair<Signature, bool>, Partition> best;
 };
 
 /// A group while it grows.
@@ -278,7 +276,15 @@ private:
     return kernel;
   }
 
-  static bool mayRunBeside(const Group &group, const KernelGroups &others) {
+  /// Sharing a kernel saves a launch, but fixes the size of the blocks and rules out clusters.
+  [[nodiscard]] bool needsOwnKernel(const Group &group) const {
+    const Partition &own = group.partition;
+    return own.cycles > 8 * cyclesPerMicrosecond ||
+           (own.cluster() > 1 &&
+            partitioner.bestFor(group, false).cycles > own.cycles + partitioner.launchCycles());
+  }
+
+  [[nodiscard]] bool mayRunBeside(const Group &group, const KernelGroups &others) const {
     return group.isUpdate == others[0].isUpdate && others.size() < mostGroupsPerKernel &&
            (group.isUpdate || (!needsOwnKernel(group) && !needsOwnKernel(others[0])));
   }
