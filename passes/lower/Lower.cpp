@@ -136,7 +136,7 @@ private:
     std::map<std::pair<Signature, std::string>, size_t> lowered;
     for (size_t k = 0; k < groups.size(); ++k) {
       if (program.kernels[k].isTiled()) {
-        for (Buffer &buffer : tiled.lower(k, module.kernels[k], plan.reports[k]))
+        for (Buffer &buffer : tiled.lower(k, pendingAt(k), module.kernels[k], plan.reports[k]))
           addBuffer(std::move(buffer));
         continue;
       }

@@ -39,11 +39,11 @@ public:
         arrays(early), sums(outputs.size()) {}
 
   void emitEarly() {
+    if (llvm::all_of(early, [](const std::string &array) { return array.empty(); }))
+      return;
     nameFirstSample();
-    if (threads.earlyLookups)
-      lookUp();
-    if (threads.earlyFetches)
-      fetch({integer(0), integer(0)});
+    lookUp(Time::Early);
+    fetch(Time::Early, {integer(0), integer(0)});
   }
 
   void emit() {
@@ -52,14 +52,12 @@ public:
           computed.name != context.part.product.stage)
         out.comment(printFormula(computed));
     nameFirstSample();
-    if (!threads.earlyLookups)
-      lookUp();
+    lookUp(Time::Late);
     startSums();
     Patch bursts{threads.chunk[0] / threads.burst[0], threads.chunk[1] / threads.burst[1]};
     loopOver("burst", bursts, place.product ? Loop::Unrolled : Loop::Serial,
              [&](const Position &burst) {
-               if (!threads.earlyFetches)
-                 fetch(burst);
+               fetch(Time::Late, burst);
                forEachCell(burst, [&](const Position &inChunk, const Expr &inBurst) {
                  compute(inChunk, inBurst);
                });
@@ -77,11 +75,22 @@ private:
     std::string total, squares, first;
   };
 
+  enum class Time { Early, Late };
+
+  [[nodiscard]] std::vector<size_t> valuesOf(ValueKind kind, Time time) const {
+    std::vector<size_t> found;
+    for (size_t i = 0; i < cell.values.size(); ++i)
+      if (cell.values[i].kind == kind && early[i].empty() == (time == Time::Late))
+        found.push_back(i);
+    return found;
+  }
+
   [[nodiscard]] Expr bound(const Expr &e) const { return substitute(e, bindings); }
 
   void nameFirstSample() {
-    firstSample = out.let("first_sample", place.group * octet + place.firstLane,
-                          cell.grid.frame.groups() * octet - threads.lanes + 1);
+    if (!firstSample)
+      firstSample = out.let("first_sample", place.group * octet + place.firstLane,
+                            cell.grid.frame.groups() * octet - threads.lanes + 1);
   }
 
   /// Early loads have registers for each of the thread's chunks.
@@ -122,11 +131,9 @@ private:
     return less(bound(Cell::n), integer(cell.grid.frame.samples.size));
   }
 
-  void lookUp() {
-    for (size_t i = 0; i < cell.values.size(); ++i) {
+  void lookUp(Time time) {
+    for (size_t i : valuesOf(ValueKind::Lookup, time)) {
       const Cell::Value &value = cell.values[i];
-      if (value.kind != ValueKind::Lookup)
-        continue;
       if (uses(value.expr, Cell::n->name)) {
         if (early[i].empty())
           arrays[i] = out.registers(value.tensor + ".held", threads.lanes);
@@ -166,20 +173,21 @@ private:
                 {vector * element.words(octet) + place.firstLane / (element.isBf16 ? 2 : 1)});
   }
 
-  void fetch(const Position &burst) {
+  void fetch(Time time, const Position &burst) {
     int64_t words = element.words(threads.lanes);
-    for (size_t i = 0; i < cell.values.size(); ++i)
-      if (const Cell::Value &value = cell.values[i];
-          value.kind == ValueKind::Fetch && early[i].empty())
-        arrays[i] = out.registers(value.tensor + ".words", wordsOf(value, threads, element));
-    if (cell.count(ValueKind::Fetch) == 0)
+    std::vector<size_t> fetched = valuesOf(ValueKind::Fetch, time);
+    if (fetched.empty())
       return;
+    for (size_t i : fetched)
+      if (const Cell::Value &value = cell.values[i]; time == Time::Late)
+        arrays[i] = out.registers(value.tensor + ".words", wordsOf(value, threads, element));
     forEachCell(burst, [&](const Position &, const Expr &inBurst) {
-      for (size_t i = 0; i < cell.values.size(); ++i)
-        if (const Cell::Value &value = cell.values[i]; value.kind == ValueKind::Fetch)
-          out.intrinsic(place.product ? "load_constant_words" : "load_words",
-                        {integer(words), registerOf(i, inBurst * words),
-                         wordOf(value.tensor, bound(value.expr)), bound(value.wanted)});
+      for (size_t i : fetched) {
+        const Cell::Value &value = cell.values[i];
+        out.intrinsic(place.product ? "load_constant_words" : "load_words",
+                      {integer(words), registerOf(i, inBurst * words),
+                       wordOf(value.tensor, bound(value.expr)), bound(value.wanted)});
+      }
     });
   }
 
@@ -354,26 +362,32 @@ Patch chunkCounts(const Grid &grid, const ThreadSchedule &threads) {
   return {ceilDiv(grid.cells[0], threads.chunk[0]), ceilDiv(grid.cells[1], threads.chunk[1])};
 }
 
+EarlyLoads declareLoads(const Cell &cell, const ThreadSchedule &threads, Element element,
+                        int64_t chunks, llvm::function_ref<bool(const Cell::Value &)> isEarly,
+                        Builder &out) {
+  EarlyLoads early;
+  for (const Cell::Value &value : cell.values)
+    early.push_back(isEarly(value) ? out.registers(value.tensor + ".early",
+                                                   chunks * wordsOf(value, threads, element))
+                                   : "");
+  return early;
+}
+
 } // namespace
 
 EarlyLoads declareEarlyLoads(const Cell &cell, const PartContext &context, Element element,
                              int64_t chunks, Builder &out) {
   const ThreadSchedule &threads = context.part.threads;
-  EarlyLoads early;
-  for (const Cell::Value &value : cell.values) {
-    bool isEarly = (value.kind == ValueKind::Lookup && threads.earlyLookups) ||
-                   (value.kind == ValueKind::Fetch && threads.earlyFetches);
-    early.push_back(
-        isEarly ? out.registers(value.tensor + ".early", chunks * wordsOf(value, threads, element))
-                : "");
-  }
-  return early;
+  auto isEarly = [&](const Cell::Value &value) {
+    return (value.kind == ValueKind::Lookup && threads.earlyLookups) ||
+           (value.kind == ValueKind::Fetch && threads.earlyFetches);
+  };
+  return declareLoads(cell, threads, element, chunks, isEarly, out);
 }
 
 void emitEarlyLoads(const Cell &cell, const PartContext &context, Element element,
                     const ChunkPlace &place, const EarlyLoads &early, Builder &out) {
-  if (context.part.threads.earlyLookups || context.part.threads.earlyFetches)
-    ChunkEmitter(cell, context, element, place, early, out).emitEarly();
+  ChunkEmitter(cell, context, element, place, early, out).emitEarly();
 }
 
 void emitChunk(const Cell &cell, const PartContext &context, Element element,
@@ -410,9 +424,16 @@ int64_t streamingThreadCount(const PartContext &context) {
          elementCount(grid.frame.outer) * chunks[0] * chunks[1];
 }
 
-void emitStream(const PartContext &context, Element element, const Expr &thread, Builder &out) {
+void emitStream(const PartContext &context, Element element, const Expr &thread,
+                const std::set<std::string> *pending, Builder &out) {
   const ThreadSchedule &threads = context.part.threads;
   Cell cell(context, threads.cell);
+  auto isEarly = [&](const Cell::Value &value) {
+    bool fits = value.kind == ValueKind::Lookup ||
+                (value.kind == ValueKind::Fetch && threads.burst == threads.chunk);
+    return pending && fits &&
+           !pending->contains(context.dataflow[context.dataflow.ids.at(value.tensor)].buffer());
+  };
   const Frame &frame = cell.grid.frame;
   int64_t count = streamingThreadCount(context);
   out.when(less(thread, integer(count)), [&] {
@@ -426,7 +447,12 @@ void emitStream(const PartContext &context, Element element, const Expr &thread,
     for (const Axis &axis : frame.outer)
       place.outer.push_back(digits.next("outer", axis.size));
     place.group = digits.next("group", frame.groups());
-    emitChunk(cell, context, element, place, EarlyLoads(cell.values.size()), out);
+    EarlyLoads early = declareLoads(cell, threads, element, 1, isEarly, out);
+    ChunkEmitter emitter(cell, context, element, place, early, out);
+    emitter.emitEarly();
+    if (pending)
+      out.intrinsic("await_previous_kernel");
+    emitter.emit();
   });
 }
 

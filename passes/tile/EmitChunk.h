@@ -17,7 +17,7 @@ struct ChunkPlace {
   Expr number = integer(0); ///< Among the chunks that the thread has of one tile.
 };
 
-/// Per value of a cell: the registers that it is loaded into before the products, or "".
+/// Per value of a cell: the registers that it is loaded into ahead of a wait, or "".
 using EarlyLoads = std::vector<std::string>;
 
 EarlyLoads declareEarlyLoads(const Cell &cell, const PartContext &context, Element element,
@@ -33,8 +33,10 @@ void emitChunk(const Cell &cell, const PartContext &context, Element element,
 void prefetchChunk(const Cell &cell, const PartContext &context, Element element,
                    const ChunkPlace &place, const Expr &turn, int64_t ways, Builder &out);
 
-/// A part without a product. `thread` counts from its first block's first.
-void emitStream(const PartContext &context, Element element, const Expr &thread, Builder &out);
+/// A part without a product. `thread` counts from its first block's first. `pending` is null, or
+/// the buffers that the kernel before may still be writing: the part loads others and then waits.
+void emitStream(const PartContext &context, Element element, const Expr &thread,
+                const std::set<std::string> *pending, Builder &out);
 int64_t streamingThreadCount(const PartContext &context);
 
 /// Takes the digits of a number in a mixed radix, the lowest first, as named variables.

@@ -175,8 +175,8 @@ void TiledKernels::describe(const PartContext &context, Kernel &kernel, KernelRe
   }
 }
 
-void TiledKernels::lowerStreams(size_t k, Kernel &kernel, KernelReport &report,
-                                std::vector<Buffer> &made) const {
+void TiledKernels::lowerStreams(size_t k, const std::set<std::string> &pending, Kernel &kernel,
+                                KernelReport &report, std::vector<Buffer> &made) const {
   std::deque<PartContext> contexts;
   std::deque<ProductEmitter> emitters;
   std::vector<int64_t> blocks;
@@ -213,11 +213,14 @@ void TiledKernels::lowerStreams(size_t k, Kernel &kernel, KernelReport &report,
       registersPerProcessor / kernel.threads / (registers + spareRegisters), 1, 4));
 
   Builder out = builderFor(kernel);
-  awaitPrevious(kernel, out);
+  bool partsWait = kernel.overlapsPrevious && emitters.empty();
+  if (!partsWait)
+    awaitPrevious(kernel, out);
   out.sideBySide(blocks, [&](size_t i, const Expr &block) {
     Expr thread = block * kernel.threads + variable("thread");
     if (i >= emitters.size())
-      return emitStream(contextOf(parts[i - emitters.size()], k), element, thread, out);
+      return emitStream(contextOf(parts[i - emitters.size()], k), element, thread,
+                        partsWait ? &pending : nullptr, out);
     out.comment(formatted("The weights of {}.", program.kernels[k].packs[i]));
     out.when(less(thread, integer(emitters[i].packedVectors())),
              [&] { emitters[i].emitPacking(thread, out); });
@@ -278,7 +281,8 @@ void TiledKernels::lowerProducts(size_t k, Kernel &kernel) const {
   });
 }
 
-std::vector<Buffer> TiledKernels::lower(size_t k, Kernel &kernel, KernelReport &report) const {
+std::vector<Buffer> TiledKernels::lower(size_t k, const std::set<std::string> &pending,
+                                        Kernel &kernel, KernelReport &report) const {
   const KernelSchedule &stated = program.kernels[k];
   kernel.blocks = 0;
   kernel.threads = streamingThreads;
@@ -289,7 +293,7 @@ std::vector<Buffer> TiledKernels::lower(size_t k, Kernel &kernel, KernelReport &
   if (stated.packs.empty() && stated.tiledParts[0].multiplies())
     lowerProducts(k, kernel);
   else
-    lowerStreams(k, kernel, report, made);
+    lowerStreams(k, pending, kernel, report, made);
   return made;
 }
 

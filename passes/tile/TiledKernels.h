@@ -18,15 +18,16 @@ public:
   [[nodiscard]] KernelGroups groupsOf(size_t k) const;
   /// The cycles of a kernel of one part, for any coefficients.
   [[nodiscard]] std::function<double(const Coefficients &)> estimatorOf(size_t k) const;
-  /// Returns the buffers that it writes, other than tables.
-  std::vector<Buffer> lower(size_t k, Kernel &kernel, KernelReport &report) const;
+  /// Returns the buffers that it writes, other than tables. The kernel before writes `pending`.
+  std::vector<Buffer> lower(size_t k, const std::set<std::string> &pending, Kernel &kernel,
+                            KernelReport &report) const;
 
 private:
   [[nodiscard]] PartContext contextOf(const TiledPart &part, size_t k) const;
   [[nodiscard]] std::string packedName(const std::string &product) const;
   [[nodiscard]] int64_t wordsOf(const std::string &tensor) const;
-  void lowerStreams(size_t k, Kernel &kernel, KernelReport &report,
-                    std::vector<Buffer> &made) const;
+  void lowerStreams(size_t k, const std::set<std::string> &pending, Kernel &kernel,
+                    KernelReport &report, std::vector<Buffer> &made) const;
   void lowerProducts(size_t k, Kernel &kernel) const;
   void describe(const PartContext &context, Kernel &kernel, KernelReport &report,
                 std::vector<Buffer> &made) const;

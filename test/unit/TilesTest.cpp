@@ -108,6 +108,39 @@ TEST(Tiles, LoadsMayComeEarlyAndWeightsStayInTheirSlots) {
   }
 }
 
+TEST(Tiles, APassLoadsItsMapsWhileTheStatisticsAreComputed) {
+  Graph model = network("2, 4, 4", "a = conv2d(x, channels=16, kernel=1)\ny = batchnorm(a)", 9);
+  PlanOptions options = onTiles(90, Precision::Bf16);
+  StepCheck check(model, StepKind::Train, Precision::Bf16, {});
+  ScheduledProgram schedule = scheduleStages(check.program(), options);
+  for (KernelSchedule &kernel : schedule.kernels)
+    for (TiledPart &part : kernel.tiledParts)
+      part.threads.burst = part.threads.chunk;
+  Module module = lowerSchedule(schedule).module;
+  std::string source = printSource(module);
+  auto [before, after] = llvm::StringRef(source)
+                             .split("void tiled_forward_y(")
+                             .second.split("\n}")
+                             .first.split("await_previous_kernel");
+  EXPECT_THAT(before.str(),
+              AllOf(HasSubstr("&a["), HasSubstr("y_bias["), Not(HasSubstr("y_scale["))));
+  EXPECT_THAT(after.str(), AllOf(HasSubstr("y_scale["), Not(HasSubstr("load_words"))));
+  EXPECT_EQ(check.compare(*openHostDevice(options.target, {}), module), std::nullopt);
+}
+
+TEST(Tiles, TheSumsOfANormalizationsGradientShareALaunch) {
+  // Alone, each of them would be summed by clusters.
+  Graph model = network("3, 32, 32",
+                        "a = conv2d(x, channels=16, kernel=3, padding=1)\n"
+                        "b = relu(batchnorm(a))\n"
+                        "y = conv2d(b, channels=16, kernel=3, padding=1)",
+                        128);
+  PlanOptions options{Target::typicalCuda(90)};
+  options.target.precision = Precision::Bf16;
+  EXPECT_THAT(printSchedule(scheduleStages(buildStep(model, StepKind::Train), options)),
+              AllOf(HasSubstr("kernel backward_b\n"), Not(HasSubstr("kernel backward_b_2"))));
+}
+
 TEST(Tiles, ABiasAddsUpItsPartialSumsInOneStage) {
   // The first map has several chunks, and the last has one.
   Graph model = network("2, 20, 20",
