@@ -96,9 +96,9 @@ Feed StepInputs::feed() const {
 
 Rounding Rounding::of(Precision precision) {
   constexpr double single = 0x1p-21; // Eight half units in the last place.
-  return {single, precision == Precision::F32    ? 0
-                  : precision == Precision::Tf32 ? 0x1p-9 // Both operands are cut, not rounded.
-                                                 : 0x1p-8};
+  if (precision == Precision::Tf32)  // Both operands are cut, not rounded.
+    return {single, 0x1p-9, 0x1p-12};
+  return {single, precision == Precision::F32 ? 0 : 0x1p-8};
 }
 
 Distance distanceBetween(std::span<const double> a, std::span<const double> b, size_t count) {
@@ -179,7 +179,8 @@ void Oracle::runWithNoise(double sign) {
       if (!std::isfinite(truth[i]) || static_cast<float>(noisy[i]) == noisy[i])
         continue;
       double size = (rounding.arithmetic + ofSum + ofStorage) * std::abs(truth[i]) + floor;
-      noisy[i] += sign * size * noiseFor(truth[i], salt);
+      noisy[i] +=
+          sign * (size * noiseFor(truth[i], salt) + (multiplies ? rounding.bias * truth[i] : 0));
     }
     // Noise that leaves a function's domain says nothing about the size of an error.
     if (Distance moved = distanceBetween(truth, noisy); std::isfinite(moved.norm)) {

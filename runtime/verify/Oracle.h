@@ -27,6 +27,7 @@ struct StepInputs {
 struct Rounding {
   double arithmetic;
   double contraction; ///< Of the operands of a convolution or a linear layer.
+  double bias = 0;    ///< Of all their products alike, so that no mean averages it away.
 
   static Rounding of(Precision precision);
   static Rounding ofDoubles() { return {1e-14, 1e-14}; }

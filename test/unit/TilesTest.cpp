@@ -141,6 +141,18 @@ TEST(Tiles, TheSumsOfANormalizationsGradientShareALaunch) {
               AllOf(HasSubstr("kernel backward_b\n"), Not(HasSubstr("kernel backward_b_2"))));
 }
 
+TEST(Tiles, TheToleranceAllowsForTf32CuttingEveryProductShort) {
+  Graph model = network("8, 2, 2",
+                        "a = conv2d(x, channels=3, kernel=4, stride=2, padding=2, bias=false)\n"
+                        "y = batchnorm(a * (a - 0.8 * mean(a, over=[n, h])))",
+                        600);
+  PlanOptions options = onTiles(90, Precision::Tf32);
+  for (uint64_t seed = 0; seed < 3; ++seed)
+    EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options,
+                          {.seed = seed}),
+              std::nullopt);
+}
+
 TEST(Tiles, ABiasAddsUpItsPartialSumsInOneStage) {
   // The first map has several chunks, and the last has one.
   Graph model = network("2, 20, 20",
