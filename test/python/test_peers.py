@@ -184,3 +184,34 @@ def test_the_examples_modules_have_their_models_parameters(fusec):
     options = argparse.Namespace(fusec=fusec("--version").args[0], batch=None)
     for name, module in MODULES.items():
         assert sum(one.numel() for one in module().parameters()) == describe(options, name)[1], name
+
+
+def test_pytorchs_resnet20_is_the_models(fusec, tmp_path):
+    torch = pytest.importorskip("torch")
+    from accuracy import MODEL, RECORD_BYTES
+    from peerlib.resnet20_torch import Run, Split
+    from safetensors.torch import load_file
+
+    records = np.random.default_rng(0).integers(256, size=(8, RECORD_BYTES), dtype="u1")
+    x, y = records[:, 1:].reshape(-1, 3, 32, 32), records[:, 0] % 10
+    records[:, 0] = y
+    np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    model, weights, report = (tmp_path / name for name in ("m.cnn", "w.safetensors", "r.json"))
+    model.write_text(MODEL.read_text().replace(", shift=4, flip=true", ""))
+    words = [model, "--data", tmp_path / "data.npz", "--device=cpu", "--batch=8", "--epochs=1"]
+    fusec(*words, "--save", weights, "--json", report)
+
+    split = Split.of(records, "cpu")
+    run, saved = Run(0, split, torch.zeros(1)), load_file(weights)
+    names = {"0.0": "conv", "0.1": "norm", "13": "fc"}
+    layers = {"first": ("conv1", "norm1"), "second": ("conv2", "norm2")}
+    for block in range(1, 10):
+        for part, pair in (layers | {"skip": ("skip_conv", "skip_norm")}).items():
+            names |= {f"{block + 1}.{part}.{i}": f"block{block}.{pair[i]}" for i in (0, 1)}
+    for key, tensor in run.network.state_dict().items():
+        layer, _, own = key.rpartition(".")
+        if own != "num_batches_tracked":
+            tensor.copy_(saved.pop(f"{names[layer]}.{own}"))
+    assert not saved
+    wanted = json.loads(report.read_text())["test_loss"]
+    assert run.result(split)["test_loss"] == pytest.approx(wanted, rel=2e-3)

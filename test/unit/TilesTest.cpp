@@ -6,6 +6,7 @@
 #include "test/host/HostDevice.h"
 
 #include <gmock/gmock.h>
+#include <llvm/ADT/StringRef.h>
 
 namespace fusec::tiles_test {
 namespace {

@@ -16,6 +16,7 @@ COMPARISONS = {
     "kernels": "six classic GPU kernels, beside JAX, PyTorch, CuPy and Numba",
     "examples": "the training step of the examples, and of a convolution that a user writes",
     "module": "a PyTorch module and a layer, through the Python package",
+    "accuracy": "ResNet-20 on CIFAR-10 over many seeds, beside PyTorch",
 }
 
 
