@@ -71,7 +71,7 @@ public:
 private:
   [[nodiscard]] bool inTeam() const { return mapping.kind == Mapping::Kind::Team; }
   [[nodiscard]] llvm::ArrayRef<int64_t> shareOf(int other) const {
-    return llvm::ArrayRef<int64_t>(schedule.tensors[other].extents).take_front(part[other].rank);
+    return outputExtents(part, schedule, other);
   }
   [[nodiscard]] LaneAddresses lanesOf(const Access &access, llvm::ArrayRef<int64_t> strides) const {
     return laneAddresses(part, schedule, stage, access, strides);
@@ -226,9 +226,7 @@ private:
     features.barriers += 1;
     features.partialSums = partials;
     if (plan.crossesCluster)
-      features.mailedFloats =
-          partials * static_cast<double>(
-                         volume(llvm::ArrayRef<int64_t>(plan.extents).take_front(tensor.rank)));
+      features.mailedFloats = partials * static_cast<double>(volume(shareOf(stage)));
   }
 
   const Part &part;

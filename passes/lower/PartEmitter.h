@@ -21,7 +21,7 @@ protected:
 
   [[nodiscard]] const TensorSchedule &plan(int tensor) const { return schedule.tensors[tensor]; }
   [[nodiscard]] llvm::ArrayRef<int64_t> outputExtents(int tensor) const {
-    return llvm::ArrayRef<int64_t>(plan(tensor).extents).take_front(part[tensor].rank);
+    return planning::outputExtents(part, schedule, tensor);
   }
 
   /// Whether axes [first, last) of a point lie within the share and within the tensor.

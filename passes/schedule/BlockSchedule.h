@@ -113,6 +113,12 @@ struct BlockSchedule {
   }
 };
 
+/// A block's share of a tensor, without the axes of its reduction.
+inline llvm::ArrayRef<int64_t> outputExtents(const Part &part, const BlockSchedule &schedule,
+                                             int tensor) {
+  return llvm::ArrayRef<int64_t>(schedule.tensors[tensor].extents).take_front(part[tensor].rank);
+}
+
 /// What a part has to agree on with the others of its kernel, or of a persistent kernel.
 struct Constraints {
   int threads = 0; ///< 0 lets it choose.

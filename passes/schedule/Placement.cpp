@@ -8,10 +8,6 @@
 namespace fusec::planning {
 namespace {
 
-llvm::ArrayRef<int64_t> outputExtents(const Part &part, const BlockSchedule &schedule, int tensor) {
-  return llvm::ArrayRef<int64_t>(schedule.tensors[tensor].extents).take_front(part[tensor].rank);
-}
-
 /// Calls `visitor(stage, access)` for each read of a tensor that does not come from a register.
 void visitReads(const Part &part, const BlockSchedule &schedule, int tensor,
                 llvm::function_ref<void(int, const Access &)> visitor) {

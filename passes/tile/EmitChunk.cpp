@@ -178,9 +178,10 @@ private:
     std::vector<size_t> fetched = valuesOf(ValueKind::Fetch, time);
     if (fetched.empty())
       return;
-    for (size_t i : fetched)
-      if (const Cell::Value &value = cell.values[i]; time == Time::Late)
-        arrays[i] = out.registers(value.tensor + ".words", wordsOf(value, threads, element));
+    if (time == Time::Late)
+      for (size_t i : fetched)
+        arrays[i] = out.registers(cell.values[i].tensor + ".words",
+                                  wordsOf(cell.values[i], threads, element));
     forEachCell(burst, [&](const Position &, const Expr &inBurst) {
       for (size_t i : fetched) {
         const Cell::Value &value = cell.values[i];

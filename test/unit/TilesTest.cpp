@@ -32,6 +32,13 @@ PlanOptions onTiles(int arch, Precision precision) {
   return options;
 }
 
+/// The schedule that the planner chooses for a whole sm_90.
+std::string untunedInBf16(const Graph &model) {
+  PlanOptions options{Target::typicalCuda(90)};
+  options.target.precision = Precision::Bf16;
+  return printSchedule(scheduleStages(buildStep(model, StepKind::Train), options));
+}
+
 TEST(Tiles, AgreeWithTheInterpreter) {
   Graph model = network("3, 7, 6",
                         "a = conv2d(x, channels=20, kernel=3, padding=1)\n"
@@ -136,9 +143,7 @@ TEST(Tiles, TheSumsOfANormalizationsGradientShareALaunch) {
                         "b = relu(batchnorm(a))\n"
                         "y = conv2d(b, channels=16, kernel=3, padding=1)",
                         128);
-  PlanOptions options{Target::typicalCuda(90)};
-  options.target.precision = Precision::Bf16;
-  EXPECT_THAT(printSchedule(scheduleStages(buildStep(model, StepKind::Train), options)),
+  EXPECT_THAT(untunedInBf16(model),
               AllOf(HasSubstr("kernel backward_b\n"), Not(HasSubstr("kernel backward_b_2"))));
 }
 
@@ -182,11 +187,9 @@ TEST(Tiles, WhatAPoolingLeavesOverHasAGradientBehindALinearLayer) {
 }
 
 TEST(Tiles, AWeightGradientOverFewSamplesIsLeftToTheUpdate) {
-  PlanOptions options{Target::typicalCuda(90)};
-  options.target.precision = Precision::Bf16;
   auto schedule = [&](int batch) {
     Graph model = network("4096", "a = linear(x, features=4096)\ny = relu(a)", batch);
-    return printSchedule(scheduleStages(buildStep(model, StepKind::Train), options));
+    return untunedInBf16(model);
   };
   EXPECT_THAT(schedule(32), AllOf(HasSubstr("multiply a "), Not(HasSubstr("multiply a.weight"))));
   EXPECT_THAT(schedule(512), HasSubstr("multiply a.weight.grad"));
@@ -278,9 +281,7 @@ TEST(Tiles, AUsersNormalizationAndAPoolingJoinTheProduct) {
               "b = maxpool2d(a, kernel=2)\n"
               "y = conv2d(tanh(norm(b)), channels=128, kernel=3, padding=1)",
               128);
-  PlanOptions options{Target::typicalCuda(90)};
-  options.target.precision = Precision::Bf16;
-  std::string text = printSchedule(scheduleStages(buildStep(model, StepKind::Train), options));
+  std::string text = untunedInBf16(model);
   size_t start = text.find("multiply a warpgroups");
   ASSERT_NE(start, std::string::npos);
   std::string part = text.substr(start, text.find('}', start) - start);
