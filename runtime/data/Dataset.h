@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <string>
@@ -19,14 +20,31 @@ struct ImageShape {
 /// The order of a sample's values in a file whose shape does not tell it.
 enum class PixelLayout { Unstated, ChannelsFirst, ChannelsLast };
 
-/// What a user may state about a data set. What is left empty is decided once for the whole set.
+/// How the training split stored an input or a target. It tells how to scale what is read later.
+enum class Encoding {
+  Numbers,     ///< Not pixels of any usual kind.
+  Integers,    ///< Pixels as whole numbers, in a type for those or as text.
+  WholeFloats, ///< The same in a floating-point type.
+  Fractions,   ///< From 0 to 1.
+  Binary       ///< Only 0 and 1.
+};
+
+/// How a data set is read. What a user does not state is decided once, on the training split, and
+/// saved with the weights.
 struct DataOptions {
   double scale = 0; ///< The stored value that the model sees as 1.
   PixelLayout layout = PixelLayout::Unstated;
   std::string labelColumn;           ///< Its name, its number from 1, "first" or "last".
   std::string trainSplit, testSplit; ///< The word that marks each in the names of files or folders.
   bool resize = false;               ///< Fits image files of another size, or in colour.
-  std::vector<std::string> columns;  ///< Of a table that is read by name, in the model's order.
+  std::vector<std::string> columns;  ///< As the training table's header names them.
+  char decimalMark = 0;              ///< Of that table, if its numbers show it.
+  std::map<std::string, Encoding> encodings; ///< By the name of a Field, or "" for plain images.
+
+  /// What prediction needs, under keys that start with "data.".
+  [[nodiscard]] std::map<std::string, std::string> asMetadata() const;
+  /// Passes over other keys.
+  static DataOptions fromMetadata(const std::map<std::string, std::string> &metadata);
 };
 
 struct Samples {
@@ -41,6 +59,7 @@ struct Samples {
   std::vector<std::string> files;      ///< From loadSamples(), as in Dataset.
   std::vector<float> fields;           ///< [sample][value]: see Field.
   std::vector<std::string> missing;    ///< From loadSamples(): the targets that were not there.
+  DataOptions options;                 ///< From assembleFields(), as in Dataset.
 };
 
 struct Dataset {
@@ -79,7 +98,7 @@ struct DataRequest {
   uint64_t seed = 0;                   ///< For the hold-out of a set without a test split.
   std::vector<std::string> classNames; ///< Those that the model was trained with, if known.
   DataOptions options;
-  DataOptions trainedOptions; ///< Settles what `options` and the files leave open.
+  DataOptions trainedOptions; ///< Dataset::options of training, to read further samples alike.
   /// Empty for a model of images and perhaps labels. Otherwise, arrays are found by these names.
   std::vector<Field> fields;
 
