@@ -13,7 +13,7 @@ install(DIRECTORY models DESTINATION ${shared} COMPONENT tools)
 install(FILES ${rules} DESTINATION ${shared}/rules COMPONENT tools)
 install(DIRECTORY ir/library/ DESTINATION ${shared} COMPONENT tools)
 install(DIRECTORY docs TYPE DOC COMPONENT tools)
-install(FILES README.md TYPE DOC COMPONENT tools OPTIONAL)
+install(FILES README.md CHANGELOG.md TYPE DOC COMPONENT tools OPTIONAL)
 
 foreach(layer ${layers})
   set_target_properties(fusec_${layer} PROPERTIES EXPORT_NAME ${layer})
@@ -21,11 +21,8 @@ foreach(layer ${layers})
   install(TARGETS fusec_${layer} EXPORT fusec ARCHIVE COMPONENT library
           INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/fusec)
 endforeach()
-install(DIRECTORY ${layers} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/fusec COMPONENT library
-        FILES_MATCHING PATTERN *.h PATTERN prelude EXCLUDE PATTERN rules EXCLUDE)
-include(cmake/MovedHeaders.cmake)
-install(DIRECTORY ${PROJECT_BINARY_DIR}/moved/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/fusec
-        COMPONENT library)
+install(CODE "set(headers_folder ${CMAKE_INSTALL_INCLUDEDIR}/fusec)" COMPONENT library)
+install(SCRIPT cmake/PublicHeaders.cmake COMPONENT library)
 install(EXPORT fusec NAMESPACE fusec:: FILE fusecTargets.cmake DESTINATION ${package}
         COMPONENT library)
 configure_file(cmake/fusecConfig.cmake.in package/fusecConfig.cmake @ONLY)

@@ -25,7 +25,6 @@ TIDY = [
     f"--config-file={CONFIG}",
     "--quiet",
     "--extra-arg=-Wno-everything",  # Warnings are the compiler's business.
-    f"--extra-arg=-I{BUILD}/moved",  # The include paths of earlier releases.
     f"--extra-arg-before=-isystem{BUILD}/clang",  # LLVM's headers that CMake mends for Clang.
 ]
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)

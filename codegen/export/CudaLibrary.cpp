@@ -153,7 +153,7 @@ std::map<std::string, std::string> printCudaLibrary(const Graph &model, Module t
 
   llvm::StringRef feed = embeddedFile("ir/support/Feed.h");
   size_t end = feed.find("};", feed.find("struct Feed {")) + 2;
-  values["FEED"] = feed.slice(feed.find("enum Setting"), end).str();
+  values["FEED"] = feed.slice(feed.find("constexpr int learningRate"), end).str();
   for (const char *name : {"model.h", "model.cu", "example.c", "Makefile"})
     files[name] = fillTemplate(std::string("cuda/") + name, values);
   return files;

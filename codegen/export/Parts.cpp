@@ -54,11 +54,11 @@ Excerpt extractExcerpt(const Graph &model, llvm::ArrayRef<NodeId> nodes) {
 }
 
 bool isPlainLayer(const Graph &graph, const Node &node) {
-  if (node.op == Op::Softmax) // The loss takes its place.
+  if (node.callee == "softmax") // The loss takes its place.
     return isClassifier(graph) && &graph[graph.outputs[0].value] == &node;
-  if (node.op == Op::Linear)
+  if (node.callee == "linear")
     return node.shape.size() == 2;
-  return opInfo(node.op).defined && llvm::all_of(node.attributes, [&](const auto &attribute) {
+  return isBasicLayer(node.callee) && llvm::all_of(node.attributes, [&](const auto &attribute) {
            const auto &[key, value] = attribute;
            return key != "padding_mode" && key != "ceil_mode" && key != "count_include_pad" &&
                   numbersOf(value).size() <= 2;

@@ -50,17 +50,17 @@ std::string sizesOf(llvm::ArrayRef<int64_t> sizes) {
 
 /// PyTorch's own layer for a node, or "".
 std::string nativeLayer(const Graph &graph, const Node &node) {
-  if (node.inputs.size() != 1 || (node.op != Op::Call && !isPlainLayer(graph, node)))
+  if (node.inputs.size() != 1 || (isBasicLayer(node.callee) && !isPlainLayer(graph, node)))
     return "";
   const Shape &in = graph[node.inputs[0]].shape;
   if (axesOf(in) != "nchw" && axesOf(in) != "nc")
     return "";
   int64_t channels = in[1].size, plane = in.size() == 4 ? in[2].size * in[3].size : 1;
   auto bias = [&] { return node.number("bias") != 0 ? "" : ", bias=False"; };
-  if (node.op == Op::Conv2d)
+  if (node.callee == "conv2d")
     return formatted("nn.Conv2d({}, {}, {}{}{})", channels, node.integer("channels"),
                      windowSize(node, "kernel"), windowKeywords(node), bias());
-  if (node.op == Op::Linear)
+  if (node.callee == "linear")
     return formatted("nn.Linear({}, {}{})", channels, node.integer("features"), bias());
   // Its normalizations refuse a single value, which a last batch of one sample may be.
   if (node.callee == "batchnorm" && plane > 1 && node.number("eps") > 0)
@@ -284,7 +284,7 @@ private:
       return {"self." + paths[keys[id]] + (needsOldValue(id) ? ".clone()" : "")};
     if (keys.contains(id))
       return {formatted("self.{}({})", paths[keys[id]], argumentList(inputs[id]))};
-    if (node.op != Op::Call)
+    if (!isCall(node) || isBasicLayer(node.callee))
       return expressions.primitive(node);
     auto [before, after] = nativeFunctions().at(node.callee);
     return {before + argumentList(node.inputs) + after};

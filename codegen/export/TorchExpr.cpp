@@ -14,7 +14,7 @@ std::string windowSize(const Node &node, const std::string &key) {
 }
 
 std::string windowKeywords(const Node &node) {
-  std::string text, stride = node.op == Op::Conv2d ? "1" : windowSize(node, "kernel");
+  std::string text, stride = node.callee == "conv2d" ? "1" : windowSize(node, "kernel");
   for (const auto &[key, usual] :
        {std::pair{"stride", stride.c_str()}, {"padding", "0"}, {"dilation", "1"}, {"groups", "1"}})
     if (node.attributes.contains(key) && windowSize(node, key) != usual)
@@ -138,23 +138,21 @@ Code TorchExpressions::layer(const Node &node) const {
     inputs.push_back(tensor(input).text);
   std::string x = llvm::join(inputs, ", ");
   Batch own{batch, batchAxes[&node - graph.nodes.data()]};
-  switch (node.op) {
-  case Op::Formula:
+  if (node.op == Op::Formula)
     return {torchFormula(node, inputs, like, own)};
-  case Op::Uniform:
+  if (node.op == Op::Uniform)
     return {formatted("{}.new_empty({}).uniform_()", like, pythonShape(node.shape, own))};
-  case Op::MaxPool2d:
-  case Op::AvgPool2d:
-    return {formatted("F.{}_pool2d({}, {}{})", node.op == Op::MaxPool2d ? "max" : "avg", x,
+  if (node.callee == "maxpool2d" || node.callee == "avgpool2d")
+    return {formatted("F.{}_pool2d({}, {}{})", node.callee.substr(0, 3), x,
                       windowSize(node, "kernel"), windowKeywords(node))};
-  case Op::Flatten:
+  if (node.callee == "flatten")
     return {tensor(node.inputs[0]).at(Code::Atom) +
             (graph[node.inputs[0]].shape.size() == 1 ? "[:, None]" : ".flatten(1)")};
-  case Op::Dropout:
+  if (node.callee == "dropout")
     return {formatted("F.dropout({}, {}, self.training)", x, pythonFloat(node.number("p")))};
-  default:
-    failAt(node.location, "{} cannot be exported", calleeOf(node));
-  }
+  if (node.callee == "softmax") // The module returns the scores, as PyTorch's losses expect.
+    return tensor(node.inputs[0]);
+  failAt(node.location, "{} cannot be exported", calleeOf(node));
 }
 
 Code TorchExpressions::primitive(const Node &node) const {
@@ -202,8 +200,6 @@ Code TorchExpressions::primitive(const Node &node) const {
     return reduction(node);
   case Op::Count:
     return count(node);
-  case Op::Softmax: // The module returns the scores, as PyTorch's losses expect.
-    return tensor(node.inputs[0]);
   default:
     return opInfo(node.op).elementwise ? function(node, "torch." + calleeOf(node)) : layer(node);
   }

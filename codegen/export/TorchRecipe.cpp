@@ -15,21 +15,22 @@ namespace fusec::exports {
 namespace {
 
 std::string torchOptimizer(const Recipe &recipe) {
-  std::string decay = "weight_decay=" + pythonFloat(recipe.weightDecay);
-  if (recipe.optimizer == Recipe::Optimizer::Sgd)
+  const std::string &name = recipe.optimizer.name;
+  const std::map<std::string, double> &settings = recipe.optimizer.settings;
+  auto setting = [&](const char *key) { return pythonFloat(settings.at(key)); };
+  std::string decay = "weight_decay=" + setting("weight_decay");
+  if (name == "sgd")
     return formatted("SGD(\n        model.parameters(), lr, momentum={}, {}, nesterov={}",
-                     pythonFloat(recipe.momentum), decay,
-                     recipe.nesterov && recipe.momentum != 0 ? "True" : "False");
+                     setting("momentum"), decay, settings.at("nesterov") != 0 ? "True" : "False");
   return formatted("{}(\n        model.parameters(), lr, betas=({}, {}), eps={}, {}",
-                   recipe.optimizer == Recipe::Optimizer::Adam ? "Adam" : "AdamW",
-                   pythonFloat(recipe.beta1), pythonFloat(recipe.beta2), pythonFloat(recipe.eps),
-                   decay);
+                   name == "adam" ? "Adam" : "AdamW", setting("beta1"), setting("beta2"),
+                   setting("eps"), decay);
 }
 
 const char *torchSchedule(const Recipe &recipe) {
-  if (recipe.schedule == Recipe::Schedule::Constant)
+  if (recipe.schedule.empty())
     return "LambdaLR(optimizer, lambda step: 1.0)";
-  if (recipe.schedule == Recipe::Schedule::Cosine)
+  if (recipe.schedule == "cosine()")
     return "CosineAnnealingLR(optimizer, total_steps)";
   return "OneCycleLR(\n        optimizer, optimizer.defaults[\"lr\"], total_steps, "
          "cycle_momentum=False\n    )";
@@ -110,10 +111,9 @@ std::string labelOf(const Graph &model) {
 
 bool trainsAsClassifier(const Graph &model) {
   const Recipe &recipe = model.recipe;
-  return model.outputs.size() == 1 && recipe.optimizer != Recipe::Optimizer::Other &&
-         recipe.schedule != Recipe::Schedule::Other && recipe.groups.empty() &&
-         printTreatment(recipe).empty() && recipe.validation == 0 && recipe.views == 1 &&
-         llvm::none_of(expandDefinitions(model).nodes, [](const Node &node) {
+  return model.outputs.size() == 1 && hasUsualOptimizer(recipe) && hasUsualSchedule(recipe) &&
+         recipe.groups.empty() && printTreatment(recipe).empty() && recipe.validation == 0 &&
+         recipe.views == 1 && llvm::none_of(expandDefinitions(model).nodes, [](const Node &node) {
            return node.op == Op::Target || node.op == Op::PassNumber ||
                   node.op == Op::SampleNumber || node.op == Op::StartFrom ||
                   (node.op == Op::Input &&

@@ -68,16 +68,6 @@ enum class Op {
   StartFrom,    ///< Its first input, a Stored node that the second fills before a run.
   Eigenvectors, ///< The host computes them, so they can only lead to a StartFrom.
 
-  // Calls of these definitions of the library have operators of their own. Like a Call, each has
-  // the definition's numbers as attributes, and expansion replaces it by the body.
-  Conv2d,
-  Linear,
-  MaxPool2d,
-  AvgPool2d,
-  Flatten,
-  Dropout,
-  Softmax, ///< As a model's output, it is left for the loss.
-
   // Made by passes, never written in a model.
   Setting,    ///< {which}: a column of the Feed's settings.
   BatchSize,  ///< The real samples of this step.

@@ -24,6 +24,8 @@ namespace {
 
 constexpr int formatVersion = 1;
 
+bool isWrittenAsCall(const Node &node) { return isCall(node) && !isBasicLayer(node.callee); }
+
 std::string printNode(const Graph &graph, const Node &node, int namesake) {
   std::vector<std::string> args;
   for (NodeId input : node.inputs)
@@ -32,8 +34,9 @@ std::string printNode(const Graph &graph, const Node &node, int namesake) {
     args.push_back(key + "=" + printAttribute(value));
   if (node.formula)
     args.push_back(printAttribute(printFormula(*node.formula)));
-  std::string text = formatted("%{} = {}{}({}) : {}", node.name, node.op == Op::Call ? "call " : "",
-                               calleeOf(node), llvm::join(args, ", "), printShape(node.shape));
+  std::string text =
+      formatted("%{} = {}{}({}) : {}", node.name, isWrittenAsCall(node) ? "call " : "",
+                calleeOf(node), llvm::join(args, ", "), printShape(node.shape));
   if (node.role != Role::Temporary)
     text += formatted(" {}", roleNames[static_cast<int>(node.role)]);
   if (node.storage != Storage{})
@@ -204,15 +207,15 @@ private:
     parser->expect("=");
     Location at = parser->location();
     std::string op = parser->name("an operator");
-    if (!findOp(op)) {
+    if (!findOp(op) && !isBasicLayer(op)) {
       std::vector<std::string> known;
       for (const OpInfo &info : allOps())
         known.emplace_back(info.name);
       failAt(at, "unknown operator '{}'{}", op, suggestion(op, known));
     }
-    node.op = findOp(op)->op;
-    if (node.op == Op::Call)
-      node.callee = parser->name("a definition");
+    node.op = isBasicLayer(op) ? Op::Call : findOp(op)->op;
+    if (isCall(node))
+      node.callee = isBasicLayer(op) ? op : parser->name("a definition");
     readList("(", ")", [&] { readArgument(node); });
     bool hasShape = parser->accept(":");
     if (hasShape)
@@ -248,8 +251,7 @@ private:
 
 std::string printGraph(const Graph &graph) {
   std::string text = formatted("graph {}\n", formatVersion);
-  if (graph.library && (graph.recipe.library ||
-                        llvm::any_of(graph.nodes, [](auto &node) { return node.op == Op::Call; })))
+  if (graph.library && (graph.recipe.library || llvm::any_of(graph.nodes, isWrittenAsCall)))
     for (const auto &[name, definition] : graph.library->definitions)
       if (!definition->builtIn)
         text += printDefinition(*definition);

@@ -6,7 +6,7 @@
 namespace fusec {
 
 std::span<const OpInfo> allOps() {
-  constexpr bool elementwise = true, defined = true;
+  constexpr bool elementwise = true;
   static constexpr OpInfo table[] = {
       {Op::Input, "input", 0, 0},
       {Op::Target, "target", 0, 0},
@@ -49,13 +49,6 @@ std::span<const OpInfo> allOps() {
       {Op::Uniform, "uniform", 0, 0},
       {Op::StartFrom, "start_from", 2, 2},
       {Op::Eigenvectors, "eigenvectors", 1, 1},
-      {Op::Conv2d, "conv2d", 1, 1, !elementwise, defined},
-      {Op::Linear, "linear", 1, 1, !elementwise, defined},
-      {Op::MaxPool2d, "maxpool2d", 1, 1, !elementwise, defined},
-      {Op::AvgPool2d, "avgpool2d", 1, 1, !elementwise, defined},
-      {Op::Flatten, "flatten", 1, 1, !elementwise, defined},
-      {Op::Dropout, "dropout", 1, 1, !elementwise, defined},
-      {Op::Softmax, "softmax", 1, 1, !elementwise, defined},
       // Made by passes, which give them their shapes.
       {Op::Setting, "setting", 0, 0},
       {Op::BatchSize, "batch_size", 0, 0},
@@ -81,7 +74,11 @@ const OpInfo *findOp(std::string_view name) {
   return nullptr;
 }
 
-bool isCall(const Node &node) { return node.op == Op::Call || opInfo(node.op).defined; }
+bool isBasicLayer(std::string_view name) {
+  static constexpr std::string_view names[] = {"conv2d",  "linear",  "maxpool2d", "avgpool2d",
+                                               "flatten", "dropout", "softmax"};
+  return std::ranges::find(names, name) != std::end(names);
+}
 
 std::string calleeOf(const Node &node) {
   return node.op == Op::Call ? node.callee : std::string(opInfo(node.op).name);

@@ -13,7 +13,6 @@ struct OpInfo {
   std::string_view name;
   int minInputs, maxInputs;
   bool elementwise = false;
-  bool defined = false; ///< It names a call of the library's definition.
 };
 
 std::span<const OpInfo> allOps();
@@ -22,7 +21,10 @@ const OpInfo &opInfo(Op op);
 const OpInfo *findOp(std::string_view name);
 
 /// Whether it stands for the body of a definition.
-bool isCall(const Node &node);
+inline bool isCall(const Node &node) { return node.op == Op::Call; }
+/// Whether a definition is one of the library's few that a graph's text names without `call`. Each
+/// takes one tensor, and no file may hide it. Saved runs and tunings are found by that text.
+bool isBasicLayer(std::string_view name);
 /// The definition that a Call names, or the operator's own name.
 std::string calleeOf(const Node &node);
 

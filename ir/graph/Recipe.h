@@ -33,19 +33,13 @@ struct ParameterGroup {
 inline const std::string averageSuffix = ".average";
 
 struct Recipe {
-  /// The library's commonest have their settings as fields. optimizerOf() and scheduleOf() give
-  /// all of them in one form.
-  enum class Optimizer { Sgd, Adam, AdamW, Other };
-  enum class Schedule { Constant, Cosine, OneCycle, Other };
-  Optimizer optimizer = Optimizer::Sgd;
-  Schedule schedule = Schedule::Constant;
-  double lr = 1e-3, momentum = 0, weightDecay = 0, beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
-  bool nesterov = false;
+  /// Its settings but for `lr`. optimizerOf() gives all, and setOptimizerSetting() checks a change.
+  OptimizerCall optimizer = {"sgd", {{"momentum", 0}, {"nesterov", 0}, {"weight_decay", 0}}};
+  double lr = 1e-3;
+  std::string schedule; ///< An expression for the factor on `lr`; empty if there is none.
   double labelSmoothing = 0;
   int64_t batch = 64, epochs = 1;
 
-  OptimizerCall otherOptimizer; ///< Its rate is `lr`.
-  std::string otherSchedule;
   std::vector<ParameterGroup> groups;     ///< A tensor is in the first that names it.
   std::shared_ptr<const Library> library; ///< Null if the built-in definitions are enough.
   /// Settings of the optimizer that a step reads from its Feed, as it does `lr`, so that recipes

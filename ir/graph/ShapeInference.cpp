@@ -123,7 +123,7 @@ Shape shapeOf(const Graph &graph, const Node &node) {
   case Op::Count:
     return reduce(node, input);
   default:
-    return opInfo(node.op).defined && node.shape.empty() ? shapeOfCall(graph, node) : node.shape;
+    return isBasicLayer(node.callee) && node.shape.empty() ? shapeOfCall(graph, node) : node.shape;
   }
 }
 

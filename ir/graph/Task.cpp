@@ -15,7 +15,7 @@ bool isClassifier(const Graph &model) {
   if (model.outputs.empty() || model.outputs[0].name != "output")
     return false;
   const Node &result = model[model.outputs[0].value];
-  return result.op == Op::Softmax && axesOf(result.shape) == "nc" && result.attributes.empty();
+  return result.callee == "softmax" && axesOf(result.shape) == "nc" && result.attributes.empty();
 }
 
 bool statesLoss(const Graph &model) {

@@ -8,7 +8,7 @@
 
 namespace fusec {
 
-/// Floats in the device's memory.
+/// A tensor in the device's memory.
 struct Buffer {
   std::string name; ///< A persistent buffer has the same name and size in every module of a model.
   int64_t elements = 0; ///< For a Log, per step.
@@ -18,6 +18,7 @@ struct Buffer {
   /// For reports, unless it is floats in row-major order: "bf16 [n/8][h][w][c][8]". Its elements
   /// are then words of 32 bits.
   std::string layout;
+  ElementType type = ElementType::F32;
 };
 
 struct Statement {

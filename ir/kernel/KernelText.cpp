@@ -36,6 +36,8 @@ std::string printBuffer(const Buffer &buffer) {
       formatted("buffer {}[{}] {}", buffer.name, buffer.elements, wordFor(roleNames, buffer.role));
   if (buffer.role == Role::Temporary)
     text += formatted(" at {}", buffer.offset);
+  if (buffer.type != ElementType::F32)
+    text += formatted(" {}", typeName(buffer.type));
   if (!buffer.layout.empty())
     text += formatted(" layout=\"{}\"", buffer.layout);
   const Storage &storage = buffer.storage;
@@ -98,6 +100,7 @@ private:
     expectWord(roleNames, buffer.role);
     if (reader.accept("at"))
       buffer.offset = reader.integer();
+    acceptWord(elementTypeNames, buffer.type);
     setting("layout", buffer.layout);
     if (acceptKey("shape"))
       list("[", "]", [&] { buffer.storage.savedShape.push_back(reader.integer()); });

@@ -292,7 +292,7 @@ private:
     caller.depth = std::max(caller.depth, callee.depth + 1);
     caller.hasParameters |= callee.hasParameters;
     bool isLayer = callee.builtIn && (callee.hasParameters || callee.is("pooling") ||
-                                      (callee.callOp != Op::Call && callee.callOp != Op::Softmax));
+                                      (isBasicLayer(callee.name) && callee.name != "softmax"));
     caller.isBlock |=
         caller.kinds.empty() && (isLayer || callee.isBlock || callee.is("normalization"));
   }
@@ -333,11 +333,7 @@ Library readBuiltIns() {
     marked->builtIn = true;
     marked->isBlock = false;
     // How the library is written does not count against a model's limits.
-    marked->depth = std::min(marked->depth, 1);
-    if (const OpInfo *info = findOp(name); info && info->defined) {
-      marked->callOp = info->op;
-      marked->depth = 0;
-    }
+    marked->depth = isBasicLayer(name) ? 0 : std::min(marked->depth, 1);
     definition = marked;
   }
   return library;

@@ -261,7 +261,7 @@ Operand Evaluator::apply(const Definition &definition, const Arguments &argument
   if (definition.intrinsic)
     return intrinsic(definition, all, name);
   for (size_t i = 0; i < all.size(); ++i) {
-    bool isLayer = definition.callOp != Op::Call, wantsTensor = isLayer && i == 0;
+    bool isLayer = isBasicLayer(definition.name), wantsTensor = isLayer && i == 0;
     if ((isLayer || i >= definition.firstByName) &&
         !(wantsTensor ? all[i]->isTensor() : all[i]->isConstant()))
       failAt(builder.location, "'{}' of {} {} be a tensor", definition.arguments[i].name,
@@ -287,9 +287,8 @@ NodeId Evaluator::tensor(const Operand &value, const std::string &name) {
 /// The shape comes from expanding the call in a graph of its own, which also checks it.
 Operand Evaluator::keepAsCall(const Definition &definition, const Arguments &arguments,
                               const std::string &name) {
-  Node node = makeNode(definition.callOp);
-  if (node.op == Op::Call)
-    node.callee = definition.name;
+  Node node = makeNode(Op::Call);
+  node.callee = definition.name;
   Graph scratch;
   Arguments standIns = arguments;
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -323,7 +322,7 @@ Operand Evaluator::inlineBody(const Definition &definition, const Arguments &arg
   llvm::SaveAndRestore<Location> location(builder.location);
   llvm::SaveAndRestore<bool> hidden(inBuiltIn, inBuiltIn || definition.builtIn);
   llvm::SaveAndRestore<bool> inside(inDefinition, true), strict(oneLayerPerLine, true);
-  llvm::SaveAndRestore<bool> counts(countsTerms, countsTerms && definition.callOp == Op::Call);
+  llvm::SaveAndRestore<bool> counts(countsTerms, countsTerms && !isBasicLayer(definition.name));
   llvm::SaveAndRestore<std::optional<Shape>> like(firstArgument, std::nullopt);
   if (!arguments.empty() && arguments[0]->isTensor())
     firstArgument = builder.graph[arguments[0]->node].shape;

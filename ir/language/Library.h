@@ -28,7 +28,6 @@ struct Definition {
   std::vector<ModelStatement> body;
   bool builtIn = false;
   bool intrinsic = false;     ///< ir/language/Intrinsics.cpp implements it.
-  Op callOp = Op::Call;       ///< Of the nodes that call it.
   bool hasParameters = false; ///< Or running statistics, itself or in what it calls.
   /// Has no kind, and calls a layer, a normalization or a block. The parser inlines it.
   bool isBlock = false;

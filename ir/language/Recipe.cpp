@@ -3,6 +3,7 @@
 #include "ir/language/Evaluator.h"
 #include "ir/language/Model.h"
 #include "ir/language/UpdateRules.h"
+#include "ir/support/SettingsText.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
@@ -12,29 +13,9 @@
 namespace fusec {
 namespace {
 
-// In the order of the enumerators.
-const std::vector<std::string> fieldOptimizers = {"sgd", "adam", "adamw"};
-const std::vector<std::string> fieldSchedules = {"constant()", "cosine()", "onecycle()"};
-const std::vector<std::string> precisionWords = {"f32", "tf32", "bf16"};
-
-const std::map<std::string, double Recipe::*> settingFields = {
-    {"lr", &Recipe::lr},       {"momentum", &Recipe::momentum},
-    {"beta1", &Recipe::beta1}, {"beta2", &Recipe::beta2},
-    {"eps", &Recipe::eps},     {"weight_decay", &Recipe::weightDecay}};
-
-int positionOf(const std::string &word, const std::vector<std::string> &words) {
-  return static_cast<int>(llvm::find(words, word) - words.begin());
-}
-
-void storeOptimizer(Recipe &recipe, const OptimizerCall &call, bool builtIn) {
-  recipe.optimizer = builtIn
-                         ? static_cast<Recipe::Optimizer>(positionOf(call.name, fieldOptimizers))
-                         : Recipe::Optimizer::Other;
-  recipe.otherOptimizer = recipe.optimizer == Recipe::Optimizer::Other ? call : OptimizerCall();
-  const Recipe defaults;
-  for (const auto &[name, field] : settingFields)
-    recipe.*field = call.settings.contains(name) ? call.settings.at(name) : defaults.*field;
-  recipe.nesterov = call.settings.contains("nesterov") && call.settings.at("nesterov") != 0;
+void storeOptimizer(Recipe &recipe, OptimizerCall call) {
+  recipe.lr = call.settings.extract("lr").mapped();
+  recipe.optimizer = std::move(call);
 }
 
 class RecipeReader {
@@ -49,15 +30,11 @@ public:
                        "clip_value, average, validation, patience, evaluate, views, precision)",
                        train);
     if (const Syntax *call = given["optimizer"])
-      storeOptimizer(recipe, optimizer(*call), choose(*call, "optimizer").builtIn);
+      storeOptimizer(recipe, optimizer(*call));
     if (const Syntax *expression = given["schedule"]) {
-      std::string text = schedule(*expression);
-      int position = positionOf(text, fieldSchedules);
-      bool hasField =
-          position < std::ssize(fieldSchedules) && choose(*expression, "schedule").builtIn;
-      recipe.schedule =
-          hasField ? static_cast<Recipe::Schedule>(position) : Recipe::Schedule::Other;
-      recipe.otherSchedule = hasField ? "" : text;
+      recipe.schedule = schedule(*expression);
+      if (recipe.schedule == "constant()" && choose(*expression, "schedule").builtIn)
+        recipe.schedule.clear();
     }
     count(given["batch"], 1, recipe.batch);
     count(given["epochs"], 1, recipe.epochs);
@@ -73,7 +50,7 @@ public:
         failAt(smoothing->location, "'label_smoothing' must be from 0 to 1");
     }
     if (const Syntax *when = given["evaluate"])
-      recipe.evaluatesEachEpoch = word(*when, {"epoch", "end"}) == 0;
+      recipe.evaluatesEachEpoch = word(*when, std::array<std::string_view, 2>{"epoch", "end"}) == 0;
     if (const Syntax *precision = given["precision"])
       recipe.precision = static_cast<Precision>(word(*precision, precisionWords));
   }
@@ -126,11 +103,11 @@ private:
                : formatted("'{}' takes a word in quotes", syntax.keyword));
   }
 
-  [[nodiscard]] int word(const Syntax &setting, const std::vector<std::string> &words) const {
-    int position = positionOf(text(setting), words);
+  [[nodiscard]] int word(const Syntax &setting, Words words) const {
+    auto position = static_cast<int>(llvm::find(words, text(setting)) - words.begin());
     if (position == std::ssize(words))
       failAt(setting.location, "'{}' is one of \"{}\"", setting.keyword,
-             llvm::join(words, "\", \""));
+             llvm::join(std::vector<std::string>(words.begin(), words.end()), "\", \""));
     return position;
   }
 
@@ -283,8 +260,8 @@ std::string printGroup(const ParameterGroup &group) {
 std::string printRecipe(const Recipe &recipe) {
   std::string text = formatted("train optimizer={}, batch={}, epochs={}",
                                printOptimizer(optimizerOf(recipe)), recipe.batch, recipe.epochs);
-  if (recipe.schedule != Recipe::Schedule::Constant)
-    text += ", schedule=" + scheduleOf(recipe);
+  if (!recipe.schedule.empty())
+    text += ", schedule=" + recipe.schedule;
   appendSetting(text, "label_smoothing", recipe.labelSmoothing);
   text += printTreatment(recipe);
   appendSetting(text, "validation", recipe.validation);
@@ -293,29 +270,20 @@ std::string printRecipe(const Recipe &recipe) {
   if (!recipe.evaluatesEachEpoch)
     text += ", evaluate=\"end\"";
   if (recipe.precision)
-    text += formatted(", precision=\"{}\"", precisionWords.at(static_cast<int>(*recipe.precision)));
+    text += formatted(", precision=\"{}\"", wordFor(precisionWords, *recipe.precision));
   for (const ParameterGroup &group : recipe.groups)
     text += "\n" + printGroup(group);
   return text;
 }
 
 OptimizerCall optimizerOf(const Recipe &recipe) {
-  OptimizerCall call = recipe.otherOptimizer;
-  if (recipe.optimizer != Recipe::Optimizer::Other) {
-    call = {fieldOptimizers.at(static_cast<int>(recipe.optimizer))};
-    for (const auto &[name, fallback] :
-         settingsOf(*findOfKind(nullptr, call.name, "optimizer")).arguments)
-      call.settings[name] = name == "nesterov" ? static_cast<double>(recipe.nesterov)
-                                               : recipe.*settingFields.at(name);
-  }
+  OptimizerCall call = recipe.optimizer;
   call.settings["lr"] = recipe.lr;
   return call;
 }
 
 std::string scheduleOf(const Recipe &recipe) {
-  return recipe.schedule == Recipe::Schedule::Other
-             ? recipe.otherSchedule
-             : fieldSchedules.at(static_cast<int>(recipe.schedule));
+  return recipe.schedule.empty() ? "constant()" : recipe.schedule;
 }
 
 void setOptimizerSetting(Recipe &recipe, const std::string &name, double value) {
@@ -325,7 +293,20 @@ void setOptimizerSetting(Recipe &recipe, const std::string &name, double value) 
   call.settings[name] = value;
   const Definition &definition = *findOfKind(recipe.library.get(), call.name, "optimizer");
   checkSettings(definition, call, {});
-  storeOptimizer(recipe, call, definition.builtIn);
+  storeOptimizer(recipe, call);
+}
+
+bool hasUsualOptimizer(const Recipe &recipe) {
+  const std::string &name = recipe.optimizer.name;
+  return (name == "sgd" || name == "adam" || name == "adamw") &&
+         findOfKind(recipe.library.get(), name, "optimizer")->builtIn;
+}
+
+bool hasUsualSchedule(const Recipe &recipe) {
+  const std::string &text = recipe.schedule;
+  return text.empty() ||
+         ((text == "cosine()" || text == "onecycle()") &&
+          findOfKind(recipe.library.get(), text.substr(0, text.find('(')), "schedule")->builtIn);
 }
 
 const Definition *findOfKind(const Library *library, const std::string &name,

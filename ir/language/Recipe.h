@@ -25,6 +25,9 @@ OptimizerCall optimizerOf(const Recipe &recipe);
 std::string scheduleOf(const Recipe &recipe);
 /// Throws an Error if the optimizer has no such setting, or refuses the value.
 void setOptimizerSetting(Recipe &recipe, const std::string &name, double value);
+/// Whether it is the library's sgd, adam or adamw; and none, cosine() or onecycle().
+bool hasUsualOptimizer(const Recipe &recipe);
+bool hasUsualSchedule(const Recipe &recipe);
 
 /// The model's own definition of that name and kind, or else the library's, or null.
 const Definition *findOfKind(const Library *library, const std::string &name,

@@ -80,7 +80,7 @@ void TaskReader::checkClassifier() {
   const Graph::Output &output = graph.outputs[0];
   const Location &place = places.at(output.name);
   const Recipe &recipe = graph.recipe;
-  if (!statesLoss(graph) && graph[output.value].op == Op::Softmax && !isClassifier(graph) &&
+  if (!statesLoss(graph) && graph[output.value].callee == "softmax" && !isClassifier(graph) &&
       predictions == 1)
     failAt(
         place,

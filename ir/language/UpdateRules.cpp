@@ -208,9 +208,7 @@ private:
 
 } // namespace
 
-int SettingsTable::stride() const {
-  return std::max<int>(settingsPerStep, static_cast<int>(columns.size()));
-}
+int SettingsTable::stride() const { return static_cast<int>(columns.size()); }
 
 std::vector<double> SettingsTable::rows(StepClock first, int64_t count) const {
   // A stage for each formula, over the rows.

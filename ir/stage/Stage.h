@@ -14,6 +14,7 @@ struct Source {
   Shape shape;
   Role role = Role::Parameter;
   Storage storage;
+  ElementType type = ElementType::F32;
 };
 
 enum class Combiner {
@@ -44,6 +45,7 @@ struct Stage {
   /// Whether this value passes between operators: the result of one, the gradient of such a result
   /// or the gradient of a parameter.
   bool boundary = false;
+  ElementType type = ElementType::F32; ///< In global memory.
 };
 
 /// Whether it is a result or an update, which has to reach global memory.

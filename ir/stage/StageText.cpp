@@ -25,6 +25,8 @@ std::string joined(const std::vector<std::string> &items, const char *open, cons
 
 std::string printSource(const Source &source) {
   std::vector<std::string> sizes, notes;
+  if (source.type != ElementType::F32)
+    notes.emplace_back(typeName(source.type));
   for (int64_t size : source.storage.savedShape)
     sizes.push_back(std::to_string(size));
   if (!sizes.empty())
@@ -138,8 +140,8 @@ private:
         } else if (acceptKey("saved")) {
           reader.expect("[");
           parseList("]", [&] { source.storage.savedShape.push_back(smallInteger()); });
-        } else {
-          reader.failExpecting("'saved', 'fill', 'bound' or 'initializer'");
+        } else if (!acceptOneOf(elementTypeNames, source.type)) {
+          reader.failExpecting("a type, 'saved', 'fill', 'bound' or 'initializer'");
         }
       });
     program.sources.push_back(std::move(source));
@@ -161,8 +163,8 @@ private:
           stage.boundary = true;
         else if (acceptKey("updates"))
           stage.updates = reader.name();
-        else
-          reader.failExpecting("'forward', 'backward', 'update', 'boundary' or 'updates'");
+        else if (!acceptOneOf(elementTypeNames, stage.type))
+          reader.failExpecting("a type, 'forward', 'backward', 'update', 'boundary' or 'updates'");
       });
     program.stages.push_back(std::move(stage));
   }
@@ -186,6 +188,8 @@ std::string printFormula(const Stage &stage) {
 
 std::string printStage(const Stage &stage) {
   std::vector<std::string> notes;
+  if (stage.type != ElementType::F32)
+    notes.emplace_back(typeName(stage.type));
   if (stage.origin != Origin())
     notes.push_back(formatted("{} {}", directionNames[static_cast<int>(stage.origin.direction)],
                               stage.origin.op));

@@ -8,10 +8,9 @@
 
 namespace fusec {
 
-/// Numbers that change from step to step are a row of settings. The corrections are Adam's
-/// 1 / (1 - beta^t). Other recipes have other columns after the first, and up to `mostSettings`.
-enum Setting { learningRate, firstCorrection, secondCorrection, settingsPerStep };
-constexpr int mostSettings = 1024;
+/// Numbers that change from step to step are a row of settings. The recipe decides which columns
+/// follow the first.
+constexpr int learningRate = 0, mostSettings = 1024;
 
 /// One pass over a data set, or over a part of it. It lives in the device's memory.
 struct Feed {
@@ -25,7 +24,7 @@ struct Feed {
   int batch;
   unsigned seed;        ///< Of the run.
   unsigned stepsBefore; ///< Steps of the run that came before this pass.
-  int settingsStride = settingsPerStep;
+  int settingsStride = 1;
   const float *fields = nullptr; ///< [sample][value]: further inputs and targets.
   /// Beside `order`, the samples' numbers in their data set. Null if they are the same.
   const int *numbers = nullptr;

@@ -3,7 +3,6 @@
 namespace fusec {
 namespace {
 
-constexpr std::string_view precisionWords[] = {"f32", "tf32", "bf16"};
 constexpr std::string_view deviceWords[] = {"cpu", "cuda"};
 
 } // namespace

@@ -13,6 +13,8 @@ namespace fusec {
 /// The spellings of an enum, in the order of its enumerators.
 using Words = std::span<const std::string_view>;
 
+inline constexpr std::string_view precisionWords[] = {"f32", "tf32", "bf16", "f16"};
+
 template <typename Enum> std::string_view wordFor(Words words, Enum value) {
   return words[static_cast<size_t>(value)];
 }

@@ -5,7 +5,7 @@
 
 namespace fusec {
 
-enum class Precision { F32, Tf32, Bf16 };
+enum class Precision { F32, Tf32, Bf16, F16 };
 
 struct Target {
   bool cuda = false;

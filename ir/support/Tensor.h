@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace fusec {
@@ -35,6 +36,19 @@ inline int findAxis(const Shape &shape, const std::string &name) {
 
 /// Indices are 32-bit on every device.
 constexpr int64_t maxTensorElements = (int64_t{1} << 31) - 1;
+
+enum class ElementType { F32, Bf16, F16, I64 };
+
+/// In the order of the enumerators.
+inline constexpr std::string_view elementTypeNames[] = {"f32", "bf16", "f16", "i64"};
+
+inline std::string_view typeName(ElementType type) {
+  return elementTypeNames[static_cast<int>(type)];
+}
+
+constexpr int elementBytes(ElementType type) {
+  return type == ElementType::F32 ? 4 : type == ElementType::I64 ? 8 : 2;
+}
 
 enum class Role {
   Temporary, ///< Lives within one step.

@@ -167,7 +167,7 @@ private:
   bool takesTensor(const Definition &callee, size_t index) {
     if (callee.primitive)
       return static_cast<int>(index) < opInfo(*callee.primitive).minInputs;
-    if (callee.callOp != Op::Call)
+    if (isBasicLayer(callee.name))
       return index == 0;
     // A definition does not say, so both are tried.
     return index == 0 || (!callee.arguments[index].fallback && random() % 2 == 0);

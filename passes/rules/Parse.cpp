@@ -154,8 +154,7 @@ private:
       failAt(call.location, "unknown operator '{}'{}", call.name, kind);
     const Definition &callee = library.resolve(call);
     bindArguments(callee, call);
-    if (callee.primitive == Op::Input || callee.primitive == Op::Target ||
-        callee.callOp == Op::Softmax)
+    if (callee.primitive == Op::Input || callee.primitive == Op::Target || callee.name == "softmax")
       failAt(call.location, "{} cannot be part of a rule", call.name);
     return &callee;
   }

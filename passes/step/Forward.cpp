@@ -56,9 +56,9 @@ void addLoss(Graph &graph, StepKind kind) {
   for (const Graph::Output &output : graph.outputs) {
     builder.workFor(output.value, Direction::Forward);
     Value value = builder[output.value];
-    if (value->op == Op::Softmax && evaluates)
+    if (value->callee == "softmax" && evaluates)
       logs.push_back({"logits", value.input(0).id, Role::Log});
-    else if (value->op == Op::Softmax && !hasLoss)
+    else if (value->callee == "softmax" && !hasLoss)
       logs.push_back(
           {lossName,
            builder.named(crossEntropy(value.input(0), graph.recipe.labelSmoothing), lossName).id,

@@ -30,11 +30,12 @@ void setType(Array &array, llvm::StringRef description) {
   uint16_t size = 0;
   llvm::to_integer(code.substr(1), size, 10);
   if (isOneOf(code, {"f2", "f4", "f8"}))
-    array.type = {ElementType::Float, size, isBigEndian};
+    array.type = {NumberFormat::Float, size, isBigEndian};
   else if (isOneOf(code, {"i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1"}))
-    array.type = {code[0] == 'i' ? ElementType::Signed : ElementType::Unsigned, size, isBigEndian};
+    array.type = {code[0] == 'i' ? NumberFormat::Signed : NumberFormat::Unsigned, size,
+                  isBigEndian};
   else if (size > 0 && (code[0] == 'U' || code[0] == 'S'))
-    array.type = {ElementType::Unsigned, code[0] == 'U' ? 4U : 1U, isBigEndian};
+    array.type = {NumberFormat::Unsigned, code[0] == 'U' ? 4U : 1U, isBigEndian};
   else
     fail("{}: the array holds {}; convert numbers with astype('float32'), and names with "
          "astype(str)",
@@ -118,11 +119,11 @@ void readImageArray(const Array &array, const DataRequest &request, StoredSample
          samples.path, array.characters > 0 ? "text of " : "", formatExtents(array.extents),
          formatImageShape(request.shape));
 
-  ElementType type = array.type;
-  samples.isUint16 = type.kind == ElementType::Unsigned && type.bytes == 2;
+  NumberFormat type = array.type;
+  samples.isUint16 = type.kind == NumberFormat::Unsigned && type.bytes == 2;
   samples.reserve();
   array.forEachChunk([&](std::string_view chunk) {
-    if (type.kind == ElementType::Unsigned && type.bytes == 1)
+    if (type.kind == NumberFormat::Unsigned && type.bytes == 1)
       samples.addBytes(chunk);
     else
       for (size_t at = 0; at < chunk.size(); at += type.bytes)

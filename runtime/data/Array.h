@@ -11,7 +11,7 @@ namespace fusec::data {
 struct Array {
   Source source;
   std::vector<int64_t> extents;
-  ElementType type;      ///< Of a number, or of a text's character.
+  NumberFormat type;     ///< Of a number, or of a text's character.
   size_t characters = 0; ///< Of each text; 0 for numbers.
   bool isColumnMajor = false;
   uint64_t headerBytes = 0;

@@ -148,7 +148,7 @@ void store(const Array &array, const Field &field, int64_t first, int64_t size,
            const DataRequest &request, Samples &samples) {
   if (array.characters > 0 && field.place == Field::Place::Labels)
     return storeNamedLabels(array, request, samples);
-  bool isBytes = array.type.kind == ElementType::Unsigned && array.type.bytes == 1;
+  bool isBytes = array.type.kind == NumberFormat::Unsigned && array.type.bytes == 1;
   bool isLast = size > 1 && hasChannelsLast(array, field, request);
   std::vector<double> values = array.numbers();
   // Masks are often bytes of 0 and 1, or booleans.

@@ -388,7 +388,7 @@ std::map<std::string, Array> readColumns(const Source &source) {
   std::map<std::string, Array> arrays;
   std::vector<Array *> columns;
   for (std::string_view name : names) {
-    Array column{{formatted("{}: column '{}'", source.path, name)}, {0}, {ElementType::Float, 8}};
+    Array column{{formatted("{}: column '{}'", source.path, name)}, {0}, {NumberFormat::Float, 8}};
     column.column = ++table.width;
     auto [entry, isNew] = arrays.emplace(name, column);
     if (!isNew)

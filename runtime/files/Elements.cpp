@@ -20,7 +20,7 @@ double decodeHalf(uint64_t bits) {
 
 } // namespace
 
-double ElementType::decode(const char *element) const {
+double NumberFormat::decode(const char *element) const {
   if (kind == Float && bytes == 4 && !bigEndian) // Most large files, several times as fast.
     return std::bit_cast<float>(llvm::support::endian::read32le(element));
   uint64_t bits = 0;

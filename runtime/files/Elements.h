@@ -9,7 +9,7 @@
 
 namespace fusec {
 
-struct ElementType {
+struct NumberFormat {
   enum Kind { Unsigned, Signed, Float, BrainFloat };
   Kind kind = Unsigned;
   size_t bytes = 1; ///< 1, 2, 4 or 8.

@@ -20,9 +20,9 @@ constexpr const char *metadataKey = "__metadata__";
 constexpr const char *versionKey = "fusec_format";
 constexpr size_t lengthBytes = 8;
 
-std::optional<ElementType> elementType(const std::string &dtype) {
-  using enum ElementType::Kind;
-  static const std::map<std::string, ElementType> types = {
+std::optional<NumberFormat> elementType(const std::string &dtype) {
+  using enum NumberFormat::Kind;
+  static const std::map<std::string, NumberFormat> types = {
       {"F64", {Float, 8}},      {"F32", {Float, 4}},    {"F16", {Float, 2}},
       {"I64", {Signed, 8}},     {"I32", {Signed, 4}},   {"I16", {Signed, 2}},
       {"U64", {Unsigned, 8}},   {"U32", {Unsigned, 4}}, {"U16", {Unsigned, 2}},
@@ -85,7 +85,7 @@ private:
     size_t begin, end;
     std::string name, dtype;
     std::vector<int64_t> shape;
-    ElementType type;
+    NumberFormat type;
   };
 
   json::Object takeHeader() {
@@ -98,7 +98,7 @@ private:
              path);
       fail("{}: not a safetensors file: it does not start with a length and a JSON header", path);
     }
-    double length = ElementType{ElementType::Unsigned, lengthBytes}.decode(data.data());
+    double length = NumberFormat{NumberFormat::Unsigned, lengthBytes}.decode(data.data());
     data.remove_prefix(lengthBytes);
     if (length > static_cast<double>(data.size()))
       fail("{}: cut short: the header takes {:.0f} bytes, but {} are left", path, length,

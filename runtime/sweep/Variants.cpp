@@ -264,11 +264,8 @@ private:
       for (size_t i : members) {
         graphs[i].recipe.varied = varied;
         Graph neutral = graphs[i];
-        OptimizerCall call = optimizerOf(neutral.recipe);
         for (const std::string &name : varied)
-          call.settings[name] = 0;
-        neutral.recipe.optimizer = Recipe::Optimizer::Other;
-        neutral.recipe.otherOptimizer = call;
+          neutral.recipe.optimizer.settings[name] = 0;
         neutral.recipe.lr = 0;
         made.all[i].code = hashOf(std::move(neutral), made.all[i]);
       }

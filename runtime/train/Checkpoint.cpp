@@ -34,7 +34,7 @@ std::string Trainer::describeComputation(const Graph &model) {
     for (const auto &[key, value] : node.attributes)
       if (const double *number = std::get_if<double>(&value))
         text += formatted(" {}={}", key, *number);
-      else if (node.op != Op::Input && (!numbersOf(value).empty() || opInfo(node.op).defined))
+      else if (node.op != Op::Input && (!numbersOf(value).empty() || isBasicLayer(node.callee)))
         text += formatted(" {}={}", key, printAttribute(value));
     if (node.formula)
       text += " " + printFormula(*node.formula);
@@ -65,19 +65,19 @@ const std::map<std::string, std::string> &Trainer::identity() {
 static std::string describeRecipe(const RunSchedule &schedule) {
   const Recipe &recipe = schedule.recipe;
   // The released order of the settings, which an earlier checkpoint is compared with.
+  auto setting = [&](const char *name) { return recipe.optimizer.settings.at(name); };
   std::string text =
-      recipe.optimizer == Recipe::Optimizer::Other ? printOptimizer(optimizerOf(recipe))
-      : recipe.optimizer == Recipe::Optimizer::Sgd
+      !hasUsualOptimizer(recipe) ? printOptimizer(optimizerOf(recipe))
+      : recipe.optimizer.name == "sgd"
           ? formatted("sgd(lr={}, momentum={}, nesterov={}, weight_decay={})", recipe.lr,
-                      recipe.momentum, recipe.nesterov, recipe.weightDecay)
+                      setting("momentum"), setting("nesterov") != 0, setting("weight_decay"))
           : formatted("{}(lr={}, beta1={}, beta2={}, eps={}, weight_decay={})",
-                      optimizerOf(recipe).name, recipe.lr, recipe.beta1, recipe.beta2, recipe.eps,
-                      recipe.weightDecay);
+                      recipe.optimizer.name, recipe.lr, setting("beta1"), setting("beta2"),
+                      setting("eps"), setting("weight_decay"));
   text += formatted(", label_smoothing={}{}", recipe.labelSmoothing, printTreatment(recipe));
-  if (std::string name = scheduleOf(recipe); recipe.schedule != Recipe::Schedule::Constant)
+  if (const std::string &name = recipe.schedule; !name.empty())
     text += formatted(", {} over {} steps",
-                      recipe.schedule == Recipe::Schedule::Other ? name
-                                                                 : name.substr(0, name.find('(')),
+                      hasUsualSchedule(recipe) ? name.substr(0, name.find('(')) : name,
                       schedule.totalSteps);
   for (const ParameterGroup &group : recipe.groups)
     text += "; " + printGroup(group);

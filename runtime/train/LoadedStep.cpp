@@ -74,7 +74,7 @@ LoadedStep::LoadedStep(Device &device, Module module, Options options)
     workspace = options.inTurnWith->workspace;
   allocateBuffers(shared);
 
-  std::vector<float> zeros(std::max<int64_t>(int64_t{settingsPerStep} * maxSteps, mostSettings));
+  std::vector<float> zeros(std::max(maxSteps, mostSettings));
   settingsMemory = Memory(device, bytesOf(zeros), "the schedule");
   device.upload(settingsMemory.as<void>(), zeros.data(), bytesOf(zeros));
   feedMemory = Memory(device, sizeof(Feed), "the feed");

@@ -32,9 +32,9 @@ struct DataPass {
   std::vector<float> settings; ///< [step][settingsStride]; may be empty if no kernel reads them.
   int batch = 1;
   unsigned seed = 0, stepsBefore = 0;
-  int settingsStride = settingsPerStep; ///< 0: all steps read one row of `mostSettings`.
-  int number = 0;                       ///< Feed::pass
-  std::vector<int> numbers;             ///< Feed::numbers
+  int settingsStride = 1;   ///< 0: all steps read one row of `mostSettings`.
+  int number = 0;           ///< Feed::pass
+  std::vector<int> numbers; ///< Feed::numbers
 
   [[nodiscard]] int steps() const { return (static_cast<int>(order.size()) + batch - 1) / batch; }
 };

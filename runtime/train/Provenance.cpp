@@ -20,7 +20,7 @@ std::string describeNetwork(const Graph &model) {
     for (NodeId input : node.inputs)
       arguments.push_back(formatted("%{}", input));
     for (const auto &[key, value] : node.attributes)
-      if (node.op == Op::Input ? key == "mean" || key == "std" : node.op != Op::Dropout)
+      if (node.op == Op::Input ? key == "mean" || key == "std" : node.callee != "dropout")
         arguments.push_back(key + "=" + printAttribute(value));
     text += formatted("{}({})\n", calleeOf(node), llvm::join(arguments, ", "));
   }

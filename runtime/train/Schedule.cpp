@@ -7,13 +7,6 @@
 
 namespace fusec {
 
-double learningRateAt(const Recipe &recipe, int64_t step, int64_t totalSteps) {
-  if (totalSteps == 0)
-    return recipe.lr;
-  int64_t perEpoch = (totalSteps - 1) / std::max<int64_t>(recipe.epochs, 1) + 1;
-  return UpdateRules(recipe).table.rows({step, totalSteps, perEpoch}, 1)[learningRate];
-}
-
 DataPass RunSchedule::epoch(int64_t index) const { return epoch(index, UpdateRules(recipe).table); }
 
 DataPass RunSchedule::epoch(int64_t index, const SettingsTable &table) const {

@@ -6,9 +6,6 @@
 
 namespace fusec {
 
-/// That of the `train` statement, for `step` (from 0) of `totalSteps`.
-double learningRateAt(const Recipe &recipe, int64_t step, int64_t totalSteps);
-
 /// Every epoch is a function of these alone, so a run can resume at any step.
 struct RunSchedule {
   Recipe recipe;

@@ -47,11 +47,11 @@ Values Referee::run(const Module &module, std::unique_ptr<Executable> executable
 Mismatch Referee::checkLoop(const Module &module) {
   constexpr int steps = 8;
   DataPass pass{.batch = inputs.pass.batch, .seed = inputs.pass.seed};
-  for (int i = 0; i < steps; ++i) {
+  for (int i = 0; i < steps; ++i)
     for (int n = 0; n < pass.batch; ++n)
       pass.order.push_back(inputs.pass.order[(n + i) % pass.batch]);
-    pass.settings.insert(pass.settings.end(), {0.001F, 1, 1});
-  }
+  pass.settings.assign(mostSettings, 0.001F);
+  pass.settingsStride = 0;
   LoadedStep step(device, module, {steps});
   step.beginPass(samples, pass);
   reset(step, steps);

@@ -54,7 +54,7 @@ StoredTuning::StoredTuning(const Device &device, const Graph &graph, const PlanO
   // What the kernels do not depend on.
   model.recipe.lr = 0;
   model.recipe.epochs = 1;
-  model.recipe.schedule = Recipe::Schedule::Constant;
+  model.recipe.schedule.clear();
   model.recipe.validation = 0;
   model.recipe.patience = 0;
   for (Operator &op : model.operators)

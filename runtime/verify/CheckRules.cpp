@@ -30,7 +30,7 @@ struct Side {
         differsInEvaluation(std::ranges::any_of(graph.nodes, mayDifferInEvaluation)) {}
 
   static bool mayDifferInEvaluation(const Node &node) {
-    return node.op == Op::Call || node.op == Op::IfTraining || node.op == Op::Dropout;
+    return node.op == Op::Call || node.op == Op::IfTraining;
   }
 
   StageProgram training, evaluation;

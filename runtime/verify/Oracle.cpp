@@ -47,7 +47,7 @@ double noiseFor(double value, uint64_t salt) {
 StepInputs::StepInputs(const StageProgram &program, uint64_t seed)
     // A large learning rate makes the update show the gradient.
     : pass{.order = {0}, .settings = {0.5F, 1.25F, 1.5F}, .seed = static_cast<unsigned>(seed)} {
-  for (int column = settingsPerStep; column < mostSettings; ++column)
+  for (auto column = pass.settings.size(); column < mostSettings; ++column)
     pass.settings.push_back(0.25F + static_cast<float>(column % 16) / 32);
   pass.settingsStride = 0;
   samples = {.shape = {1, 1, 1}, .count = 1, .pixels = {0}, .labels = {0}};

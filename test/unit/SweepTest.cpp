@@ -85,7 +85,7 @@ protected:
 
   void expectAsAlone(const sweep::Run &run, double momentum) {
     Graph model = parseModel(makeSource("model.cnn", network));
-    model.recipe.momentum = momentum;
+    model.recipe.optimizer.settings["momentum"] = momentum;
     std::unique_ptr<Device> cpu = openCpuDevice(1);
     Trainer alone(*cpu, model, data, {.seed = run.seed});
     while (!alone.finished())

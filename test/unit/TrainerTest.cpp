@@ -260,20 +260,16 @@ TEST(Trainer, RefusesSamplesThatDoNotFitTheModel) {
 }
 
 TEST(Schedule, RatesArePyTorchs) {
-  auto rates = [](Recipe::Schedule schedule) {
-    std::vector<double> values(7);
-    for (int step = 0; step < 7; ++step)
-      values[step] = learningRateAt({.schedule = schedule, .lr = 0.1}, step, 7);
-    return values;
+  auto rates = [](const char *schedule) {
+    return UpdateRules({.lr = 0.1, .schedule = schedule}).table.rows({0, 7, 7}, 7);
   };
   auto near = [](const std::vector<double> &values) {
     return testing::Pointwise(testing::DoubleNear(1e-9), values);
   };
-  EXPECT_THAT(rates(Recipe::Schedule::Cosine), near({0.1, 0.0950484434, 0.08117449009, 0.0611260467,
-                                                     0.0388739533, 0.01882550991, 0.004951556605}));
-  EXPECT_THAT(rates(Recipe::Schedule::OneCycle),
-              near({0.004, 0.09805566273, 0.09190443763, 0.06726838365, 0.03577387757,
-                    0.009929679189, 4e-07}));
+  EXPECT_THAT(rates("cosine()"), near({0.1, 0.0950484434, 0.08117449009, 0.0611260467, 0.0388739533,
+                                       0.01882550991, 0.004951556605}));
+  EXPECT_THAT(rates("onecycle()"), near({0.004, 0.09805566273, 0.09190443763, 0.06726838365,
+                                         0.03577387757, 0.009929679189, 4e-07}));
 }
 
 TEST(Schedule, EachEpochIsANewPermutation) {

@@ -128,7 +128,7 @@ static std::set<std::pair<std::string, std::string>> dataFlow(const Graph &model
       continue;
     const std::string &user = model.operators[node.origin.op].name;
     edges.insert({user + " backward", user + " update"});
-    if (node.op == Op::Softmax)
+    if (node.callee == "softmax")
       edges.insert({user, user + " backward"});
     for (NodeId input : node.inputs)
       if (int producer = model[input].origin.op; producer >= 0 && producer != node.origin.op) {
