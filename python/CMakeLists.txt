@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 fusec_sources(sources)
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(_core PRIVATE fusec_commands)
+target_link_libraries(_core PRIVATE fusec_runtime)
 # Nothing but the module's entry point is exported: PyTorch and Triton bring an LLVM of their own.
 # For --wrap, see native/Module.cpp.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--wrap=stdin,--wrap=stdout,--wrap=stderr)

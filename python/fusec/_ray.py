@@ -1,6 +1,6 @@
 """Hands a sweep's waves to Ray, which schedules them and runs again what a lost worker held.
 
-The sweep starts this module with a socket as its standard input: see runtime/sweep/RayCrew.cpp.
+The sweep starts this module with a socket as its standard input: see runtime/sweep/RayPool.cpp.
 
 usage: python -m fusec._ray ADDRESS|local auto|cuda|cpu
 """

@@ -254,13 +254,13 @@ def sweep(
     dataset = make_dataset(planned.model, data, test, seed)
     warn(planned.model.warnings + dataset.notes)
     if ray is None:
-        crew = on_device(device, lambda gpu: _core.local_crew(planned, dataset, gpu), any_gpu=-1)
+        pool = on_device(device, lambda gpu: _core.local_pool(planned, dataset, gpu), any_gpu=-1)
     else:
         position("on Ray, device", str(device), ("auto", "cuda", "cpu"))
-        crew = _core.ray_crew(sys.executable, ray, str(device), dataset)
+        pool = _core.ray_pool(sys.executable, ray, str(device), dataset)
     try:
-        result = Sweep(planned.run(dataset, crew, on_progress or (lambda _: None)), own_names)
+        result = Sweep(planned.run(dataset, pool, on_progress or (lambda _: None)), own_names)
     finally:
-        del crew  # A traceback would keep its devices or its cluster.
+        del pool  # A traceback would keep its devices or its cluster.
     warn(result.report["notes"])
     return result

@@ -2,7 +2,7 @@
 #include "python/native/Model.h"
 #include "runtime/sweep/Formats.h"
 #include "runtime/sweep/Worker.h"
-#include "tools/fusec/sweep/Answer.h"
+#include "runtime/sweep/answer/Answer.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -45,20 +45,22 @@ Request sweepRequest(ModelRequest model, const nb::kwargs &given) {
 }
 
 /// `gpu` is an index, -1 for all GPUs, or nothing for the CPU.
-std::unique_ptr<Crew> crewOf(const Sweep &sweep, const Dataset &data, std::optional<int> gpu) {
+std::unique_ptr<WorkerPool> poolOf(const Sweep &sweep, const Dataset &data,
+                                   std::optional<int> gpu) {
   if (!gpu)
-    return localCrew("cpu", openCpuDevices(sweep.runCount()), data);
+    return localPool("cpu", openCpuDevices(sweep.runCount()), data);
   if (*gpu < 0)
-    return localCrew("cuda", withLikeGpus(openCudaDevice()), data);
+    return localPool("cuda", withLikeGpus(openCudaDevice()), data);
   std::vector<std::unique_ptr<Device>> one;
   one.push_back(openNthCudaDevice(*gpu));
-  return localCrew("cuda", std::move(one), data);
+  return localPool("cuda", std::move(one), data);
 }
 
 /// The answer in each of its forms.
-Words runSweep(const Sweep &sweep, const Dataset &data, Crew &crew, const nb::callable &progress) {
+Words runSweep(const Sweep &sweep, const Dataset &data, WorkerPool &pool,
+               const nb::callable &progress) {
   nb::gil_scoped_release released;
-  Results results = sweep.run(data, crew, [&](const std::string &, double fraction) {
+  Results results = sweep.run(data, pool, [&](const std::string &, double fraction) {
     nb::gil_scoped_acquire acquired;
     if (PyErr_CheckSignals() != 0)
       throw nb::python_error();
@@ -118,10 +120,10 @@ void bindSweeps(nb::module_ &module) {
                                         .warnings = sweep.variants.warnings};
                    })
       .def("run", runSweep);
-  nb::class_<Crew> opaqueCrew(module, "Crew");
-  module.def("local_crew", crewOf, nb::arg("sweep"), nb::arg("data"), nb::arg("gpu").none(),
+  nb::class_<WorkerPool> opaquePool(module, "WorkerPool");
+  module.def("local_pool", poolOf, nb::arg("sweep"), nb::arg("data"), nb::arg("gpu").none(),
              nb::keep_alive<0, 2>(), WithoutGil());
-  module.def("ray_crew", rayCrew, WithoutGil());
+  module.def("ray_pool", rayPool, WithoutGil());
   nb::class_<RemoteWorker>(module, "Worker")
       .def(nb::init<const HostArray<uint8_t> &, bool>())
       .def("train", &RemoteWorker::train);

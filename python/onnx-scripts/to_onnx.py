@@ -1,4 +1,4 @@
-"""Builds the ONNX model of an evaluation step, from the graph that tools/fusec/Onnx.cpp describes.
+"""Builds the ONNX model of an evaluation step, from the graph that runtime/exchange/Onnx.cpp gives.
 
 A value has exactly the axes of its node. Definitions that ONNX has no operator for are spelt out.
 """

@@ -22,7 +22,7 @@ Delivery unpackDelivery(std::string_view message);
 
 /// A cluster's first message.
 struct Greeting {
-  std::string kind, description; ///< See Crew.
+  std::string kind, description; ///< See WorkerPool.
   int workers = 0;
 };
 Greeting unpackGreeting(std::string_view message);

@@ -133,8 +133,9 @@ std::optional<double> ensembleAccuracy(std::span<const Run> runs, const Samples 
 /// One call of Sweep::run().
 class Campaign {
 public:
-  Campaign(const Sweep &sweep, const Dataset &data, Crew &crew, const Sweep::Progress &progress)
-      : sweep(sweep), request(sweep.request), variants(sweep.variants.all), data(data), crew(crew),
+  Campaign(const Sweep &sweep, const Dataset &data, WorkerPool &pool,
+           const Sweep::Progress &progress)
+      : sweep(sweep), request(sweep.request), variants(sweep.variants.all), data(data), pool(pool),
         progress(progress) {}
 
   Results run() {
@@ -176,7 +177,7 @@ private:
   void listRuns() {
     const RunOptions &options = request.options;
     std::string common =
-        formatted("{} {} {} {} {} {} {}", FUSEC_VERSION, crew.kind, options.shuffle,
+        formatted("{} {} {} {} {} {} {}", FUSEC_VERSION, pool.kind, options.shuffle,
                   options.steps.value_or(0), options.steps && options.epochsBoundSteps,
                   options.subset, describeTuning(options.tuning));
     if (options.loadedPart)
@@ -239,7 +240,7 @@ private:
         if (groupOfCode.try_emplace(variant.code, groups.size()).second)
           groups.push_back(
               {variant.code, variant.fuse, variant.precision,
-               crew.kind == "cpu" ? 1 : static_cast<int>(sweep.modelsAtOnce.at(variant.code)),
+               pool.kind == "cpu" ? 1 : static_cast<int>(sweep.modelsAtOnce.at(variant.code)),
                request.options});
         groups[groupOfCode[variant.code]].jobs.push_back(jobFor(run, lastEpoch));
       }
@@ -248,7 +249,7 @@ private:
       std::vector<Job> jobs = std::exchange(group.jobs, {});
       int64_t total = std::ssize(jobs);
       int64_t count = std::max(ceilDiv(total, group.plannedModels),
-                               std::min(total, ceilDiv(crew.workers, std::ssize(groups))));
+                               std::min(total, ceilDiv(pool.workers, std::ssize(groups))));
       for (int64_t i = 0; i < count; ++i)
         waves.emplace_back(group).jobs.assign(jobs.begin() + total * i / count,
                                               jobs.begin() + total * (i + 1) / count);
@@ -266,7 +267,7 @@ private:
       return;
     std::string stage = formatted("{} run{}{}", total, total == 1 ? "" : "s",
                                   lastEpoch > 0 ? formatted(" to epoch {}", lastEpoch) : "");
-    crew.train(waves, {[&](Delivery delivery) { take(std::move(delivery)); },
+    pool.train(waves, {[&](Delivery delivery) { take(std::move(delivery)); },
                        [&](double runs) { progress(stage, runs / static_cast<double>(total)); }});
   }
 
@@ -332,14 +333,14 @@ private:
       covered += std::max(end - std::max(start, reach), 0.0);
       reach = std::max(reach, end);
     }
-    return covered > 0 ? std::clamp<double>(sum / covered, 1, crew.workers) : 1;
+    return covered > 0 ? std::clamp<double>(sum / covered, 1, pool.workers) : 1;
   }
 
   const Sweep &sweep;
   const Request &request;
   const std::vector<Variant> &variants;
   const Dataset &data;
-  Crew &crew;
+  WorkerPool &pool;
   const Sweep::Progress &progress;
   Stopwatch watch;
   std::set<int> trained;
@@ -377,14 +378,14 @@ Sweep::Sweep(Request wanted) : request(checked(std::move(wanted))), store(reques
   setUpSeconds = watch.seconds();
 }
 
-Results Sweep::run(const Dataset &data, Crew &crew, const Progress &progress) const {
+Results Sweep::run(const Dataset &data, WorkerPool &pool, const Progress &progress) const {
   if (request.options.keepsTestLogits && data.test.count == 0)
     fail("logits and ensembles need test samples");
-  Campaign campaign(*this, data, crew, progress);
+  Campaign campaign(*this, data, pool, progress);
   campaign.results = {.metric =
                           chooseMetric(request.metric, *variants.all[0].graph, data.test.count > 0),
-                      .kind = crew.kind,
-                      .devices = crew.description,
+                      .kind = pool.kind,
+                      .devices = pool.description,
                       .data = data.description,
                       .testSamples = data.test.count,
                       .compileSeconds = setUpSeconds};

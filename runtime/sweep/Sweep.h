@@ -1,9 +1,9 @@
 // Trains every variant of a model with every seed.
 #pragma once
 
-#include "runtime/sweep/Crew.h"
 #include "runtime/sweep/Store.h"
 #include "runtime/sweep/Variants.h"
+#include "runtime/sweep/WorkerPool.h"
 
 namespace fusec::sweep {
 
@@ -65,7 +65,7 @@ public:
 
   /// Is told what is being done and its fraction, several times a second. It may throw.
   using Progress = std::function<void(const std::string &stage, double fraction)>;
-  Results run(const Dataset &data, Crew &crew, const Progress &progress) const;
+  Results run(const Dataset &data, WorkerPool &pool, const Progress &progress) const;
 
   [[nodiscard]] int64_t runCount() const { return request.seeds * std::ssize(variants.all); }
 

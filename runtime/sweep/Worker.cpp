@@ -139,7 +139,7 @@ TrainOptions Worker::optionsOf(const Wave &wave, const Job &job, Slice &slice) {
 /// What a model asks for when it is set up by itself.
 int64_t Worker::bytesPerModel(const Wave &wave) {
   int64_t bytes = 0;
-  Cohort(*device, targetOf(wave), copies, 1, 0).run([&](Slice &slice) {
+  ModelGroup(*device, targetOf(wave), copies, 1, 0).run([&](Slice &slice) {
     const Job &job = wave.jobs[0];
     Trainer trainer(slice, *job.model, data, optionsOf(wave, job, slice));
     bytes = slice.askedBytes;
@@ -157,7 +157,7 @@ void Worker::train(const Wave &wave, const Listener &listener) {
     Stopwatch watch;
     auto models = static_cast<int>(std::min(atOnce, total - first));
     std::vector<Outcome> outcomes(models);
-    Cohort(*device, targetOf(wave), copies, models, models > 1 ? modelBytes : 0)
+    ModelGroup(*device, targetOf(wave), copies, models, models > 1 ? modelBytes : 0)
         .run([&](Slice &slice) {
           outcomes[slice.index] = trainOne(wave, wave.jobs[first + slice.index], slice, listener);
         });

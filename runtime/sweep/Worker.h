@@ -1,7 +1,7 @@
 // Trains waves on one device, which holds one copy of the data for all of them.
 #pragma once
 
-#include "runtime/sweep/Cohort.h"
+#include "runtime/sweep/ModelGroup.h"
 #include "runtime/sweep/Wave.h"
 #include "runtime/train/Trainer.h"
 

@@ -72,8 +72,8 @@ protected:
                  .fresh = true});
     std::vector<std::unique_ptr<Device>> devices;
     const Device &used = *devices.emplace_back(std::move(device));
-    std::unique_ptr<Crew> crew = localCrew("cuda", std::move(devices), data);
-    Results results = sweep.run(data, *crew, [](auto &&...) {});
+    std::unique_ptr<WorkerPool> pool = localPool("cuda", std::move(devices), data);
+    Results results = sweep.run(data, *pool, [](auto &&...) {});
     peakBytes = used.peakBytes;
     return results;
   }

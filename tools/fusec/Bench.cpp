@@ -1,13 +1,14 @@
-// fusec bench: the fusion study. It is measured and rendered in bench/.
+// fusec bench: the fusion study. It is measured and rendered in runtime/study/.
 #include "ir/language/Library.h"
 #include "runtime/device/Timing.h"
 #include "runtime/files/Files.h"
+#include "runtime/study/Measure.h"
+#include "runtime/study/Render.h"
 #include "runtime/verify/Verify.h"
 #include "tools/fusec/DataFlags.h"
 #include "tools/fusec/Outputs.h"
 #include "tools/fusec/Terminal.h"
-#include "tools/fusec/bench/Measure.h"
-#include "tools/fusec/bench/Render.h"
+#include "tools/fusec/Tune.h"
 
 #include <llvm/ADT/StringExtras.h>
 
@@ -291,9 +292,16 @@ Study runStudy(const BenchFlags &flags, const Invocation &invocation) {
     study.dataArguments = {*flags.synthetic ? "--synthetic" : "--data=" + *flags.data};
   for (const std::string &assignment : flags.constants)
     study.dataArguments.push_back("--set=" + assignment);
-  measure(study, graphs, opened, data, flags.search, options);
+  options.precision = opened.precision;
+  options.tuning = flags.search.request();
+  measure(study, graphs, *opened.device, data, options, terminalObserver());
   study.seconds = watch.seconds();
   return study;
+}
+
+void print(const Table &table) {
+  if (table.rows.size() > 1)
+    printText("\n" + plainText(table));
 }
 
 void printStudy(const Study &study, bool withKernels) {

@@ -1,13 +1,13 @@
 // fusec export: writes a model for PyTorch, Triton, nvcc or ONNX.
-#include "tools/fusec/Export.h"
-
 #include "codegen/export/Export.h"
 #include "ir/graph/Task.h"
+#include "runtime/exchange/GraphJson.h"
+#include "runtime/exchange/ModelWeights.h"
+#include "runtime/exchange/Onnx.h"
 #include "runtime/files/Files.h"
 #include "runtime/train/Compile.h"
 #include "runtime/train/Provenance.h"
 #include "runtime/train/Weights.h"
-#include "tools/fusec/GraphJson.h"
 #include "tools/fusec/Options.h"
 #include "tools/fusec/Outputs.h"
 #include "tools/fusec/Report.h"
@@ -23,15 +23,6 @@ namespace fusec {
 namespace {
 
 enum class Format { Torch, Triton, Cuda, Onnx, Json };
-
-/// A module with the model's saved tensors, and no kernels.
-Module savedBuffers(const Graph &model) {
-  Module module;
-  for (const Node &node : expandDefinitions(model).nodes)
-    if (node.op == Op::Stored)
-      module.buffers.push_back({node.name, elementCount(node.shape), node.role, node.storage});
-  return module;
-}
 
 void writeOutput(const std::string &path, const std::string &content) {
   writeFile(path, content);
@@ -97,23 +88,6 @@ void exportCuda(const ExportFlags &flags, const LoadedModel &model, const Target
 
 } // namespace
 
-SavedTensors weightsFor(const Graph &model, const SavedTensors &saved, const std::string &path) {
-  Module module = savedBuffers(model);
-  for (const std::string &name : checkTensors(module, Contents::Weights, saved, path))
-    if (!llvm::any_of(module.buffers,
-                      [&](const Buffer &buffer) { return name.starts_with(buffer.name + "."); }))
-      printNote(formatted("the model has no use for '{}' in {}", name, path));
-  SavedTensors weights;
-  for (const Buffer &buffer : module.buffers)
-    weights.tensors[buffer.name] = saved.tensors.at(buffer.name);
-  for (const auto &[key, value] : saved.metadata)
-    if (key.starts_with("class.") || key.starts_with("data.") || key.starts_with("network"))
-      weights.metadata[key] = value;
-  if (auto difference = compareNetworks(describeNetwork(model), saved, path))
-    printDiagnostic("warning: " + *difference);
-  return weights;
-}
-
 int exportCommand(const Invocation &invocation) {
   ExportFlags flags;
   flags.device.device.removeArgument(); // Nothing runs.
@@ -140,7 +114,7 @@ int exportCommand(const Invocation &invocation) {
   if (flags.load.given()) {
     SavedTensors saved = readSafetensors(*flags.load);
     preferAverages(saved);
-    weights = weightsFor(model.graph, saved, *flags.load);
+    weights = weightsFor(model.graph, saved, *flags.load, terminalObserver());
   } else if (format == Format::Onnx || format == Format::Cuda) {
     for (const Node &node : expandDefinitions(model.graph).nodes)
       if (node.op == Op::StartFrom)

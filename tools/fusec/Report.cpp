@@ -11,29 +11,6 @@ namespace json = llvm::json;
 
 namespace fusec {
 
-std::string printJson(json::Object report) {
-  report["format_version"] = 1;
-  report["fusec_version"] = FUSEC_VERSION;
-  std::string text;
-  llvm::raw_string_ostream out(text);
-  json::OStream(out, /*IndentSize=*/2).value(std::move(report));
-  return out.str() + "\n";
-}
-
-void writeJson(const std::string &path, json::Object report) {
-  writeFile(path, printJson(std::move(report)));
-}
-
-std::string csvField(const std::string &text) {
-  double number = 0;
-  bool isFormula =
-      llvm::StringRef(text).ltrim().find_first_of("=+-@") == 0 && !llvm::to_float(text, number);
-  std::string field = isFormula ? "'" : "";
-  for (char c : text)
-    field.append(c == '"' ? 2 : 1, c);
-  return text.find_first_of(",;\t\"\r\n") == std::string::npos ? field : '"' + field + '"';
-}
-
 static double gigabytesPerSecond(const Kernel &kernel, double microseconds) {
   return microseconds > 0 ? static_cast<double>(kernel.bytes) / microseconds / 1e3 : 0;
 }

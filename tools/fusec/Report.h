@@ -1,19 +1,11 @@
 // What the commands say about plans and kernel times, as text and as JSON.
 #pragma once
 
+#include "runtime/report/Json.h"
 #include "runtime/train/Compile.h"
 #include "tools/fusec/Options.h"
 
-#include <llvm/Support/JSON.h>
-
 namespace fusec {
-
-/// Adds "format_version" and "fusec_version".
-std::string printJson(llvm::json::Object report);
-void writeJson(const std::string &path, llvm::json::Object report);
-
-/// Text as a field of a CSV file. What a spreadsheet would run as a formula gets a ' before it.
-std::string csvField(const std::string &text);
 
 /// The time, share of the step, bytes and bandwidth of each kernel.
 void printKernelTimes(const Module &module, const KernelTimes &times);

@@ -1,11 +1,11 @@
 // fusec sweep MODEL: trains many variants with many seeds, and says which is better.
 #include "runtime/files/Python.h"
+#include "runtime/sweep/answer/Answer.h"
 #include "runtime/train/Compile.h"
 #include "tools/fusec/DataFlags.h"
 #include "tools/fusec/Outputs.h"
 #include "tools/fusec/Terminal.h"
 #include "tools/fusec/Tune.h"
-#include "tools/fusec/sweep/Answer.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -113,10 +113,10 @@ sweep::Request requestOf(const SweepFlags &flags) {
   return request;
 }
 
-std::unique_ptr<sweep::Crew> hireCrew(const Invocation &invocation, const SweepFlags &flags,
-                                      int64_t runs, const Dataset &data) {
+std::unique_ptr<sweep::WorkerPool> openPool(const Invocation &invocation, const SweepFlags &flags,
+                                            int64_t runs, const Dataset &data) {
   if (flags.ray.given())
-    return sweep::rayCrew(findPython("--ray needs Python with the package fusec[ray]"), *flags.ray,
+    return sweep::rayPool(findPython("--ray needs Python with the package fusec[ray]"), *flags.ray,
                           flags.device.device.given() ? *flags.device.device : "auto", data);
   OpenedDevice opened = flags.device.open(invocation);
   if (opened.kind == "cpu" && *flags.device.device != "cpu")
@@ -128,7 +128,7 @@ std::unique_ptr<sweep::Crew> hireCrew(const Invocation &invocation, const SweepF
     devices = sweep::withLikeGpus(std::move(opened.device));
   else
     devices.push_back(std::move(opened.device));
-  return sweep::localCrew(opened.kind, std::move(devices), data);
+  return sweep::localPool(opened.kind, std::move(devices), data);
 }
 
 void printAnswer(const sweep::Answer &answer) {
@@ -169,10 +169,10 @@ int sweepCommand(const Invocation &invocation) {
   printLine("data      {}", data.description);
   llvm::for_each(data.notes, printNote);
 
-  std::unique_ptr<sweep::Crew> crew = hireCrew(invocation, flags, sweep.runCount(), data);
-  printLine("device    {}, {}", crew->kind, crew->description);
+  std::unique_ptr<sweep::WorkerPool> pool = openPool(invocation, flags, sweep.runCount(), data);
+  printLine("device    {}, {}", pool->kind, pool->description);
   sweep::Results results = sweep.run(
-      data, *crew, [](const std::string &stage, double done) { showProgress(stage, done, ""); });
+      data, *pool, [](const std::string &stage, double done) { showProgress(stage, done, ""); });
   sweep::Answer answer(sweep, results);
   printAnswer(answer);
   if (flags.json.given())

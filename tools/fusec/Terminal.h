@@ -1,9 +1,8 @@
 // Results go to standard output; notes, progress and errors to standard error.
 #pragma once
 
-#include "ir/support/Format.h"
-
-#include <vector>
+#include "runtime/report/Observer.h"
+#include "runtime/report/Text.h"
 
 namespace fusec {
 
@@ -18,18 +17,13 @@ void printLine(fmt::format_string<Args...> pattern, Args &&...arguments) {
 void printDiagnostic(const std::string &text);
 inline void printNote(const std::string &text) { printDiagnostic("note: " + text); }
 
-/// Columns as wide as their content. `alignments` has an `l` or an `r` for each.
-std::string formatTable(const std::vector<std::vector<std::string>> &rows,
-                        std::string_view alignments, int indent = 0);
 void printTable(const std::vector<std::vector<std::string>> &rows, std::string_view alignments,
                 int indent = 0);
 
 /// Draws a bar if standard error is a terminal. Anything that is printed next erases it.
 void showProgress(const std::string &label, double fraction, const std::string &detail);
 
-/// "1 kernel", "2 kernels".
-std::string counted(int64_t count, const std::string &noun);
-/// "14.2 ms", "3.10 s".
-std::string formatSeconds(double seconds);
+/// Prints the notes, and draws the bar.
+Observer terminalObserver();
 
 } // namespace fusec

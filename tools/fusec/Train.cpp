@@ -4,8 +4,8 @@
 #include "runtime/device/Timing.h"
 #include "runtime/device/cuda/Cuda.h"
 #include "runtime/files/Files.h"
+#include "runtime/report/Curves.h"
 #include "runtime/train/Trainer.h"
-#include "tools/fusec/Curves.h"
 #include "tools/fusec/DataFlags.h"
 #include "tools/fusec/Inspect.h"
 #include "tools/fusec/Outputs.h"
@@ -125,17 +125,13 @@ Tuning scheduleByHand(const TrainFlags &flags) {
   return parseTuning(std::vector(flags.schedule.begin(), flags.schedule.end()));
 }
 
-ChosenTuning chooseTuning(const TrainFlags &flags, const LoadedModel &model,
-                          const OpenedDevice &device) {
-  PlanOptions options{device.target(), model.fuse, scheduleByHand(flags)};
-  if (!flags.schedule.empty()) {
-    checkTuning(model.graph, options);
-    return {options.tuning, "by hand"};
-  }
+TuningRequest tuningRequest(const TrainFlags &flags) {
+  TuningRequest request = flags.search.request();
+  if (!flags.schedule.empty())
+    request.byHand = scheduleByHand(flags);
   // An edited source comes from --dump-cuda, which knows no device and so no stored tuning.
-  if (*flags.untuned || flags.source.given())
-    return {};
-  return flags.search.find(*device.device, model.graph, options);
+  request.usesStored &= !*flags.untuned && !flags.source.given();
+  return request;
 }
 
 /// Each after `separator`: "test loss 0.0412", "test accuracy 98.70%".
@@ -354,7 +350,7 @@ void Run::report(double compileSeconds, const ChosenTuning &tuning) {
                       {"peak_device_bytes", device.device->peakBytes},
                       {"streamed", trainer.streams()},
                       {"epochs", std::move(epochs)},
-                      {"tuning", tuning.json()},
+                      {"tuning", tuningJson(tuning)},
                       {"kernel_timer", times.method},
                       {"kernels", kernelsJson(plan.module, times, trainer.step().code())},
                       {"explain", explanationJson(model, trainer.planned())}};
@@ -384,8 +380,9 @@ int train(const TrainFlags &flags, const Outputs &outputs, const LoadedModel &mo
     options.steps =
         std::min(*options.steps, recipe.epochs * RunSchedule{recipe, learnt}.stepsPerEpoch());
 
-  ChosenTuning tuning = chooseTuning(flags, model, device);
-  tuning.print();
+  ChosenTuning tuning = chooseTuning(*device.device, model.graph, {device.target(), model.fuse},
+                                     tuningRequest(flags), terminalObserver());
+  printTuning(tuning);
   options.tuning = tuning.tuning;
   device.device->peakBytes = device.device->usedBytes; // A search's memory is not the run's.
 

@@ -33,31 +33,10 @@ bool SearchFlags::wanted() const {
   return *tune || *retune;
 }
 
-ChosenTuning SearchFlags::find(Device &device, const Graph &model,
-                               const PlanOptions &options) const {
-  StoredTuning stored(device, model, options);
-  try {
-    if (std::optional<Tuning> tuning = *retune ? std::nullopt : stored.load())
-      return {*tuning, "stored", stored.path};
-  } catch (const Error &error) {
-    printNote(formatted("the stored tuning is not used{}: {}",
-                        wanted() ? "" : " (--tune replaces it)", causeOf(error)));
-  }
-  if (!wanted())
-    return {};
-
-  auto progress = [](double spent) { showProgress("tuning", spent, ""); };
-  progress(0);
-  TuningResult result =
-      fusec::tune(device, model, options, seconds.given() ? *seconds : 30, progress);
-  ChosenTuning chosen{result.tuning, "searched", "", std::move(result)};
-  try {
-    stored.store(chosen.tuning);
-    chosen.path = stored.path;
-  } catch (const Error &error) {
-    printNote("the tuning is used, but not stored: " + causeOf(error));
-  }
-  return chosen;
+TuningRequest SearchFlags::request() const {
+  TuningRequest request{.usesStored = !*retune, .searches = wanted()};
+  request.seconds = seconds.given() ? *seconds : request.seconds;
+  return request;
 }
 
 static const char *nameOf(Candidate::Scope scope) {
@@ -83,7 +62,8 @@ static void printCandidates(const TuningResult &search) {
   printText("\n");
 }
 
-void ChosenTuning::print() const {
+void printTuning(const ChosenTuning &chosen) {
+  const auto &[tuning, origin, path, search] = chosen;
   if (origin == "untuned")
     return;
   std::string words = describeTuning(tuning);
@@ -98,7 +78,8 @@ void ChosenTuning::print() const {
             search->untunedMicroseconds, path.empty() ? "" : "; now stored in " + path);
 }
 
-json::Object ChosenTuning::json() const {
+json::Object tuningJson(const ChosenTuning &chosen) {
+  const auto &[tuning, origin, path, search] = chosen;
   json::Object report{{"origin", origin}, {"schedule", describeTuning(tuning)}};
   if (!search)
     return report;

@@ -1,7 +1,7 @@
 // The sweep's end of python/fusec/_ray.py. Over a socket, with each message after its length, come
 // a greeting and the data; then for each round a count and the waves, and a delivery for each.
-#include "runtime/sweep/Crew.h"
 #include "runtime/sweep/Formats.h"
+#include "runtime/sweep/WorkerPool.h"
 
 #include <cerrno>
 #include <cstring>
@@ -82,9 +82,9 @@ private:
   int socket = -1;
 };
 
-class RayCrew : public Crew {
+class RayPool : public WorkerPool {
 public:
-  RayCrew(std::vector<std::string> command, const Dataset &data) : child(std::move(command)) {
+  RayPool(std::vector<std::string> command, const Dataset &data) : child(std::move(command)) {
     Greeting greeting = unpackGreeting(child.receive([] {}));
     kind = greeting.kind;
     workers = greeting.workers;
@@ -111,9 +111,9 @@ private:
 
 } // namespace
 
-std::unique_ptr<Crew> rayCrew(const std::string &python, const std::string &address,
-                              const std::string &device, const Dataset &data) {
-  return std::make_unique<RayCrew>(
+std::unique_ptr<WorkerPool> rayPool(const std::string &python, const std::string &address,
+                                    const std::string &device, const Dataset &data) {
+  return std::make_unique<RayPool>(
       std::vector<std::string>{python, "-m", "fusec._ray", address, device}, data);
 }
 

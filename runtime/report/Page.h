@@ -1,4 +1,4 @@
-// The pieces of reports: tables for the terminal and for HTML, and cells of CSV.
+// The pieces of reports: tables for the terminal and for HTML.
 #pragma once
 
 #include <string>
@@ -10,20 +10,16 @@ namespace fusec::page {
 /// The terminal and the page show the same tables.
 struct Table {
   std::string title;
-  std::string alignments;                     ///< As for printTable().
+  std::string alignments;                     ///< As for formatTable().
   std::vector<std::vector<std::string>> rows; ///< The headings first; they may be all there is.
   std::vector<std::string> notes;
 };
 
 /// With its title and notes.
 std::string plainText(const Table &table);
-/// Nothing, if it has only headings.
-void print(const Table &table);
 
 /// Text that stays text in HTML and XML.
 std::string escape(std::string_view text);
-/// A quoted cell. A spreadsheet would run one that starts like a formula.
-std::string csvText(const std::string &text);
 
 // These return HTML. A `body` is HTML, and every other string is text.
 

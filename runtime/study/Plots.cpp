@@ -1,7 +1,7 @@
 // The study's plots.
-#include "tools/fusec/Terminal.h"
-#include "tools/fusec/bench/Render.h"
-#include "tools/fusec/page/Svg.h"
+#include "runtime/report/Svg.h"
+#include "runtime/report/Text.h"
+#include "runtime/study/Render.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>

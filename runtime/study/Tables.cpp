@@ -1,6 +1,6 @@
 #include "runtime/device/Timing.h"
-#include "tools/fusec/Terminal.h"
-#include "tools/fusec/bench/Render.h"
+#include "runtime/report/Text.h"
+#include "runtime/study/Render.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
@@ -224,8 +224,8 @@ std::string renderCsv(const Study &study) {
       "forward_us,forward_us_low,forward_us_high,gb_per_s,served_by_cache,kernels,kernel_us\n";
   for (const std::vector<Run> *list : {&study.runs, &study.peers})
     for (const Run &run : *list) {
-      text += formatted("{},{},{},{},{},{},", csvText(study.model), csvText(run.mode), run.batch,
-                        run.channels, csvText(run.system), csvText(run.error));
+      text += formatted("{},{},{},{},{},{},", csvField(study.model), csvField(run.mode), run.batch,
+                        run.channels, csvField(run.system), csvField(run.error));
       if (!run.ok()) {
         text += std::string(23, ',') + "\n";
         continue;
@@ -242,7 +242,7 @@ std::string renderCsv(const Study &study) {
                   ? ",,,,,,\n"
                   : formatted("{},{:.2f},{},{},{}\n", csvInterval(medianInterval(run.forward)),
                               run.gigabytesPerSecond(), study.isCached(run), kernels.size(),
-                              csvText(llvm::join(kernels, "; ")));
+                              csvField(llvm::join(kernels, "; ")));
     }
   return text;
 }

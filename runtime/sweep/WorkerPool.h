@@ -7,7 +7,7 @@
 
 namespace fusec::sweep {
 
-class Crew {
+class WorkerPool {
 public:
   /// Both are called on the caller's thread, and may throw to end the work.
   struct Listener {
@@ -15,7 +15,7 @@ public:
     std::function<void(double runs)> progress; ///< Several times a second: how much is trained.
   };
 
-  virtual ~Crew() = default;
+  virtual ~WorkerPool() = default;
   virtual void train(const std::vector<Wave> &waves, const Listener &listener) = 0;
 
   std::string kind; ///< "cuda" or "cpu".
@@ -24,8 +24,8 @@ public:
 };
 
 /// Devices of one kind. `data` must outlive it.
-std::unique_ptr<Crew> localCrew(std::string kind, std::vector<std::unique_ptr<Device>> devices,
-                                const Dataset &data);
+std::unique_ptr<WorkerPool>
+localPool(std::string kind, std::vector<std::unique_ptr<Device>> devices, const Dataset &data);
 /// Shares out the cores among as many CPU devices as there are runs.
 std::vector<std::unique_ptr<Device>> openCpuDevices(int64_t runs);
 /// `first`, which is GPU 0, and all others of the same model. On another, a run would round
@@ -34,7 +34,7 @@ std::vector<std::unique_ptr<Device>> withLikeGpus(std::unique_ptr<Device> first)
 
 /// Hands the waves to Ray, through the package's module fusec._ray in a process of `python`.
 /// `address` may be "local", and `device` is as in --device.
-std::unique_ptr<Crew> rayCrew(const std::string &python, const std::string &address,
-                              const std::string &device, const Dataset &data);
+std::unique_ptr<WorkerPool> rayPool(const std::string &python, const std::string &address,
+                                    const std::string &device, const Dataset &data);
 
 } // namespace fusec::sweep

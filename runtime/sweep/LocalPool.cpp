@@ -1,7 +1,7 @@
 // A thread for each device takes the next wave, while others compile the code of later ones.
 #include "runtime/device/Parallel.h"
-#include "runtime/sweep/Crew.h"
 #include "runtime/sweep/Worker.h"
+#include "runtime/sweep/WorkerPool.h"
 
 #include <llvm/ADT/ScopeExit.h>
 
@@ -29,7 +29,7 @@ struct Inbox {
   }
 
   /// Until no worker is left. The runs that have ended are delivered before a failure.
-  void relay(const Crew::Listener &listener) {
+  void relay(const WorkerPool::Listener &listener) {
     for (bool over = false; !over;) {
       std::unique_lock lock(mutex);
       changed.wait_for(lock, std::chrono::milliseconds(100),
@@ -47,9 +47,9 @@ struct Inbox {
   }
 };
 
-class LocalCrew : public Crew {
+class LocalPool : public WorkerPool {
 public:
-  LocalCrew(std::vector<std::unique_ptr<Device>> devices, const Dataset &data) {
+  LocalPool(std::vector<std::unique_ptr<Device>> devices, const Dataset &data) {
     workers = static_cast<int>(devices.size());
     description = (workers > 1 ? formatted("{} x ", workers) : "") + devices.at(0)->name;
     for (std::unique_ptr<Device> &device : devices)
@@ -110,11 +110,11 @@ private:
 
 } // namespace
 
-std::unique_ptr<Crew> localCrew(std::string kind, std::vector<std::unique_ptr<Device>> devices,
-                                const Dataset &data) {
-  auto crew = std::make_unique<LocalCrew>(std::move(devices), data);
-  crew->kind = std::move(kind);
-  return crew;
+std::unique_ptr<WorkerPool>
+localPool(std::string kind, std::vector<std::unique_ptr<Device>> devices, const Dataset &data) {
+  auto pool = std::make_unique<LocalPool>(std::move(devices), data);
+  pool->kind = std::move(kind);
+  return pool;
 }
 
 std::vector<std::unique_ptr<Device>> openCpuDevices(int64_t runs) {

@@ -1,10 +1,10 @@
-#include "tools/fusec/bench/Measure.h"
+#include "runtime/study/Measure.h"
 
 #include "ir/language/Library.h"
 #include "runtime/device/Parallel.h"
 #include "runtime/device/Timing.h"
+#include "runtime/report/Text.h"
 #include "runtime/train/Trainer.h"
-#include "tools/fusec/Terminal.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -38,10 +38,12 @@ KernelResult describeKernel(const Subject &subject, size_t index, double microse
 
 class Bench {
 public:
-  Bench(Study &study, std::span<const Graph> models, const OpenedDevice &opened,
-        const Dataset &data)
-      : study(study), device(*opened.device), precision(opened.precision), data(data),
+  Bench(Study &study, std::span<const Graph> models, Device &device, Precision precision,
+        const Dataset &data, const Observer &observer)
+      : study(study), device(device), precision(precision), data(data), observer(observer),
         stream(device, data.train) {
+    Target target = device.target;
+    target.precision = precision;
     subjects.reserve(models.size());
     for (size_t i = 0; i < models.size(); ++i) {
       Run &run = study.runs[i];
@@ -49,11 +51,11 @@ public:
       FuseLevel fuse = level == "all"     ? FuseLevel::All
                        : level == "rules" ? FuseLevel::Rules
                                           : FuseLevel::None;
-      subjects.push_back({run, models[i], {opened.target(), fuse}});
+      subjects.push_back({run, models[i], {target, fuse}});
     }
   }
 
-  void tune(const SearchFlags &search);
+  void tune(const TuningRequest &request);
   void compile();
   void timeSteps(int repeats);
   void train(int64_t epochs);
@@ -64,16 +66,17 @@ private:
   /// Runs `work` unless the subject has failed already.
   void attempt(Subject &subject, llvm::function_ref<void()> work);
   void progress(const char *label, const Subject &subject) const {
-    showProgress(label,
-                 static_cast<double>(&subject - subjects.data()) /
-                     static_cast<double>(subjects.size()),
-                 describeSize(study, subject.run.batch, subject.run.channels));
+    observer.progress(label,
+                      static_cast<double>(&subject - subjects.data()) /
+                          static_cast<double>(subjects.size()),
+                      describeSize(study, subject.run.batch, subject.run.channels));
   }
 
   Study &study;
   Device &device;
   Precision precision;
   const Dataset &data;
+  const Observer &observer;
   SampleStream stream;
   std::vector<Subject> subjects;
 };
@@ -87,14 +90,15 @@ void Bench::attempt(Subject &subject, llvm::function_ref<void()> work) {
   }
 }
 
-void Bench::tune(const SearchFlags &search) {
+void Bench::tune(const TuningRequest &request) {
   for (Subject &subject : subjects)
     if (Run &run = subject.run; run.system == "tuned")
       attempt(subject, [&] {
-        ChosenTuning chosen = search.find(device, subject.model, subject.options);
+        ChosenTuning chosen =
+            chooseTuning(device, subject.model, subject.options, request, observer);
         subject.options.tuning = chosen.tuning;
         run.schedule = describeTuning(chosen.tuning);
-        printDiagnostic(formatted(
+        observer.log(formatted(
             "{}, {}: {} ({})", describeMode(run.mode), describeSize(study, run.batch, run.channels),
             run.schedule.empty() ? "the untuned plan" : run.schedule, chosen.origin));
       });
@@ -114,7 +118,7 @@ void Bench::compile() {
       subject.run.compileSeconds = watch.seconds();
     });
     std::lock_guard lock(terminal);
-    showProgress("compiling", ++done / static_cast<double>(subjects.size()), "");
+    observer.progress("compiling", ++done / static_cast<double>(subjects.size()), "");
   });
 }
 
@@ -174,10 +178,10 @@ void Bench::train(int64_t epochs) {
         std::string name = describeMode(subject.run.mode) + ", " + subject.run.system;
         while (!trainer.finished())
           trainer.trainEpoch([&](const EpochResult &) {
-            showProgress("training",
-                         static_cast<double>(trainer.stepsDone()) /
-                             static_cast<double>(trainer.stepsInRun()),
-                         name);
+            observer.progress("training",
+                              static_cast<double>(trainer.stepsDone()) /
+                                  static_cast<double>(trainer.stepsInRun()),
+                              name);
             return true;
           });
         subject.run.accuracy = trainer.evaluate().accuracy;
@@ -202,16 +206,16 @@ void Bench::timeKernels() {
 
 } // namespace
 
-void measure(Study &study, std::span<const Graph> models, const OpenedDevice &device,
-             const Dataset &data, const SearchFlags &search, const MeasureOptions &options) {
-  auto phase = [](const std::string &done, llvm::function_ref<void()> work) {
+void measure(Study &study, std::span<const Graph> models, Device &device, const Dataset &data,
+             const MeasureOptions &options, const Observer &observer) {
+  auto phase = [&](const std::string &done, llvm::function_ref<void()> work) {
     Stopwatch watch;
     work();
-    printDiagnostic(formatted("{} in {}", done, formatSeconds(watch.seconds())));
+    observer.log(formatted("{} in {}", done, formatSeconds(watch.seconds())));
   };
-  Bench bench(study, models, device, data);
-  if (search.wanted())
-    phase("tuned", [&] { bench.tune(search); });
+  Bench bench(study, models, device, options.precision, data, observer);
+  if (options.tuning.searches)
+    phase("tuned", [&] { bench.tune(options.tuning); });
   phase(formatted("compiled {} on {}", counted(std::ssize(study.runs), "plan"),
                   counted(usableHostThreads(), "thread")),
         [&] { bench.compile(); });
@@ -221,9 +225,10 @@ void measure(Study &study, std::span<const Graph> models, const OpenedDevice &de
   try {
     if (options.ceilings)
       phase("measured the ceilings",
-            [&] { study.ceilings = measureCeilings(*device.device, device.precision); });
+            [&] { study.ceilings = measureCeilings(device, options.precision); });
   } catch (const Error &error) {
-    printNote("there is no roofline, because the ceilings were not measured: " + causeOf(error));
+    observer.note("there is no roofline, because the ceilings were not measured: " +
+                  causeOf(error));
   }
   // Last, because a GPU's profiler stays attached.
   phase("timed the kernels", [&] { bench.timeKernels(); });

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/support/Format.h"
-#include "tools/fusec/page/Page.h"
+#include "runtime/report/Page.h"
 
 #include <cmath>
 

@@ -1,6 +1,7 @@
 // The answer for programs: JSON and CSV.
-#include "tools/fusec/Report.h"
-#include "tools/fusec/sweep/Answer.h"
+#include "runtime/report/Json.h"
+#include "runtime/report/Text.h"
+#include "runtime/sweep/answer/Answer.h"
 
 #include <llvm/ADT/StringExtras.h>
 
@@ -146,7 +147,7 @@ std::string Answer::csv() const {
 
   for (const Run &run : results.runs) {
     for (const Choice &choice : sweep.variants.all[run.variant].choices)
-      text += (choice.number() ? cellOf(choice.number()) : page::csvText(choice.text)) + ",";
+      text += (choice.number() ? cellOf(choice.number()) : csvField(choice.text)) + ",";
     text += formatted("{},{},{},", run.seed, statusOf(run), run.record.epochs.size());
     Figures own = run.record.figures;
     for (const std::string &figure : figures)

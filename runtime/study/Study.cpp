@@ -1,9 +1,9 @@
 // What follows from a study's measurements, and its JSON form.
-#include "tools/fusec/bench/Study.h"
+#include "runtime/study/Study.h"
 
 #include "runtime/device/Timing.h"
 #include "runtime/files/Files.h"
-#include "tools/fusec/Report.h"
+#include "runtime/report/Json.h"
 
 #include <cmath>
 

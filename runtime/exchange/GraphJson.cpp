@@ -1,4 +1,4 @@
-#include "tools/fusec/GraphJson.h"
+#include "runtime/exchange/GraphJson.h"
 
 #include "codegen/export/Parts.h"
 #include "ir/graph/Axes.h"

@@ -13,11 +13,11 @@ namespace fusec::sweep {
 /// Constant arrays that are on a device, by their address on the host.
 using Copies = std::map<const void *, Memory>;
 
-class Cohort;
+class ModelGroup;
 
 class Slice : public Device {
 public:
-  Slice(Cohort &cohort, int index);
+  Slice(ModelGroup &group, int index);
 
   /// Code of the whole device. Steps of it that several slices run at the same places in their
   /// memory are launched together.
@@ -43,15 +43,15 @@ private:
   class Code;
   [[nodiscard]] char *begin() const;
 
-  Cohort &cohort;
+  ModelGroup &group;
 };
 
-class Cohort {
+class ModelGroup {
 public:
   /// The slices report `target`. What does not fit in `modelBytes` is allocated apart, and a step
   /// that uses such memory is launched by itself.
-  Cohort(Device &device, const Target &target, const Copies &copies, int models,
-         int64_t modelBytes);
+  ModelGroup(Device &device, const Target &target, const Copies &copies, int models,
+             int64_t modelBytes);
 
   /// Calls `job` for every slice at once, and passes on the first exception.
   void run(const std::function<void(Slice &)> &job);

@@ -1,23 +1,18 @@
-// ONNX export, and fusec import. The work is done by the built-in scripts of python/onnx-scripts,
-// on the official Python package, so the program itself needs neither libonnx nor protobuf.
-#include "ir/graph/Task.h"
-#include "runtime/files/Python.h"
-#include "runtime/train/Prediction.h"
-#include "tools/fusec/Export.h"
-#include "tools/fusec/GraphJson.h"
-#include "tools/fusec/Options.h"
-#include "tools/fusec/Report.h"
-#include "tools/fusec/Terminal.h"
+#include "runtime/exchange/Onnx.h"
 
-#include <llvm/ADT/StringExtras.h>
+#include "ir/graph/Task.h"
+#include "ir/language/Model.h"
+#include "runtime/exchange/GraphJson.h"
+#include "runtime/exchange/ModelWeights.h"
+#include "runtime/files/Python.h"
+#include "runtime/report/Json.h"
+#include "runtime/train/Prediction.h"
+
 #include <llvm/Support/FileSystem.h>
-#include <llvm/Support/Path.h>
 
 #include <algorithm>
 #include <cmath>
 
-namespace cl = llvm::cl;
-namespace fs = llvm::sys::fs;
 namespace json = llvm::json;
 
 namespace fusec {
@@ -49,9 +44,9 @@ Samples samplesOf(const Graph &model, const SavedTensors &examples) {
 }
 
 /// Runs an imported model on the CPU, and compares its outputs with those in `examples`, which go
-/// by number. The tolerance is relative to an output's largest value.
-void checkImport(const std::shared_ptr<const SourceFile> &source, const SavedTensors &weights,
-                 const SavedTensors &examples, const std::string &path) {
+/// by number. The tolerance is relative to an output's largest value. Returns the largest gap.
+double checkImport(const std::shared_ptr<const SourceFile> &source, const SavedTensors &weights,
+                   const SavedTensors &examples, const std::string &path) {
   ModelOptions options;
   options.batch = examples.tensors.at("0").shape[0];
   Graph model = parseModel(source, options);
@@ -78,18 +73,7 @@ void checkImport(const std::shared_ptr<const SourceFile> &source, const SavedTen
            path, output + 1, gap, scale);
     worst = std::max(worst, gap);
   }
-  printDiagnostic(formatted("checked against ONNX Runtime: the outputs are within {:.1g}", worst));
-}
-
-/// --shape, with blanks between the sizes.
-std::string sampleSizes(const Option<std::string> &shape) {
-  llvm::SmallVector<llvm::StringRef> sizes;
-  if (shape.given())
-    llvm::StringRef(*shape).split(sizes, 'x');
-  for (llvm::StringRef text : sizes)
-    if (int size = 0; text.getAsInteger(10, size) || size < 1)
-      throw UsageError("--shape takes the sizes of one sample, such as 3x32x32");
-  return llvm::join(sizes, " ");
+  return worst;
 }
 
 } // namespace
@@ -109,44 +93,24 @@ std::string exportOnnx(const Graph &model, const SavedTensors &weights) {
   return readFile(folder / "model.onnx");
 }
 
-int importCommand(const Invocation &invocation) {
-  cl::opt<std::string> input(cl::Positional, cl::Required, cl::desc("NET.onnx"));
-  Option<std::string> output("o", "file", "The model file to write");
-  Option<std::string> save("save", "file",
-                           "The weights to write (default: beside it, as .safetensors)");
-  Option<std::string> shape("shape", "CxHxW",
-                            "The sizes of a sample, if the file leaves them open");
-  Option<bool> values("values", "", "The output is numbers to predict, not scores of classes");
-  Option<bool> noCheck("no-check", "", "Do not compare the result with ONNX Runtime");
-  invocation.parse();
-  if (!output.given())
-    throw UsageError("import needs -o MODEL");
-  std::string modelPath = outputPath(output), weightsPath = outputPath(save);
-  if (!save.given()) {
-    llvm::SmallString<128> beside(modelPath);
-    llvm::sys::path::replace_extension(beside, "safetensors");
-    checkWritable(weightsPath = std::string(beside));
-  }
-  if (modelPath == weightsPath || fs::equivalent(modelPath, input) ||
-      fs::equivalent(weightsPath, input))
-    throw UsageError("the input, the model and its weights need three different files");
-
+ImportedModel importOnnx(const ImportRequest &request, const Observer &observer) {
   TemporaryFolder folder;
-  std::vector<std::string> arguments{"import", input, weightsPath, sampleSizes(shape)};
-  if (*values)
+  const std::string &path = request.path;
+  std::vector<std::string> arguments{"import", path, request.weightsPath, request.sizes};
+  if (request.givesValues)
     arguments.emplace_back("values");
-  if (!*noCheck)
+  if (request.checks)
     arguments.emplace_back("check");
   runScript(folder, arguments);
-  std::string text = readFile(folder / "model.cnn");
-  auto source = makeSource(input + " as a model", text);
-  SavedTensors weights = weightsFor(parseModel(source), readSafetensors(folder / "weights"), input);
-  if (fs::exists(folder / "examples"))
-    checkImport(source, weights, readSafetensors(folder / "examples"), input);
-  writeSafetensors(weightsPath, weights);
-  writeFile(modelPath, text);
-  printDiagnostic(formatted("wrote {} and {}", modelPath, weightsPath));
-  return 0;
+  ImportedModel model{readFile(folder / "model.cnn")};
+  auto source = makeSource(path + " as a model", model.text);
+  model.weights =
+      weightsFor(parseModel(source), readSafetensors(folder / "weights"), path, observer);
+  if (llvm::sys::fs::exists(folder / "examples"))
+    observer.log(
+        formatted("checked against ONNX Runtime: the outputs are within {:.1g}",
+                  checkImport(source, model.weights, readSafetensors(folder / "examples"), path)));
+  return model;
 }
 
 } // namespace fusec

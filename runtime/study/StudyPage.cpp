@@ -1,5 +1,5 @@
 // The study as one HTML file.
-#include "tools/fusec/bench/Render.h"
+#include "runtime/study/Render.h"
 
 namespace fusec::bench {
 

@@ -1,6 +1,6 @@
 // The answer in words and as a table, for the terminal and the page alike.
-#include "tools/fusec/Terminal.h"
-#include "tools/fusec/sweep/Answer.h"
+#include "runtime/report/Text.h"
+#include "runtime/sweep/answer/Answer.h"
 
 #include <algorithm>
 #include <cmath>

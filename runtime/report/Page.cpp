@@ -1,6 +1,6 @@
-#include "tools/fusec/page/Page.h"
+#include "runtime/report/Page.h"
 
-#include "tools/fusec/Terminal.h"
+#include "runtime/report/Text.h"
 
 namespace fusec::page {
 
@@ -67,23 +67,11 @@ std::string document(const std::string &title, const std::string &body) {
                    escape(title), style, body);
 }
 
-std::string csvText(const std::string &text) {
-  std::string cell = text.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
-  for (char c : text)
-    cell.append(c == '"' ? 2 : 1, c);
-  return cell + '"';
-}
-
 std::string plainText(const Table &table) {
   std::string text = table.title + ":\n" + formatTable(table.rows, table.alignments, 2);
   for (const std::string &note : table.notes)
     text += "  " + note + "\n";
   return text;
-}
-
-void print(const Table &table) {
-  if (table.rows.size() > 1)
-    printText("\n" + plainText(table));
 }
 
 } // namespace fusec::page

@@ -1,8 +1,8 @@
 // A study as tables, plots and a page. None of these needs a device.
 #pragma once
 
-#include "tools/fusec/bench/Study.h"
-#include "tools/fusec/page/Page.h"
+#include "runtime/report/Page.h"
+#include "runtime/study/Study.h"
 
 namespace fusec::bench {
 

@@ -1,7 +1,7 @@
 // The answer as one HTML file.
-#include "tools/fusec/Terminal.h"
-#include "tools/fusec/page/Svg.h"
-#include "tools/fusec/sweep/Answer.h"
+#include "runtime/report/Svg.h"
+#include "runtime/report/Text.h"
+#include "runtime/sweep/answer/Answer.h"
 
 #include <algorithm>
 #include <array>

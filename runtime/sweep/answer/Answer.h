@@ -1,8 +1,8 @@
 // A finished sweep as a table, JSON, CSV and a page.
 #pragma once
 
+#include "runtime/report/Page.h"
 #include "runtime/sweep/Summary.h"
-#include "tools/fusec/page/Page.h"
 
 namespace fusec::sweep {
 

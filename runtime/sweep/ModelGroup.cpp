@@ -1,4 +1,4 @@
-#include "runtime/sweep/Cohort.h"
+#include "runtime/sweep/ModelGroup.h"
 
 #include <llvm/ADT/ScopeExit.h>
 
@@ -12,85 +12,85 @@ public:
 
   void launch(size_t kernel, const Feed *feed, int slot,
               std::span<float *const> arguments) override {
-    std::scoped_lock lock(slice.cohort.deviceMutex);
+    std::scoped_lock lock(slice.group.deviceMutex);
     code->launch(kernel, feed, slot, arguments);
   }
   void prepare(const Addresses &addresses, int steps) override {
-    slice.cohort.ask(slice.index, {Kind::Prepare, code.get(), addresses, 0, steps});
+    slice.group.ask(slice.index, {Kind::Prepare, code.get(), addresses, 0, steps});
   }
   void runSteps(const Addresses &addresses, int first, int count) override {
-    slice.cohort.ask(slice.index, {Kind::Run, code.get(), addresses, first, count});
+    slice.group.ask(slice.index, {Kind::Run, code.get(), addresses, first, count});
   }
 
 private:
-  using Kind = Cohort::Request::Kind;
+  using Kind = ModelGroup::Request::Kind;
 
   Slice &slice;
   std::shared_ptr<Executable> code;
 };
 
-Slice::Slice(Cohort &cohort, int index)
-    : Device(cohort.target, cohort.device.name), index(index), cohort(cohort) {}
+Slice::Slice(ModelGroup &group, int index)
+    : Device(group.target, group.device.name), index(index), group(group) {}
 
 std::unique_ptr<Executable> Slice::adopt(std::shared_ptr<Executable> code) {
   return std::make_unique<Code>(*this, std::move(code));
 }
 
-int Slice::meet() { return cohort.ask(index, {}); }
+int Slice::meet() { return group.ask(index, {}); }
 
 std::unique_ptr<Executable> Slice::compile(const Module &module, const std::string &source) {
-  return adopt(cohort.device.compile(module, source));
+  return adopt(group.device.compile(module, source));
 }
 
-char *Slice::begin() const { return cohort.memory.as<char>() + index * cohort.modelBytes; }
+char *Slice::begin() const { return group.memory.as<char>() + index * group.modelBytes; }
 
 void *Slice::allocate(int64_t bytes) {
   askedBytes += bytes;
-  if (askedBytes <= cohort.modelBytes)
+  if (askedBytes <= group.modelBytes)
     return begin() + askedBytes - bytes;
-  std::scoped_lock lock(cohort.deviceMutex);
-  return cohort.device.allocate(bytes);
+  std::scoped_lock lock(group.deviceMutex);
+  return group.device.allocate(bytes);
 }
 
 void Slice::release(void *address) {
   if (std::less_equal<void *>()(begin(), address) &&
-      std::less<void *>()(address, begin() + cohort.modelBytes))
+      std::less<void *>()(address, begin() + group.modelBytes))
     return;
-  std::scoped_lock lock(cohort.deviceMutex);
-  cohort.device.release(address);
+  std::scoped_lock lock(group.deviceMutex);
+  group.device.release(address);
 }
 
 int64_t Slice::availableBytes() {
-  std::scoped_lock lock(cohort.deviceMutex);
-  return std::max<int64_t>(cohort.modelBytes - askedBytes, 0) + cohort.device.availableBytes();
+  std::scoped_lock lock(group.deviceMutex);
+  return std::max<int64_t>(group.modelBytes - askedBytes, 0) + group.device.availableBytes();
 }
 
 void Slice::upload(void *to, const void *from, int64_t bytes) {
-  std::scoped_lock lock(cohort.deviceMutex);
-  cohort.device.upload(to, from, bytes);
+  std::scoped_lock lock(group.deviceMutex);
+  group.device.upload(to, from, bytes);
 }
 
 void Slice::download(void *to, const void *from, int64_t bytes) {
-  std::scoped_lock lock(cohort.deviceMutex);
-  cohort.device.download(to, from, bytes);
+  std::scoped_lock lock(group.deviceMutex);
+  group.device.download(to, from, bytes);
 }
 
 /// One wait serves all, and no slice's clock counts the copies that others make after it.
-void Slice::wait() { cohort.ask(index, {Cohort::Request::Kind::Wait}); }
+void Slice::wait() { group.ask(index, {ModelGroup::Request::Kind::Wait}); }
 
 const void *Slice::copyOf(const void *array) const {
-  auto found = cohort.copies.find(array);
-  return found == cohort.copies.end() ? nullptr : found->second.as<void>();
+  auto found = group.copies.find(array);
+  return found == group.copies.end() ? nullptr : found->second.as<void>();
 }
 
-bool Slice::isDiscrete() const { return cohort.device.isDiscrete(); }
+bool Slice::isDiscrete() const { return group.device.isDiscrete(); }
 
-Cohort::Cohort(Device &device, const Target &target, const Copies &copies, int models,
-               int64_t modelBytes)
+ModelGroup::ModelGroup(Device &device, const Target &target, const Copies &copies, int models,
+                       int64_t modelBytes)
     : device(device), target(target), copies(copies), models(models), modelBytes(modelBytes),
       memory(device, models * modelBytes, "the models that train together") {}
 
-void Cohort::run(const std::function<void(Slice &)> &job) {
+void ModelGroup::run(const std::function<void(Slice &)> &job) {
   working = models;
   std::vector<std::future<void>> threads;
   // If a thread cannot be started, those that were must not wait for it.
@@ -109,7 +109,7 @@ void Cohort::run(const std::function<void(Slice &)> &job) {
     thread.get();
 }
 
-int Cohort::ask(int slice, Request request) {
+int ModelGroup::ask(int slice, Request request) {
   std::future<int> served = request.served.get_future();
   {
     std::scoped_lock lock(requestMutex);
@@ -119,13 +119,13 @@ int Cohort::ask(int slice, Request request) {
   return served.get();
 }
 
-void Cohort::leave() {
+void ModelGroup::leave() {
   std::scoped_lock lock(requestMutex);
   --working;
   serveIfAllAsked();
 }
 
-void Cohort::serveIfAllAsked() {
+void ModelGroup::serveIfAllAsked() {
   if (std::ssize(requests) < working)
     return;
   std::map<int, Request> all = std::exchange(requests, {});
@@ -142,7 +142,7 @@ void Cohort::serveIfAllAsked() {
 
 /// Each unbroken row of slices that ask for the same is one launch. A model that has diverged or
 /// stopped leaves a gap.
-void Cohort::launchTogether(std::map<int, Request> &all) {
+void ModelGroup::launchTogether(std::map<int, Request> &all) {
   std::scoped_lock lock(deviceMutex);
   bool waits = false;
   for (auto next = all.begin(); next != all.end();) {

@@ -1,7 +1,7 @@
-#include "tools/fusec/Curves.h"
+#include "runtime/report/Curves.h"
 
 #include "runtime/files/Files.h"
-#include "tools/fusec/page/Svg.h"
+#include "runtime/report/Svg.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
