@@ -77,6 +77,7 @@ public:
   NodeId tensor(const Operand &value, const std::string &name);
 
   int64_t batch = 1;           ///< The size of an input's axis n.
+  bool batchIsFixed = false;   ///< No batch is smaller, so n takes any subscript.
   bool oneLayerPerLine = true; ///< If not, each of several layers gets "<name>.<operator>".
 
 private:

@@ -25,6 +25,7 @@ Graph parseFunction(const std::shared_ptr<const SourceFile> &source,
   Graph graph{.library = library};
   GraphBuilder builder(graph);
   Evaluator evaluator(builder, *library);
+  evaluator.batchIsFixed = true;
   Scope scope(constants.begin(), constants.end());
   for (const auto &[name, shape, needsGradient] : arguments) {
     checkElementCount(shape, name, {});

@@ -79,7 +79,7 @@ Expr Evaluator::checkedSubscript(const Syntax &written, const Axis &axis, const 
         "imin", {-fusec::call("imin", {fusec::call("int", {asFloat(e)}), size - 1}), integer(0)});
   }
 
-  if (axis.name == batchAxis && !sameExpr(index, variable(batchAxis))) {
+  if (axis.name == batchAxis && !batchIsFixed && !sameExpr(index, variable(batchAxis))) {
     if (index->prim != Prim::Var || !indexing->reduced.contains(index->name))
       failAt(builder.location, "the last batch may be smaller, so the subscript of the batch axis "
                                "must be n, the index of a reduction, or data");
