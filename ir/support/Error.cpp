@@ -33,6 +33,8 @@ std::string suggestion(const std::string &misspelt, const std::vector<std::strin
   unsigned limit = std::max<unsigned>(2, misspelt.size() / 3);
   for (const std::string &name : known) {
     unsigned distance = llvm::StringRef(misspelt).edit_distance(name);
+    if (distance == 2 && std::ranges::is_permutation(misspelt, name)) // Two letters are swapped.
+      distance = 0;
     if (distance <= limit && distance < std::max(name.size(), misspelt.size())) {
       nearest = &name;
       if (distance == 0)
