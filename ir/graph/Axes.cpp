@@ -35,9 +35,18 @@ std::string axesOf(const Shape &shape) {
   return joinAxes(names);
 }
 
-int usualPlace(const std::string &axis) {
-  size_t place = axis.size() == 1 ? std::string_view("n?chwoiyx").find(axis) : std::string::npos;
+int usualPlace(const std::string &axis, bool inVolume) {
+  std::string_view order = inVolume ? "n?cdhwoiyx" : "n?chwoiyx";
+  size_t place = axis.size() == 1 ? order.find(axis) : std::string::npos;
   return place == std::string::npos ? 1 : static_cast<int>(place);
+}
+
+Shape usualShape(llvm::ArrayRef<int64_t> sizes) {
+  constexpr const char *names[mostUsualAxes + 1] = {"", "n", "nc", "ncw", "nchw", "ncdhw"};
+  Shape shape;
+  for (int64_t size : sizes)
+    shape.push_back({{names[sizes.size()][shape.size()]}, size});
+  return shape;
 }
 
 std::string freshAxis(const std::string &wanted, const Shape &taken) {

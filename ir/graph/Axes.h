@@ -16,8 +16,12 @@ std::vector<std::string> splitAxes(std::string_view axes);
 bool hasAxis(std::string_view axes, const std::string &name);
 std::string axesOf(const Shape &shape);
 
-/// Where an axis goes if nothing else decides: n, then those with other names, then c, h and w.
-int usualPlace(const std::string &axis);
+/// Where an axis goes if nothing else decides: n, then those with other names, then c, h and w. In
+/// a volume, which has h, the depth d comes after c.
+int usualPlace(const std::string &axis, bool inVolume = false);
+/// [n, c], [n, c, w], [n, c, h, w] or [n, c, d, h, w]; also [n] alone.
+Shape usualShape(llvm::ArrayRef<int64_t> sizes);
+constexpr size_t mostUsualAxes = 5;
 /// `wanted`, with a number if `taken` has that name.
 std::string freshAxis(const std::string &wanted, const Shape &taken);
 /// The axes of one sample: all but the batch.

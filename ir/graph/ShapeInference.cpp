@@ -30,7 +30,9 @@ Shape broadcast(const Shape &a, const Shape &b, const Location &location) {
     return a;
   if (result.size() == b.size())
     return b;
-  std::ranges::stable_sort(result, {}, [](const Axis &axis) { return usualPlace(axis.name); });
+  bool isVolume = findAxis(result, "h") >= 0;
+  std::ranges::stable_sort(result, {},
+                           [&](const Axis &axis) { return usualPlace(axis.name, isVolume); });
   return result;
 }
 
@@ -47,11 +49,6 @@ int64_t atLeast(const Node &node, const std::string &key, int64_t least) {
 void checkFlag(const Node &node, const std::string &key) {
   if (double value = node.number(key); value != 0 && value != 1)
     failAt(node.location, "'{}' of {} must be true or false", key, calleeOf(node));
-}
-
-bool hasAxes(const Shape &shape, std::string_view letters) {
-  return std::equal(shape.begin(), shape.end(), letters.begin(), letters.end(),
-                    [](const Axis &axis, char letter) { return axis.name == std::string{letter}; });
 }
 
 Shape reduce(const Node &node, const Shape &input) {
@@ -74,15 +71,16 @@ Shape reduce(const Node &node, const Shape &input) {
 }
 
 void checkInput(const Node &node) {
-  if (!hasAxes(node.shape, "nchw") && !hasAxes(node.shape, "ncw") && !hasAxes(node.shape, "nc"))
-    failAt(node.location, "an input has the axes [n, c, h, w], [n, c, w] or [n, c]");
+  if (!llvm::is_contained(std::array{"ncdhw", "nchw", "ncw", "nc"}, axesOf(node.shape)))
+    failAt(node.location,
+           "an input has the axes [n, c, d, h, w], [n, c, h, w], [n, c, w] or [n, c]");
   (void)node.text("data");
   (void)node.number("mean");
   if (!(node.number("std") > 0))
     failAt(node.location, "'std' of input must be above 0, not {}", node.number("std"));
   checkFlag(node, "flip");
   int64_t shift = atLeast(node, "shift", 0);
-  if (node.shape.size() < 4 && (shift > 0 || node.number("flip") != 0))
+  if (node.shape.size() != 4 && (shift > 0 || node.number("flip") != 0))
     failAt(node.location, "'shift' and 'flip' need an image: shape=[channels, height, width]");
   if (shift > 0 && shift >= std::min(node.shape[2].size, node.shape[3].size))
     failAt(node.location, "a shift of {} can move the whole image out of view", shift);

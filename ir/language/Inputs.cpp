@@ -24,19 +24,19 @@ Operand Evaluator::input(Node node, const std::string &name) {
   std::vector<int64_t> sizes = takeSizes(node);
   bool isInput = node.op == Op::Input;
   if (int64_t classes = isInput ? 0 : node.integer("classes"); classes != 0) {
-    if (classes < 1 || sizes.size() > 2)
-      failAt(node.location, "a target with classes has at least one, and the shape [], [width] or "
-                            "[height, width]");
+    if (classes < 1 || sizes.size() > 3)
+      failAt(node.location, "a target with classes has at least one, and the shape [], [width], "
+                            "[height, width] or [depth, height, width]");
     sizes.insert(sizes.begin(), classes);
   }
-  if (sizes.size() > 3 || (isInput && sizes.empty()))
+  if (sizes.size() >= mostUsualAxes || (isInput && sizes.empty()))
     failAt(node.location,
-           "'shape' of {} is that of one sample: [channels, height, width], [channels, length] or "
+           "'shape' of {} is that of one sample: [channels, depth, height, width], [channels, "
+           "height, width], [channels, length] or "
            "[features]",
            calleeOf(node));
-  node.shape = {{batchAxis, batch}};
-  for (size_t i = 0; i < sizes.size(); ++i)
-    node.shape.push_back({{(sizes.size() == 2 ? "cw" : "chw")[i]}, sizes[i]});
+  sizes.insert(sizes.begin(), batch);
+  node.shape = usualShape(sizes);
 
   if (!isInput) {
     if (numbersOf(given["ignore"]).empty())

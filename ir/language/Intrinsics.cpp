@@ -83,8 +83,6 @@ Operand Evaluator::intrinsic(const Definition &definition, const Arguments &argu
     return answer(shape.size());
   if (function == "elements")
     return answer(elementCount(sampleOf(shape)));
-  if (function == "axes")
-    return Attribute(sortedAxes(splitAxes(axesOf(shape))));
   if (function == "position") {
     if (!indexing)
       failAt(builder.location, "position can only be inside a formula");
@@ -95,6 +93,11 @@ Operand Evaluator::intrinsic(const Definition &definition, const Arguments &argu
   if (!last.isString())
     failAt(builder.location, "{} needs a list of axes, not {}", function, describe(last));
   const auto &axes = std::get<std::string>(last.attribute);
+  if (function == "axes") {
+    std::vector<std::string> names = splitAxes(axesOf(shape));
+    std::erase_if(names, [&](const std::string &axis) { return hasAxis(axes, axis); });
+    return Attribute(sortedAxes(std::move(names)));
+  }
   if (function == "laid_out")
     return answer(axesOf(shape) == axes);
   return answer(llvm::all_of(splitAxes(axes),

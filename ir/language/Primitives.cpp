@@ -54,7 +54,7 @@ Operand Evaluator::reduction(Node node, const Operand &input, const std::string 
   node.inputs = {input.node};
   const Shape &shape = builder.graph[input.node].shape;
   for (const std::string &axis : splitAxes(*written))
-    if (!isImageAxis(axis) && findAxis(shape, axis) < 0)
+    if (!isImageAxis(axis) && axis != "d" && findAxis(shape, axis) < 0)
       failAt(node.location, "{} has no axis {} to reduce", printShape(shape), axis);
   Shape reduced = shape;
   llvm::erase_if(reduced, [&](const Axis &axis) { return !hasAxis(*written, axis.name); });

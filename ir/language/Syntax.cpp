@@ -261,8 +261,10 @@ void checkAxisName(const std::string &name, const Location &location) {
 }
 
 std::string sortedAxes(std::vector<std::string> names) {
-  std::ranges::sort(names, {},
-                    [](const std::string &name) { return std::pair(usualPlace(name), name); });
+  bool isVolume = llvm::is_contained(names, "h");
+  std::ranges::sort(names, {}, [&](const std::string &name) {
+    return std::pair(usualPlace(name, isVolume), name);
+  });
   return joinAxes(names);
 }
 

@@ -188,11 +188,13 @@ private:
     if (rule.fromMode || state.lastRound > 0)
       return;
     Matcher matcher(original, library);
-    NearestMiss ignored;
-    if (auto matches = findMatches(matcher, original, rule, ignored, true); !matches.empty()) {
+    NearestMiss asWritten;
+    if (auto matches = findMatches(matcher, original, rule, asWritten, true); !matches.empty()) {
       const Node &root = original[matches[0].root];
       miss = {1, "the model as written matches, but the mode or an earlier rule changed it",
               root.name, root.location};
+    } else if (miss.closeness == 0) { // What it starts with may have been replaced before its turn.
+      miss = asWritten;
     }
     std::string warning = formatted("the rule '{}' never fired", rule.name);
     if (miss.closeness == 0) {

@@ -48,8 +48,9 @@ public:
     if (shape.size() == 4 && oneIn(2))
       shape[3].size = shape[2].size;
     if (anyAxes && shape.size() == 4 && oneIn(2))
-      shape = oneIn(2) ? Shape{shape[0], shape[1], shape[3]}
-                       : Shape{shape[0], {"t", shape[3].size}, shape[1]};
+      shape = pick<Shape>({{shape[0], shape[1], shape[3]},
+                           {shape[0], {"t", shape[3].size}, shape[1]},
+                           {shape[0], shape[1], {"d", shape[2].size}, shape[2], shape[3]}});
     graph.recipe.batch = shape[0].size;
   }
 
@@ -232,7 +233,7 @@ std::vector<RuleCase> ruleCases(const Rule &rule, const RuleSet &rules, int coun
   for (unsigned attempt = 0; attempt < mostAttempts && std::ssize(cases) < count; ++attempt) {
     if (attempt >= usualAttempts && cases.size() >= fewestCases)
       break;
-    // What no image suits may be a rule on signals, or on tokens.
+    // What no image suits may be a rule on signals, tokens or volumes.
     anyAxes |= attempt == usualAttempts / 10 && cases.empty();
     // A member of a kind that cannot meet the condition must not hold up the others.
     turn += attempt % 16 == 15 ? 1 : 0;

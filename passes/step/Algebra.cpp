@@ -123,9 +123,9 @@ private:
         return multiply(sum(op, multiply(inner, scale), reduction), factor);
     }
     // A sample's own part of a sum over the batch is a value that others may need too.
-    Reduction plane = reduction.only("hw");
+    Reduction plane = reduction.only(reduction.has("h") ? "dhw" : "w");
     if (reduction.has("n") && !plane.over.empty())
-      return reduce(op, reduce(op, x, plane), reduction.without("hw"));
+      return reduce(op, reduce(op, x, plane), reduction.without(plane.over));
     return reduce(op, x, reduction);
   }
 

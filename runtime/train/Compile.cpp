@@ -113,10 +113,12 @@ DataRequest dataRequest(const Graph &model, uint64_t seed) {
       continue;
     const Field &field = request.fields.emplace_back(fieldOf(node));
     if (field.place == Field::Place::Images)
-      request.shape = {size(node.shape, "c"), size(node.shape, "h"), size(node.shape, "w")};
+      request.shape = {size(node.shape, "c") * size(node.shape, "d"), size(node.shape, "h"),
+                       size(node.shape, "w")};
     else if (field.place == Field::Place::Labels)
       request.classes = field.classes;
-    goesByName |= field.place == Field::Place::Record || field.raw || field.shape.size() == 2;
+    goesByName |= field.place == Field::Place::Record || field.raw || field.shape.size() == 2 ||
+                  field.shape.size() == 4;
   }
   if (request.classes == 0 && !statesLoss(model)) {
     request.classes = size(model[model.outputs.at(0).value].shape, "c");

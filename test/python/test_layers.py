@@ -82,6 +82,14 @@ def on_tokens(function):
     return lambda x, p: function(x[:, :, :2, :3].flatten(2).transpose(1, 2), p)
 
 
+def on_volume(function, *arguments, **options):
+    return lambda x, p: function(x.reshape(-1, 2, 3, 4, 7), *arguments, **options)
+
+
+def layer3d(function):
+    return lambda x, p: function(x.reshape(-1, 2, 3, 4, 7), p)
+
+
 def attention(causal):
     def apply(x, p):
         mask = torch.ones(6, 6, dtype=torch.bool).triu(1) if causal else None
@@ -125,6 +133,7 @@ def looked_up(x, p):
 
 
 TOKENS = "tokens(slice(slice(x, 0, 2, along=[h]), 0, -4, along=[w]))"
+VOLUME = "reshape(x, [2, 3, 4, 7])"
 GROUPS = {
     "convolutions": {
         "conv2d(x, 4, [3, 2], stride=[2, 1], padding=[1, 0], dilation=[1, 2], groups=2)": conv(
@@ -165,6 +174,35 @@ GROUPS = {
         "upsample_nearest2d(x, [1, 2])": lambda x, p: F.interpolate(x, scale_factor=(1, 2)),
         "upsample_bilinear2d(x, [3, 2])": lambda x, p: F.interpolate(
             x, scale_factor=(3, 2), mode="bilinear"
+        ),
+    },
+    "volumes": {
+        f"conv3d({VOLUME}, 4, [2, 3, 2], [1, 1, 2], [1, 0, 1], 2, dilation=[2, 1, 1])": layer3d(
+            conv(F.conv3d, stride=(1, 1, 2), padding=(1, 0, 1), groups=2, dilation=(2, 1, 1))
+        ),
+        f'conv3d({VOLUME}, 1, 3, 2, [1, 0, 2, 0, 1, 1], padding_mode="reflect")': layer3d(
+            padded("reflect", (2, 1, 0, 1, 1, 0), conv(F.conv3d, stride=2))
+        ),
+        f"conv_transpose3d({VOLUME}, 1, [3, 2, 1], [2, 2, 1], [1, 0, 0], [1, 0, 0])": layer3d(
+            conv(F.conv_transpose3d, stride=(2, 2, 1), padding=(1, 0, 0), output_padding=(1, 0, 0))
+        ),
+        f"maxpool3d({VOLUME}, [2, 3, 2], 2, [0, 1, 0], ceil_mode=true)": on_volume(
+            F.max_pool3d, (2, 3, 2), 2, (0, 1, 0), ceil_mode=True
+        ),
+        f"avgpool3d({VOLUME}, 3, 2, 1, count_include_pad=false)": on_volume(
+            F.avg_pool3d, 3, 2, 1, count_include_pad=False
+        ),
+        f"adaptive_avgpool3d({VOLUME}, [2, 3, 2])": on_volume(F.adaptive_avg_pool3d, (2, 3, 2)),
+        f"adaptive_maxpool3d({VOLUME}, [2, 1, 3])": on_volume(F.adaptive_max_pool3d, (2, 1, 3)),
+        f"upsample_nearest3d({VOLUME}, [2, 1, 1])": on_volume(
+            F.interpolate, scale_factor=(2, 1, 1)
+        ),
+        f"upsample_trilinear3d({VOLUME}, [2, 3, 1])": on_volume(
+            F.interpolate, scale_factor=(2, 3, 1), mode="trilinear"
+        ),
+        f"groupnorm({VOLUME}, 2)": layer3d(lambda x, p: F.group_norm(x, 2, p["weight"], p["bias"])),
+        f"layernorm({TOKENS})": on_tokens(
+            lambda x, p: F.group_norm(x.mT, 1, p["weight"], p["bias"]).mT
         ),
     },
     "shapes": {

@@ -19,10 +19,8 @@ using Numbers = std::vector<double>;
 /// The interpreter's result for x[i] = sin(i * i). The generated CUDA has to agree with it.
 struct Classic {
   Classic(const std::string &call, const std::vector<int64_t> &sizes) {
-    Shape shape;
-    for (int64_t size : sizes)
-      shape.push_back({{"nchw"[shape.size()]}, size});
-    Graph graph = parseOperatorModel(call, shape, readSource("models/kernels/classics.cnn"));
+    Graph graph =
+        parseOperatorModel(call, usualShape(sizes), readSource("models/kernels/classics.cnn"));
     StageProgram program = buildStep(graph, StepKind::Operator);
     Values values;
     for (const Source &source : program.sources)

@@ -1,4 +1,5 @@
 // fusec time: one operator or definition, forward and backward, at a shape of the user's choice.
+#include "ir/graph/Axes.h"
 #include "runtime/device/Timing.h"
 #include "runtime/train/Random.h"
 #include "runtime/train/Weights.h"
@@ -11,25 +12,25 @@
 namespace cl = llvm::cl;
 namespace json = llvm::json;
 
+#include <numeric>
+
 namespace fusec {
 namespace {
 
 Shape parseShape(const std::string &text) {
   llvm::SmallVector<llvm::StringRef> sizes;
   llvm::SplitString(text, sizes, "x,[] ");
-  Shape shape;
-  double elements = 1;
+  std::vector<int64_t> numbers;
   for (int64_t size = 0; llvm::StringRef word : sizes)
-    if (shape.size() < 4 && !word.getAsInteger(10, size) && size > 0) {
-      shape.push_back({std::string(1, "nchw"[shape.size()]), size});
-      elements *= static_cast<double>(size);
-    }
-  if (shape.size() != sizes.size() || (shape.size() != 2 && shape.size() != 4))
-    throw UsageError(
-        formatted("--shape takes NxC or NxCxHxW, such as 128x256x28x28, not '{}'", text));
-  if (elements > maxTensorElements)
+    if (!word.getAsInteger(10, size) && size > 0)
+      numbers.push_back(size);
+  if (numbers.size() != sizes.size() || numbers.size() < 2 || numbers.size() > mostUsualAxes)
+    throw UsageError(formatted("--shape takes NxC or NxCxHxW, such as 128x256x28x28, or the like "
+                               "for a signal or a volume; not '{}'",
+                               text));
+  if (std::accumulate(numbers.begin(), numbers.end(), 1.0, std::multiplies()) > maxTensorElements)
     fail("--shape {} has more than {} elements", text, maxTensorElements);
-  return shape;
+  return usualShape(numbers);
 }
 
 void fillArguments(LoadedStep &step) {
