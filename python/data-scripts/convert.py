@@ -21,6 +21,7 @@ Members = Iterator[tuple[str, Any]]
 """Names, each with bytes, an array, or a list of class names."""
 
 FOLDER, CLASSES, LABEL_COLUMN = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+LABEL_NAMES = ("label", "labels", "class", "target", "y")
 
 
 def read_image(files: list[Path]) -> Members:
@@ -107,6 +108,10 @@ def read_parquet(files: list[Path]) -> Members:
     from pyarrow import csv, parquet
 
     table = pa.concat_tables(parquet.ParquetFile(file).read() for file in files)
+    # pandas keeps a frame's index as columns. One with the labels stays.
+    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    kept = (LABEL_COLUMN.lower(), *LABEL_NAMES)
+    table = table.drop_columns([x for x in index if isinstance(x, str) and x.lower() not in kept])
     kinds = pa.types.is_nested, pa.types.is_binary, pa.types.is_large_binary
     inputs = [field.name for field in table.schema if any(kind(field.type) for kind in kinds)]
     if not inputs:
@@ -119,7 +124,7 @@ def read_parquet(files: list[Path]) -> Members:
     labels = (
         [name for name in others if name == LABEL_COLUMN]
         or [name for name in named if len(named[name]) == CLASSES]
-        or [name for name in others if name.lower() in ("label", "labels", "class", "target", "y")]
+        or [name for name in others if name.lower() in LABEL_NAMES]
         or [name for name in others if name.lower() not in ("id", "index", "path")]
     )
     inputs = [name for name in inputs if name in ("image", "img")] or inputs

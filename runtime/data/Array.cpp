@@ -2,7 +2,7 @@
 #include "runtime/data/Array.h"
 
 #include "runtime/data/Readers.h"
-#include "runtime/data/Rows.h"
+#include "runtime/data/Table.h"
 
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/ConvertUTF.h>
@@ -67,7 +67,7 @@ size_t itemBytes(const Array &array) {
   return array.type.bytes * std::max<size_t>(array.characters, 1);
 }
 
-void checkSize(const Array &array, uint64_t size) {
+void checkFileSize(const Array &array, uint64_t size) {
   uint64_t expected = array.headerBytes + array.size() * itemBytes(array);
   if (size != expected)
     fail("{}: {}: the header announces an array of {}, which takes {} bytes, but the file has {}",
@@ -115,15 +115,18 @@ void readImageArray(const Array &array, const DataRequest &request, StoredSample
   };
   bool isFirst = isShapedAs({c, h, w}), isLast = isShapedAs({h, w, c});
   if (array.characters > 0 || !(isFirst || isLast || isShapedAs({c * h * w})))
-    fail("{}: the array is {}{}, but the model takes images of {}; change the shape of its input",
-         samples.path, array.characters > 0 ? "text of " : "", formatExtents(array.extents),
-         formatImageShape(request.shape));
+    fail("{}: the array is {}{}, but the model takes images of {}; {}", samples.path,
+         array.characters > 0 ? "text of " : "", formatExtents(array.extents),
+         formatImageShape(request.shape),
+         array.size() / array.extents.back() == c * h * w
+             ? "if its last axis counts the samples, move that axis to the front"
+             : "change the shape of its input");
 
   NumberFormat type = array.type;
-  samples.isUint16 = type.kind == NumberFormat::Unsigned && type.bytes == 2;
+  samples.type = storedTypeOf(type);
   samples.reserve();
   array.forEachChunk([&](std::string_view chunk) {
-    if (type.kind == NumberFormat::Unsigned && type.bytes == 1)
+    if (samples.type == StoredType::Byte)
       samples.addBytes(chunk);
     else
       for (size_t at = 0; at < chunk.size(); at += type.bytes)
@@ -175,8 +178,13 @@ Array openArray(const Source &source) {
   if (!arrayBytes(array.extents, itemBytes(array)))
     fail("{}: the header is damaged: the shape is {}", source.path, formatExtents(array.extents));
   if (array.size() > 1 << 28) // Before memory is set aside for so much.
-    checkSize(array, source.size());
+    array.checkSize();
   return array;
+}
+
+void Array::checkSize() const {
+  if (column == 0)
+    checkFileSize(*this, source.size());
 }
 
 void Array::forEachChunk(const std::function<void(std::string_view)> &use) const {
@@ -188,7 +196,7 @@ void Array::forEachChunk(const std::function<void(std::string_view)> &use) const
       stored += chunk;
     else
       use({chunk.data(), chunk.size() - chunk.size() % type.bytes});
-  checkSize(*this, total);
+  checkFileSize(*this, total);
   for (int64_t i = 0, count = size(); isColumnMajor && i < count; ++i) {
     int64_t at = 0, rest = i;
     for (int64_t extent : llvm::reverse(extents))
@@ -197,17 +205,25 @@ void Array::forEachChunk(const std::function<void(std::string_view)> &use) const
   }
 }
 
-std::vector<double> Array::numbers() const {
-  std::vector<double> values;
-  for (const std::string &cell : cells)
-    if (std::optional<double> number = parseNumber(cell))
-      values.push_back(*number);
+void Array::forEachNumber(llvm::function_ref<void(double)> use) const {
+  for (size_t i = 0; i < cells.size(); ++i)
+    if (std::optional<double> number = parseNumber(cells[i], decimals))
+      use(*number);
     else
-      fail("{}: sample {} is {}, not a number", source.path, values.size() + 1,
-           describeField(cell));
+      fail("{}: sample {} is {}", source.path, i + 1, describeNonNumber(cells[i]));
   if (characters > 0)
     fail("{}: it holds text, not numbers", source.path);
-  return column > 0 ? values : decodeAll(*this);
+  if (column == 0)
+    forEachChunk([&](std::string_view chunk) {
+      for (size_t at = 0; at < chunk.size(); at += type.bytes)
+        use(type.decode(&chunk[at]));
+    });
+}
+
+std::vector<double> Array::numbers() const {
+  std::vector<double> values;
+  forEachNumber([&](double value) { values.push_back(value); });
+  return values;
 }
 
 std::vector<std::string> Array::texts() const {
@@ -225,7 +241,35 @@ std::vector<std::string> Array::texts() const {
   return texts;
 }
 
-std::map<std::string, Array> readNamedArrays(const std::string &path) {
+std::map<std::string, Array> readColumns(const Source &source, char trainedMark) {
+  Table table = findHeader(source);
+  // pandas names the columns of a bare array 0, 1, 2...
+  if (llvm::all_of(table.header, isNumber) && table.header != numbersAsNames(table.width))
+    fail("{}:{}: these are numbers, but the first row has to name the columns", source.path,
+         table.headerLine);
+  table.decimals = findDecimals(source, table, trainedMark);
+  std::map<std::string, Array> arrays;
+  std::vector<Array *> columns;
+  for (const std::string &name : table.header) {
+    Array column{{formatted("{}: column '{}'", source.path, name)}, {0}, {NumberFormat::Float, 8}};
+    column.column = columns.size() + 1;
+    column.decimals = table.decimals;
+    auto [entry, isNew] = arrays.emplace(name, column);
+    if (!isNew)
+      fail("{}:{}: two columns are named '{}'", source.path, table.headerLine, name);
+    columns.push_back(&entry->second);
+  }
+  forEachRow(source, table, [&](const Cells &cells, const RowReader &) {
+    for (auto [cell, column] : llvm::zip(cells, columns)) {
+      column->cells.emplace_back(cell);
+      column->characters |= !cell.empty() && !isNumber(cell);
+      ++column->extents[0];
+    }
+  });
+  return arrays;
+}
+
+std::map<std::string, Array> readNamedArrays(const std::string &path, char trainedMark) {
   std::error_code error;
   bool isFolder = std::filesystem::is_directory(path, error);
   std::vector<Source> files = isFolder ? listFolder(path) : std::vector{fileSource(path, "")};
@@ -233,6 +277,8 @@ std::map<std::string, Array> readNamedArrays(const std::string &path) {
     files = listArchive(files[0]);
   else if (!isFolder && files[0].format == Format::Foreign)
     files = convertInPython(files, {});
+  if (!isFolder && files.size() == 1 && files[0].format == Format::Text)
+    return readColumns(files[0], trainedMark);
   std::map<std::string, Array> arrays;
   for (const Source &file : files) {
     std::filesystem::path name =

@@ -1,8 +1,10 @@
 // Arrays as they are stored, whatever they mean.
 #pragma once
 
-#include "runtime/data/Source.h"
+#include "runtime/data/Rows.h"
 #include "runtime/files/Elements.h"
+
+#include <llvm/ADT/STLFunctionalExtras.h>
 
 #include <map>
 
@@ -17,11 +19,15 @@ struct Array {
   uint64_t headerBytes = 0;
   size_t column = 0;              ///< From 1, if it is one of a table's.
   std::vector<std::string> cells; ///< A column's content, in place of the source's.
+  Decimals decimals = Decimals::Point;
 
   [[nodiscard]] int64_t size() const { return arrayBytes(extents, 1).value_or(0); }
   /// Passes on the bytes of whole numbers in row-major order. Fails if the file has another size.
   void forEachChunk(const std::function<void(std::string_view)> &use) const;
+  /// Fails if the file does not hold what its header announces.
+  void checkSize() const;
   /// In row-major order. Fails for text.
+  void forEachNumber(llvm::function_ref<void(double)> use) const;
   [[nodiscard]] std::vector<double> numbers() const;
   /// Of an array with `characters`.
   [[nodiscard]] std::vector<std::string> texts() const;
@@ -30,9 +36,10 @@ struct Array {
 /// Reads the header of an IDX or .npy file.
 Array openArray(const Source &source);
 
-/// The arrays of an .npz, HDF5 or .npy file, or of a folder of .npy files, by their keys or names.
-std::map<std::string, Array> readNamedArrays(const std::string &path);
 /// The columns of a CSV file whose first row names them. One that is not all numbers holds texts.
-std::map<std::string, Array> readColumns(const Source &source);
+std::map<std::string, Array> readColumns(const Source &source, char trainedMark = 0);
+/// The arrays of an .npz, HDF5 or .npy file, or of a folder of .npy files, by their keys or names;
+/// or the columns of a CSV or Parquet file.
+std::map<std::string, Array> readNamedArrays(const std::string &path, char trainedMark = 0);
 
 } // namespace fusec::data

@@ -43,6 +43,7 @@ template <typename KeyOf> auto groupBy(const Entries &entries, KeyOf keyOf) {
 struct Inventory {
   Entries entries;
   std::vector<Source> images, archives, foreign, classLists;
+  std::vector<Source> labelFiles; ///< Those that may give the classes of image files.
 };
 
 Content inspect(Source &source, const DataRequest &request) try {
@@ -59,6 +60,10 @@ Content inspect(Source &source, const DataRequest &request) try {
 void sortOut(std::vector<Source> sources, const DataRequest &request, Inventory &inventory) {
   for (Source &source : sources) {
     FileName name(source.name, request.options);
+    if (isOneOf(name.extension, {"csv", "tsv", "cls"}))
+      inventory.labelFiles.push_back(source);
+    if (name.extension == "cls")
+      continue;
     if (source.format == Format::Png || source.format == Format::Jpeg ||
         source.format == Format::OtherImage || name.suggestsImage())
       inventory.images.push_back(std::move(source));
@@ -208,9 +213,12 @@ StoredSamples readClassFiles(const Entries &entries, bool byFolder, const DataRe
     if (FileName own(name, request.options); own.split != Split::None && !own.set.empty())
       name = own.set; // As in cat_train.npy.
     names.resize(all.count += some.count, byFolder ? entry.folder().filename().string() : name);
-    all.isUint16 = some.isUint16;
+    all.type = some.type;
+    all.options.layout = some.options.layout;
   }
   setNamedLabels(all, names);
+  if (request.classes > 0)
+    checkAreNotParts(all.classNames, all.path, request.options);
   note(all.notes, "{} has no labels, so each {} is a class", all.path,
        byFolder ? "folder" : "file");
   return all;
@@ -276,7 +284,7 @@ Collection describeSet(const Entries &entries) {
 bool holdTheSameData(const Entries &a, const Entries &b, const DataRequest &request) {
   auto contentOf = [&](const auto &split) {
     StoredSamples samples = split.second.read(request);
-    settleScale({&samples}, request);
+    settleScale(samples, request);
     return std::tuple(split.first, samples.labels, samples.pixels, samples.reals);
   };
   return std::ranges::equal(describeSet(a).splits, describeSet(b).splits, {}, contentOf, contentOf);
@@ -339,13 +347,16 @@ Collection collect(const std::string &path, const DataRequest &request, Purpose 
   for (const Entry &entry : entries)
     if (entry.isReadable())
       files.push_back(entry.path);
+  for (const Source &labels : inventory.labelFiles)
+    if (!images.empty())
+      files.push_back(labels.path);
   // A lone picture beside a damaged data file is not the data set.
   auto isData = [](const Entry &entry) { return entry.isReadable() || entry.has("ubyte"); };
   bool areImages = std::ranges::none_of(entries, &Entry::hasImages) &&
                    images.size() > llvm::any_of(entries, isData);
-  Collection collection = areImages
-                              ? collectImageFolders(std::exchange(images, {}), request, purpose)
-                              : describeEntries(path, entries, request);
+  Collection collection = areImages ? collectImageFiles(std::exchange(images, {}),
+                                                        inventory.labelFiles, request, purpose)
+                                    : describeEntries(path, entries, request);
   if (collection.splits.empty())
     fail("{}: found no IDX, CSV, NumPy, CIFAR, Parquet, HDF5 or image files here", path);
   if (images.size() > 1)

@@ -26,8 +26,24 @@ enum class Purpose { Training, Prediction };
 /// as its labels or its test split are included.
 Collection collect(const std::string &path, const DataRequest &request, Purpose purpose);
 
-/// Image files, in a folder per class, in a folder per split or not.
-Collection collectImageFolders(std::vector<Source> files, const DataRequest &request,
-                               Purpose purpose);
+/// Image files with their classes in `labelFiles` (tables, or a .cls file for each), or else in a
+/// folder per class; in a folder per split or not.
+Collection collectImageFiles(std::vector<Source> images, const std::vector<Source> &labelFiles,
+                             const DataRequest &request, Purpose purpose);
+
+/// What those files say of an image. Its label is empty if they give none.
+struct ListedImage {
+  std::string label, labelsPath;
+  Split split = Split::None;
+};
+/// One for each image, or none if the files do not label these images.
+std::vector<ListedImage> readImageLabels(const std::vector<Source> &images,
+                                         const std::vector<Source> &labelFiles,
+                                         const DataRequest &request, Names &notes);
+
+/// Whether folders or files are named as the pieces of one set are: "part_2", "set-000017.tar".
+bool areParts(const Names &names);
+/// Fails if so, unless the user has said that they are classes.
+void checkAreNotParts(const Names &classes, const std::string &path, const DataOptions &options);
 
 } // namespace fusec::data

@@ -57,6 +57,9 @@ StoredSamples readSplit(const Collection &collection, const SplitFiles &files,
 Names findClasses(const StoredSamples &samples, int64_t count) {
   if (samples.classNames.empty()) {
     std::set<int32_t> used(samples.labels.begin(), samples.labels.end());
+    // Two classes are often signs. Elsewhere, -1 marks a sample without a label.
+    if (count == 2 && used == std::set{-1, 1})
+      return {"-1", "1"};
     bool isWhole = count > 0 && std::ssize(used) == count && *used.rbegin() == count;
     return numbersAsNames(count, !used.contains(0) && (isWhole || samples.isNumberedFromOne));
   }
@@ -91,9 +94,11 @@ StoredSamples extract(StoredSamples &from, Split split) {
   auto move = [&, splits = from.splits](auto &values, auto &to) {
     size_t size = values.size() / splits.size(), kept = 0;
     for (size_t sample = 0; sample < splits.size(); ++sample)
-      for (size_t at = sample * size; at < (sample + 1) * size; ++at)
-        (splits[sample] == split ? to.emplace_back() : values[kept++]) = values[at];
-    values.resize(kept);
+      if (auto first = values.begin() + sample * size; splits[sample] == split)
+        to.insert(to.end(), first, first + size);
+      else if (kept++ != sample)
+        std::copy_n(first, size, values.begin() + (kept - 1) * size);
+    values.resize(kept * size);
   };
   move(from.pixels, chosen.pixels);
   move(from.reals, chosen.reals);
@@ -148,6 +153,27 @@ const SplitFiles *chooseTestSplit(const Collection &collection, const SplitFiles
   return test;
 }
 
+/// For rows of a label and a signal, whose values are taken as they are.
+DataRequest byPosition(DataRequest request) {
+  request.fields.clear();
+  if (request.options.scale == 0)
+    request.options.scale = request.trainedOptions.scale > 0 ? request.trainedOptions.scale : 1;
+  return request;
+}
+
+/// What the user has stated, and else what the reader has decided.
+DataOptions withDecisions(DataOptions stated, const DataOptions &decided) {
+  stated.scale = decided.scale;
+  stated.encodings = decided.encodings;
+  stated.columns = decided.columns;
+  stated.decimalMark = decided.decimalMark;
+  if (stated.layout == PixelLayout::Unstated)
+    stated.layout = decided.layout;
+  if (stated.labelColumn.empty())
+    stated.labelColumn = decided.labelColumn;
+  return stated;
+}
+
 } // namespace
 
 void data::relabel(Samples &samples, const Names &classes, const std::string &path) {
@@ -187,17 +213,18 @@ StoredSamples data::holdOut(StoredSamples &train, uint64_t seed, const std::stri
 Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
   std::string path = locateDataset(pathOrName);
   if (!request.fields.empty())
-    return loadFieldSet(path, request);
+    return holdsUnnamedRows(path, request) ? loadDataset(path, byPosition(request))
+                                           : loadFieldSet(path, request);
   Collection collection = collect(path, request, Purpose::Training);
-  Dataset data{.notes = collection.notes, .files = collection.files, .options = request.options};
+  Dataset data{.notes = collection.notes, .files = collection.files};
   const SplitFiles &trainFiles = chooseTrainingSplit(collection, path, request.classes > 0);
   const SplitFiles *testFiles =
       chooseTestSplit(collection, trainFiles, request.classes > 0, data.notes);
   const std::string &labelsPath = trainFiles.labelsPath;
 
   StoredSamples train = readSplit(collection, trainFiles, request);
-  for (auto [name, split] :
-       {std::pair{data.options.trainSplit, Split::Train}, {data.options.testSplit, Split::Test}})
+  for (auto [name, split] : {std::pair{request.options.trainSplit, Split::Train},
+                             {request.options.testSplit, Split::Test}})
     if (!isOneOf(name, {"", "."}) && !firstOf(collection, {split}, true) &&
         !llvm::is_contained(train.splits, split))
       fail("{} has no labelled split named '{}'", path, name);
@@ -206,7 +233,7 @@ Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
     fail("{} has {} classes ({}), but the model has {}; correct them, or change the features of "
          "its last layer",
          labelsPath, classes.size(), listNames(classes), request.classes);
-  if (train.classNames.empty() && classes != numbersAsNames(request.classes))
+  if (train.classNames.empty() && !classes.empty() && classes.front() == "1")
     note(train.notes, "{}: the labels run from 1 to {}; label 1 is the model's first class",
          labelsPath, request.classes);
   relabel(train, classes, labelsPath);
@@ -215,15 +242,16 @@ Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
     note(train.notes, "{} has samples of only {} of the model's {} classes", labelsPath, used,
          request.classes);
 
+  settleScale(train, request);
+  data.options = withDecisions(request.options, train.options);
   StoredSamples test = takeMarkedRows(train);
-  DataRequest asTrained = request;
-  if (data.options.labelColumn.empty())
-    data.options.labelColumn = asTrained.trainedOptions.labelColumn = train.labelColumn;
   if (testFiles) {
+    DataRequest asTrained = request;
+    asTrained.trainedOptions = data.options;
     test = readSplit(collection, *testFiles, asTrained);
     relabel(test, classes, testFiles->labelsPath);
+    settleScale(test, asTrained);
   }
-  data.options.scale = settleScale({&train, &test}, request);
   if (test.count == 0)
     test = holdOut(train, request.seed, trainFiles.imagesPath);
   for (StoredSamples *split : {&train, &test})
@@ -239,15 +267,17 @@ Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
 }
 
 Samples loadSamples(const std::string &pathOrName, const DataRequest &request) {
+  std::string path = locateDataset(pathOrName);
   if (!request.fields.empty())
-    return loadFieldSamples(locateDataset(pathOrName), request);
-  Collection collection = collect(locateDataset(pathOrName), request, Purpose::Prediction);
+    return holdsUnnamedRows(path, request) ? loadSamples(path, byPosition(request))
+                                           : loadFieldSamples(path, request);
+  Collection collection = collect(path, request, Purpose::Prediction);
   const SplitFiles *files = firstOf(
       collection, {Split::Test, Split::Validation, Split::None, Split::Train, Split::Unused});
   DataRequest fitting = request;
   fitting.options.resize = true;
   StoredSamples samples = readSplit(collection, *files, fitting);
-  settleScale({&samples}, request);
+  settleScale(samples, request);
   samples.files = collection.files;
   llvm::append_range(samples.notes, collection.notes);
   if (collection.splits.size() > 1)

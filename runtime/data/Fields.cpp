@@ -2,14 +2,15 @@
 
 #include "ir/support/Error.h"
 #include "runtime/data/Readers.h"
+#include "runtime/data/Table.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
 #include <limits>
+#include <span>
 
 namespace fusec::data {
 namespace {
@@ -21,6 +22,28 @@ Names keysOf(const NamedArrays &split) {
   std::ranges::stable_sort(keys, {}, [&](auto &key) { return split.arrays.at(key).column; });
   return keys;
 }
+
+/// Gives a table the training table's columns, by their names and in their order, so that each goes
+/// to the same field. Those that it lacks have no extents. `others` gets its further ones.
+NamedArrays withColumnsOf(const Names &trained, NamedArrays split, Names &others) {
+  Names given = keysOf(split);
+  std::erase_if(given, [&](auto &key) { return split.arrays.at(key).column == 0; });
+  if (given.empty() || trained.empty())
+    return split;
+  std::map<std::string, Array> columns;
+  for (size_t number = 0; auto [name, place] : llvm::zip(trained, matchColumns(trained, given))) {
+    if (place)
+      columns[name] = split.arrays.extract(given[*place]).mapped();
+    columns[name].column = ++number;
+  }
+  for (const std::string &key : given)
+    if (split.arrays.erase(key) > 0)
+      others.push_back(key);
+  split.arrays.merge(columns);
+  return split;
+}
+
+bool isAbsent(const Array &array) { return array.column > 0 && array.extents.empty(); }
 
 /// Finds the arrays of each field: one, or a column for each element.
 class FieldMatcher {
@@ -65,9 +88,10 @@ private:
     Names keys = among([&](const std::string &key) {
       std::string plain = lettersAndDigits(key);
       return plain.starts_with(stem) && llvm::all_of(plain.substr(stem.size()), llvm::isDigit) &&
-             split.arrays.at(key).extents.size() == 1;
+             split.arrays.at(key).extents.size() <= 1;
     });
-    std::ranges::sort(keys, naturallyBefore, lettersAndDigits);
+    if (areNumberedAlike(keys))
+      std::ranges::sort(keys, naturallyBefore);
     return keys;
   }
 
@@ -143,44 +167,85 @@ void storeNamedLabels(const Array &array, const DataRequest &request, Samples &s
   samples.classNames = classes;
 }
 
+/// Only images and signals can be pixels.
+bool mayBePixels(const Field &field) {
+  return !field.raw && field.classes == 0 && field.shape.size() > 1;
+}
+
+/// What an array's values are divided by: as in training, or else 255 for bytes.
+double settleFieldScale(const Array &array, const Field &field, const ValueRange &range,
+                        const DataRequest &request, Samples &samples) {
+  if (!mayBePixels(field) || array.column > 0)
+    return 1;
+  StoredType type = storedTypeOf(array.type);
+  const auto &trained = request.trainedOptions.encodings;
+  if (auto known = trained.find(field.name); known != trained.end()) {
+    double scale = known->second == Encoding::Integers ? 255 : 1;
+    if (std::optional<double> divisor = scaleAsTrained(known->second, scale, range, type))
+      return *divisor;
+    if (type == StoredType::Float && scale == 1)
+      return 1; // Numbers may leave the range that training happened to have.
+    failOtherScale(array.source.path, known->second, scale, range, "save them alike");
+  }
+  // Masks are often bytes of 0 and 1, or booleans.
+  double scale = type == StoredType::Byte && range.highest > 1 ? 255 : 1;
+  if (scale > 1 && field.isTarget && range.highest < 128)
+    fail("{}: these bytes reach only {}, so they could be numbers or dark pixels; give the target "
+         "'{}' its classes, or save the array as float32",
+         array.source.path, range.highest, field.name);
+  if (scale > 1)
+    samples.notes.push_back(array.source.path + ": bytes are scaled so that 255 is 1");
+  samples.options.encodings[field.name] = encodingOf(range, type, scale);
+  return scale;
+}
+
+/// The first input, in a byte for each pixel.
+void storeBytes(const Array &array, const Field &field, const DataRequest &request,
+                Samples &samples) {
+  samples.pixels.reserve(array.size());
+  array.forEachChunk([&](std::string_view chunk) {
+    llvm::append_range(samples.pixels, llvm::arrayRefFromStringRef(chunk));
+  });
+  if (hasChannelsLast(array, field, request))
+    transpose(samples, field.size() / field.shape[0], field.shape[0]);
+  ValueRange range;
+  range.add(std::ranges::min(samples.pixels));
+  range.add(std::ranges::max(samples.pixels));
+  if (settleFieldScale(array, field, range, request, samples) == 1)
+    llvm::append_range(samples.reals, std::exchange(samples.pixels, {}));
+}
+
 /// Sets the `size` elements from `first` of each of the field's samples.
 void store(const Array &array, const Field &field, int64_t first, int64_t size,
            const DataRequest &request, Samples &samples) {
+  bool isImages = field.place == Field::Place::Images;
   if (array.characters > 0 && field.place == Field::Place::Labels)
     return storeNamedLabels(array, request, samples);
-  bool isBytes = array.type.kind == NumberFormat::Unsigned && array.type.bytes == 1;
-  bool isLast = size > 1 && hasChannelsLast(array, field, request);
-  std::vector<double> values = array.numbers();
-  // Masks are often bytes of 0 and 1, or booleans.
-  bool arePixels = isBytes && !field.raw && field.classes == 0 && field.shape.size() > 1 &&
-                   std::ranges::max(values) > 1;
-  if (arePixels)
-    samples.notes.push_back(array.source.path + ": bytes are scaled so that 255 is 1");
-  // Only now is it known that the file holds as many samples as its header says.
-  samples.fields.resize(samples.count * request.recordSize());
-  if (field.place == Field::Place::Images && arePixels)
-    samples.pixels.resize(samples.count * field.size());
-  else if (field.place == Field::Place::Images)
+  if (isImages && size == field.size() && array.characters == 0 &&
+      storedTypeOf(array.type) == StoredType::Byte)
+    return storeBytes(array, field, request, samples);
+  if (field.place == Field::Place::Labels)
+    return array.forEachNumber([&](double value) {
+      checkValue(value, field, array, std::ssize(samples.labels));
+      samples.labels.push_back(static_cast<int32_t>(value));
+    });
+  if (isImages)
     samples.reals.resize(samples.count * field.size());
-  else if (field.place == Field::Place::Labels)
-    samples.labels.resize(samples.count);
-
-  int64_t channels = isLast ? field.shape[0] : 1;
-  for (int64_t i = 0; i < std::ssize(values); ++i) {
-    int64_t sample = i / size, stored = i % size;
-    int64_t element = first + stored % channels * (size / channels) + stored / channels;
-    double value = values[i];
+  float *values = (isImages ? samples.reals.data() : &samples.fields[field.offset]) + first;
+  int64_t stride = isImages ? field.size() : request.recordSize();
+  int64_t channels = size > 1 && hasChannelsLast(array, field, request) ? field.shape[0] : 1;
+  ValueRange range;
+  array.forEachNumber([&](double value) {
+    int64_t sample = range.count / size, stored = range.count % size;
     checkValue(value, field, array, sample);
-    if (field.place == Field::Place::Labels)
-      samples.labels[sample] = static_cast<int32_t>(value);
-    else if (field.place == Field::Place::Record)
-      samples.fields[sample * request.recordSize() + field.offset + element] =
-          static_cast<float>(arePixels ? value / 255 : value);
-    else if (arePixels)
-      samples.pixels[sample * field.size() + element] = static_cast<uint8_t>(value);
-    else
-      samples.reals[sample * field.size() + element] = static_cast<float>(value);
-  }
+    values[sample * stride + stored % channels * (size / channels) + stored / channels] =
+        static_cast<float>(value);
+    range.add(value);
+  });
+  if (double scale = settleFieldScale(array, field, range, request, samples); scale != 1)
+    for (int64_t sample = 0; sample < samples.count; ++sample)
+      for (float &value : std::span(values + sample * stride, size))
+        value = static_cast<float>(value / scale);
 }
 
 void checkArrays(const NamedArrays &split, const Names &keys, const Field &field,
@@ -199,170 +264,74 @@ void checkArrays(const NamedArrays &split, const Names &keys, const Field &field
     samples.count = array.extents[0];
     if (!areColumns)
       hasChannelsLast(array, field, {});
+    array.checkSize(); // Before memory is set aside for what its header announces.
   }
 }
 
-struct FieldFiles {
-  std::map<Split, NamedArrays> splits;
-  Names paths;
-};
-
-/// The split that a key or a file's name gives, and the key without that word.
-void addFile(FieldFiles &files, const std::string &path, Split ofFile, const DataOptions &options) {
-  files.paths.push_back(path);
-  Source source = fileSource(path, path);
-  bool isTable = source.format == Format::Text;
-  for (auto &[key, array] : isTable ? readColumns(source) : readNamedArrays(path)) {
-    FileName name(key, options);
-    bool isMarked = !isTable && name.split != Split::None;
-    std::erase_if(name.words,
-                  [&](auto &word) { return FileName(word, options).split == name.split; });
-    Split split = isMarked ? name.split : ofFile;
-    NamedArrays &arrays = files.splits[split == Split::None ? Split::Train : split];
-    arrays.origin = arrays.origin.empty() ? path : arrays.origin;
-    std::string plain = isMarked ? llvm::join(name.words, "_") : key;
-    if (auto [first, isNew] = arrays.arrays.try_emplace(plain, array); !isNew)
-      fail("both {} and {} are '{}' of one split; keep one", first->second.source.path,
-           array.source.path, plain);
-  }
-}
-
-/// A file brings the one beside it that has "test" for "train" in its name, if it is to train on.
-FieldFiles findFields(const std::string &path, const DataOptions &options, bool trains) {
-  namespace fs = std::filesystem;
-  if (options.scale > 0 || !options.labelColumn.empty())
-    fail("{}: this model finds its data by name and takes values as they are; for --scale give its "
-         "input a std, and for --label-column name its target after the column",
-         path);
-  FieldFiles files;
-  addFile(files, path, Split::None, options);
-  if (!fs::is_directory(path)) {
-    std::string name = fs::path(path).filename();
-    if (size_t at = name.find("train"); trains && at != std::string::npos)
-      if (fs::path test = fs::path(path).replace_filename(name.replace(at, 5, "test"));
-          exists(test))
-        addFile(files, test, Split::Test, options);
-    return files;
-  }
-  for (const Source &file : listFolder(path)) {
-    FileName name(file.name, options);
-    files.paths.push_back(file.path);
-    if (llvm::is_contained(Names{"npz", "csv", "tsv"}, name.extension))
-      addFile(files, file.path, name.split, options);
-  }
-  return files;
-}
-
-const NamedArrays *firstSplit(const FieldFiles &files, std::initializer_list<Split> choices) {
-  for (Split split : choices)
-    if (auto found = files.splits.find(split); found != files.splits.end())
-      return &found->second;
-  return nullptr;
-}
-
-/// Puts the columns of a table in the order that those of their names had in training.
-NamedArrays inOrderOf(const Names &columns, NamedArrays split) {
-  std::map<std::string, size_t> places;
-  for (size_t i = 0; i < columns.size(); ++i)
-    places[lettersAndDigits(columns[i])] = i + 1;
-  for (auto &[key, array] : split.arrays)
-    if (auto same = places.find(lettersAndDigits(key)); same != places.end() && array.column > 0)
-      array.column = same->second;
-  return split;
-}
-
-/// Both splits have to be on one scale, and a mask or a dark image can look like another.
-void checkSameKind(const Dataset &data, const NamedArrays &test) {
-  auto countScaled = [](const Samples &samples) {
-    return llvm::count_if(samples.notes, [](auto &note) { return note.ends_with("255 is 1"); });
-  };
-  if (countScaled(data.train) != countScaled(data.test))
-    fail("{}: one split holds bytes from 0 to 255 where the other does not; save both as float32",
-         test.origin);
+/// The bytes that the samples will take.
+double bytesOf(const NamedArrays &split, const Names &images, const DataRequest &request,
+               int64_t count) {
+  bool areBytes = storedTypeOf(split.arrays.at(images.at(0)).type) == StoredType::Byte;
+  return static_cast<double>(count) *
+         static_cast<double>((areBytes ? 1 : 4) * request.shape.size() + 4 * request.recordSize());
 }
 
 } // namespace
 
-Samples assembleFields(const NamedArrays &split, const DataRequest &request, bool needsTargets) {
+bool hasTargets(const NamedArrays &given, const DataRequest &request) {
+  Names others;
+  NamedArrays split = withColumnsOf(request.trainedOptions.columns, given, others);
+  FieldMatcher matcher(split, request.fields);
+  // With a column that training did not have, the target may only have another name.
+  bool found = !others.empty() || llvm::none_of(request.fields, std::mem_fn(&Field::isTarget));
+  for (auto [field, keys] : llvm::zip(request.fields, matcher.found))
+    for (const std::string &key : keys)
+      found |= field.isTarget && !isAbsent(split.arrays.at(key));
+  return found;
+}
+
+Samples assembleFields(const NamedArrays &given, const DataRequest &request, bool needsTargets) {
+  Names others, lacking;
+  NamedArrays split = withColumnsOf(request.trainedOptions.columns, given, others);
+  auto lacks = [&](const std::string &key) { return isAbsent(split.arrays.at(key)); };
   FieldMatcher matcher(split, request.fields);
   Samples samples{request.shape};
+  samples.options = request.options;
   for (auto [field, keys] : llvm::zip(request.fields, matcher.found))
-    if (keys.empty() && field.isTarget && !needsTargets)
+    if (field.isTarget && !needsTargets && llvm::all_of(keys, lacks)) {
       samples.missing.push_back(field.name);
-    else if (keys.empty())
+      keys.clear();
+    } else if (keys.empty()) {
       fail("{} has no array or column for the {} '{}'; name one after that line of the model. It "
            "holds {}",
-           split.origin, field.isTarget ? "target" : "input", field.name, listNames(keysOf(split)));
+           split.origin, field.isTarget ? "target" : "input", field.name, listNames(keysOf(given)));
+    } else {
+      llvm::copy_if(keys, std::back_inserter(lacking), lacks);
+    }
+  if (!lacking.empty())
+    failOtherColumns(split.origin, lacking, others);
   for (auto [field, keys] : llvm::zip(request.fields, matcher.found))
     if (!keys.empty())
       checkArrays(split, keys, field, samples);
+  for (auto [field, keys] : llvm::zip(request.fields, matcher.found))
+    if (field.place == Field::Place::Images)
+      checkFitsInMemory(split.origin, bytesOf(split, keys, request, samples.count));
 
-  checkFitsInMemory(split.origin,
-                    12 * static_cast<double>(samples.count) *
-                        static_cast<double>(request.shape.size() + request.recordSize()));
+  samples.fields.resize(samples.count * request.recordSize());
   for (auto [field, keys] : llvm::zip(request.fields, matcher.found)) {
     for (int64_t i = 0; i < std::ssize(keys); ++i)
       store(split.arrays.at(keys[i]), field, i, field.size() / std::ssize(keys), request, samples);
     if (!keys.empty() && !lettersAndDigits(keys[0]).starts_with(lettersAndDigits(field.name)))
-      samples.notes.push_back(
-          formatted("{}: '{}' is {}", split.origin, field.name, listNames(keys)));
+      note(samples.notes, "{}: '{}' is {}", split.origin, field.name, listNames(keys));
   }
-  if (!matcher.left.empty())
-    samples.notes.push_back(
-        formatted("{}: the model does not use {}", split.origin, listNames(matcher.left)));
-  return samples;
-}
-
-Dataset loadFieldSet(const std::string &path, const DataRequest &request) {
-  FieldFiles files = findFields(path, request.options, /*trains=*/true);
-  const NamedArrays *train = firstSplit(files, {Split::Train});
-  const NamedArrays *test = firstSplit(files, {Split::Test, Split::Validation});
-  if (!train)
-    fail("{} holds no arrays or columns to train on; this model reads them by name from .npz, "
-         ".npy and CSV files",
-         path);
-  Dataset data{.train = assembleFields(*train, request, true),
-               .files = files.paths,
-               .options = request.options};
-  for (const std::string &key : keysOf(*train))
-    if (train->arrays.at(key).column > 0)
-      data.options.columns.push_back(key);
-  data.classNames = data.train.classNames;
-  if (test) {
-    DataRequest asTrained = request;
-    asTrained.classNames = data.classNames;
-    data.test = assembleFields(inOrderOf(data.options.columns, *test), asTrained, true);
-    checkSameKind(data, *test);
-  } else {
-    StoredSamples all{std::move(data.train)};
-    data.test = holdOut(all, request.seed, train->origin);
-    data.train = std::move(all);
-  }
-  if (test && files.splits.contains(Split::Validation))
-    data.notes.push_back(
-        formatted("the validation split in {} {}", path,
-                  files.splits.contains(Split::Test) ? "is not used" : "serves as the test split"));
-  llvm::append_range(data.notes, std::exchange(data.train.notes, {}));
-  data.test.notes.clear();
-  Names names;
-  for (const Field &field : request.fields)
-    names.push_back(field.name);
-  data.description = formatted("{} training and {} test samples of {} from {}{}", data.train.count,
-                               data.test.count, llvm::join(names, ", "), train->origin,
-                               test && test->origin != train->origin ? " and " + test->origin : "");
-  return data;
-}
-
-Samples loadFieldSamples(const std::string &path, const DataRequest &request) {
-  FieldFiles files = findFields(path, request.options, /*trains=*/false);
-  const NamedArrays *split = firstSplit(files, {Split::Test, Split::Validation, Split::Train});
-  if (!split)
-    fail("{} holds no arrays or columns; this model reads them by name from .npz, .npy and CSV "
-         "files",
-         path);
-  Samples samples =
-      assembleFields(inOrderOf(request.trainedOptions.columns, *split), request, false);
-  samples.files = files.paths;
+  std::erase_if(matcher.left, lacks);
+  if (llvm::append_range(matcher.left, others); !matcher.left.empty())
+    note(samples.notes, "{}: the model does not use {}", split.origin, listNames(matcher.left));
+  for (const std::string &key : keysOf(split))
+    if (const Array &array = split.arrays.at(key); array.column > 0) {
+      samples.options.columns.push_back(key);
+      samples.options.decimalMark = Table{.decimals = array.decimals}.decimalMark();
+    }
   return samples;
 }
 

@@ -13,8 +13,15 @@ struct NamedArrays {
 };
 
 /// Checks the arrays against the request's fields. Unless it `needsTargets`, those that are not
-/// there are zeros, and Samples::missing lists them.
+/// there are zeros, and Samples::missing lists them. Samples::options has what was decided, to be
+/// the trainedOptions of further splits.
 Samples assembleFields(const NamedArrays &split, const DataRequest &request, bool needsTargets);
+
+/// Whether the request has one input and at most a label, and the path has a table without a
+/// header.
+bool holdsUnnamedRows(const std::string &path, const DataRequest &request);
+/// Whether the split has arrays for any of the targets.
+bool hasTargets(const NamedArrays &split, const DataRequest &request);
 
 // What loadDataset() and loadSamples() do for a request with fields.
 Dataset loadFieldSet(const std::string &path, const DataRequest &request);

@@ -235,6 +235,8 @@ StoredSamples readImages(const std::vector<Source> &files, const Names &classes,
     }
     const std::string &path = samples.names.emplace_back(files[i].path);
     Bitmap bitmap = decodeImage(converted.contains(path) ? converted[path] : files[i]);
+    if (bitmap.white > 255)
+      samples.type = StoredType::Uint16;
     // The scale of the training data does not carry over to images of another depth.
     double trained = request.trainedOptions.scale, scale = request.options.scale;
     if (scale == 0 && trained > 1 && (trained > 255) == (bitmap.white > 255))

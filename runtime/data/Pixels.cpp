@@ -16,48 +16,33 @@ namespace {
 /// Standardized images stay below this; images on the 0..255 scale do not.
 constexpr double highestStandardized = 32;
 
-struct Range {
-  double lowest = INFINITY, highest = -INFINITY;
-  int64_t count = 0, negative = 0;
-  bool isWhole = true;
-};
-
-Range rangeOf(const std::vector<StoredSamples *> &splits) {
-  Range range;
-  for (const StoredSamples *split : splits) {
-    for (double value : split->reals) {
-      range.lowest = std::min(range.lowest, value);
-      range.highest = std::max(range.highest, value);
-      range.negative += value < 0;
-      range.isWhole = range.isWhole && value == std::floor(value);
-    }
-    range.count += std::ssize(split->reals) + std::ssize(split->pixels);
-    if (split->pixels.empty())
-      continue;
-    // Plain 8-bit images need no closer look.
-    bool isPlain = std::ranges::any_of(split->pixels, [](uint8_t pixel) { return pixel >= 128; });
-    range.lowest = std::min<double>(range.lowest, isPlain ? 0 : std::ranges::min(split->pixels));
-    range.highest =
-        std::max<double>(range.highest, isPlain ? 255 : std::ranges::max(split->pixels));
-  }
+ValueRange rangeOf(const StoredSamples &samples) {
+  ValueRange range;
+  for (double value : samples.reals)
+    range.add(value);
+  if (samples.pixels.empty())
+    return range;
+  // Plain 8-bit images need no closer look.
+  bool isPlain = std::ranges::any_of(samples.pixels, [](uint8_t pixel) { return pixel >= 128; });
+  range.add(isPlain ? 0 : std::ranges::min(samples.pixels));
+  range.add(isPlain ? 255 : std::ranges::max(samples.pixels));
   return range;
 }
 
-double chooseScale(const std::vector<StoredSamples *> &splits, const Range &range) {
+double chooseScale(const StoredSamples &samples, const ValueRange &range) {
   // Resampling overshoots a little on both sides. One bad pixel does not make a signal.
   bool isBright = range.highest > highestStandardized;
   double limit = range.isWhole ? 255 : 320;
   if (range.isWhole ? range.negative > (isBright ? range.count / 100 : 0)
                     : range.lowest < -range.highest / 4)
     return 1;
-  if (splits.front()->isUint16 && range.highest > 255)
+  if (samples.type == StoredType::Uint16 && range.highest > 255)
     return 65535;
-  for (const StoredSamples *split : splits)
-    for (size_t i = 0; i < split->reals.size(); ++i)
-      if (float value = split->reals[i]; value > limit || (range.isWhole && value < 0))
-        fail("{}: image {} has the pixel value {}; pixels must be in 0..255 or 0..1, unless "
-             "--scale states the value that stands for 1",
-             split->path, i / split->shape.size() + 1, value);
+  for (size_t i = 0; i < samples.reals.size(); ++i)
+    if (float value = samples.reals[i]; value > limit || (range.isWhole && value < 0))
+      fail("{}: image {} has the pixel value {}; pixels must be in 0..255 or 0..1, unless "
+           "--scale states the value that stands for 1",
+           samples.path, i / samples.shape.size() + 1, value);
   return isBright || (range.isWhole && range.highest > 1) ? 255 : 1;
 }
 
@@ -82,6 +67,72 @@ void convertToReals(StoredSamples &samples) {
 }
 
 } // namespace
+
+StoredType storedTypeOf(NumberFormat type) {
+  if (type.kind == NumberFormat::Unsigned && type.bytes <= 2)
+    return type.bytes == 1 ? StoredType::Byte : StoredType::Uint16;
+  return type.kind == NumberFormat::Float ? StoredType::Float : StoredType::Integer;
+}
+
+void ValueRange::add(double value) {
+  lowest = std::min(lowest, value);
+  highest = std::max(highest, value);
+  ++count;
+  negative += value < 0;
+  isWhole = isWhole && value == std::floor(value);
+}
+
+Encoding encodingOf(const ValueRange &range, StoredType type, double scale) {
+  if (scale == 1 && range.isFromZeroTo(1))
+    return range.isWhole ? Encoding::Binary : Encoding::Fractions;
+  if (scale > 1 && range.isWhole)
+    return type == StoredType::Float ? Encoding::WholeFloats : Encoding::Integers;
+  return Encoding::Numbers;
+}
+
+std::optional<double> scaleAsTrained(Encoding trained, double scale, const ValueRange &range,
+                                     StoredType type) {
+  auto provided = [](bool holds, double divisor) {
+    return holds ? std::optional(divisor) : std::nullopt;
+  };
+  bool areFractions = !range.isWhole && range.isFromZeroTo(1),
+       areFloats = type == StoredType::Float;
+  // Black and white, or nearly black.
+  bool areBits = range.isWhole && range.isFromZeroTo(1) && range.highest == 1;
+  bool areBytes = range.isWhole && range.isFromZeroTo(255);
+  switch (trained) {
+  case Encoding::Numbers:
+    return provided(scale < 255 || !areFractions, scale);
+  case Encoding::Integers:
+  case Encoding::WholeFloats:
+    if (areFractions)
+      return 1;
+    return provided(range.isFromZeroTo(scale) && !(type == StoredType::Byte && scale > 255) &&
+                        !(areBits && areFloats && trained == Encoding::Integers),
+                    scale);
+  case Encoding::Fractions:
+    if (type == StoredType::Byte || (areBytes && range.highest > highestStandardized))
+      return 255;
+    return provided(range.highest <= highestStandardized && (!range.isWhole || range.highest <= 1),
+                    1);
+  case Encoding::Binary:
+    if (areBytes && range.highest == 255)
+      return 255;
+    return provided(range.isFromZeroTo(1), 1);
+  }
+  return std::nullopt;
+}
+
+void failOtherScale(const std::string &path, Encoding trained, double scale,
+                    const ValueRange &range, const char *advice) {
+  fail("{}: the scale of these {} from {:.5g} to {:.5g} is unclear, since training had {}; {}",
+       path, range.isWhole ? "whole numbers" : "values", range.lowest, range.highest,
+       trained == Encoding::Binary      ? "only 0 and 1"
+       : trained == Encoding::Fractions ? "fractions from 0 to 1"
+       : trained == Encoding::Integers  ? formatted("integers from 0 to {}", scale)
+                                        : formatted("values that are divided by {}", scale),
+       advice);
+}
 
 void StoredSamples::reserve() {
   checkFitsInMemory(path, static_cast<double>(count) * static_cast<double>(shape.size()));
@@ -126,29 +177,42 @@ void rescale(StoredSamples &samples, double scale) {
   samples.reals = std::vector<float>();
 }
 
-double settleScale(const std::vector<StoredSamples *> &splits, const DataRequest &request) {
-  if (splits.front()->isScaled)
-    return request.options.scale;
-  Range range = rangeOf(splits);
-  double stated = request.options.scale, known = stated > 0 ? stated : request.trainedOptions.scale;
-  double scale = known > 0 ? known : chooseScale(splits, range);
-  bool isPlain = scale == 255 ? range.isWhole && range.lowest >= 0 && range.highest == 255
-                              : scale == 1 && range.lowest >= -0.25 && range.highest <= 1.25;
-  if (stated == 0 && !isPlain && range.count > 0)
-    note(splits.front()->notes,
+void settleScale(StoredSamples &samples, const DataRequest &request) {
+  const DataOptions &trained = request.trainedOptions;
+  double &scale = samples.options.scale = request.options.scale;
+  Encoding &encoding = samples.options.encodings[""];
+  if (samples.isScaled && scale == 0) {
+    scale = samples.type == StoredType::Uint16 ? 65535 : 255;
+    encoding = Encoding::Integers;
+  }
+  if (samples.isScaled || samples.count == 0)
+    return;
+  if (scale > 0)
+    return rescale(samples, scale);
+  ValueRange range = rangeOf(samples);
+  if (trained.scale > 0) {
+    // Weights need not have an encoding.
+    encoding = trained.encodings.contains("") ? trained.encodings.at("")
+               : trained.scale >= 255         ? Encoding::WholeFloats
+                                              : Encoding::Numbers;
+    std::optional<double> divisor = scaleAsTrained(encoding, trained.scale, range, samples.type);
+    if (!divisor)
+      failOtherScale(samples.path, encoding, trained.scale, range,
+                     "save them alike, or give --scale, the value that stands for 1");
+    if (*divisor != trained.scale)
+      note(samples.notes, "{}: unlike those of training, these values are on the scale 0..{}",
+           samples.path, *divisor);
+    return rescale(samples, *divisor);
+  }
+  scale = chooseScale(samples, range);
+  encoding = encodingOf(range, samples.type, scale);
+  if (scale == 255 ? !range.isWhole || range.highest < 255 : !range.isFromZeroTo(1))
+    note(samples.notes,
          "{}: the values reach from {:.5g} to {:.5g}, and are {} before the model's mean and std "
          "apply; --scale states another divisor",
-         splits.front()->path, range.lowest, range.highest,
+         samples.path, range.lowest, range.highest,
          scale == 1 ? "left as they are" : formatted("divided by {}", scale));
-  for (StoredSamples *split : splits) {
-    // As when only x_train was divided by 255 before it was saved.
-    bool isDivided = stated == 0 && scale >= 255 && !split->reals.empty() &&
-                     std::ranges::all_of(split->reals, [](float x) { return x >= 0 && x <= 1; });
-    if (isDivided)
-      note(split->notes, "{}: these values lie in 0..1, and are left as they are", split->path);
-    rescale(*split, isDivided ? 1 : scale);
-  }
-  return isPlain && stated == 0 ? 0 : scale;
+  rescale(samples, scale);
 }
 
 void transpose(Samples &samples, int64_t rows, int64_t columns) {
@@ -176,6 +240,7 @@ void settleLayout(StoredSamples &samples, PixelLayout layout) {
     fail("{}: the shape does not tell where the channels are, and they look interleaved (r, g, b, "
          "r, ...); give --layout hwc if so, or --layout chw for one channel after another",
          samples.path);
+  samples.options.layout = PixelLayout::ChannelsFirst;
   note(samples.notes,
        "{}: the channels are taken to come one after another; --layout hwc reads them as "
        "interleaved",
@@ -195,7 +260,7 @@ void checkFitsInMemory(const std::string &path, double bytes) {
 }
 
 int32_t wholeLabel(double value, const std::function<std::string()> &place) {
-  if (!(value >= 0 && value <= INT32_MAX) || value != std::floor(value))
+  if (!(value >= -1 && value <= INT32_MAX) || value != std::floor(value))
     fail("{}: the label is {}, but labels are names, or whole numbers from 0", place(), value);
   return static_cast<int32_t>(value);
 }

@@ -4,17 +4,24 @@
 #include "ir/support/Error.h"
 #include "runtime/data/FileName.h"
 #include "runtime/data/Source.h"
+#include "runtime/files/Elements.h"
+
+#include <cmath>
 
 namespace fusec::data {
 
+/// The type that a file holds its values in. A table's count as integers.
+enum class StoredType { Integer, Byte, Uint16, Float };
+StoredType storedTypeOf(NumberFormat type);
+
 /// Samples with the values of their file, until settleScale(). Labels that are text are indices
-/// into `classNames`.
+/// into `classNames`. `options` has what the reader decided.
 struct StoredSamples : Samples {
   std::string path;
-  bool isUint16 = false, isScaled = false; ///< Image files have a scale each, and come scaled.
-  bool isNumberedFromOne = false;          ///< Known to be, whichever labels occur.
-  std::string labelColumn;                 ///< Its number, if it had to be told from the values.
-  std::vector<Split> splits;               ///< Of each sample, if a column says.
+  StoredType type = StoredType::Integer;
+  bool isScaled = false;          ///< Image files have a scale each, and come scaled.
+  bool isNumberedFromOne = false; ///< Known to be, whichever labels occur.
+  std::vector<Split> splits;      ///< Of each sample, if a column says.
 
   /// Sets memory aside for `count` images.
   void reserve();
@@ -44,18 +51,39 @@ StoredSamples readTable(const Source &source, const DataRequest &request);
 StoredSamples readImages(const std::vector<Source> &files, const Names &classes,
                          const DataRequest &request);
 
+struct ValueRange {
+  double lowest = INFINITY, highest = -INFINITY;
+  int64_t count = 0, negative = 0;
+  bool isWhole = true;
+
+  void add(double value);
+  /// Resampling overshoots a little on both sides.
+  [[nodiscard]] bool isFromZeroTo(double white) const {
+    return lowest >= (isWhole ? 0 : -white / 4) && highest <= (isWhole ? white : white * 1.255);
+  }
+};
+
+/// Of training's values, which are divided by `scale`.
+Encoding encodingOf(const ValueRange &range, StoredType type, double scale);
+/// What to divide later values by: training's `scale`, unless they are plainly on the other one
+/// that pixels have. Nothing if there are two readings, or none.
+std::optional<double> scaleAsTrained(Encoding trained, double scale, const ValueRange &range,
+                                     StoredType type);
+[[noreturn]] void failOtherScale(const std::string &path, Encoding trained, double scale,
+                                 const ValueRange &range, const char *advice);
+
 /// Divides by `scale`. 8-bit images become bytes on whatever scale they were saved, so that each
 /// form of a data set trains to the same weights.
 void rescale(StoredSamples &samples, double scale);
-/// Rescales all splits alike, with a note in the first. Returns the scale that new data needs, or 0
-/// if these are plain images, whose usual forms are told apart without it.
-double settleScale(const std::vector<StoredSamples *> &splits, const DataRequest &request);
+/// Rescales as the request states, or as in training. Failing both, it decides, and says what in
+/// the samples' options.
+void settleScale(StoredSamples &samples, const DataRequest &request);
 /// Transposes each run of values that makes a matrix of this size.
 void transpose(Samples &samples, int64_t rows, int64_t columns);
 /// Brings the pixels from that layout into [sample][c][h][w] order.
 void settleLayout(StoredSamples &samples, PixelLayout layout);
 
-/// A label as an integer. `place` is called only to report one that is not.
+/// A label as an integer from -1. `place` is called only to report one that is not.
 int32_t wholeLabel(double value, const std::function<std::string()> &place);
 /// Sets the labels and the class names from each sample's class.
 void setNamedLabels(Samples &samples, const Names &names);

@@ -3,10 +3,12 @@
 #include "ir/support/Error.h"
 
 #include <llvm/ADT/ArrayRef.h>
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/ConvertUTF.h>
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -28,6 +30,31 @@ template <typename Number> std::optional<Number> parseAs(std::string_view field)
   Number value = 0;
   auto [end, status] = std::from_chars(field.begin(), field.end(), value);
   return status == std::errc() && end == field.end() ? std::optional(value) : std::nullopt;
+}
+
+/// The other mark may group the thousands.
+std::optional<double> parseWithMark(std::string_view field, char mark) {
+  char grouping = mark == '.' ? ',' : '.';
+  size_t first = field.find(grouping), start = field.starts_with('-');
+  size_t end = std::min(field.find(mark), field.size());
+  if (first == std::string_view::npos && (mark == '.' || end == field.size()))
+    return parseAs<double>(field);
+  if (first != std::string_view::npos && (first == start || first > start + 3 || first > end ||
+                                          field[start] == '0' || (end - first) % 4 != 0))
+    return std::nullopt;
+  std::string plain;
+  for (size_t i = 0; i < field.size(); ++i)
+    if (first > i || i >= end)
+      plain += field[i] == mark ? '.' : field[i] == grouping ? ',' : field[i];
+    else if ((i - first) % 4 == 0 ? field[i] != grouping : !llvm::isDigit(field[i]))
+      return std::nullopt;
+    else if (field[i] != grouping)
+      plain += field[i];
+  return parseAs<double>(plain);
+}
+
+std::string_view withoutPlus(std::string_view field) {
+  return field.substr(field.starts_with('+'));
 }
 
 } // namespace
@@ -106,15 +133,38 @@ const std::vector<std::string_view> &RowReader::fields(char separator) {
   return parts;
 }
 
-std::optional<double> parseNumber(std::string_view field) {
-  if (field.starts_with('+'))
-    field.remove_prefix(1);
+std::optional<double> parseNumber(std::string_view field, Decimals decimals) {
+  field = withoutPlus(field);
   if (std::optional<uint8_t> byte = parseAs<uint8_t>(field)) // As most are, and much faster.
     return byte;
-  std::string withPoint;
-  if (size_t comma = field.find(','); comma != std::string_view::npos)
-    field = withPoint.assign(field).replace(comma, 1, ".");
-  return parseAs<double>(field);
+  std::optional<double> point = parseWithMark(field, '.');
+  bool takesPoint = decimals == Decimals::Point ||
+                    (decimals == Decimals::Unshown && field.find(',') == std::string_view::npos);
+  if (point && takesPoint)
+    return point;
+  std::optional<double> comma = parseWithMark(field, ',');
+  if (!point || !comma)
+    return point ? point : comma;
+  bool hasMark = field.find_first_of(".,") != std::string_view::npos;
+  return decimals == Decimals::Comma || !hasMark ? comma : std::nullopt;
+}
+
+bool isNumber(std::string_view field) { return parseNumber(field).has_value(); }
+
+char decimalMarkOf(std::string_view field) {
+  if (field.find_first_of(".,") == std::string_view::npos)
+    return 0;
+  bool point = parseWithMark(withoutPlus(field), '.').has_value();
+  return point == parseWithMark(withoutPlus(field), ',').has_value() ? '\0' : point ? '.' : ',';
+}
+
+std::string describeNonNumber(std::string_view field) {
+  if (!std::isfinite(parseNumber(field).value_or(NAN)))
+    return describeField(field) + ", not a number";
+  return formatted("{}, and the other numbers do not tell whether its {} marks decimals or "
+                   "thousands; write decimals with a point in a comma-separated file, and "
+                   "thousands with no mark",
+                   describeField(field), llvm::is_contained(field, ',') ? "comma" : "point");
 }
 
 std::string describeField(std::string_view field) {

@@ -13,6 +13,7 @@ public:
   /// Moves to the next row; false at the end.
   bool next();
   [[nodiscard]] const std::string &text() const { return row; }
+  [[nodiscard]] int64_t lineNumber() const { return line; }
   /// "file:line"
   [[nodiscard]] std::string place() const;
   /// Without quotes and surrounding blanks, and valid until next(). A blank as the separator stands
@@ -30,8 +31,21 @@ private:
   bool followsReturn = false;
 };
 
-/// A decimal number, with a point or a comma.
-std::optional<double> parseNumber(std::string_view field);
+/// What a table says of numbers such as 1,050 and 1.050, which have two readings.
+enum class Decimals {
+  Point,
+  Comma,
+  Unshown, ///< A point is taken as the decimal mark, and a comma is open.
+  Unclear  ///< Both are open.
+};
+
+/// Nothing if it is no number, or if `decimals` leaves it open.
+std::optional<double> parseNumber(std::string_view field, Decimals decimals = Decimals::Point);
+bool isNumber(std::string_view field);
+/// The mark of which only one reading is a number, as in 0,5 or 1,234.5; else 0.
+char decimalMarkOf(std::string_view field);
+/// What a field is that parseNumber() refuses: "'NA', not a number".
+std::string describeNonNumber(std::string_view field);
 /// For a message: in quotes, or "empty".
 std::string describeField(std::string_view field);
 

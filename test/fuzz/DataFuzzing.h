@@ -50,7 +50,7 @@ inline void scaleOrRefuse(const std::function<StoredSamples(const DataRequest &)
                           const DataRequest &request) {
   readOrRefuse([&] {
     StoredSamples samples = read(request);
-    settleScale({&samples}, request);
+    settleScale(samples, request);
     return samples;
   });
 }

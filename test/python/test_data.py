@@ -99,6 +99,37 @@ def test_parquet_in_shards(tmp_path, form):
     expect_the_set(tmp_path)
 
 
+@pytest.mark.parametrize("index", [None, "patient", "label"])
+def test_the_index_of_a_frame_in_parquet_is_no_pixel(tmp_path, index):
+    pytest.importorskip("pyarrow")
+    frame = pytest.importorskip("pandas").DataFrame(X.reshape(12, -1), RNG.permutation(12))
+    frame = frame.rename(columns=str).assign(label=Y)
+    frame = frame.set_index("label") if index == "label" else frame.rename_axis(index)
+    for split, rows in SPLITS.items():
+        frame.iloc[rows].to_parquet(tmp_path / f"{split}.parquet")
+    expect_the_set(tmp_path)
+
+
+def test_webdataset_shards(tmp_path):
+    def write(name, first, kinds):
+        with tarfile.open(tmp_path / name, "w") as shard:
+            for i in range(first, first + 4):
+                parts = {"png": encoded(Image.fromarray(X[i])), "cls": b"%d" % Y[i], "json": b"{}"}
+                for kind in kinds:
+                    (entry := tarfile.TarInfo(f"{i:04}.{kind}")).size = len(parts[kind])
+                    shard.addfile(entry, io.BytesIO(parts[kind]))
+
+    write("set-000.tar", 0, ["png", "json"])
+    write("set-001.tar", 4, ["png", "json"])
+    with pytest.raises(fusec.Error, match="parts of one set"):
+        fusec.load_data(tmp_path, (1, 4, 6), 3)
+    for shard in tmp_path.iterdir():
+        shard.unlink()
+    for name, first in ("train-000.tar", 0), ("train-001.tar", 4), ("test-000.tar", 8):
+        write(name, first, ["png", "cls", "json"])
+    expect_the_set(tmp_path)
+
+
 def test_hdf5(tmp_path):
     with pytest.importorskip("h5py").File(tmp_path / "set.h5", "w") as file:
         file["list_classes"] = [b"a", b"b", b"c"]

@@ -1,7 +1,6 @@
 // CSV: one image per row, as Kaggle, pandas, NumPy and spreadsheets write it.
-#include "runtime/data/Array.h"
 #include "runtime/data/Readers.h"
-#include "runtime/data/Rows.h"
+#include "runtime/data/Table.h"
 
 #include <llvm/ADT/StringExtras.h>
 
@@ -13,45 +12,21 @@
 namespace fusec::data {
 namespace {
 
-using Fields = std::vector<std::string_view>;
+constexpr size_t maxColumnsBesidePacked = 30;
 
-constexpr int maxTitleRows = 30, maxColumnsBesidePacked = 30;
-constexpr std::array separators = {';', '\t', '|', ',', ' '};
-
-struct Table {
-  char separator = ',';
-  int64_t rowsBefore = 0; ///< Titles and the header.
-  size_t width = 0;
+struct ImageTable : Table {
   std::optional<size_t> packedColumn; ///< If one holds all pixels.
-  Names header;                       ///< In lower case; empty without one.
   std::vector<size_t> pixelColumns;
   std::optional<size_t> labelColumn, splitColumn;
   bool labelIsAtAnEnd = false; ///< Nothing says at which, so the values have to.
+
+  [[nodiscard]] Names namesAt(const std::vector<size_t> &columns) const {
+    auto names = llvm::map_range(columns, [&](size_t column) { return header[column]; });
+    return {names.begin(), names.end()};
+  }
 };
 
-/// As NumPy writes it. "#N/A" is a spreadsheet's error, and must not drop its row.
-bool isComment(const RowReader &rows) { return rows.text().starts_with("# "); }
-
-size_t countNumbers(const Fields &fields) { return llvm::count_if(fields, parseNumber); }
-
-/// The one that yields the most numbers. Semicolons win a tie, since commas may be decimal.
-char findSeparator(RowReader &rows) {
-  auto score = [&](char separator) {
-    const Fields &fields = rows.fields(separator);
-    size_t numbers = countNumbers(fields);
-    return std::pair(2 * numbers + 2 >= fields.size() ? numbers : 0,
-                     separator == ' ' ? 0 : fields.size());
-  };
-  return *std::ranges::max_element(separators, {}, score);
-}
-
-/// Not a number, a list of them, or the mark of a missing one.
-bool isWord(std::string_view field) {
-  return field.find_first_not_of("0123456789+-.,e[] ") != std::string_view::npos &&
-         !isOneOf(field, {"NA", "N/A", "#N/A", "?", "null", "NULL", "None", "nan", "NaN"});
-}
-
-Fields unpack(std::string_view field) {
+Cells unpack(std::string_view field) {
   llvm::SmallVector<llvm::StringRef> values;
   llvm::SplitString(field, values, " ,[]\t\r\n");
   return {values.begin(), values.end()};
@@ -59,21 +34,12 @@ Fields unpack(std::string_view field) {
 
 /// Not the rest of a row after a label that ends in a semicolon.
 bool isListOf(std::string_view field, size_t count) {
-  Fields values = unpack(field);
+  Cells values = unpack(field);
   return values.size() == count && countNumbers(values) == count && !field.starts_with(',');
 }
 
-bool isLabelName(const std::string &name) {
-  return isOneOf(name, {"label", "labels", "class", "target", "y", "digit", "category", "classid",
-                        "labelid", "classname"});
-}
-
-bool isIndexName(const std::string &name) {
-  return name.starts_with("unnamed") || isOneOf(name, {"", "index", "id", "imageid", "row"});
-}
-
 /// pandas names the columns of a bare array 0, 1, 2... No image with its label looks like that.
-bool countsUp(const Fields &fields) {
+bool countsUp(const Cells &fields) {
   size_t steps = 0;
   for (size_t i = 1; i < fields.size(); ++i)
     steps += parseNumber(fields[i]).value_or(-2) == parseNumber(fields[i - 1]).value_or(-2) + 1;
@@ -82,42 +48,37 @@ bool countsUp(const Fields &fields) {
          std::any_of(&fields[0], &fields[3], isStart);
 }
 
-Names columnNames(const Fields &fields) {
-  auto names = llvm::map_range(fields, lettersAndDigits);
-  return {names.begin(), names.end()};
-}
-
 /// Finds the separator and the width from the first row that is clearly a sample.
-Table findClearRow(const Source &source, size_t pixels) {
+ImageTable findClearRow(const Source &source, size_t pixels) {
   RowReader rows(source);
   for (int64_t row = 0; row < maxTitleRows && rows.next(); ++row) {
     if (isComment(rows))
       continue;
     for (char separator : {';', '\t', '|', ','}) {
-      const Fields &fields = rows.fields(separator);
+      const Cells &fields = rows.fields(separator);
       bool mayBePacked = pixels > 2 && fields.size() < maxColumnsBesidePacked &&
                          (fields.size() > 1 || rows.text()[0] == '"');
       for (size_t i = 0; mayBePacked && i < fields.size(); ++i)
         if (isListOf(fields[i], pixels))
-          return {separator, row, fields.size(), i};
+          return {{separator, row, fields.size()}, i};
     }
     char separator = findSeparator(rows);
-    const Fields &fields = rows.fields(separator);
+    const Cells &fields = rows.fields(separator);
     if (size_t numbers = countNumbers(fields);
         numbers >= std::min<size_t>(pixels, 16) && 2 * numbers + 2 >= fields.size() &&
         !countsUp(fields) && !llvm::is_contained(fields, "label"))
-      return {separator, row, fields.size()};
+      return {{separator, row, fields.size()}};
   }
   fail("{}: found no rows of {} pixels in this text", source.path, pixels);
 }
 
 /// Sorts the rows above that one into titles, the header, and samples, which are then faulty.
-Table findFirstRow(const Source &source, size_t pixels) {
-  Table table = findClearRow(source, pixels);
+ImageTable findFirstRow(const Source &source, size_t pixels) {
+  ImageTable table = findClearRow(source, pixels);
   int64_t clearRow = table.rowsBefore;
   RowReader rows(source);
   for (int64_t row = 0; row < clearRow && rows.next(); ++row) {
-    Fields fields = rows.fields(table.separator);
+    Cells fields = rows.fields(table.separator);
     if (!fields.empty() && fields.front() == "#")
       fields.erase(fields.begin());
     size_t numbers = countNumbers(fields), words = llvm::count_if(fields, isWord);
@@ -133,7 +94,7 @@ Table findFirstRow(const Source &source, size_t pixels) {
                      return isWord(field) || isOneOf(field, {"", "-"});
                    });
     if (isWide && mayBeHeader && fields.size() > table.header.size()) {
-      table.header = columnNames(fields);
+      table.header = namesOf(fields);
       table.rowsBefore = clearRow;
     } else if (!isComment(rows) && !isUnits &&
                (!table.header.empty() || isWide || numbers > 2 || (numbers > 0 && isPadded))) {
@@ -144,75 +105,101 @@ Table findFirstRow(const Source &source, size_t pixels) {
   return table;
 }
 
-/// By its name, its number, "first" or "last".
-std::optional<size_t> findColumn(const Table &table, const std::string &wanted) {
-  auto named = llvm::find(table.header, lettersAndDigits(wanted));
-  size_t number = wanted == "first" ? 1 : wanted == "last" ? table.width : 0;
-  if (number == 0 && !llvm::to_integer(wanted, number, 10) && !wanted.empty())
-    number = named == table.header.end() ? 0 : named - table.header.begin() + 1;
-  return number >= 1 && number <= table.width ? std::optional(number - 1) : std::nullopt;
-}
-
 /// Beside as many numbered columns as are `needed`, the others are not pixels.
-void assignColumns(Table &table, const Names &names, size_t needed) {
+void assignColumns(ImageTable &table, const Names &names, size_t needed) {
   std::vector<size_t> numbered, others;
-  std::map<llvm::StringRef, std::set<std::string>> namesByStem;
+  Names numberedNames;
   for (size_t column = 0; column < table.width; ++column) {
     const std::string &name = names[column];
     if (column == table.labelColumn || isIndexName(name))
       continue;
-    bool isPixel = table.packedColumn ? column == table.packedColumn : llvm::isDigit(name.back());
+    bool isPixel = table.packedColumn ? column == table.packedColumn
+                                      : llvm::isDigit(lettersAndDigits(name).back());
     (isPixel ? numbered : others).push_back(column);
     if (isPixel)
-      namesByStem[llvm::StringRef(name).rtrim("0123456789")].insert(name);
+      numberedNames.push_back(name);
   }
   if (numbered.size() != needed) {
     std::ranges::merge(numbered, others, std::back_inserter(table.pixelColumns));
     return;
   }
   // pixel2 comes before pixel10 even if a tool has sorted or shuffled the columns.
-  if (!numbered.empty() && namesByStem.begin()->second.size() == needed)
+  if (areNumberedAlike(numberedNames))
     std::ranges::sort(numbered, naturallyBefore, [&](size_t column) { return names[column]; });
   table.pixelColumns = numbered;
   for (size_t column : others)
-    if (isOneOf(names[column], {"split", "usage", "subset", "partition", "set"}))
+    if (isSplitName(names[column]))
       table.splitColumn = column;
   std::erase(others, table.splitColumn);
   if (!table.labelColumn && others.size() == 1)
     table.labelColumn = others.front();
 }
 
-bool firstColumnCountsRows(const Source &source, const Table &table) {
+/// As pixel0, pixel1... and 1, 2... are: their names say nothing but their order.
+bool areConsecutive(const Names &names) {
+  auto numberIn = [](llvm::StringRef name) {
+    return parseNumber(name.substr(name.rtrim("0123456789").size())).value_or(0);
+  };
+  return !names.empty() && areNumberedAlike(names) && numberIn(names.front()) <= 1 &&
+         numberIn(names.back()) - numberIn(names.front()) == static_cast<double>(names.size() - 1);
+}
+
+/// Takes the pixels from the columns that training had, in their order.
+void followTraining(ImageTable &table, const Names &trained, const std::string &path) {
+  std::vector<size_t> found, others = table.pixelColumns;
+  Names lacking;
+  for (auto [name, place] : llvm::zip(trained, matchColumns(trained, table.header)))
+    if (place && place != table.labelColumn)
+      found.push_back(*place);
+    else
+      lacking.push_back(name);
+  if (!lacking.empty() && areConsecutive(trained) && areConsecutive(table.namesAt(others)))
+    return;
+  std::erase_if(others, [taken = std::set(found.begin(), found.end())](size_t column) {
+    return taken.contains(column);
+  });
+  if (!lacking.empty())
+    failOtherColumns(path, lacking, table.namesAt(others));
+  table.pixelColumns = found;
+  if (!table.labelColumn && others.size() == 1)
+    table.labelColumn = others.front();
+}
+
+bool firstColumnCountsRows(const Source &source, const ImageTable &table) {
   RowReader rows(source);
   std::set<std::string> seen;
   for (int64_t row = -table.rowsBefore; row < 1000 && rows.next(); ++row)
-    if (const Fields &fields = rows.fields(table.separator);
+    if (const Cells &fields = rows.fields(table.separator);
         row >= 0 && (fields.empty() || !seen.emplace(fields.front()).second))
       return false;
   return true;
 }
 
-Table findImageTable(const Source &source, const DataRequest &request) {
+ImageTable findImageTable(const Source &source, const DataRequest &request) {
   auto pixels = static_cast<size_t>(request.shape.size());
-  Table table = findFirstRow(source, pixels);
+  ImageTable table = findFirstRow(source, pixels);
   size_t needed = table.packedColumn ? 1 : pixels;
-  auto named = llvm::find(table.header, "label");
-  named = named == table.header.end() ? llvm::find_if(table.header, isLabelName) : named;
   const std::string &stated = request.options.labelColumn;
+  const DataOptions &trained = request.trainedOptions;
+  bool goesByName =
+      !table.header.empty() && !table.packedColumn && trained.columns.size() == pixels;
+  table.labelColumn = table.namedLabelColumn();
   if (!stated.empty() && table.width > needed)
-    table.labelColumn = findColumn(table, stated);
-  else if (named != table.header.end())
-    table.labelColumn = named - table.header.begin();
-  else if (auto trained = findColumn(table, request.trainedOptions.labelColumn);
-           trained && table.width > needed &&
-           (table.header.empty() || !isIndexName(table.header[*trained])))
-    table.labelColumn = trained;
+    table.labelColumn = table.findColumn(stated);
+  else if (auto column = table.findColumn(trained.labelColumn);
+           column && table.width > needed &&
+           (table.header.empty() || !(isIndexName(table.header[*column]) ||
+                                      llvm::is_contained(trained.columns, table.header[*column]) ||
+                                      (table.labelColumn && isNumber(trained.labelColumn)))))
+    table.labelColumn = column;
 
   Names names = table.header.empty() ? numbersAsNames(table.width) : table.header;
   if (table.header.empty() && table.width == pixels + 2 && firstColumnCountsRows(source, table))
     names[0] = "index";
   assignColumns(table, names, needed);
-  if (!stated.empty() && !findColumn(table, stated) &&
+  if (goesByName)
+    followTraining(table, trained.columns, source.path);
+  if (!stated.empty() && !table.findColumn(stated) &&
       (table.labelColumn || table.pixelColumns.size() > needed))
     fail("{}: there is no column '{}'{}", source.path, stated, suggestion(stated, table.header));
   table.labelIsAtAnEnd = !table.labelColumn && table.pixelColumns.size() == pixels + 1;
@@ -223,12 +210,12 @@ Table findImageTable(const Source &source, const DataRequest &request) {
 }
 
 /// One label per row, perhaps under a header and after an index.
-Table findLabelTable(const Source &source) {
+ImageTable findLabelTable(const Source &source) {
   RowReader rows(source);
   if (!rows.next())
     fail("{}: the file is empty", source.path);
-  Table table{.separator = rows.text().find(',') != std::string::npos ? ',' : findSeparator(rows)};
-  Names names = columnNames(rows.fields(table.separator));
+  ImageTable table{{rows.text().find(',') != std::string::npos ? ',' : findSeparator(rows)}};
+  Names names = namesOf(rows.fields(table.separator));
   if (names.empty() || names.size() > 2)
     fail("{}: expected one label per row, but found {} columns", rows.place(), names.size());
   table.width = names.size();
@@ -238,20 +225,7 @@ Table findLabelTable(const Source &source) {
   return table;
 }
 
-/// The first row with several cells, and as many as the row below it. Those above are titles.
-int64_t findHeaderRow(const Source &source) {
-  RowReader rows(source), below(source);
-  below.next();
-  for (int64_t row = 1; row < maxTitleRows && rows.next() && below.next(); ++row) {
-    char separator = findSeparator(rows);
-    const Fields &fields = rows.fields(separator);
-    if (fields.size() > 1 && fields.size() == below.fields(separator).size())
-      return 2 * llvm::count_if(fields, isWord) > std::ssize(fields) ? row : 1;
-  }
-  return 1;
-}
-
-Table findTable(const Source &source, const DataRequest &request) try {
+ImageTable findTable(const Source &source, const DataRequest &request) try {
   return findImageTable(source, request);
 } catch (const Error &) {
   if (FileName(source.name).role != Role::Labels)
@@ -259,22 +233,8 @@ Table findTable(const Source &source, const DataRequest &request) try {
   return findLabelTable(source);
 }
 
-void forEachRow(const Source &source, const Table &table,
-                const std::function<void(const Fields &, const RowReader &)> &use) {
-  RowReader rows(source);
-  for (int64_t row = -table.rowsBefore; rows.next(); ++row) {
-    if (row < 0 || isComment(rows))
-      continue;
-    const Fields &fields = rows.fields(table.separator);
-    if (fields.size() != table.width)
-      fail("{}: the row has {} values, but the table has {} columns{}", rows.place(), fields.size(),
-           table.width, fields.size() < table.width ? "; the rest are empty or missing" : "");
-    use(fields, rows);
-  }
-}
-
 /// Labels vary and stay below the number of classes, which a corner pixel seldom does.
-void findLabelEnd(const Source &source, Table &table, int64_t classes) {
+void findLabelEnd(const Source &source, ImageTable &table, int64_t classes) {
   struct End {
     size_t column;
     int64_t rows = 0, plausible = 0, zeros = 0, words = 0;
@@ -283,7 +243,7 @@ void findLabelEnd(const Source &source, Table &table, int64_t classes) {
     }
   };
   std::array<End, 2> ends = {{{table.pixelColumns.front()}, {table.pixelColumns.back()}}};
-  forEachRow(source, table, [&](const Fields &fields, const RowReader &) {
+  forEachRow(source, table, [&](const Cells &fields, const RowReader &) {
     for (End &end : ends) {
       std::optional<double> value = parseNumber(fields[end.column]);
       ++end.rows;
@@ -306,27 +266,27 @@ void findLabelEnd(const Source &source, Table &table, int64_t classes) {
   std::erase(table.pixelColumns, ends[isLast].column);
 }
 
-void readPixels(const Fields &fields, const RowReader &rows, const Table &table,
+void readPixels(const Cells &fields, const RowReader &rows, const ImageTable &table,
                 StoredSamples &samples) {
   size_t count = samples.shape.size();
-  Fields packed = table.packedColumn ? unpack(fields[table.pixelColumns[0]]) : Fields();
+  Cells packed = table.packedColumn ? unpack(fields[table.pixelColumns[0]]) : Cells();
   if (table.packedColumn && packed.size() != count)
     fail("{}: the row has {} pixels, but the model takes {}", rows.place(), packed.size(), count);
   for (size_t i = 0; i < count; ++i) {
     size_t column = table.pixelColumns[table.packedColumn ? 0 : i];
     std::string_view field = table.packedColumn ? packed[i] : fields[column];
-    std::optional<double> value = parseNumber(field);
+    std::optional<double> value = parseNumber(field, table.decimals);
     if (!value || !std::isfinite(*value))
-      fail("{}: column {} is {}, not a number", rows.place(), column + 1, describeField(field));
+      fail("{}: column {} is {}", rows.place(), column + 1, describeNonNumber(field));
     samples.add(*value);
   }
 }
 
-void readRows(const Source &source, const Table &table, const DataOptions &options,
+void readRows(const Source &source, const ImageTable &table, const DataOptions &options,
               StoredSamples &samples) {
   Names names;
   std::string firstWord;
-  forEachRow(source, table, [&](const Fields &fields, const RowReader &rows) {
+  forEachRow(source, table, [&](const Cells &fields, const RowReader &rows) {
     ++samples.count;
     if (!table.pixelColumns.empty())
       readPixels(fields, rows, table, samples);
@@ -337,7 +297,7 @@ void readRows(const Source &source, const Table &table, const DataOptions &optio
     std::string_view field = fields[*table.labelColumn];
     if (field.empty())
       fail("{}: the label is empty", rows.place());
-    if (std::optional<double> number = parseNumber(field))
+    if (std::optional<double> number = parseNumber(field, table.decimals))
       samples.labels.push_back(wholeLabel(*number, [&] { return rows.place(); }));
     else if (names.emplace_back(field); firstWord.empty())
       firstWord = formatted("{}: the label is {}", rows.place(), describeField(field));
@@ -350,17 +310,21 @@ void readRows(const Source &source, const Table &table, const DataOptions &optio
 } // namespace
 
 Content inspectTable(const Source &source, const DataRequest &request) {
-  Table table = findTable(source, request);
+  ImageTable table = findTable(source, request);
   return {!table.pixelColumns.empty(), table.labelColumn || table.labelIsAtAnEnd};
 }
 
 StoredSamples readTable(const Source &source, const DataRequest &request) {
-  Table table = findTable(source, request);
+  ImageTable table = findTable(source, request);
   StoredSamples samples{{request.shape}, source.path};
+  table.decimals = findDecimals(source, table, request.trainedOptions.decimalMark);
+  samples.options.decimalMark = table.decimalMark();
   if (table.labelIsAtAnEnd) {
     findLabelEnd(source, table, request.classes > 0 ? request.classes : 100);
-    samples.labelColumn = std::to_string(table.labelColumn.value_or(0) + 1);
+    samples.options.labelColumn = std::to_string(table.labelColumn.value_or(0) + 1);
   }
+  if (!table.header.empty() && !table.packedColumn)
+    samples.options.columns = table.namesAt(table.pixelColumns);
   readRows(source, table, request.options, samples);
   if (samples.count == 0)
     fail("{}: the table has no rows", source.path);
@@ -373,36 +337,6 @@ StoredSamples readTable(const Source &source, const DataRequest &request) {
          table.header[table.labelColumn.value_or(0)]);
   settleLayout(samples, request.layout());
   return samples;
-}
-
-std::map<std::string, Array> readColumns(const Source &source) {
-  RowReader header(source);
-  Table table{.rowsBefore = findHeaderRow(source)};
-  for (int64_t row = 0; row < table.rowsBefore; ++row)
-    header.next();
-  table.separator = findSeparator(header);
-  const Fields &names = header.fields(table.separator);
-  // pandas names the columns of a bare array 0, 1, 2...
-  if (countNumbers(names) == names.size() && columnNames(names) != numbersAsNames(names.size()))
-    fail("{}: these are numbers, but the first row has to name the columns", header.place());
-  std::map<std::string, Array> arrays;
-  std::vector<Array *> columns;
-  for (std::string_view name : names) {
-    Array column{{formatted("{}: column '{}'", source.path, name)}, {0}, {NumberFormat::Float, 8}};
-    column.column = ++table.width;
-    auto [entry, isNew] = arrays.emplace(name, column);
-    if (!isNew)
-      fail("{}: two columns are named '{}'", header.place(), name);
-    columns.push_back(&entry->second);
-  }
-  forEachRow(source, table, [&](const Fields &fields, const RowReader &) {
-    for (auto [field, column] : llvm::zip(fields, columns)) {
-      column->cells.emplace_back(field);
-      column->characters |= !field.empty() && !parseNumber(field);
-      ++column->extents[0];
-    }
-  });
-  return arrays;
 }
 
 } // namespace fusec::data
