@@ -154,7 +154,11 @@ FUSEC_INLINE void begin_bulk_copies() {
 
 // Has it send N floats from global memory to this block's mailbox. All is aligned to 4 floats.
 template <int N> FUSEC_INLINE void copy_bulk(float *to, const float *from, float *mailbox) {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208 // For the older form, sm_120 calls the driver.
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+#else
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+#endif
                ::"r"(shared_address(to)), "l"(from), "n"(4 * N), "r"(shared_address(mailbox)) : "memory");
 }
 

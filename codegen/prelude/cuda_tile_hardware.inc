@@ -58,6 +58,13 @@ FUSEC_INLINE void arrive_at_barrier(float *barrier) {
   asm volatile("{\n.reg .b64 state;\nmbarrier.arrive.shared.b64 state, [%0];\n}" ::"r"(shared_address(barrier)) : "memory");
 }
 
+// Between a thread's loads from shared memory and a bulk copy that overwrites what they have read.
+FUSEC_INLINE void finish_reading() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 // Starts copying four aligned words to shared memory, or zeros in their place.
 FUSEC_INLINE void copy_or_clear(float *to, const float *from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
@@ -129,6 +136,8 @@ template <int N> FUSEC_INLINE void await_products(float *sums) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin_sums<N>(sums);
+#else
+  finish_reading();
 #endif
 }
 

@@ -40,6 +40,7 @@ constexpr Intrinsic intrinsics[] = {
     {"open_barrier", "ai"},
     {"await_barrier", "ai"},
     {"arrive_at_barrier", "a"},
+    {"finish_reading", ""},
     {"arrive_after_copies", "a"},
     {"copy_or_clear", "aab"},
     {"copy_to_slot", "kaaa"},

@@ -396,6 +396,8 @@ void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &
       multiply(unit, slot, out);
       if (schedule.warpgroups)
         out.intrinsic("await_products", all);
+      else if (!form.overSamples && target.arch >= 90 && schedule.slots < tiling.turns())
+        out.intrinsic("finish_reading"); // The next weights come in bulk.
       out.intrinsic("arrive_at_barrier", {load(free, {slot * 2})});
     });
     if (!cell)

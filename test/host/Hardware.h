@@ -38,6 +38,7 @@ void loadWords(float *to, const float *from, int count, bool wanted);
 void open_barrier(float *barrier, int count);
 void await_barrier(float *barrier, int parity);
 void arrive_at_barrier(float *barrier);
+void finish_reading();
 void copy_or_clear(float *to, const float *from, bool wanted);
 void arrive_after_copies(float *barrier);
 void copyToSlot(float *to, const float *from, int count, float *barrier);

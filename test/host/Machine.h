@@ -103,6 +103,8 @@ struct Barrier {
 struct SlotRow {
   bool arriving = false;
   int readers = 0;
+  const Thread *loader = nullptr; ///< The last to load it, and how many fences that had passed.
+  int fences = 0;
 };
 
 struct Wgmma {
@@ -128,7 +130,7 @@ struct Thread {
   const char *waitsFor = nullptr;
   Site site = nullptr; ///< Of its latest helper call or checked access.
   bool finished = false, awaitedPrevious = false, beganBulkCopies = false;
-  int committedGroups = 0, clusterArrivals = 0, clusterWaits = 0;
+  int proxyFences = 0, committedGroups = 0, clusterArrivals = 0, clusterWaits = 0;
   uint64_t awaitedMailboxes = 0; ///< A bit for each id, modulo 64.
   std::vector<Transfer> copies, slotCopies;
   std::vector<Wgmma> products; ///< Started, and not awaited.
@@ -192,6 +194,9 @@ public:
   /// From null, zeros.
   void copyToSlot(float *to, const float *from, int count, std::vector<Transfer> &copies);
   const float *readSlot(int64_t word);
+  /// The same by a thread, and not by wgmma.
+  const float *loadFromSlot(int64_t word);
+  void requireFences(const float *to, int count);
   void playWgmma(const Wgmma &product, bool starts);
 
   Thread *thread = nullptr;

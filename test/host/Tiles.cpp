@@ -54,6 +54,19 @@ const float *Machine::readSlot(int64_t word) {
   return reinterpret_cast<const float *>(thread->block->shared.begin) + word;
 }
 
+const float *Machine::loadFromSlot(int64_t word) {
+  slotRow(word).loader = thread;
+  slotRow(word).fences = thread->proxyFences;
+  return readSlot(word);
+}
+
+void Machine::requireFences(const float *to, int count) {
+  for (int i = 0; i < count; i += rowWords)
+    if (const SlotRow &row = slotRow(thread->block->shared.indexOf(to + i));
+        row.loader && row.loader->proxyFences == row.fences)
+      fault("copies in bulk over what a thread has loaded, with no finish_reading() in between");
+}
+
 void Machine::copyToSlot(float *to, const float *from, int count, std::vector<Transfer> &copies) {
   if (from) {
     checkAligned(from, rowWords);
@@ -179,6 +192,8 @@ void arrive_at_barrier(float *barrier) {
   machine.arrive(machine.barrierAt(barrier));
 }
 
+void finish_reading() { ++MACHINE.thread->proxyFences; }
+
 void copy_or_clear(float *to, const float *from, bool wanted) {
   Machine &machine = MACHINE;
   machine.copyToSlot(to, wanted ? from : nullptr, rowWords, machine.thread->slotCopies);
@@ -194,6 +209,7 @@ void arrive_after_copies(float *address) {
 
 void copyToSlot(float *to, const float *from, int count, float *barrier) {
   Machine &machine = MACHINE;
+  machine.requireFences(to, count);
   machine.copyToSlot(to, from, count, machine.barrierAt(barrier).copies);
 }
 
@@ -208,7 +224,7 @@ void loadMatrices(unsigned *to, const float *row, bool transposed) {
       int line = lane / 4, within = lane % 4 * 2 + half;
       if (transposed)
         std::swap(line, within);
-      const float *words = machine.readSlot(static_cast<int64_t>(rows[matrix * 8 + line][0]));
+      const float *words = machine.loadFromSlot(static_cast<int64_t>(rows[matrix * 8 + line][0]));
       to[matrix] |=
           std::bit_cast<uint32_t>(bf16At(words[within / 2], within % 2)) >> (half ? 0 : 16);
     }
@@ -218,7 +234,7 @@ void loadMatrices(unsigned *to, const float *row, bool transposed) {
 void loadVector(float *to, const float *from, int count) {
   Machine &machine = MACHINE;
   machine.checkAligned(from, count);
-  machine.readSlot(machine.thread->block->shared.indexOf(from) & -rowWords);
+  machine.loadFromSlot(machine.thread->block->shared.indexOf(from) & -rowWords);
   std::copy_n(from, count, to);
 }
 
