@@ -83,11 +83,13 @@ std::string preludeFor(const std::string &code, const Module &module) {
   feed.erase(0, feed.find("namespace fusec"));
   if (!module.target.cuda) // The vector types and their operators are used without being named.
     return file("cpu") + withoutUnused(feed, file("cpu") + code);
-  return withoutUnused(file("cuda_hardware") + file("cuda_tile_hardware") + file("cuda") +
+  bool isF16 = module.target.precision == Precision::F16;
+  return (isF16 ? "#define FUSEC_F16\n" : "") +
+         withoutUnused(file("cuda_hardware") + file("cuda_tile_hardware") + file("cuda") +
                            file("cuda_tiles") + feed +
                            (module.persistent ? file("cuda_persistent") : ""),
                        code) +
-         wgmmaHelpersFor(code);
+         wgmmaHelpersFor(code, isF16 ? "f16" : "bf16");
 }
 
 } // namespace fusec

@@ -91,8 +91,8 @@ std::vector<std::string> sharersOf(const Kernel &kernel, const Module &module) {
 class KernelPrinter : ScalarPrinter {
 public:
   KernelPrinter(const Kernel &kernel, const Target &target, std::string &text)
-      : kernel(kernel), cuda(target.cuda), manyModels(target.models > 1), text(text),
-        names(kernel) {}
+      : kernel(kernel), arch(target.arch), cuda(target.cuda), manyModels(target.models > 1),
+        text(text), names(kernel) {}
 
   void print(const std::vector<std::string> &sharers) {
     text += "\n";
@@ -332,6 +332,8 @@ private:
       return;
     if (s.loop == Loop::Unrolled)
       line(cuda ? "#pragma unroll" : "#pragma GCC unroll 32");
+    else if (arch >= 100) // It would unroll a product's main loop, and spill there.
+      line("#pragma unroll 1");
     printBlock(formatted("for (int {0} = {1}; {0} < {2}; {0}{3})", s.name, expression(s.args[0]),
                          expression(s.args[1]),
                          s.extent == 1 ? "++" : formatted(" += {}", s.extent)),
@@ -404,6 +406,7 @@ private:
   }
 
   const Kernel &kernel;
+  int arch;
   bool cuda, manyModels, isPhase = false;
   std::string &text;
   Names names;

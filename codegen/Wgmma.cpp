@@ -10,7 +10,7 @@
 namespace fusec {
 namespace {
 
-std::string specialization(int columns, int transposed) {
+std::string specialization(int columns, int transposed, const char *type) {
   int count = 4 * columns;
   std::string registers, operands;
   for (int i = 0; i < count; ++i) {
@@ -20,15 +20,15 @@ std::string specialization(int columns, int transposed) {
   return formatted(
       "template <> FUSEC_INLINE void start_wgmma<{0}, {1}>(float *d, unsigned long long a, "
       "unsigned long long b) {{\n"
-      "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n{2}k16.f32.bf16.bf16 \"\n"
+      "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n{2}k16.f32.{7}.{7} \"\n"
       "      \"{{{3}}}, %{4}, %{5}, 1, 1, 1, 0, {1};\"\n      : {6}\n      : \"l\"(a), "
       "\"l\"(b));\n}}\n",
-      columns, transposed, 8 * columns, registers, count, count + 1, operands);
+      columns, transposed, 8 * columns, registers, count, count + 1, operands, type);
 }
 
 } // namespace
 
-std::string wgmmaHelpersFor(const std::string &code) {
+std::string wgmmaHelpersFor(const std::string &code, const char *type) {
   std::set<std::pair<int, int>> used;
   for (llvm::StringRef rest = code; !(rest = rest.split("multiply_warpgroup<").second).empty();) {
     llvm::SmallVector<llvm::StringRef, 4> arguments;
@@ -40,7 +40,7 @@ std::string wgmmaHelpersFor(const std::string &code) {
   }
   std::string text;
   for (auto [columns, transposed] : used)
-    text += specialization(columns, transposed);
+    text += specialization(columns, transposed, type);
   return text.empty() ? text
                       : "\n#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(FUSEC_HOST_RUN)\n" +
                             text + "#endif\n";

@@ -44,9 +44,12 @@ KERNEL(multiply_add) {
 }
 
 #if PRECISION == 1
-#define MMA "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+#define MMA "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %4, %4, %4}, {%5, %5}, {%0, %1, %2, %3};"
+#elif __CUDA_ARCH__ >= 800 // f16 is as fast.
+#define MMA "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %4, %4, %4}, {%5, %5}, {%0, %1, %2, %3};"
 #else
-#define MMA "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+#define HALF_OF_MMA "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %4}, {%5}, {%0, %1, %2, %3};"
+#define MMA HALF_OF_MMA HALF_OF_MMA
 #endif
 
 #if PRECISION != 0
@@ -60,7 +63,7 @@ KERNEL(multiply_tiles) {
   for (int round = 0; round < rounds; round += 4)
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      asm volatile(MMA " {%0, %1, %2, %3}, {%4, %4, %4, %4}, {%5, %5}, {%0, %1, %2, %3};"
+      asm volatile(MMA
                    : "+f"(tiles[i][0]), "+f"(tiles[i][1]), "+f"(tiles[i][2]), "+f"(tiles[i][3])
                    : "r"(a), "r"(b));
 #pragma unroll

@@ -3,18 +3,33 @@
 // Through a shuffle, so that ptxas knows it to be uniform. Otherwise it serializes wgmma.
 FUSEC_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-// Buffers are arrays of words, and a word may hold two bf16 values.
-FUSEC_INLINE float unpack_bf16(float word, int half) {
+// Buffers are arrays of words, and a word may hold two halves.
+FUSEC_INLINE float unpack_half(float word, int half) {
+#ifdef FUSEC_F16
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(__float_as_uint(word) >> half * 16)));
+  return value;
+#else
   return __uint_as_float(half ? __float_as_uint(word) & 0xffff0000u : __float_as_uint(word) << 16);
+#endif
 }
 
-FUSEC_INLINE float round_bf16(float x) { return __uint_as_float(pack_bf16(0.0f, x)); }
+FUSEC_INLINE float round_half(float x) {
+  const float word = __uint_as_float(pack_halves(0.0f, x));
+#ifdef FUSEC_F16
+  return unpack_half(word, 1);
+#else
+  return word;
+#endif
+}
 
-// Rounds N (2, 4 or 8) values to bf16, and stores them at an aligned address.
-template <int N> FUSEC_INLINE void store_bf16(float *to, const float *from) {
+FUSEC_INLINE void store_half(float *word, int half, float value) { ((unsigned short *)word)[half] = pack_halves(value, 0.0f); }
+
+// Rounds N (2, 4 or 8) values to halves, and stores them at an aligned address.
+template <int N> FUSEC_INLINE void store_halves(float *to, const float *from) {
   float words[N / 2];
 #pragma unroll
-  for (int i = 0; i < N / 2; i++) words[i] = __uint_as_float(pack_bf16(from[2 * i], from[2 * i + 1]));
+  for (int i = 0; i < N / 2; i++) words[i] = __uint_as_float(pack_halves(from[2 * i], from[2 * i + 1]));
   if constexpr (N == 2) *to = words[0];
   else store_vector<N / 2>(to, words);
 }
@@ -89,7 +104,7 @@ template <int N> FUSEC_INLINE void set_registers() {
 #endif
 }
 
-// Each lane names a row of one of four 8x8 matrices of bf16, and gets two neighbours of each: in
+// Each lane names a row of one of four 8x8 matrices of halves, and gets two neighbours of each: in
 // row lane / 4, or if TRANSPOSED in that column.
 template <int TRANSPOSED> FUSEC_INLINE void load_matrices(unsigned *to, const float *row) {
   if constexpr (TRANSPOSED)
@@ -98,13 +113,6 @@ template <int TRANSPOSED> FUSEC_INLINE void load_matrices(unsigned *to, const fl
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
-}
-
-// One warp: sums (16x8) += a (16x16) * b (16x8), in the fragment layouts of PTX's mma.m16n8k16.
-FUSEC_INLINE void mma_pairs(float *sums, const unsigned *a, const unsigned *b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 // Loads N (2 or 4) registers from an aligned address.

@@ -3,7 +3,7 @@
 // second eight terms are `a_deep` and `b_deep` words further. A core matrix has the terms innermost,
 // or in b, if TRANSPOSED, the columns. The sums are [ROWS][LINES][COLUMNS] fragments of mma.m16n8.
 template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED>
-FUSEC_INLINE void multiply_bf16(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {
+FUSEC_INLINE void multiply_halves(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {
   const int lane = thread_index() % 32;
   unsigned left[ROWS][4], right[4];
 #pragma unroll
@@ -19,7 +19,7 @@ FUSEC_INLINE void multiply_bf16(float *sums, const float *a, int a_deep, const f
     }
 }
 
-// As multiply_bf16, on floats. Lane t of four takes words 2t and 2t + 1 of a row as terms t and t + 4.
+// As multiply_halves, on floats. Lane t of four takes words 2t and 2t + 1 of a row as terms t and t + 4.
 template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED>
 FUSEC_INLINE void multiply_tf32(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {
   const int lane = thread_index() % 32;
@@ -75,7 +75,7 @@ FUSEC_INLINE unsigned long long describe_tile(const float *start, int deep) {
   return (shared_address(start) >> 4 & 0x3fff) | (unsigned long long)(deep / 4) << 16 | 8ull << 32;
 }
 
-// As multiply_bf16, by four warps with 16 rows each, between begin_products() and await_products().
+// As multiply_halves, by four warps with 16 rows each, between begin_products() and await_products().
 template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED>
 FUSEC_INLINE void multiply_warpgroup(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -83,6 +83,6 @@ FUSEC_INLINE void multiply_warpgroup(float *sums, const float *a, int a_deep, co
   for (int line = 0; line < LINES; line++)
     start_wgmma<COLUMNS, TRANSPOSED>(sums + line * COLUMNS * 4, describe_tile(a, a_deep), describe_tile(b + line * b_line, b_deep));
 #else // wgmma needs -arch=sm_90a.
-  multiply_bf16<ROWS, LINES, COLUMNS, TRANSPOSED>(sums, a + thread_index() / 32 % 4 * 64, a_deep, b, b_deep, b_line);
+  multiply_halves<ROWS, LINES, COLUMNS, TRANSPOSED>(sums, a + thread_index() / 32 % 4 * 64, a_deep, b, b_deep, b_line);
 #endif
 }

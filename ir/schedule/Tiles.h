@@ -27,8 +27,9 @@ struct ProductSchedule {
   int64_t blocks = 1;
 
   [[nodiscard]] int64_t tile(int axis) const { return perUnit[axis] * units[axis]; }
+  [[nodiscard]] int warpsPerUnit() const { return warpgroups ? 4 : 1; }
   [[nodiscard]] int warps() const {
-    int64_t count = warpgroups ? 4 : 1;
+    int64_t count = warpsPerUnit();
     for (int64_t along : units)
       count *= along;
     return static_cast<int>(count);

@@ -1,6 +1,7 @@
 // Level 2: a step as a list of stages, each of which defines one tensor by a scalar formula.
 #pragma once
 
+#include "ir/stage/Layout.h"
 #include "ir/support/Error.h"
 #include "ir/support/Expr.h"
 #include "ir/support/Tensor.h"
@@ -46,6 +47,7 @@ struct Stage {
   /// or the gradient of a parameter.
   bool boundary = false;
   ElementType type = ElementType::F32; ///< In global memory.
+  Layout layout = {};
 };
 
 /// Whether it is a result or an update, which has to reach global memory.

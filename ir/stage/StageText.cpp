@@ -43,6 +43,15 @@ std::string printSource(const Source &source) {
                    source.name, printShape(source.shape), joined(notes, " {", "}"));
 }
 
+std::string printLayout(const Layout &layout, const Shape &shape) {
+  std::string text = formatted("layout=[vector={}, channel={}", shape[layout.vector].name,
+                               shape[layout.channel].name);
+  if (layout.cut >= 0)
+    text += formatted(", cut={}, slabs={}, pitch={}, before={}, after={}", shape[layout.cut].name,
+                      layout.slabs, layout.pitch, layout.halo[0], layout.halo[1]);
+  return text + "]";
+}
+
 class StageParser {
 public:
   explicit StageParser(IrReader &reader) : reader(reader) {}
@@ -114,6 +123,37 @@ private:
     return shape;
   }
 
+  Layout parseLayout(const Shape &shape) {
+    auto axis = [&] {
+      Location location = reader.location();
+      std::string name = reader.name();
+      if (findAxis(shape, name) < 0)
+        failAt(location, "{} has no axis {}", printShape(shape), name);
+      return findAxis(shape, name);
+    };
+    Layout layout;
+    reader.expect("[");
+    parseList("]", [&] {
+      if (acceptKey("vector"))
+        layout.vector = axis();
+      else if (acceptKey("channel"))
+        layout.channel = axis();
+      else if (acceptKey("cut"))
+        layout.cut = axis();
+      else if (acceptKey("slabs"))
+        layout.slabs = smallInteger();
+      else if (acceptKey("pitch"))
+        layout.pitch = smallInteger();
+      else if (acceptKey("before"))
+        layout.halo[0] = smallInteger();
+      else if (acceptKey("after"))
+        layout.halo[1] = smallInteger();
+      else
+        reader.failExpecting("'vector', 'channel', 'cut', 'slabs', 'pitch', 'before' or 'after'");
+    });
+    return layout;
+  }
+
   void parseOperator() {
     Operator op{.name = reader.string(), .group = static_cast<int>(program.operators.size())};
     if (acceptKey("callee"))
@@ -163,8 +203,11 @@ private:
           stage.boundary = true;
         else if (acceptKey("updates"))
           stage.updates = reader.name();
+        else if (acceptKey("layout"))
+          stage.layout = parseLayout(stage.shape);
         else if (!acceptOneOf(elementTypeNames, stage.type))
-          reader.failExpecting("a type, 'forward', 'backward', 'update', 'boundary' or 'updates'");
+          reader.failExpecting(
+              "a type, 'forward', 'backward', 'update', 'boundary', 'updates' or 'layout'");
       });
     program.stages.push_back(std::move(stage));
   }
@@ -190,6 +233,8 @@ std::string printStage(const Stage &stage) {
   std::vector<std::string> notes;
   if (stage.type != ElementType::F32)
     notes.emplace_back(typeName(stage.type));
+  if (stage.layout.isBlocked())
+    notes.push_back(printLayout(stage.layout, stage.shape));
   if (stage.origin != Origin())
     notes.push_back(formatted("{} {}", directionNames[static_cast<int>(stage.origin.direction)],
                               stage.origin.op));

@@ -61,7 +61,22 @@ private:
     require(shapes.try_emplace(name, &shape).second, "the name is taken");
   }
 
+  void checkLayout(const Stage &stage) const {
+    const auto &[vector, channel, cut, slabs, pitch, halo] = stage.layout;
+    require(!outlivesStep(stage), "what outlives the step is row-major");
+    require(vector >= 0 && channel >= 0 && vector != channel && cut != vector && cut != channel,
+            "a layout has different axes as its vector, its channel and its cut");
+    if (cut < 0)
+      return require(stage.layout == Layout{vector, channel}, "slabs need an axis to cut");
+    require(slabs > 1 && vectorLength % slabs == 0 && pitch >= 1,
+            "an axis is cut into 2, 4 or 8 slabs of a row or more");
+    require(std::min(halo[0], halo[1]) >= 0 && std::max(halo[0], halo[1]) <= slabs * pitch,
+            "a halo reaches at most across all the slabs");
+  }
+
   void checkStage(const Stage &stage) {
+    if (stage.layout != Layout())
+      checkLayout(stage);
     require(!isPersistent(stage.role) && stage.role != Role::Argument,
             "a stage is a temporary, a result or a log");
     require(stage.reduction.empty() == (stage.combiner == Combiner::None),

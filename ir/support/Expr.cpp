@@ -44,8 +44,8 @@ constexpr Function functions[] = {
     // Only in kernels.
     {"lane_value", Type::Float, 2, 2, false}, // (value, lane): what that lane of the warp holds.
     {"warp_index", Type::Int, 0, 1, false},
-    {"unpack_bf16", Type::Float, 2, 1, false}, // (word, half): one of the two values in a word.
-    {"round_bf16", Type::Float, 1, 2, false},
+    {"unpack_half", Type::Float, 2, 1, false}, // (word, half): one of the two values in a word.
+    {"round_half", Type::Float, 1, 2, false},
     {"cycle_count", Type::Int, 0, 1, false},
     // (k): whether the block lacks what it left in Module::keptFloats, k steps before this one.
     {"starts_cold", Type::Bool, 1, 0, false},

@@ -116,7 +116,7 @@ void Estimator::countProduct(const TensorInfo &tensor, const Sizes &extents, boo
   double outputs = outputsOf(tensor, extents), products = product(extents);
   double sides[3] = {1, 1, 1};
   for (int axis = 0; axis < tensor.rank; ++axis)
-    sides[tensor.sideOf(axis)] *= static_cast<double>(extents[axis]);
+    sides[tensor.contraction->sideOf(axis)] *= static_cast<double>(extents[axis]);
   // Each side's elements are loaded once per tile of the other side.
   auto loadsPerProduct = [&](double tile) {
     return 1 / std::min(sides[0], tile) + 1 / std::min(sides[1], tile);
@@ -125,7 +125,7 @@ void Estimator::countProduct(const TensorInfo &tensor, const Sizes &extents, boo
   double loads = target.cuda ? loadsPerProduct(8) : std::max(loadsPerProduct(4) - 1, 0.0);
   if (!whyNotOnTensorCores(tensor, crossesCluster, target)) {
     constexpr double warps = 8, outputsPerTile = 16 * 8;
-    double tiles = sides[TensorInfo::batchSide] * std::ceil(std::max(sides[0], sides[1]) / 16) *
+    double tiles = sides[Contraction::batchSide] * std::ceil(std::max(sides[0], sides[1]) / 16) *
                    std::ceil(std::min(sides[0], sides[1]) / 8);
     double padding = std::max(tiles, warps) * outputsPerTile / outputs;
     double fragments = loadsPerProduct(std::sqrt(outputs / warps));

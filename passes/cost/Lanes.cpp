@@ -28,9 +28,10 @@ LaneAddresses laneAddresses(const Part &part, const BlockSchedule &schedule, int
       const auto &dimension = team.dimensions[mapping.axes[axis].dimension];
       fields.push_back({axis, team.laneShift(mapping.axes[axis].dimension),
                         (1 << dimension.laneBits()) - 1, dimension.lanes - 1});
-    } else if (axis < tensor.rank && (mapping.kind == Mapping::Kind::Flat ||
-                                      (mapping.kind == Mapping::Kind::Matrix && access.uses(axis) &&
-                                       tensor.sideOf(axis) != TensorInfo::batchSide))) {
+    } else if (axis < tensor.rank &&
+               (mapping.kind == Mapping::Kind::Flat ||
+                (mapping.kind == Mapping::Kind::Matrix && access.uses(axis) &&
+                 tensor.contraction->sideOf(axis) != Contraction::batchSide))) {
       spreadOver.push_back(axis);
     }
   }
@@ -56,8 +57,9 @@ LaneAddresses laneAddresses(const Part &part, const BlockSchedule &schedule, int
   if (mapping.kind == Mapping::Kind::Flat) {
     spread(spreadOver, [](int lane) { return lane; });
   } else if (mapping.kind == Mapping::Kind::Matrix && (access.inFinish || !access.load)) {
-    spread(sideAxes(tensor, mapping.matrix.rowOperand), [](int lane) { return lane / 4; });
-    spread(sideAxes(tensor, 1 - mapping.matrix.rowOperand), [](int lane) { return lane % 4 * 2; });
+    spread(tensor.contraction->sides[mapping.matrix.rowOperand], [](int lane) { return lane / 4; });
+    spread(tensor.contraction->sides[1 - mapping.matrix.rowOperand],
+           [](int lane) { return lane % 4 * 2; });
   } else if (mapping.kind == Mapping::Kind::Matrix) {
     spread(spreadOver, [](int lane) { return lane / 4; });
     spread({mapping.matrix.quadAxis}, [](int lane) { return lane % 4; });

@@ -9,7 +9,7 @@ namespace {
 
 int64_t sideExtent(const TensorInfo &tensor, const Sizes &extents, int operand) {
   int64_t size = 1;
-  for (int axis : sideAxes(tensor, operand))
+  for (int axis : tensor.contraction->sides[operand])
     size *= extents[axis];
   return size;
 }
@@ -21,8 +21,8 @@ int64_t innerQuads(const MatrixTiling &tiling, const Sizes &extents) {
   return quads;
 }
 
-int64_t matrixSteps(const MatrixTiling &tiling, const Sizes &extents, Precision precision) {
-  int64_t steps = ceilDiv(innerQuads(tiling, extents), quadsPerInstruction(precision));
+int64_t matrixSteps(const MatrixTiling &tiling, const Sizes &extents, const Target &target) {
+  int64_t steps = ceilDiv(innerQuads(tiling, extents), quadsPerInstruction(target));
   for (int axis : tiling.outerAxes)
     steps *= extents[axis];
   return steps;
@@ -31,29 +31,29 @@ int64_t matrixSteps(const MatrixTiling &tiling, const Sizes &extents, Precision 
 } // namespace
 
 MatrixWork::MatrixWork(const TensorInfo &tensor, const Sizes &extents, const MatrixTiling &tiling,
-                       Precision precision)
-    : tasks(sideExtent(tensor, extents, TensorInfo::batchSide) *
+                       const Target &target)
+    : tasks(sideExtent(tensor, extents, Contraction::batchSide) *
             ceilDiv(sideExtent(tensor, extents, tiling.rowOperand), int64_t{16} * tiling.rowTiles) *
             ceilDiv(sideExtent(tensor, extents, 1 - tiling.rowOperand),
                     int64_t{8} * tiling.columnTiles)),
-      steps(matrixSteps(tiling, extents, precision)),
-      unrolledSteps(ceilDiv(innerQuads(tiling, extents), quadsPerInstruction(precision))),
+      steps(matrixSteps(tiling, extents, target)),
+      unrolledSteps(ceilDiv(innerQuads(tiling, extents), quadsPerInstruction(target))),
       products(int64_t{tiling.rowTiles} * tiling.columnTiles) {
   if (tiling.innerAxes.size() == 1)
     unrolledSteps = std::min<int64_t>(unrolledSteps, 4);
-  loads[tiling.rowOperand] = int64_t{2} * tiling.rowTiles * quadsPerInstruction(precision);
-  loads[1 - tiling.rowOperand] = int64_t{tiling.columnTiles} * quadsPerInstruction(precision);
+  loads[tiling.rowOperand] = int64_t{2} * tiling.rowTiles * quadsPerInstruction(target);
+  loads[1 - tiling.rowOperand] = int64_t{tiling.columnTiles} * quadsPerInstruction(target);
 }
 
 double matrixCycles(const TensorInfo &tensor, const BlockSchedule &schedule, const Sizes &extents,
-                    const MatrixTiling &tiling, Precision precision, const Coefficients &cost) {
-  MatrixWork work(tensor, extents, tiling, precision);
+                    const MatrixTiling &tiling, const Target &target, const Coefficients &cost) {
+  MatrixWork work(tensor, extents, tiling, target);
   int64_t tasks = work.tasks;
   auto steps = static_cast<double>(work.steps), products = static_cast<double>(work.products);
   auto loads = static_cast<double>(work.loads[0] + work.loads[1]);
   // A lane's two columns fill whole sectors only as a pair.
   int last = tensor.rank - 1;
-  bool scatters = tensor.sideOf(last) != tiling.rowOperand && extents[last] % 2 != 0;
+  bool scatters = tensor.contraction->sideOf(last) != tiling.rowOperand && extents[last] % 2 != 0;
   double perOutput = cost.matrixOutput + tensor.finishCost + (scatters ? cost.scatteredOutput : 0);
   double ending =
       products * 4 * perOutput + (tiling.rowTiles + tiling.columnTiles) * cost.matrixEdge;
@@ -69,7 +69,7 @@ double matrixCycles(const TensorInfo &tensor, const BlockSchedule &schedule, con
          cost.barrier;
 }
 
-MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Precision precision) {
+MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, const Target &target) {
   constexpr int64_t mostUnrolledQuads = 36;
   MatrixTiling best;
   int64_t fewest = INT64_MAX;
@@ -82,8 +82,7 @@ MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Prec
       if (axis != quadAxis)
         tiling.outerAxes.push_back(axis);
     while (true) {
-      int64_t score =
-          matrixSteps(tiling, extents, precision) * (extents[quadAxis] % 4 == 0 ? 16 : 17);
+      int64_t score = matrixSteps(tiling, extents, target) * (extents[quadAxis] % 4 == 0 ? 16 : 17);
       if (score < fewest) {
         fewest = score;
         best = tiling;
@@ -112,8 +111,7 @@ std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule 
   // Of the products alone: ordinary code would have to load and store as well.
   double ordinary =
       static_cast<double>(volume(extents) * schedule.resident) / cost.productsPerCycle;
-  mapping = {.kind = Mapping::Kind::Matrix,
-             .matrix = orderReduction(tensor, extents, target.precision)};
+  mapping = {.kind = Mapping::Kind::Matrix, .matrix = orderReduction(tensor, extents, target)};
   MatrixTiling &tiling = mapping.matrix;
   int mostTiles = schedule.threads * schedule.resident > 512 ? 8 : 16; // For the registers.
   for (tiling.rowOperand = 0; tiling.rowOperand < 2; ++tiling.rowOperand)
@@ -123,7 +121,7 @@ std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule 
            ++tiling.columnTiles)
         if (auto [once, perWave] = stageCycles(part, trial, stage, target, cost);
             once + perWave < least &&
-            matrixCycles(tensor, schedule, extents, tiling, target.precision, cost) < ordinary) {
+            matrixCycles(tensor, schedule, extents, tiling, target, cost) < ordinary) {
           least = once + perWave;
           best = mapping;
         }

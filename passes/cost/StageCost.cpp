@@ -70,8 +70,8 @@ StageCycles stageCycles(const Part &part, const BlockSchedule &schedule, int sta
       cyclesOf(featuresOfStage(part, schedule, stage, target, cost), schedule.resident,
                plan.mapping.kind == Mapping::Kind::Flat ? cost.flatIssue : cost.tiledIssue, cost);
   if (plan.mapping.kind == Mapping::Kind::Matrix)
-    cycles.perWave += matrixCycles(part[stage], schedule, plan.extents, plan.mapping.matrix,
-                                   target.precision, cost);
+    cycles.perWave +=
+        matrixCycles(part[stage], schedule, plan.extents, plan.mapping.matrix, target, cost);
   return cycles;
 }
 

@@ -21,7 +21,7 @@ StageCycles stageCycles(const Part &part, const BlockSchedule &schedule, int sta
 /// A block's product on tensor cores, as tasks that its warps take in turn.
 struct MatrixWork {
   MatrixWork(const TensorInfo &tensor, const Sizes &extents, const MatrixTiling &tiling,
-             Precision precision);
+             const Target &target);
 
   int64_t tasks, steps, unrolledSteps;
   int64_t products;             ///< Instructions in a step.
@@ -30,10 +30,10 @@ struct MatrixWork {
 
 /// Cycles of a multiprocessor for a product on tensor cores, in all its resident blocks.
 double matrixCycles(const TensorInfo &tensor, const BlockSchedule &schedule, const Sizes &extents,
-                    const MatrixTiling &tiling, Precision precision, const Coefficients &cost);
+                    const MatrixTiling &tiling, const Target &target, const Coefficients &cost);
 
 /// Orders the reduction so that little of each instruction is padding.
-MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, Precision precision);
+MatrixTiling orderReduction(const TensorInfo &tensor, const Sizes &extents, const Target &target);
 
 /// The best tiling for tensor cores, if they are legal for the stage and faster than ordinary code.
 std::optional<Mapping> mapOntoTensorCores(const Part &part, const BlockSchedule &schedule,

@@ -125,7 +125,7 @@ private:
   }
 
   void countMatrix() {
-    MatrixWork work(tensor, plan.extents, mapping.matrix, target.precision);
+    MatrixWork work(tensor, plan.extents, mapping.matrix, target);
     int64_t warps = std::min<int64_t>(work.tasks, schedule.threads / warpSize);
     auto turns = static_cast<double>(ceilDiv(work.tasks, warps));
     features.warps = static_cast<double>(warps);

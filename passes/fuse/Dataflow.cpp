@@ -78,12 +78,9 @@ bool Access::followsOnly(int axis) const {
 }
 
 bool TensorInfo::isMatrixProduct() const {
-  if (!contraction)
-    return false;
-  int owned[3] = {};
-  for (int axis = 0; axis < rank; ++axis)
-    owned[sideOf(axis)] += axes[axis].size > 1 ? 1 : 0;
-  return owned[0] > 0 && owned[1] > 0;
+  auto isLong = [&](int axis) { return axes[axis].size > 1; };
+  return contraction && llvm::any_of(contraction->sides[0], isLong) &&
+         llvm::any_of(contraction->sides[1], isLong);
 }
 
 int arithmeticCost(const Expr &e) {
@@ -115,9 +112,11 @@ Dataflow::Dataflow(const StageProgram &program)
     tensor.axes.append(stage.reduction);
     tensor.iterations = elementCount(tensor.axes);
     analyzeLoads(tensor, stage.body, false, ids);
-    tensor.contraction = stage.combiner == Combiner::Sum && stage.body->prim == Prim::Mul &&
-                         tensor.accesses.size() == 2 && stage.body->args[0]->prim == Prim::Load &&
-                         stage.body->args[1]->prim == Prim::Load;
+    if (stage.combiner == Combiner::Sum && stage.body->prim == Prim::Mul &&
+        tensor.accesses.size() == 2 && stage.body->args[0]->prim == Prim::Load &&
+        stage.body->args[1]->prim == Prim::Load)
+      tensor.contraction.emplace(std::array{stage.body->args[0], stage.body->args[1]}, stage.shape,
+                                 stage.reduction);
     int combining = stage.combiner == Combiner::Argmax ? 3 : static_cast<int>(tensor.reduces());
     tensor.bodyCost = tensor.contraction ? 1 : arithmeticCost(stage.body) + combining;
     if (stage.finish) {

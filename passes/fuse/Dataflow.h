@@ -2,10 +2,12 @@
 #pragma once
 
 #include "ir/stage/Stage.h"
+#include "passes/fuse/Contraction.h"
 
 #include <llvm/ADT/ArrayRef.h>
 
 #include <algorithm>
+#include <optional>
 
 namespace fusec::planning {
 
@@ -40,7 +42,7 @@ struct TensorInfo {
   std::vector<Access> accesses; ///< Distinct ones.
   std::vector<int> readers;     ///< Distinct, ascending.
   int bodyCost = 0, finishCost = 0;
-  bool contraction = false; ///< A sum of accesses[0] * accesses[1].
+  std::optional<Contraction> contraction; ///< If it is a sum of accesses[0] * accesses[1].
 
   [[nodiscard]] int axisCount() const { return static_cast<int>(axes.size()); }
   /// Its own name, or that of the source that it updates.
@@ -50,13 +52,7 @@ struct TensorInfo {
   [[nodiscard]] bool reduces() const { return stage && stage->combiner != Combiner::None; }
   /// A contraction in which each operand has output axes of its own, so that both are reused.
   [[nodiscard]] bool isMatrixProduct() const;
-  /// Of a contraction's output axis: the operand that alone runs along it, or else `batchSide`.
-  [[nodiscard]] int sideOf(int axis) const {
-    return accesses[0].uses(axis) == accesses[1].uses(axis) ? batchSide
-           : accesses[1].uses(axis)                         ? 1
-                                                            : 0;
-  }
-  static constexpr int batchSide = 2;
+  [[nodiscard]] Layout layout() const { return stage ? stage->layout : Layout(); }
 };
 
 /// The stages in their order, then the sources. It points into the program.

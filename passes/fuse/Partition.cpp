@@ -2,6 +2,7 @@
 
 #include "ir/support/Index.h"
 #include "passes/cost/Estimate.h"
+#include "passes/cost/Instructions.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -175,8 +176,8 @@ const char *whyNotSplit(const Subgraph &subgraph, const Partition &partition, co
 
 const char *whyNotOnTensorCores(const TensorInfo &stage, bool crossesCluster,
                                 const Target &target) {
-  if (!target.cuda || target.arch < 80 || target.precision == Precision::F32)
-    return "they need sm_80 or newer, and a precision of tf32 or bf16";
+  if (const MatrixInstruction *found = findInstruction(target); !found || !found->usesTensorCores())
+    return "they need f16, or on sm_80 or newer tf32 or bf16";
   if (!stage.isMatrixProduct())
     return "it is no product in which each factor has output axes of its own";
   if (stage.iterations < 16 * stage.elements)

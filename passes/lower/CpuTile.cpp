@@ -41,7 +41,7 @@ public:
     for (int axis = 0; axis < stage.rank; ++axis)
       if (extents[axis] > 1 && stage.accesses[side].uses(axis))
         used.push_back(axis);
-    if (used.size() == 1 && stage.sideOf(used[0]) == side)
+    if (used.size() == 1 && stage.contraction->sideOf(used[0]) == side)
       tryAlong({used[0], used[0], extents[used[0]]}, side);
   }
 

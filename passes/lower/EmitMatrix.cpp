@@ -75,7 +75,7 @@ void GpuEmitter::multiplyStep(const MatrixTask &task, const Point &outer, const 
   });
   out.loop("i", tiling.rowTiles, Loop::Unrolled, [&](const Expr &i) {
     out.loop("j", tiling.columnTiles, Loop::Unrolled, [&](const Expr &j) {
-      out.intrinsic(request.target.precision == Precision::Bf16 ? "mma_bf16" : "mma_tf32",
+      out.intrinsic(std::string(findInstruction(request.target)->onFragments),
                     {load(task.sums, {(i * tiling.columnTiles + j) * 4}), load(a, {i * quads * 2}),
                      load(b, {j * quads})});
     });
@@ -122,10 +122,10 @@ void GpuEmitter::emitMatrix(int stage) {
   const Sizes &extents = plan(stage).extents;
   MatrixTask task{stage,
                   tiling,
-                  {sideAxes(tensor, tiling.rowOperand), extents},
-                  {sideAxes(tensor, 1 - tiling.rowOperand), extents},
+                  {tensor.contraction->sides[tiling.rowOperand], extents},
+                  {tensor.contraction->sides[1 - tiling.rowOperand], extents},
                   {tiling.innerAxes, extents},
-                  quadsPerInstruction(request.target.precision),
+                  quadsPerInstruction(request.target),
                   lane / 4,
                   lane % 4};
   task.quads.extents.back() = ceilDiv(task.quads.extents.back(), 4);
@@ -147,7 +147,7 @@ void GpuEmitter::emitMatrix(int stage) {
       descend(depth + 1);
     });
   };
-  Side batch(sideAxes(tensor, TensorInfo::batchSide), extents);
+  Side batch(tensor.contraction->sides[Contraction::batchSide], extents);
   int64_t warps = schedule.threads / warpSize, tasks = batch.size() * down * across;
   out.loop("turn", ceilDiv(tasks, warps), Loop::Serial, [&](const Expr &turn) {
     out.when(less(turn * warps + warp, integer(tasks)), [&] {

@@ -116,7 +116,7 @@ private:
       if (const char *reason = whyNotOnTensorCores(part[stage], plan.crossesCluster, target))
         failAt(at, "'{}' cannot use tensor cores: {}", directive.name, reason);
       plan.mapping = {Mapping::Kind::Matrix};
-      plan.mapping.matrix = orderReduction(part[stage], plan.extents, target.precision);
+      plan.mapping.matrix = orderReduction(part[stage], plan.extents, target);
       plan.mapping.matrix.rowOperand = directive.rowOperand;
       plan.mapping.matrix.rowTiles = directive.rowTiles;
       plan.mapping.matrix.columnTiles = directive.columnTiles;

@@ -128,17 +128,9 @@ std::optional<Mapping> mapOntoTeam(const Part &part, const BlockSchedule &schedu
   return mapping;
 }
 
-llvm::SmallVector<int, 4> sideAxes(const TensorInfo &tensor, int operand) {
-  llvm::SmallVector<int, 4> axes;
-  for (int axis = 0; axis < tensor.rank; ++axis)
-    if (tensor.sideOf(axis) == operand)
-      axes.push_back(axis);
-  return axes;
-}
-
 bool storesPairs(const TensorInfo &tensor, const TensorSchedule &plan) {
   int last = tensor.rank - 1;
-  return tensor.sideOf(last) == 1 - plan.mapping.matrix.rowOperand &&
+  return tensor.contraction->sideOf(last) == 1 - plan.mapping.matrix.rowOperand &&
          tensor.axes[last].size % 2 == 0 && plan.extents[last] % 2 == 0;
 }
 

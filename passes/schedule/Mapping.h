@@ -1,6 +1,7 @@
 // Maps one stage onto threads, and says what it leaves in registers.
 #pragma once
 
+#include "passes/cost/Instructions.h"
 #include "passes/schedule/BlockSchedule.h"
 
 #include <optional>
@@ -23,12 +24,9 @@ int64_t tileSize(const TensorInfo &tensor, const Mapping &mapping);
 int64_t warpPartials(const TensorInfo &tensor, const BlockSchedule &schedule,
                      const Mapping &mapping);
 
-/// The output axes on one side of a product: see TensorInfo::sideOf.
-llvm::SmallVector<int, 4> sideAxes(const TensorInfo &tensor, int operand);
-
 /// Whether the pairs of columns of a product on tensor cores are aligned pairs in memory.
 bool storesPairs(const TensorInfo &tensor, const TensorSchedule &plan);
 
-inline int quadsPerInstruction(Precision precision) { return precision == Precision::Bf16 ? 4 : 2; }
+inline int quadsPerInstruction(const Target &target) { return findInstruction(target)->terms / 4; }
 
 } // namespace fusec::planning

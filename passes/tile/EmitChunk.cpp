@@ -170,7 +170,7 @@ private:
 
   [[nodiscard]] Expr wordOf(const std::string &tensor, const Expr &vector) const {
     return load(tensor,
-                {vector * element.words(octet) + place.firstLane / (element.isBf16 ? 2 : 1)});
+                {vector * element.words(octet) + place.firstLane / (element.isHalf ? 2 : 1)});
   }
 
   void fetch(Time time, const Position &burst) {
@@ -197,10 +197,10 @@ private:
     switch (value.kind) {
     case ValueKind::Fetch: {
       Expr first = inBurst * element.words(threads.lanes);
-      if (!element.isBf16)
+      if (!element.isHalf)
         return registerOf(i, first + lane);
       return out.let(identifier(value.tensor),
-                     call("unpack_bf16", {registerOf(i, first + lane / 2), lane % 2}));
+                     call("unpack_half", {registerOf(i, first + lane / 2), lane % 2}));
     }
     case ValueKind::Lookup:
       return arrays[i].empty() ? bound(Cell::valueNumber(i))
@@ -226,8 +226,8 @@ private:
       isMeasured |= output.kind != TiledOutput::Kind::Blocked &&
                     context.stage(output.stage).origin.direction == Direction::Forward;
     }
-    return element.isBf16 && isStored && isMeasured
-               ? out.let("rounded", call("round_bf16", {value}))
+    return element.isHalf && isStored && isMeasured
+               ? out.let("rounded", call("round_half", {value}))
                : value;
   }
 
@@ -286,7 +286,7 @@ private:
     std::vector<Expr> indices = result.indices;
     indices[0] = Cell::group;
     out.when(bound(result.inside), [&] {
-      out.intrinsic(element.isBf16 ? "store_bf16" : "store_vector",
+      out.intrinsic(element.isHalf ? "store_halves" : "store_vector",
                     {integer(threads.lanes),
                      wordOf(stage.name, bound(vectorIndex(indices, stage.shape))),
                      load(held, {integer(0)})});

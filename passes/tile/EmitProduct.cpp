@@ -230,14 +230,11 @@ void ProductEmitter::emitCopies(const Expr &block, Builder &out) {
 void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &out) const {
   int64_t words = element.words(octet);
   int64_t lineStride = tiling.moving.strideOf(form.overSamples ? yAxis : hAxis, 1);
-  bool isExact = target.precision == Precision::F32;
+  const MatrixInstruction &instruction = tiling.instruction(target);
   // An instruction takes two core matrices along the sum.
   auto product = [&](const Distances &first, const Distances &second) {
     Expr left = tiling.left.indexOf(first), moving = tiling.moving.indexOf(first);
-    out.intrinsic(schedule.warpgroups ? "multiply_warpgroup"
-                  : element.isBf16    ? "multiply_bf16"
-                  : isExact           ? "multiply_f32"
-                                      : "multiply_tf32",
+    out.intrinsic(std::string(instruction.onTiles),
                   {integer(tiling.rowTiles), integer(tiling.lines), integer(tiling.columnTiles),
                    integer(form.overSamples ? 0 : 1), load(sums, {integer(0)}),
                    load(slots, {wordInSlot(slot, left)}),
@@ -266,8 +263,9 @@ void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &
   // Longer code is no faster, and slow to compile. A warpgroup's instructions are few and large.
   constexpr int64_t mostInstructions = 144;
   int64_t unrolled = schedule.warpgroups ? tiling.depth
-                     : isExact           ? 1
-                                         : mostInstructions / (tiling.accumulators() / 4);
+                     : !instruction.usesTensorCores()
+                         ? 1
+                         : mostInstructions / (tiling.accumulators() / 4);
   while (tiling.depth % unrolled != 0)
     --unrolled;
   out.loop("k_round", tiling.depth / unrolled, Unrolling::Serial, [&](const Expr &round) {
@@ -368,7 +366,7 @@ void ProductEmitter::storePartialSums(const Progress &at, const Distances &unit,
 void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &out) {
   declareRing(out);
   Digits digits(out, warp);
-  warpInUnit = digits.next("warp_in_unit", schedule.warpgroups ? 4 : 1);
+  warpInUnit = digits.next("warp_in_unit", schedule.warpsPerUnit());
   Distances unit;
   for (int axis = 0; axis < tileAxisCount; ++axis)
     unit[axis] =
@@ -430,9 +428,10 @@ void ProductEmitter::emitPacking(const Expr &thread, Builder &out) const {
   within[rowAxis] = within[rowAxis] + rowInMatrix;
   std::string values = out.registers("values", octet);
   out.loop("k", octet, Unrolling::Unrolled, [&](const Expr &k) {
-    // A thread of mma.sync needs terms t and t + 4 in tf32, and then finds them side by side.
+    // A thread that needs terms t and t + 4 then finds them side by side.
+    bool isApart = tiling.instruction(target).order == MatrixInstruction::Terms::FourApart;
     Expr &term = axes[form.axes[acrossAxis].name];
-    term = term + (target.precision == Precision::Tf32 ? k / 2 + k % 2 * 4 : k);
+    term = term + (isApart ? k / 2 + k % 2 * 4 : k);
     Expr wanted = boolean(true);
     for (int axis : {rowAxis, acrossAxis})
       wanted = both(wanted, less(variable(form.axes[axis].name), integer(form.extent(axis))));
@@ -441,8 +440,8 @@ void ProductEmitter::emitPacking(const Expr &thread, Builder &out) const {
   });
   Expr to = (packedTile(tile) * tiling.left.vectors() + tiling.left.indexOf(within)) *
             element.words(octet);
-  if (element.isBf16)
-    return out.intrinsic("store_bf16",
+  if (element.isHalf)
+    return out.intrinsic("store_halves",
                          {integer(octet), load(packed, {to}), load(values, {integer(0)})});
   for (int64_t first : {0, 4})
     out.intrinsic("store_vector",

@@ -5,7 +5,7 @@
 // such vectors are the 8x8 matrix that tensor cores take, read along either axis.
 #pragma once
 
-#include "ir/support/Target.h"
+#include "passes/cost/Instructions.h"
 #include "passes/fuse/Rewriting.h"
 
 namespace fusec::tiling {
@@ -34,12 +34,13 @@ struct Frame {
 inline bool hasFrame(const Shape &shape) { return shape.size() >= 2 && shape[0].name == "n"; }
 int channelPosition(const Shape &shape);
 
-/// Buffers are arrays of 32-bit words, which hold one float or two bf16 values.
+/// Buffers are arrays of 32-bit words, which hold one float or two halves.
 struct Element {
-  explicit Element(const Target &target) : isBf16(target.precision == Precision::Bf16) {}
-  [[nodiscard]] int64_t words(int64_t count) const { return isBf16 ? count / 2 : count; }
-  [[nodiscard]] const char *name() const { return isBf16 ? "bf16" : "f32"; }
-  bool isBf16;
+  explicit Element(const Target &target)
+      : type(operandType(target.precision)), isHalf(elementBytes(type) == 2) {}
+  [[nodiscard]] int64_t words(int64_t count) const { return isHalf ? count / 2 : count; }
+  ElementType type;
+  bool isHalf;
 };
 
 /// With the samples that fill up the last group, which are zeros.

@@ -129,8 +129,8 @@ const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,
   constexpr int64_t longestTile = 1024, mostWarps = 12;
   if (!hasTiles(target))
     return "tiles need sm_80 or newer";
-  if (schedule.warpgroups && (target.arch != 90 || target.precision != Precision::Bf16))
-    return "warpgroups need sm_90 and bf16";
+  if (!findInstruction(target, schedule.warpsPerUnit()))
+    return "warpgroups need sm_90, and bf16 or f16";
   for (int axis = 0; axis < tileAxisCount; ++axis) {
     if (schedule.perUnit[axis] < 1 || schedule.perUnit[axis] > longestTile ||
         schedule.units[axis] < 1 || schedule.units[axis] > mostWarps)

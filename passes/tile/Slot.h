@@ -41,6 +41,9 @@ struct Tiling {
   [[nodiscard]] int64_t tile(int axis) const {
     return axis < tileAxisCount ? schedule.tile(axis) : 1;
   }
+  [[nodiscard]] const MatrixInstruction &instruction(const Target &target) const {
+    return *findInstruction(target, schedule.warpsPerUnit());
+  }
   [[nodiscard]] int64_t slotVectors() const { return left.vectors() + moving.vectors(); }
   [[nodiscard]] int64_t sharedBytes(Element element) const {
     return 4 * (barrierWords + schedule.slots * element.words(slotVectors() * octet));

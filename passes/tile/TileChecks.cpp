@@ -95,7 +95,7 @@ private:
     for (int stage : context.group().stages)
       checkComputed(context.dataflow[stage]);
     require(threads.lanes == 2 || (!part.multiplies() && threads.lanes == 4) ||
-                (!part.multiplies() && threads.lanes == octet && Element(target).isBf16),
+                (!part.multiplies() && threads.lanes == octet && Element(target).isHalf),
             "a thread has 2 lanes; without a product also 4, or in bf16 8");
     for (int axis : {0, 1})
       require(threads.cell[axis] >= 1 && threads.cell[axis] <= (part.multiplies() ? 1 : 4) &&

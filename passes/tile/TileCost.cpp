@@ -103,10 +103,9 @@ TileCost::Block TileCost::block(const Tiling &tiling, const CellLoad &epilogue,
   auto lines = static_cast<double>(tiling.lines);
   auto columns = static_cast<double>(tiling.columnTiles * octet);
   // Each tensor core serves its own warps.
-  bool isExact = target.precision == Precision::F32;
-  double rate = schedule.warpgroups ? cost.warpgroupProducts
-                : isExact           ? cost.exactProducts
-                                    : cost.warpProducts / (element.isBf16 ? 1 : 2);
+  const MatrixInstruction &instruction = tiling.instruction(target);
+  bool isExact = !instruction.usesTensorCores();
+  double rate = cost.*instruction.rate * instruction.speed;
   // A warp that has a scheduler to itself leaves it idle during its loads.
   double turns = std::max(std::ceil(warps / tensorCores), isExact ? cost.loneWarp : 1);
   double multiplying = depth * 16 * sums * tensorCores * turns / rate;

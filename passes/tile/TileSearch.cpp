@@ -151,7 +151,7 @@ TileSearch::Candidates TileSearch::streamCandidates(const TiledPart &part) const
       fetches = load.fetches;
     else if (load.fetches >= fetches * times[0] * times[1] || load.instructions > mostUnrolled)
       break; // Its pixels share no loads, or are too much code.
-    for (int64_t lanes = element.isBf16 ? octet : octet / 2; lanes >= 2; lanes /= 2)
+    for (int64_t lanes = element.isHalf ? octet : octet / 2; lanes >= 2; lanes /= 2)
       for (int64_t h : evenTiles(load.cells[0], 1, mostChunkSide))
         for (int64_t w : evenTiles(load.cells[1], 1, mostChunkSide))
           for (int64_t most = 1; most <= mostBurst; most *= 2)
@@ -225,7 +225,7 @@ const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &par
     std::optional<ProductForm> form = formOf(context, gathers);
     for (bool warpgroups : {true, false}) {
       ProductSchedule schedule{part.product.stage, warpgroups, gathers};
-      if (form && (!warpgroups || (target.arch == 90 && element.isBf16)))
+      if (form && findInstruction(target, schedule.warpsPerUnit()))
         forEachUnitLayout(*form, schedule, mostWarps, [&](const ProductSchedule &units) {
           forEachTile(*form, load.productScale, units,
                       [&](ProductSchedule &sized) { consider(*form, sized); });
@@ -286,7 +286,7 @@ double TileSearch::splitSums(std::vector<TiledPart> &parts, const Candidates &ch
 std::vector<TileSearch::Candidates> TileSearch::shareDevice(const std::vector<TiledPart> &parts,
                                                             bool overSamples) {
   // Three warpgroups suit the three rows of a filter, but leave mma.sync too few registers.
-  int mostWarps = overSamples && target.arch == 90 && Element(target).isBf16 ? 12 : 8;
+  int mostWarps = overSamples && findInstruction(target, 4) ? 12 : 8;
   std::vector<Candidates> inTurn, atOnce;
   double total = 0, longest = 0;
   for (const TiledPart &part : parts) {

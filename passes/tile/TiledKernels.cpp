@@ -34,7 +34,8 @@ void addArgument(Kernel &kernel, const std::string &buffer, int64_t words) {
   kernel.bytes += 4 * words;
 }
 
-std::string describeProduct(const Tiling &tiling) {
+std::string describeProduct(const Tiling &tiling, const Target &target) {
+  const MatrixInstruction &instruction = tiling.instruction(target);
   const ProductSchedule &schedule = tiling.schedule;
   std::vector<std::string> result, sum;
   for (int axis = 0; axis < tileAxisCount; ++axis)
@@ -44,9 +45,10 @@ std::string describeProduct(const Tiling &tiling) {
                      : axis == rowAxis    ? formatted("{} rows", size)
                      : axis == acrossAxis ? formatted("{} channels", size)
                                           : formatted("{} in {}", size, tileAxisNames[axis]));
-  return formatted("{} blocks with {} warps on tensor cores ({}): tiles of {}, in {} steps of {} "
+  return formatted("{} blocks with {} warps {} tensor cores ({}): tiles of {}, in {} steps of {} "
                    "through {} slots{}",
-                   schedule.blocks, schedule.warps(), schedule.warpgroups ? "wgmma" : "mma.sync",
+                   schedule.blocks, schedule.warps(),
+                   instruction.usesTensorCores() ? "on" : "without", instruction.name,
                    llvm::join(result, " x "), tiling.stepsPerSplit(), llvm::join(sum, " x "),
                    schedule.slots,
                    schedule.splits > 1 ? formatted(", to {} partial sums", schedule.splits) : "");
@@ -134,7 +136,7 @@ void TiledKernels::describe(const PartContext &context, Kernel &kernel, KernelRe
     else
       addArgument(kernel, product.form.left.tensor, wordsOf(product.form.left.tensor));
     addArgument(kernel, product.form.moving.tensor, wordsOf(product.form.moving.tensor));
-    text = describeProduct(product.tiling);
+    text = describeProduct(product.tiling, program.target);
   } else {
     text = formatted("{} threads, each with one channel of {} samples over {} x {} cells",
                      streamingThreadCount(context), part.threads.lanes, part.threads.chunk[0],
@@ -157,7 +159,7 @@ void TiledKernels::describe(const PartContext &context, Kernel &kernel, KernelRe
                         {},
                         0,
                         blocked.contains(name)
-                            ? formatted("{} {}", element.name(), describeLayout(shape))
+                            ? formatted("{} {}", typeName(element.type), describeLayout(shape))
                             : ""});
       report.values.push_back(
           {name, "global", 4 * wordsOf(name), output.tables.empty() ? made.back().layout : ""});
@@ -192,7 +194,7 @@ void TiledKernels::lowerStreams(size_t k, const std::set<std::string> &pending, 
                     Role::Temporary,
                     {},
                     0,
-                    formatted("{} in the order of its tiles", element.name())});
+                    formatted("{} in the order of its tiles", typeName(element.type))});
     report.values.push_back({made.back().name, "global", 4 * words, made.back().layout});
     addArgument(kernel, product.form.left.tensor, wordsOf(product.form.left.tensor));
     addArgument(kernel, made.back().name, words);

@@ -98,7 +98,7 @@ Rounding Rounding::of(Precision precision) {
   constexpr double single = 0x1p-21; // Eight half units in the last place.
   if (precision == Precision::Tf32)  // Both operands are cut, not rounded.
     return {single, 0x1p-9, 0x1p-12};
-  return {single, precision == Precision::F32 ? 0 : 0x1p-8};
+  return {single, precision == Precision::F32 ? 0 : precision == Precision::F16 ? 0x1p-10 : 0x1p-8};
 }
 
 Distance distanceBetween(std::span<const double> a, std::span<const double> b, size_t count) {
@@ -166,13 +166,13 @@ void Oracle::runWithNoise(double sign) {
     bool sumsUnrounded = false;
     visitLoads(stage, [&](const Expr &load) {
       sumsUnrounded |=
-          stage.origin.direction == Direction::Backward && storedInBf16.contains(load->name);
+          stage.origin.direction == Direction::Backward && storedInHalves.contains(load->name);
     });
     if (stage.combiner == Combiner::Sum)
       ofSum = rounding.arithmetic * std::sqrt(elementCount(stage.reduction)) / 8 +
               (multiplies || sumsUnrounded ? rounding.contraction : 0);
     double floor = ofSum * rootMeanSquare(truth);
-    double ofStorage = storedInBf16.contains(stage.name) ? 0x1p-8 : 0;
+    double ofStorage = storedInHalves.contains(stage.name) ? rounding.contraction : 0;
     uint64_t salt = Random(draws, stage.name).next();
     for (size_t i = 0; i < noisy.size(); ++i) {
       // Positions, masks and zeros are exact.
@@ -194,10 +194,10 @@ void Oracle::runWithNoise(double sign) {
 void Oracle::allowForStorage(const Module &module) {
   std::set<std::string> stored;
   for (const Buffer &buffer : module.buffers)
-    if (buffer.layout.starts_with("bf16 [")) // The planner's copies and phases add a suffix.
+    if (buffer.layout.find("16 [") != std::string::npos) // Copies and phases add a suffix.
       stored.insert(exact.contains(buffer.name) ? buffer.name
                                                 : buffer.name.substr(0, buffer.name.rfind('.')));
-  if (std::exchange(storedInBf16, stored) == stored)
+  if (std::exchange(storedInHalves, stored) == stored)
     return;
   draws = 0;
   spreads.clear();

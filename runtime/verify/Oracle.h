@@ -58,7 +58,7 @@ public:
   /// when it does not hold without them.
   bool tolerates(const std::string &stage, llvm::function_ref<bool(const Distance &)> accepts);
 
-  /// Also allows for the rounding of the tensors that a module stores in bf16.
+  /// Also allows for the rounding of the tensors that a module stores in 16 bits.
   void allowForStorage(const Module &module);
 
   /// The stage that gives a buffer its value after the step, or null.
@@ -74,7 +74,7 @@ private:
   void runWithNoise(double sign);
 
   Rounding rounding;
-  std::set<std::string> storedInBf16;
+  std::set<std::string> storedInHalves;
   int draws = 0;
   std::map<std::string, Distance> spreads;
 };

@@ -43,11 +43,6 @@ void multiply(Machine &machine, int tiles, float (*cut)(float), float *sums, con
 
 } // namespace
 
-float round_bf16(float x) {
-  auto bits = std::bit_cast<uint32_t>(x);
-  return std::isnan(x) ? x : std::bit_cast<float>((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000U);
-}
-
 int thread_index() { return Machine::running->thread->index; }
 int block_index() { return Machine::running->thread->block->index; }
 int cycle_count() { return static_cast<int>(Machine::running->time); }
@@ -65,8 +60,8 @@ void mma_tf32(float *sums, const float *a, const float *b) {
   multiply(MACHINE, 1, cutToTf32, sums, a, b);
 }
 
-void mma_bf16(float *sums, const float *a, const float *b) {
-  multiply(MACHINE, 2, round_bf16, sums, a, b);
+void mma_halves(float *sums, const float *a, const float *b) {
+  multiply(MACHINE, 2, round_half, sums, a, b);
 }
 
 void storeVector(float *to, const float *from, int count) {

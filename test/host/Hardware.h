@@ -14,7 +14,7 @@ void await_previous_kernel();
 float lane_value(float value, int lane);
 float lane_xor(float value, int mask);
 void mma_tf32(float *sums, const float *a, const float *b);
-void mma_bf16(float *sums, const float *a, const float *b);
+void mma_halves(float *sums, const float *a, const float *b);
 
 void storeVector(float *to, const float *from, int count);
 void copyAsync(float *to, const float *from, int count);
@@ -31,9 +31,10 @@ void copyBulk(float *to, const float *from, int count, float *mailbox);
 
 int warp_index();
 unsigned shared_address(const float *pointer);
-float round_bf16(float x);
-float unpack_bf16(float word, int half);
-void storeBf16(float *to, const float *from, int count);
+float round_half(float x);
+float unpack_half(float word, int half);
+void store_half(float *word, int half, float value);
+void storeHalves(float *to, const float *from, int count);
 void loadWords(float *to, const float *from, int count, bool wanted);
 void open_barrier(float *barrier, int count);
 void await_barrier(float *barrier, int parity);
@@ -112,8 +113,8 @@ template <int N> FUSEC_HOST_HELPER void open_mailbox(float *mailbox) {
     openMailbox(mailbox, N);
 }
 
-template <int N> FUSEC_HOST_HELPER void store_bf16(float *to, const float *from) {
-  storeBf16(to, from, N);
+template <int N> FUSEC_HOST_HELPER void store_halves(float *to, const float *from) {
+  storeHalves(to, from, N);
 }
 template <int N> FUSEC_HOST_HELPER void load_words(float *to, const float *from, bool wanted) {
   static_assert(N == 1 || N == 2 || N == 4);

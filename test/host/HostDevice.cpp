@@ -135,6 +135,7 @@ public:
     Launch launch{&kernel, nullptr, feed, slot, arguments.data(), regions(kernel, feed, arguments)};
     library.find(launch.entry, "host_" + kernel.function());
     launch.arch = device.target.arch;
+    launch.halvesAreF16 = module.target.precision == Precision::F16;
     launch.reverse = device.options.reverse;
     launch.followsSameModule = std::exchange(device.lastLaunched, this) == this;
     launch.kept = kept;

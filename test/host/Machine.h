@@ -53,6 +53,7 @@ struct Launch {
   float *const *arguments = nullptr;
   std::vector<Region> regions;
   int arch = 0;
+  bool halvesAreF16 = false;
   bool reverse = false;
   bool followsSameModule = false; ///< Only then can it overlap the kernel before it.
   /// For a phase of a persistent kernel: per block, the start of its shared memory.
@@ -196,6 +197,7 @@ public:
   const float *readSlot(int64_t word);
   /// The same by a thread, and not by wgmma.
   const float *loadFromSlot(int64_t word);
+  [[nodiscard]] bool halvesAreF16() const { return launch->halvesAreF16; }
   void requireFences(const float *to, int count);
   void playWgmma(const Wgmma &product, bool starts);
 

@@ -4,20 +4,48 @@
 #include "test/host/Hardware.h"
 #include "test/host/Machine.h"
 
+#include <llvm/ADT/APFloat.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 namespace fusec::host {
 namespace {
 
-constexpr int rowWords = 4; ///< Of a core matrix in bf16, and of a copy.
+constexpr int rowWords = 4; ///< Of a core matrix of halves, and of a copy.
 /// So that a descriptor which leaves out the base is wrong.
 constexpr unsigned sharedBase = 1024;
 
-float bf16At(float word, int half) {
-  auto bits = std::bit_cast<uint32_t>(word);
-  return std::bit_cast<float>(half != 0 ? bits & 0xffff0000U : bits << 16);
+uint16_t bitsAt(float word, int half) { return std::bit_cast<uint32_t>(word) >> 16 * half; }
+
+float fromF16(uint16_t bits) {
+  int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  float size = exponent == 31 ? (fraction == 0 ? INFINITY : NAN)
+                              : std::ldexp(static_cast<float>(fraction + (exponent > 0 ? 1024 : 0)),
+                                           std::max(exponent, 1) - 25);
+  return bits >> 15 != 0 ? -size : size;
+}
+
+uint16_t toF16(float x) {
+  llvm::APFloat value(x);
+  bool losesBits = false;
+  value.convert(llvm::APFloat::IEEEhalf(), llvm::APFloat::rmNearestTiesToEven, &losesBits);
+  return value.bitcastToAPInt().getZExtValue();
+}
+
+float halfAt(float word, int half) {
+  uint16_t bits = bitsAt(word, half);
+  return Machine::running->halvesAreF16() ? fromF16(bits)
+                                          : std::bit_cast<float>(uint32_t{bits} << 16);
+}
+
+uint16_t toHalf(float x) {
+  if (Machine::running->halvesAreF16())
+    return toF16(x);
+  auto bits = std::bit_cast<uint32_t>(x);
+  return std::isnan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 /// PTX's matrix descriptor, without swizzling: three fields of 14 bits, in units of 16 bytes.
@@ -80,7 +108,7 @@ void Machine::copyToSlot(float *to, const float *from, int count, std::vector<Tr
                         row.arriving ? "another copy is under way" : "wgmma may still read it"));
       row.arriving = true;
     }
-    to[i] = std::bit_cast<float>(0x7fc07fc0U); // NaN in either type.
+    to[i] = std::bit_cast<float>(0x7fc07fc0U); // NaN in every type.
     copies.push_back({to + i, from ? from[i] : 0});
   }
 }
@@ -134,7 +162,7 @@ void Machine::playWgmma(const Wgmma &product, bool starts) {
     for (int term = 0; term < terms; ++term) {
       int64_t word = of.rowOf(across, term, transposed);
       int within = (transposed ? across : term) % 8;
-      values[term] = bf16At(readSlot(word)[within / 2], within % 2);
+      values[term] = halfAt(readSlot(word)[within / 2], within % 2);
       slotRow(word).readers += starts ? 1 : -1;
     }
     return values;
@@ -153,20 +181,26 @@ void Machine::playWgmma(const Wgmma &product, bool starts) {
 }
 
 int warp_index() { return Machine::running->thread->index / warpSize; }
-float unpack_bf16(float word, int half) { return bf16At(word, half); }
+float unpack_half(float word, int half) { return halfAt(word, half); }
+float round_half(float x) { return halfAt(std::bit_cast<float>(uint32_t{toHalf(x)}), 0); }
 
 unsigned shared_address(const float *pointer) {
   return sharedBase + 4 * static_cast<unsigned>(MACHINE.thread->block->shared.indexOf(pointer));
 }
 
-void storeBf16(float *to, const float *from, int count) {
+void store_half(float *word, int half, float value) {
+  if (half == 0) // The history is kept by words, and another thread may have the other half.
+    MACHINE.access(word, sizeof(float), true);
+  uint16_t bits = toHalf(value);
+  std::memcpy(reinterpret_cast<char *>(word) + sizeof bits * half, &bits, sizeof bits);
+}
+
+void storeHalves(float *to, const float *from, int count) {
   Machine &machine = MACHINE;
   machine.checkAligned(to, count / 2);
   for (int i = 0; i < count / 2; ++i) {
     machine.access(to + i, sizeof(float), true);
-    to[i] =
-        std::bit_cast<float>(std::bit_cast<uint32_t>(round_bf16(from[2 * i])) >> 16 |
-                             (std::bit_cast<uint32_t>(round_bf16(from[2 * i + 1])) & 0xffff0000U));
+    to[i] = std::bit_cast<float>(toHalf(from[2 * i]) | uint32_t{toHalf(from[2 * i + 1])} << 16);
   }
 }
 
@@ -225,8 +259,7 @@ void loadMatrices(unsigned *to, const float *row, bool transposed) {
       if (transposed)
         std::swap(line, within);
       const float *words = machine.loadFromSlot(static_cast<int64_t>(rows[matrix * 8 + line][0]));
-      to[matrix] |=
-          std::bit_cast<uint32_t>(bf16At(words[within / 2], within % 2)) >> (half ? 0 : 16);
+      to[matrix] |= uint32_t{bitsAt(words[within / 2], within % 2)} << 16 * half;
     }
   }
 }
@@ -249,8 +282,8 @@ void mma_pairs(float *sums, const unsigned *a, const unsigned *b) {
   for (int i = 0; i < 4; ++i) {
     double sum = sums[i];
     for (int k = 0; k < 16; ++k)
-      sum += double{bf16At(lanes[lane / 4 * 4 + k % 8 / 2][k / 8 * 2 + i / 2], k % 2)} *
-             bf16At(lanes[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2][4 + k / 8], k % 2);
+      sum += double{halfAt(lanes[lane / 4 * 4 + k % 8 / 2][k / 8 * 2 + i / 2], k % 2)} *
+             halfAt(lanes[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2][4 + k / 8], k % 2);
     sums[i] = static_cast<float>(sum);
   }
 }

@@ -41,7 +41,8 @@ cl::opt<FuseLevel> fuse("fuse", cl::desc("What may share a kernel"),
 cl::opt<Precision> precision("precision", cl::desc("Of contractions"),
                              cl::values(clEnumValN(Precision::F32, "f32", "The default"),
                                         clEnumValN(Precision::Tf32, "tf32", "Tensor cores"),
-                                        clEnumValN(Precision::Bf16, "bf16", "Tensor cores")),
+                                        clEnumValN(Precision::Bf16, "bf16", "Tensor cores"),
+                                        clEnumValN(Precision::F16, "f16", "Tensor cores")),
                              cl::init(Precision::F32), cl::cat(category));
 cl::opt<StepKind> step(
     "step", cl::desc("The kind of step to build"),

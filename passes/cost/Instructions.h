@@ -1,0 +1,38 @@
+// The instructions that multiply matrices, and the GPUs that have each.
+#pragma once
+
+#include "ir/support/Tensor.h"
+#include "passes/cost/Coefficients.h"
+
+namespace fusec::planning {
+
+/// sums (16 * warps x 8) += a (16 * warps x terms) * b (terms x 8). All leave their sums as
+/// mma.m16n8 does: lane 4g + t of a warp has columns 2t and 2t + 1 of its rows g and g + 8.
+struct MatrixInstruction {
+  std::string_view name;
+  Precision precision;
+  int firstArch, lastArch;
+  int warps, terms;
+  /// The order in which a lane wants eight terms of a row of `a`, if it reads them from memory.
+  enum class Terms { InOrder, FourApart } order;
+  /// The helpers that run it on tiles in shared memory, and on fragments in registers, or "".
+  std::string_view onTiles, onFragments;
+  /// Multiply-adds a cycle are this coefficient times `speed`.
+  double Coefficients::*rate;
+  double speed;
+
+  [[nodiscard]] int rows() const { return 16 * warps; }
+  [[nodiscard]] bool usesTensorCores() const { return precision != Precision::F32; }
+};
+
+/// The one that so many warps run together in the target's precision, or null.
+const MatrixInstruction *findInstruction(const Target &target, int warps = 1);
+
+/// What the operands of that precision are stored as.
+inline ElementType operandType(Precision precision) {
+  return precision == Precision::Bf16  ? ElementType::Bf16
+         : precision == Precision::F16 ? ElementType::F16
+                                       : ElementType::F32;
+}
+
+} // namespace fusec::planning
