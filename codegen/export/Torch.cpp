@@ -113,6 +113,7 @@ public:
     for (NodeId id = 0; id < std::ssize(graph.nodes); ++id)
       if (isArgument(graph[id]))
         addArgument(id);
+    addAugmentation();
     for (NodeId id = 0; id < std::ssize(graph.nodes); ++id)
       compute(id);
     addUpdates();
@@ -183,7 +184,8 @@ private:
     // A definition that ignores its tensors still needs one to take the device from.
     if (excerpt.inputs.empty()) {
       excerpt.inputs = {node.inputs[0]};
-      excerpt.graph.nodes.push_back({.op = Op::Stored, .role = Role::Argument});
+      excerpt.graph.nodes.push_back(
+          {.op = Op::Stored, .shape = graph[node.inputs[0]].shape, .role = Role::Argument});
     }
     nameArguments(node, excerpt);
     inputs[id] = excerpt.inputs;
@@ -248,13 +250,27 @@ private:
       expressions.batch = name + ".shape[0]";
   }
 
-  void prepareInput(const Node &node, const std::string &name) {
-    if (node.integer("shift") > 0 || node.number("flip") != 0) {
-      forward.emplace_back("if self.training:");
-      forward.push_back(formatted("    {0} = augment({0}, shift={1}, flip={2})", name,
-                                  node.integer("shift"),
-                                  node.number("flip") != 0 ? "True" : "False"));
+  /// One call, so that all inputs and targets that move share their draws.
+  void addAugmentation() {
+    std::vector<std::string> names;
+    const Node *flagged = nullptr;
+    for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+      const Node &node = graph[id];
+      bool hasFlags =
+          node.op == Op::Input && (node.integer("shift") > 0 || node.number("flip") != 0);
+      flagged = hasFlags ? &node : flagged;
+      if (hasFlags || (node.op == Op::Target && node.attributes.contains("moves")))
+        names.push_back(expressions.codes[id].text);
     }
+    if (!flagged)
+      return;
+    forward.emplace_back("if self.training:");
+    forward.push_back(formatted("    [{0}] = augment([{0}], shift={1}, flip={2})",
+                                llvm::join(names, ", "), flagged->integer("shift"),
+                                flagged->number("flip") != 0 ? "True" : "False"));
+  }
+
+  void prepareInput(const Node &node, const std::string &name) {
     if (node.number("mean") != 0 || node.number("std") != 1)
       forward.push_back(formatted("{0} = ({0} - {1}) / {2}", name, pythonFloat(node.number("mean")),
                                   pythonFloat(node.number("std"))));

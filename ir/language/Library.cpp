@@ -61,7 +61,7 @@ Definition parseSignature(Parser &parser) {
     Location at = parser.location();
     std::string kind = parser.name("a kind, such as 'activation'");
     std::vector<std::string> known = operatorKinds();
-    known.insert(known.end(), {"optimizer", "schedule"});
+    known.insert(known.end(), {"optimizer", "schedule", "geometric"});
     if (!llvm::is_contained(known, kind))
       failAt(at, "unknown kind '{}' (the kinds are {}){}", kind, llvm::join(known, ", "),
              suggestion(kind, known));

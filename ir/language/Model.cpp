@@ -2,6 +2,7 @@
 
 #include "ir/graph/Ops.h"
 #include "ir/language/Evaluator.h"
+#include "ir/language/Geometry.h"
 #include "ir/language/Recipe.h"
 #include "ir/language/Task.h"
 
@@ -120,19 +121,23 @@ Graph parseModel(const std::shared_ptr<const SourceFile> &source, const ModelOpt
   evaluator.batch = graph.recipe.batch;
   Scope scope(constants.begin(), constants.end());
   TaskReader task(builder, evaluator, statements);
+  Geometry geometry(builder);
   for (const ModelStatement &statement : statements) {
     builder.location = statement.location;
     if (statement.kind == Let) {
-      defineLine(statement, statements, evaluator, scope);
+      geometry.follow(statement, scope,
+                      [&] { defineLine(statement, statements, evaluator, scope); });
     } else if (statement.kind == Output || statement.kind == Loss || statement.kind == Metric) {
-      task.read(statement, scope);
+      geometry.follow(statement, scope, [&] { task.read(statement, scope); });
     } else if (statement.kind != Train) {
       failAt(statement.location, "this statement can only be inside a definition");
     }
   }
+  geometry.check();
   task.finish({source, llvm::StringRef(source->text).rtrim().size()});
   if (options.warnings)
     warnOfUnusedLines(statements, scope, *options.warnings);
+  geometry.shareDraws();
   return finish(std::move(graph));
 }
 

@@ -233,7 +233,7 @@ Stage Lowering::formula(NodeId id) {
     failAt(node.location,
            "eigenvectors are computed once, before the run, so they can only lead to start_from()");
   case Op::Target:
-    return lowerTarget(node);
+    return lowerTarget(*this, node);
   case Op::Input:
     return lowerInput(*this, node);
   case Op::Formula:

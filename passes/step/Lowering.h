@@ -48,6 +48,6 @@ private:
 
 /// Fills in everything of the stage but its name and origin.
 Stage lowerInput(Lowering &lowering, const Node &node);
-Stage lowerTarget(const Node &node);
+Stage lowerTarget(Lowering &lowering, const Node &node);
 
 } // namespace fusec::step
