@@ -80,7 +80,7 @@ std::string preludeFor(const std::string &code, const Module &module) {
     return formatted("{}\n", embeddedFile(formatted("codegen/prelude/{}.inc", name)));
   };
   std::string feed = formatted("{}\n", embeddedFile("ir/support/Feed.h"));
-  feed.erase(0, feed.find("namespace fusec"));
+  feed.replace(0, feed.find("namespace fusec"), file("whole"));
   if (!module.target.cuda) // The vector types and their operators are used without being named.
     return file("cpu") + withoutUnused(feed, file("cpu") + code);
   bool isF16 = module.target.precision == Precision::F16;

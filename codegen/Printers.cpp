@@ -341,7 +341,7 @@ private:
   }
 
   void printAll(const std::vector<Statement> &statements) {
-    constexpr const char *types[] = {"int", "float", "bool"};
+    constexpr const char *types[] = {"int", "float", "bool", "i64"};
     for (size_t i = 0; i < statements.size(); ++i)
       switch (const Statement &s = statements[i]; s.kind) {
       case Kind::Comment:

@@ -164,7 +164,7 @@ private:
     if (e->name == "pixel" && !varies(e->args[0]) && isContiguous(offsetsOf(e->args[2])))
       return formatted("simd::pixels(step, {}, {}, {}, {})", scalar(e->args[0], guard),
                        out.expression(e->args[1]), out.expression(e->args[2]), mask(guard));
-    if (callsFeed(e))
+    if (callsFeed(e) || e->args[0]->type == Type::Long)
       return laneByLane(e, guard);
     std::vector<std::string> args;
     for (const Expr &arg : e->args)

@@ -1,6 +1,7 @@
 #include "passes/Pipeline.h"
 
 #include "ir/language/Model.h"
+#include "ir/stage/SubscriptChecks.h"
 #include "passes/step/Lowering.h"
 #include "passes/step/Passes.h"
 
@@ -21,6 +22,9 @@ std::span<const Pass<Graph>> graphPasses() {
        optional},
       {"simplify", "Fold constants, share equal nodes, drop dead ones and find variances", simplify,
        optional},
+      {"guard-roots", "Give a norm or a deviation the slope 0 where it is 0", guardRoots},
+      {"keep-exact", "Round as written where a floor, a comparison or a result shows the last bit",
+       keepExact},
       {"split-batch", "Build statistics of the batch from those of each sample",
        splitBatchStatistics, optional},
       {"gradients", "Derive the backward pass", addGradients},
@@ -40,6 +44,11 @@ StageProgram lowerToStages(const Graph &graph) { return Lowering(graph).run(); }
 std::span<const Pass<StageProgram>> stagePasses() {
   static constexpr Pass<StageProgram> passes[] = {
       {"remove-dead-stages", "Drop the stages that nothing reads", removeDeadStages},
+      {"check-subscripts", "Count, for each sample, the subscripts from data that name no element",
+       [](StageProgram &program, StepKind kind) {
+         if (kind == StepKind::Train || kind == StepKind::Evaluate)
+           addSubscriptChecks(program, Role::Log);
+       }},
       {"mark-boundaries", "Mark the values that pass between operators", markBoundaries},
   };
   return passes;

@@ -53,6 +53,25 @@ Excerpt extractExcerpt(const Graph &model, llvm::ArrayRef<NodeId> nodes) {
   return excerpt;
 }
 
+Expr withoutLongs(const Expr &e) {
+  if (e->args.empty())
+    return e->type == Type::Long ? integer(e->integer) : e;
+  std::vector<Expr> x;
+  for (const Expr &arg : e->args)
+    x.push_back(withoutLongs(arg));
+  std::string_view name = e->prim == Prim::Call ? std::string_view(e->name) : "";
+  if (name == "i64" || name == "int")
+    return x[0]->type == Type::Float ? call("int", x) : x[0];
+  if (name == "compare")
+    return select(less(x[0], x[1]), integer(-1), select(less(x[1], x[0]), integer(1), integer(0)));
+  if (name != "floor_div" && name != "floor_mod")
+    return withArguments(e, std::move(x));
+  Expr divisor = select(equal(x[1], integer(0)), integer(1), x[1]);
+  // ONNX's quotient rounds toward zero, but its remainder has the sign of the divisor.
+  Expr remainder = binary(Prim::Mod, x[0], divisor);
+  return name == "floor_mod" ? remainder : (x[0] - remainder) / divisor;
+}
+
 bool isPlainLayer(const Graph &graph, const Node &node) {
   if (node.callee == "softmax") // The loss takes its place.
     return isClassifier(graph) && &graph[graph.outputs[0].value] == &node;

@@ -29,6 +29,9 @@ bool isPlainLayer(const Graph &graph, const Node &node);
 /// runs at any batch size, and a formula over pairs of samples has a second such axis.
 std::vector<std::set<std::string>> findBatchAxes(const Graph &graph);
 const Node &inputOf(const Graph &model);
+/// The same with indices in place of Longs, for tools whose indices have 64 bits and whose
+/// divisions round down.
+Expr withoutLongs(const Expr &e);
 
 /// Hands out Python identifiers that differ from each other, the keywords and `reserved`.
 class PythonNames {

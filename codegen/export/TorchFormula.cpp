@@ -90,15 +90,16 @@ std::string pythonShape(const Shape &shape, const Batch &batch) {
 std::string torchFormula(const Node &node, llvm::ArrayRef<std::string> inputs,
                          const std::string &like, const Batch &batch) {
   const Formula &formula = *node.formula;
+  Expr term = withoutLongs(formula.body);
   FormulaPrinter printer{inputs, like, batch.size};
   std::vector<std::string> names;
   for (const Shape *axes : {&node.shape, &formula.reduction})
     for (const Axis &axis : *axes)
       names.push_back("_" + axis.name);
   bool contracts = isProduct(formula);
-  std::string body = contracts ? formatted("({}, {})", printer.print(formula.body->args[0]),
-                                           printer.print(formula.body->args[1]))
-                               : printer.tensor(formula.body);
+  std::string body =
+      contracts ? formatted("({}, {})", printer.print(term->args[0]), printer.print(term->args[1]))
+                : printer.tensor(term);
   std::string text =
       formatted("formula({}, {}, {}, \"{}\", lambda {}: {})", like, pythonShape(node.shape, batch),
                 pythonShape(formula.reduction, batch),
@@ -121,7 +122,8 @@ std::string torchInitializer(const Node &node) {
   return formatted("formula(torch.empty(0), ({0},), (), \"sum\", lambda _{1}, "
                    "draws=torch.rand({2}, {0}): {3}).view({4})",
                    elementCount(node.shape), Storage::position, draws,
-                   FormulaPrinter{{}, "torch.empty(0)"}.tensor(body), pythonShape(node.shape));
+                   FormulaPrinter{{}, "torch.empty(0)"}.tensor(withoutLongs(body)),
+                   pythonShape(node.shape));
 }
 
 } // namespace fusec::exports

@@ -110,6 +110,11 @@ private:
       return "(" + args[0] + " * 1.0)";
     if (e->name == "max" || e->name == "min")
       return formatted("tl.{}imum({}, {}, tl.PropagateNan.ALL)", e->name, args[0], args[1]);
+    if (e->name == "exact_mul")
+      return formatted("(({}) * ({}))", args[0], args[1]);
+    if (e->name == "exact_div" || e->name == "exact_sqrt")
+      return formatted("tl.{}_rn({})", e->name.substr(e->name.find('_') + 1),
+                       llvm::join(args, ", "));
     if (e->name == "round")
       fail("Triton cannot round halves to even");
     bool isHelper = e->name == "tanh" || e->name == "softplus" || e->name == "pow";

@@ -177,3 +177,8 @@ FUSEC_INLINE simd::Floats softplus(simd::Floats x) {
 FUSEC_SCALAR(fabsf) FUSEC_SCALAR(sqrtf) FUSEC_SCALAR(rsqrtf) FUSEC_SCALAR(fast_exp) FUSEC_SCALAR(logf)
 FUSEC_SCALAR(sigmoid) FUSEC_SCALAR(tanhf) FUSEC_SCALAR(softplus)
 FUSEC_INLINE float powf(float x, float y) { return __builtin_powf(x, y); }
+
+// The empty instruction keeps the product out of a fused multiply-add.
+template <typename T> FUSEC_INLINE T exact_mul(T a, T b) { T product = a * b; asm("" : "+m"(product)); return product; }
+template <typename T> FUSEC_INLINE T exact_div(T a, T b) { return a / b; }
+template <typename T> FUSEC_INLINE T exact_sqrt(T x) { return sqrtf(x); }

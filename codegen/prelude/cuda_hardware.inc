@@ -21,6 +21,12 @@ FUSEC_INLINE float lane_xor(float value, int mask) { return __shfl_xor_sync(~0u,
 
 FUSEC_INLINE float fast_exp(float x) { return __expf(x); }
 
+FUSEC_INLINE float exact_mul(float a, float b) { return __fmul_rn(a, b); }
+
+FUSEC_INLINE float exact_div(float a, float b) { return __fdiv_rn(a, b); }
+
+FUSEC_INLINE float exact_sqrt(float x) { return __fsqrt_rn(x); }
+
 FUSEC_INLINE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 FUSEC_INLINE float *shared_memory() {

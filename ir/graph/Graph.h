@@ -75,6 +75,10 @@ enum class Op {
   OneHot,     ///< [n, c]: 1 where c is the sample's label.
   Broadcast,
   Shift, ///< The maximum over c, for softmax to subtract. It has no gradient.
+  /// Mul, Div and Sqrt where the last bit matters: no pass or device approximates or reorders them.
+  ExactMul,
+  ExactDiv,
+  ExactSqrt,
 };
 
 /// A list holds doubles only if one of them is not whole.

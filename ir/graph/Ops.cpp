@@ -56,6 +56,9 @@ std::span<const OpInfo> allOps() {
       {Op::OneHot, "one_hot", 0, 0},
       {Op::Broadcast, "broadcast", 1, 1},
       {Op::Shift, "shift", 1, 1},
+      {Op::ExactMul, "exact_mul", 2, 2, elementwise},
+      {Op::ExactDiv, "exact_div", 2, 2, elementwise},
+      {Op::ExactSqrt, "exact_sqrt", 1, 1, elementwise},
   };
   return table;
 }

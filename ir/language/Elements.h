@@ -1,4 +1,5 @@
 // Arithmetic inside an index formula. An element is an index (an Int), a condition or a Float.
+// Whole numbers that may not fit in an index are float() of a Long, and stay exact in it.
 #pragma once
 
 #include "ir/graph/Guards.h"
@@ -20,12 +21,15 @@ struct ElementContext {
   /// Indices stay indices as far as they can, so that they are exact and can be subscripts.
   [[nodiscard]] Expr apply(Op op, llvm::ArrayRef<Expr> operands) const;
   [[nodiscard]] Expr isEqual(const Expr &a, const Expr &b) const;
-  /// It has the sign of the divisor.
+  /// It has the sign of the divisor. Null if the dividend is whole, but may not fit in 64 bits.
   [[nodiscard]] Expr remainder(const Expr &a, const Expr &b) const;
 
 private:
   [[nodiscard]] Expr applyToIndices(Op op, llvm::ArrayRef<Expr> x) const;
   [[nodiscard]] Expr divide(Prim prim, const Expr &dividend, int64_t divisor) const;
+  [[nodiscard]] Expr applyToLongs(Op op, llvm::ArrayRef<Expr> operands) const;
+  [[nodiscard]] Expr divideLongs(const char *function, const Expr &a, const Expr &b) const;
+  [[nodiscard]] Expr fromLong(const Expr &whole) const;
   [[nodiscard]] Expr decided(const Expr &comparison) const;
   [[nodiscard]] double magnitudeOf(const Expr &index) const;
 };

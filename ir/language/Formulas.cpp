@@ -1,6 +1,7 @@
 // Index formulas: their indices, their reductions and their nodes. Subscripts.cpp has their loads.
 #include "ir/language/Elements.h"
 #include "ir/language/Evaluator.h"
+#include "ir/stage/SubscriptChecks.h"
 #include "ir/support/Limits.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -252,9 +253,8 @@ Operand Evaluator::reduce(const Syntax &syntax, const Line &line) {
     return evaluate(body, line);
   auto isOwn = [&](const std::string &name) { return findAxis(formula.reduction, name) >= 0; };
   llvm::erase_if(own.indices, [&](const Axis &axis) { return isOwn(axis.name); });
-  std::erase_if(own.guards, [&](const Expr &guard) {
-    return !isOnIndices(guard) || llvm::any_of(variablesOf(guard), isOwn);
-  });
+  std::erase_if(own.guards,
+                [&](const Expr &guard) { return llvm::any_of(variablesOf(guard), isOwn); });
   Shape outer = own.indices;
   own.indices.append(formula.reduction);
   for (const Axis &axis : formula.reduction)
@@ -269,8 +269,10 @@ Operand Evaluator::reduce(const Syntax &syntax, const Line &line) {
   if (syntax.name == "min")
     formula.body = -formula.body;
   Guards guards;
-  if (!own.guards.empty() && !staysInside(builder.graph, formula.body, extentsOf(own.indices)))
+  if (hasDataSubscript(formula.body))
     guards = own.guards;
+  else if (!own.guards.empty() && !staysInside(builder.graph, formula.body, extentsOf(own.indices)))
+    llvm::copy_if(own.guards, std::back_inserter(guards), isOnIndices);
   double count = 1;
   for (const Axis &axis : formula.reduction) {
     if (axis.name != batchAxis && own.overBatch->erase(axis.name) == 0) {

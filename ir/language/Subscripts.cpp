@@ -73,6 +73,10 @@ Expr Evaluator::checkedSubscript(const Syntax &written, const Axis &axis, const 
     });
     if (!mayBeWhole)
       failAt(builder.location, "a subscript must be a whole number; round it with floor()");
+    if (axis.size > limits::wholeFloats)
+      failAt(builder.location,
+             "a subscript that is data reaches at most {} elements, but this axis has {}",
+             limits::wholeFloats, axis.size);
     valid.insert(valid.end(), {lessEqual(real(0), asFloat(e)), less(asFloat(e), asFloat(size))});
     // Vector code loads before it selects, so the subscript has to be safe by itself.
     return -fusec::call(
@@ -218,17 +222,23 @@ Arguments Evaluator::armsOf(const std::vector<const Syntax *> &written, const Li
     Operand taken = evaluate(*written[test.number() != 0 ? 1 : 2], line);
     return {test, taken, taken};
   }
-  if (!test.element)
+  auto isIndex = [&](const Axis &axis) { return llvm::is_contained(indexing->indices, axis); };
+  if (!test.element && !(test.isTensor() && llvm::all_of(builder.graph[test.node].shape, isIndex)))
     return {test, evaluate(*written[1], line), evaluate(*written[2], line)};
-  Expr holds = truthOf(test.element);
+  Expr holds = truthOf(element(test));
   return {test, evaluateIf(holds, *written[1], line),
           evaluateIf(negation(holds), *written[2], line)};
 }
 
 Operand Evaluator::logicOnElements(const std::string &symbol, const Operand &a, const Operand &b) {
   Expr left = element(a), right = element(b);
-  if (symbol == "%")
-    return operandOf(context().remainder(left, right));
+  if (symbol == "%") {
+    Expr remainder = context().remainder(left, right);
+    if (!remainder)
+      failAt(builder.location,
+             "the left side of this % may not fit in 64 bits; take a remainder after each product");
+    return operandOf(remainder);
+  }
   if (symbol == "==" || symbol == "!=") {
     Expr same = context().isEqual(left, right);
     return operandOf(symbol == "==" ? same : negation(same));

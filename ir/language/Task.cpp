@@ -14,6 +14,8 @@ namespace {
 const std::map<std::string, std::string> usualMetrics = {
     {"cross_entropy", "accuracy"},
     {"binary_cross_entropy", "binary_accuracy"},
+    {"focal_loss", "accuracy"},
+    {"binary_focal_loss", "binary_accuracy"},
     {"mse", "mae"},
     {"huber", "mae"}};
 

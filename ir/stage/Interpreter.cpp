@@ -16,12 +16,13 @@ using Math = double (*)(double, double);
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
-/// An Expr with its names looked up. Doubles hold integers and truth values exactly.
+/// An Expr with its names looked up. Doubles hold indices and truth values exactly.
 struct Code {
   Prim prim;
-  bool isInteger;
+  Type type;
   double constant = 0;
-  int axis = -1; ///< Of a Var; -1 is the combined value.
+  int64_t whole = 0; ///< A constant that is a Long.
+  int axis = -1;     ///< Of a Var; -1 is the combined value.
   Math math = nullptr;
   const double *elements = nullptr;
   const Shape *shape = nullptr;
@@ -87,7 +88,7 @@ private:
   }
 
   [[nodiscard]] Code compile(const Expr &e) const {
-    Code code{.prim = e->prim, .isInteger = e->type == Type::Int, .name = &e->name};
+    Code code{.prim = e->prim, .type = e->type, .whole = e->integer, .name = &e->name};
     code.constant = e->prim == Prim::Int ? static_cast<double>(e->integer) : e->real;
     for (const Expr &arg : e->args)
       code.args.push_back(compile(arg));
@@ -151,6 +152,31 @@ private:
     return pixel(step, arg(0), arg(1), arg(2));
   }
 
+  /// Sums and products wrap around, as they do on every device.
+  [[nodiscard]] int64_t evaluateLong(const Code &code, const Point &point) const {
+    auto arg = [&](size_t i) { return evaluateLong(code.args[i], point); };
+    auto bits = [&](size_t i) { return static_cast<uint64_t>(arg(i)); };
+    switch (code.prim) {
+    case Prim::Int:
+      return code.whole;
+    case Prim::Add:
+      return static_cast<int64_t>(bits(0) + bits(1));
+    case Prim::Sub:
+      return static_cast<int64_t>(bits(0) - bits(1));
+    case Prim::Mul:
+      return static_cast<int64_t>(bits(0) * bits(1));
+    case Prim::Neg:
+      return static_cast<int64_t>(-bits(0));
+    case Prim::Select:
+      return arg(evaluate(code.args[0], point) != 0 ? 1 : 2);
+    default:
+      if (*code.name != "i64")
+        return evaluateOnLongs(*code.name, arg(0), arg(1));
+      double value = evaluate(code.args[0], point);
+      return std::abs(value) < 0x1p63 ? static_cast<int64_t>(value) : 0;
+    }
+  }
+
   [[nodiscard]] double evaluate(const Code &code, const Point &point, double combined = 0) const {
     auto arg = [&](size_t i) { return evaluate(code.args[i], point, combined); };
     switch (code.prim) {
@@ -178,7 +204,7 @@ private:
     case Prim::Mul:
       return arg(0) * arg(1);
     case Prim::Div:
-      return code.isInteger ? std::trunc(arg(0) / arg(1)) : arg(0) / arg(1);
+      return code.type == Type::Int ? std::trunc(arg(0) / arg(1)) : arg(0) / arg(1);
     case Prim::Mod: {
       double a = arg(0), b = arg(1);
       return a - std::trunc(a / b) * b;
@@ -200,6 +226,8 @@ private:
     case Prim::Call:
       break;
     }
+    if (!code.args.empty() && code.args[0].type == Type::Long)
+      return static_cast<double>(evaluateLong(code.args.size() == 1 ? code.args[0] : code, point));
     return code.math ? code.math(arg(0), code.args.size() > 1 ? arg(1) : 0) : readStep(code, point);
   }
 

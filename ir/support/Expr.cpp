@@ -29,6 +29,15 @@ constexpr Function functions[] = {
      [](double a, double b) { return a > b || std::isnan(a) ? a : b; }},
     {"min", Type::Float, 2, 1, false,
      [](double a, double b) { return a < b || std::isnan(a) ? a : b; }},
+    // Rounded once and correctly, where the usual forms may be approximated or reordered.
+    {"exact_mul", Type::Float, 2, 1, false, [](double a, double b) { return a * b; }},
+    {"exact_div", Type::Float, 2, 10, false, [](double a, double b) { return a / b; }},
+    {"exact_sqrt", Type::Float, 1, 10, false, [](double a, double) { return std::sqrt(a); }},
+    {"i64", Type::Long, 1, 1, false},
+    // As Python's // and %, but 0 for a divisor of 0.
+    {"floor_div", Type::Long, 2, 30, false},
+    {"floor_mod", Type::Long, 2, 30, false},
+    {"compare", Type::Int, 2, 2, false}, // -1, 0 or 1.
     {"float", Type::Float, 1, 1, false, [](double a, double) { return a; }},
     {"int", Type::Int, 1, 1, false, [](double a, double) { return std::trunc(a); }},
     {"imin", Type::Int, 2, 1, false, [](double a, double b) { return std::min(a, b); }},
@@ -55,19 +64,21 @@ Expr node(Prim prim, Type type, std::vector<Expr> args, std::string name = {}) {
   return Expr(ExprNode{prim, type, 0, 0, std::move(name), std::move(args)});
 }
 
+Expr constantOf(Type type, int64_t value) { return Expr(ExprNode{Prim::Int, type, value}); }
+
 bool isNumber(const Expr &e, int value) {
   return isInteger(e, value) || (e->prim == Prim::Float && e->real == value);
 }
 
-Expr foldIntegers(Prim prim, int64_t a, int64_t b) {
+Expr foldIntegers(Prim prim, Type type, int64_t a, int64_t b) {
   int64_t result = 0;
   switch (prim) {
   case Prim::Add:
-    return __builtin_add_overflow(a, b, &result) ? Expr() : integer(result);
+    return __builtin_add_overflow(a, b, &result) ? Expr() : constantOf(type, result);
   case Prim::Sub:
-    return __builtin_sub_overflow(a, b, &result) ? Expr() : integer(result);
+    return __builtin_sub_overflow(a, b, &result) ? Expr() : constantOf(type, result);
   case Prim::Mul:
-    return __builtin_mul_overflow(a, b, &result) ? Expr() : integer(result);
+    return __builtin_mul_overflow(a, b, &result) ? Expr() : constantOf(type, result);
   case Prim::Div:
     return b > 0 ? integer(a / b) : Expr();
   case Prim::Mod:
@@ -139,6 +150,15 @@ const Function *findFunction(std::string_view name) {
   return found == std::end(functions) ? nullptr : found;
 }
 
+int64_t evaluateOnLongs(std::string_view function, int64_t a, int64_t b) {
+  if (function == "compare")
+    return (a > b) - (a < b);
+  if (b == 0 || b == -1) // The least number over -1 would trap.
+    return function == "floor_div" && b != 0 ? static_cast<int64_t>(-static_cast<uint64_t>(a)) : 0;
+  bool roundsUp = a % b != 0 && (a < 0) != (b < 0);
+  return function == "floor_div" ? a / b - roundsUp : a % b + (roundsUp ? b : 0);
+}
+
 Expr integer(int64_t value) { return Expr(ExprNode{Prim::Int, Type::Int, value}); }
 Expr real(double value) { return Expr(ExprNode{Prim::Float, Type::Float, 0, value}); }
 Expr boolean(bool value) { return Expr(ExprNode{Prim::Int, Type::Bool, value ? 1 : 0}); }
@@ -154,6 +174,10 @@ Expr call(std::string function, std::vector<Expr> args) {
     fail("there is no function '{}' of {} arguments", function, args.size());
   auto isConstant = [](const Expr &e) { return e->prim == Prim::Int || e->prim == Prim::Float; };
   auto valueOf = [](const Expr &e) { return static_cast<double>(e->integer) + e->real; };
+  if ((function == "i64" || function == "int") && args[0]->prim == Prim::Int)
+    return constantOf(known->result, args[0]->integer);
+  if (args.size() == 2 && args[0]->type == Type::Long && std::ranges::all_of(args, isConstant))
+    return constantOf(known->result, evaluateOnLongs(function, args[0]->integer, args[1]->integer));
   if (known->evaluate && std::ranges::all_of(args, isConstant)) {
     double value = known->evaluate(valueOf(args.front()), valueOf(args.back()));
     if (known->result == Type::Float)
@@ -167,7 +191,7 @@ Expr call(std::string function, std::vector<Expr> args) {
 Expr binary(Prim prim, const Expr &a, const Expr &b) {
   Expr folded;
   if (a->prim == Prim::Int && b->prim == Prim::Int)
-    folded = foldIntegers(prim, a->integer, b->integer);
+    folded = foldIntegers(prim, a->type, a->integer, b->integer);
   else if (a->prim == Prim::Float && b->prim == Prim::Float)
     folded = foldReals(prim, a->real, b->real);
   if (!folded)
@@ -187,7 +211,7 @@ Expr operator-(const Expr &a) {
   if (a->prim == Prim::Float)
     return real(-a->real);
   if (a->prim == Prim::Int)
-    return integer(0) - a;
+    return constantOf(a->type, 0) - a;
   return a->prim == Prim::Neg ? a->args[0] : node(Prim::Neg, a->type, {a});
 }
 

@@ -12,7 +12,9 @@
 
 namespace fusec {
 
-enum class Type { Int, Float, Bool };
+/// An Int is an index, of 32 bits. A Long is a whole number of 64: i64() makes one, and int(),
+/// float() and compare() take one.
+enum class Type { Int, Float, Bool, Long };
 
 enum class Prim {
   Int,
@@ -69,6 +71,9 @@ struct Function {
 
 /// Null for an unknown name.
 const Function *findFunction(std::string_view name);
+
+/// The value of floor_div(), floor_mod() or compare().
+int64_t evaluateOnLongs(std::string_view function, int64_t a, int64_t b);
 
 // The builders fold constants and identities such as x * 1.
 Expr integer(int64_t value);

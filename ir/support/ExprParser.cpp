@@ -131,6 +131,14 @@ std::string callProblem(const ExprNode &node) {
   const Function *function = findFunction(node.name);
   if (!function || static_cast<size_t>(function->arity) != node.args.size())
     return formatted("there is no function '{}' of {} arguments", node.name, node.args.size());
+  auto isLong = [](const Expr &e) { return e->type == Type::Long; };
+  if (node.name == "i64")
+    return node.args[0]->type == Type::Bool ? "argument 1 of 'i64' must be a number" : "";
+  if (function->result == Type::Long || node.name == "compare")
+    return std::ranges::all_of(node.args, isLong) ? "" : formatted("'{}' takes i64", node.name);
+  if ((node.name == "int" || node.name == "float") && isLong(node.args[0]))
+    return "";
+
   for (size_t i = 0; i < node.args.size(); ++i) {
     bool takesInt = function->readsStep || node.name == "float" || node.name == "imin" ||
                     node.name == "starts_cold" ||
@@ -163,6 +171,8 @@ std::string typeProblem(const ExprNode &node) {
   case Prim::Mod:
     return allAre(Type::Int) ? "" : "the operands of '%' must be integers";
   default:
+    if (allAre(Type::Long) && node.prim != Prim::Div && node.prim <= Prim::Neg)
+      return "";
     return allAre(Type::Int) || allAre(Type::Float)
                ? ""
                : "the operands must be all integers or all floats";

@@ -60,6 +60,8 @@ std::string print(const Expr &e, int context, Special special) {
   std::string text;
   switch (e->prim) {
   case Prim::Int:
+    if (e->type == Type::Long)
+      return formatted("i64({})", e->integer);
     return e->type == Type::Bool ? formatted("{}", e->integer != 0) : std::to_string(e->integer);
   case Prim::Float:
     return printReal(e->real);

@@ -180,6 +180,9 @@ private:
       int64_t high = static_cast<int64_t>(r.high) / divisor;
       return {static_cast<double>(low), static_cast<double>(high)};
     }
+    if (atom->prim == Prim::Call && atom->name == "int" && atom->args[0]->name == "floor_mod")
+      if (const Expr &divisor = atom->args[0]->args[1]; divisor->integer > 0)
+        return {0, static_cast<double>(divisor->integer - 1)};
     if (atom->prim == Prim::Call && atom->name == "imin") {
       Range a = range(linear(atom->args[0]));
       Range b = range(linear(atom->args[1]));

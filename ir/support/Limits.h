@@ -16,6 +16,8 @@ constexpr int expandedDepth = 600;
 constexpr int expandedTerms = 250'000;
 /// In one formula: the indices of one list, its terms, and the elements of a constant tensor.
 constexpr unsigned indices = 12, formulaTerms = 20'000, constantElements = 2048;
+/// Floats hold all whole numbers up to this: subscripts that are data, and positions of maxima.
+constexpr int wholeFloats = 1 << 24;
 /// Calls and operators in the pattern of a rule, and in its replacement.
 constexpr unsigned patternCalls = 24, replacementCalls = 256;
 constexpr unsigned rules = 1000;

@@ -21,6 +21,7 @@ void shareKernels(Module &module);
 void synchronizePhases(Module &module);
 void predicateLoads(Module &module);
 void mergeNests(Module &module);
+void blockSums(Module &module);
 void nameSubexpressions(Module &module);
 void allocateWorkspace(Module &module);
 

@@ -1,6 +1,7 @@
 // The gradient of an index formula is the same formula, differentiated at each load, with its
 // subscripts solved for the tensor that is loaded. So it gathers, and sums in a fixed order.
 #include "ir/graph/Elementwise.h"
+#include "ir/support/Limits.h"
 #include "passes/step/Formulas.h"
 #include "passes/step/Slopes.h"
 
@@ -112,6 +113,10 @@ void lookThrough(const Node &padding, Contribution &contribution) {
 /// The forward pass saves it: finding the maximum again could round differently.
 Value positionOfMaximum(Value y, Formula formula) {
   Builder &builder = *y.builder;
+  if (int64_t terms = elementCount(formula.reduction); terms > limits::wholeFloats)
+    failAt(y->location,
+           "a maximum that has a gradient takes at most {} elements, not {}; take it axis by axis",
+           limits::wholeFloats, terms);
   formula.combiner = Combiner::Argmax;
   builder.origin.direction = Direction::Forward;
   Value position = builder.add(formulaNode(y.shape(), formula));

@@ -14,10 +14,14 @@ Value crossEntropy(Value logits, double smoothing) {
   Builder &builder = *logits.builder;
   Shape shape = logits.shape();
   Value z = logits - builder.add(Op::Shift, {logits}, {}, {shape[0]});
-  Value target = builder.add(Op::OneHot, {}, {}, shape) * (1 - smoothing) +
-                 smoothing / static_cast<double>(shape[1].size);
+  Value isLabel = builder.add(Op::OneHot, {}, {}, shape);
+  // Selecting leaves out a class that is masked with a score of minus infinity.
+  Value wanted =
+      smoothing == 0
+          ? where(isLabel, z, builder.constant(0))
+          : (isLabel * (1 - smoothing) + smoothing / static_cast<double>(shape[1].size)) * z;
   Value normalizer = apply(Op::Log, reduce(Op::Sum, apply(Op::Exp, z), {"c"}));
-  return normalizer - reduce(Op::Sum, target * z, {"c"});
+  return normalizer - reduce(Op::Sum, wanted, {"c"});
 }
 
 /// A loss or a metric as one number for each sample.

@@ -11,6 +11,8 @@ void addLoss(Graph &graph, StepKind kind);
 void absorbFlatten(Graph &graph, StepKind kind);
 void splitProducts(Graph &graph, StepKind kind);
 void simplify(Graph &graph, StepKind kind);
+void guardRoots(Graph &graph, StepKind kind);
+void keepExact(Graph &graph, StepKind kind);
 void splitBatchStatistics(Graph &graph, StepKind kind);
 void addGradients(Graph &graph, StepKind kind);
 void splitBatchVariances(Graph &graph, StepKind kind);

@@ -27,6 +27,7 @@ Sign signOf(const Node &node, const std::vector<Sign> &signs) {
   case Op::Var:
     return Sign::NotNegative;
   case Op::Sqrt:
+  case Op::ExactSqrt:
   case Op::Rsqrt:
   case Op::Sum:
   case Op::Mean:
@@ -36,9 +37,11 @@ Sign signOf(const Node &node, const std::vector<Sign> &signs) {
   case Op::Add:
     return std::min(a, b) == Sign::Any ? Sign::Any : std::max(a, b);
   case Op::Mul:
+  case Op::ExactMul:
     return std::max(std::min(a, b),
                     node.inputs[0] == node.inputs[1] ? Sign::NotNegative : Sign::Any);
   case Op::Div:
+  case Op::ExactDiv:
   case Op::Min:
     return std::min(a, b);
   case Op::Max:
@@ -53,17 +56,20 @@ bool isSingular(const Graph &graph, const Node &node, const std::vector<Sign> &s
   switch (node.op) {
   case Op::Log:
   case Op::Sqrt:
+  case Op::ExactSqrt:
   case Op::Rsqrt:
     return signs[node.inputs[0]] != Sign::Positive;
   case Op::Div:
+  case Op::ExactDiv:
     return signs[node.inputs[1]] != Sign::Positive && graph[node.inputs[1]].op != Op::Constant;
   case Op::Pow:
     return signs[node.inputs[0]] != Sign::Positive &&
            (graph[node.inputs[1]].op != Op::Constant || graph[node.inputs[1]].number("value") < 1);
   case Op::Formula:
     visit(node.formula->body, [&](const Expr &e) {
-      found |= e->name == "log" || e->name == "sqrt" || e->name == "rsqrt" || e->name == "pow" ||
-               (e->prim == Prim::Div && e->type == Type::Float && e->args[1]->prim != Prim::Float);
+      bool divides = (e->prim == Prim::Div && e->type == Type::Float) || e->name == "exact_div";
+      found |= e->name == "log" || e->name.ends_with("sqrt") || e->name == "pow" ||
+               (divides && e->args[1]->prim != Prim::Float);
     });
     return found;
   default:

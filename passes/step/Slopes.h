@@ -32,8 +32,10 @@ V timesSlope(Op op, size_t i, const V &g, const V &a, const V &b, const V &y, bo
   case Op::Neg:
     return -g;
   case Op::Mul:
+  case Op::ExactMul:
     return g * (i == 0 ? b : a);
-  case Op::Div: {
+  case Op::Div:
+  case Op::ExactDiv: {
     V reciprocal = number(1) / b, scaled = g * reciprocal;
     // With a small divisor, g * a is summed: a product that other gradients need too.
     return i == 0 ? scaled : -(b.rank() < a.rank() ? scaled * a * reciprocal : scaled * y);
@@ -55,6 +57,7 @@ V timesSlope(Op op, size_t i, const V &g, const V &a, const V &b, const V &y, bo
   case Op::Log:
     return g * (number(1) / a);
   case Op::Sqrt:
+  case Op::ExactSqrt:
     return g * (number(1) / y * number(0.5));
   case Op::Rsqrt:
     return g * (y * y * y * number(-0.5));

@@ -42,7 +42,7 @@ json::Object describe(const Expr &e) {
 
 json::Object describe(const Formula &formula) {
   json::Object entry = describe(formula.reduction);
-  entry["body"] = describe(formula.body);
+  entry["body"] = describe(exports::withoutLongs(formula.body));
   entry["combiner"] = std::string(combinerNames[static_cast<int>(formula.combiner)]);
   entry["product"] = isProduct(formula);
   entry["scale"] = formula.scale;

@@ -1,5 +1,7 @@
 #include "runtime/train/Feeder.h"
 
+#include "runtime/train/Subscripts.h"
+
 #include <algorithm>
 #include <limits>
 
@@ -52,7 +54,7 @@ void Feeder::run(LoadedStep &step, const DataPass &pass, int first, int count) {
   if (!streams()) {
     step.beginPass(resident, pass);
     step.run(first, count);
-    return;
+    return checkSubscripts(step, pass, first, count);
   }
   // The kernels see the same pass, whose samples are found by their place in the window.
   DataPass windowed = pass;
@@ -69,6 +71,7 @@ void Feeder::run(LoadedStep &step, const DataPass &pass, int first, int count) {
     step.run(first + done, steps);
     done += steps;
   }
+  checkSubscripts(step, pass, first, count);
 }
 
 } // namespace fusec

@@ -76,6 +76,12 @@ float fmaxf(float, float), fminf(float, float), copysignf(float, float), fmaf(fl
 FUSEC_INLINE int model_index() { return 1; }
 FUSEC_INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
 FUSEC_INLINE float fast_exp(float x) { return expf(x); }
+FUSEC_INLINE float exact_mul(float a, float b) {
+  volatile float product = a * b; // Never part of a fused multiply-add.
+  return product;
+}
+FUSEC_INLINE float exact_div(float a, float b) { return a / b; }
+FUSEC_INLINE float exact_sqrt(float x) { return sqrtf(x); }
 FUSEC_INLINE float load_if(bool wanted, const float *address) { return wanted ? *address : 0; }
 FUSEC_INLINE float load_shared_if(bool wanted, const float *address) {
   return load_if(wanted, address);

@@ -57,6 +57,10 @@ def diagonals(x) {
   y[n, c, k=2] = sum[i=3] x[n, c, i, i] * x[n, c, 5 - 2 * i, abs(i - 1) + k] + x[n, 0, k * k, 6]
   return y
 }
+def hashed(x) {
+  y[n, c, h, w] = x[n, c, h, (w * 3000000019) % 7] * (floor(-h * 3000000001 / 7) % 5)
+  return y
+}
 def looked_up(x, image) {
   ids[n, t=5] = floor(3.99 * image[n, 0, t, 0])
   table = embedding(ids, entries=4, features=4)
@@ -234,6 +238,9 @@ GROUPS = {
         ),
         "attended(x)": attended,
         "diagonals(x)": diagonals,
+        "hashed(x)": lambda x, p: x[..., torch.arange(7) * 3000000019 % 7]
+        * (-torch.arange(6)[:, None] * 3000000001 // 7 % 5),
+        "std(x, correction=1)": lambda x, p: x.std((2, 3)),
         "looked_up(x, image)": looked_up,
         # Slopes of 0 select, so the infinite ones after them do no harm.
         "sqrt(relu(x)) + sqrt(max(x, 0))": lambda x, p: 2 * x.relu().sqrt(),

@@ -54,7 +54,7 @@ protected:
   /// `incoming` or else of ones. What the interpreter gives is left in `expected`.
   Results run(const std::string &expression, const Shape &shape, const Floats &x,
               Floats incoming = {}) {
-    Graph graph = parseOperatorModel(expression, shape);
+    Graph graph = parseOperatorModel(expression, shape, makeSource("own.cnn", definitions));
     for (Operator &op : graph.operators) // As if a rule had fused them all.
       op.group = graph.operators.back().group;
     StageProgram program = buildStep(graph, StepKind::Operator);
@@ -95,7 +95,20 @@ protected:
   std::unique_ptr<Device> device;
   FuseLevel fuse = FuseLevel::All;
   Results expected;
+  std::string definitions;
 };
+
+/// What no level of fusion has a say in.
+using Arithmetic = Numbers;
+
+/// 0, 1, 2 and so on, and a function of each.
+Floats counting(
+    int count, const std::function<float(int64_t)> &function = [](int64_t i) { return i; }) {
+  Floats values;
+  for (int i = 0; i < count; ++i)
+    values.push_back(function(i));
+  return values;
+}
 
 TEST_P(Numbers, VarianceSurvivesALargeMean) {
   EXPECT_THAT(run("layernorm(x)", nchw(1, 1, 2, 2), {10000, 10001, 10002, 10003})["y"],
@@ -166,6 +179,86 @@ TEST_P(Numbers, ATensorPastTheIndexLimitIsRefusedByName) {
   EXPECT_THAT([&] { run("conv2d(x, channels=1024, kernel=1)", nchw(2, 1, 1024, 1024), {}); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("2147483648 elements")));
 }
+
+TEST_P(Arithmetic, QuotientsOfWholeNumbersAreExact) {
+  definitions = "def rest(x) {\n y[...x] = x % 41\n return y\n}";
+  Shape shape = nchw(1, 1, 1, 200);
+  auto wanted = [](int64_t i) {
+    auto x = static_cast<float>(i);
+    volatile float tenth = x * 0.1F;
+    return i / 41 + 10 * (i % 41) + 1000 * (i >= 94) + 2000 * std::floor(tenth * 0.7F * 100);
+  };
+  EXPECT_EQ(
+      run("floor(x / 41) + 10 * rest(x) + 1000 * (x / 47 >= 2) + 2000 * floor(x * 0.1 * 0.7 * 100)",
+          shape, counting(200))["y"],
+      counting(200, wanted));
+  EXPECT_EQ(run("x / max(x, over=[w])", nchw(1, 1, 1, 42), counting(42))["y"],
+            counting(42, [](int64_t i) { return i / 41.0F; }));
+  EXPECT_EQ(run("mean(x) + avgpool2d(x, [1, 41])", nchw(1, 1, 1, 41), Floats(41, 1))["y"],
+            Floats{2});
+}
+
+TEST_P(Arithmetic, IndicesAreExactPast32Bits) {
+  definitions = R"(def hashed(x) {
+    y[n, c, w=100] = (x[n, c, (w * 1000000019) % 97] + 100 * (floor(-w * 3000000001 / 7) % 5)
+                      + 1000 * (w * 5000000000 + 1 > 250000000000) + 2000 * (pow(w, 7) % (w + 2) > 50))
+    return y
+  }
+  def too_wide(x) {
+    y[n, c, w] = x * (w * 10000000000 * 10000000000 % 7)
+    return y
+  })";
+  Shape shape = {{"n", 1}, {"c", 1}, {"w", 100}};
+  EXPECT_EQ(run("hashed(x)", shape, counting(100))["y"], counting(100, [](int64_t w) {
+              int64_t quotient = -((w * 3000000001 + 6) / 7), cube = w * w * w;
+              return w * 1000000019 % 97 + 100 * ((quotient % 5 + 5) % 5) + 1000 * (w >= 50) +
+                     2000 * (cube * cube * w % (w + 2) > 50);
+            }));
+  EXPECT_THAT([&] { run("too_wide(x)", shape, {}); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("may not fit in 64 bits")));
+}
+
+TEST_P(Arithmetic, LongSumsKeepTheirDigits) {
+  Floats grey(1'000'003, 0.7F);
+  EXPECT_THAT(run("mean(x, over=[c])", {{"n", 1}, {"c", 1'000'003}}, grey)["y"],
+              near({0.7F}, 3e-6F));
+  grey.resize(800'000); // Here the vectors run along the results.
+  grey.back() = inf;
+  EXPECT_THAT(run("mean(x, over=[h])", nchw(1, 1, 200'000, 4), grey)["y"],
+              near({0.7F, 0.7F, 0.7F, inf}, 3e-6F));
+}
+
+TEST_P(Arithmetic, MaskedScoresStayFinite) {
+  Shape shape = {{"n", 2}, {"c", 3}};
+  Results rows =
+      run("masked_softmax(x)", shape, {-inf, -inf, -inf, 0, -inf, 0}, {1, 2, 3, 1, 0, 0});
+  EXPECT_THAT(rows["y"], near({0, 0, 0, 0.5, 0, 0.5}));
+  EXPECT_THAT(rows["x.grad"], near({0, 0, 0, 0.25, 0, -0.25}));
+  Results losses = run("cross_entropy(x, x > 0.5)", shape, {1, 0, -inf, -inf, -inf, 1});
+  EXPECT_THAT(losses["y"], near({0.3133F, 0}));
+  EXPECT_THAT(losses["x.grad"], near({-0.2689F, 0.2689F, 0, 0, 0, 0}));
+}
+
+TEST_P(Arithmetic, ABatchOfIgnoredLabelsHasNoGradient) {
+  Results results = run("cross_entropy(x, x > 9, normalize=true)", nchw(2, 3, 1, 2), noise(12));
+  EXPECT_EQ(results["y"], Floats(2));
+  EXPECT_EQ(results["x.grad"], Floats(12));
+}
+
+TEST_P(Arithmetic, AConstantsDeviationHasNoSlope) {
+  Floats x(82, 0.7F);
+  std::fill(x.begin() + 41, x.end(), 0);
+  Results results =
+      run("std(x, correction=1) + sqrt(sum(pow(x - 0.7 * (x > 0), 2)))", nchw(1, 2, 1, 41), x);
+  EXPECT_EQ(results["y"], Floats(2));
+  EXPECT_EQ(results["x.grad"], Floats(82));
+  EXPECT_THAT(run("std(x)", nchw(1, 1, 1, 2), {1, 3})["x.grad"], near({-0.5, 0.5}));
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Arithmetic,
+                         testing::Combine(testing::Values("cpu", "sm_90", "cuda"),
+                                          testing::Values("all")),
+                         [](const auto &info) { return std::get<0>(info.param); });
 
 INSTANTIATE_TEST_SUITE_P(On, Numbers,
                          testing::Combine(testing::Values("cpu", "sm_75", "sm_90", "cuda"),

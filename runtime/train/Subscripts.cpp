@@ -1,0 +1,24 @@
+#include "runtime/train/Subscripts.h"
+
+#include "ir/stage/SubscriptChecks.h"
+
+#include <algorithm>
+
+namespace fusec {
+
+void checkSubscripts(const LoadedStep &step, const DataPass &pass, int first, int count) {
+  int64_t start = int64_t{first} * pass.batch;
+  for (const Buffer &buffer : step.module().buffers) {
+    std::optional<std::string> problem = subscriptProblem(buffer.name);
+    if (!problem)
+      continue;
+    std::vector<float> counts(
+        std::min(int64_t{count} * pass.batch, std::ssize(pass.order) - start));
+    step.read(buffer.name, start, counts);
+    if (auto bad = std::ranges::find_if(counts, [](float n) { return n > 0; }); bad != counts.end())
+      fail("in sample {} (counted from 0), {}", pass.order[start + (bad - counts.begin())],
+           *problem);
+  }
+}
+
+} // namespace fusec
