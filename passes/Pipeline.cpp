@@ -54,7 +54,9 @@ std::span<const Pass<StageProgram>> stagePasses() {
   return passes;
 }
 
-StageProgram buildStep(Graph graph, StepKind kind, const PassObserver &observer) {
+StageProgram buildStep(Graph graph, StepKind kind, const PassObserver &observer,
+                       Precision precision) {
+  graph.recipe.precision = precision;
   for (const Pass<Graph> &pass : graphPasses()) {
     pass.run(graph, kind);
     if (observer.graph)

@@ -41,7 +41,12 @@ struct PassObserver {
   std::function<void(std::string_view pass, const StageProgram &)> stages;
 };
 
-/// `graph` is a parsed model, after its rules.
-StageProgram buildStep(Graph graph, StepKind kind, const PassObserver &observer = {});
+/// `graph` is a parsed model, after its rules. `precision` is the one that the step is planned in:
+/// training in f16 scales its loss.
+StageProgram buildStep(Graph graph, StepKind kind, const PassObserver &observer = {},
+                       Precision precision = Precision::F32);
+
+/// What the names of the loss scale's state start with. A checkpoint may lack it.
+inline const std::string lossScaleName = "train.loss_scale";
 
 } // namespace fusec

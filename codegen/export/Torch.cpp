@@ -7,6 +7,7 @@
 #include "ir/graph/Ops.h"
 #include "ir/graph/Task.h"
 #include "ir/language/Library.h"
+#include "ir/language/Model.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
@@ -382,8 +383,9 @@ private:
 
 } // namespace
 
-std::string printTorch(const Graph &model, const std::string &weights,
+std::string printTorch(const Graph &written, const std::string &weights,
                        const TritonKernels &triton) {
+  Graph model = expandSharedLayers(written);
   Classes classes;
   ModulePrinter printer(model, "", classes, triton.calls);
   printer.namesResults = !trainsAsClassifier(model);

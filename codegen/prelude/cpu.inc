@@ -133,10 +133,25 @@ FUSEC_INLINE simd::Floats fabsf(simd::Floats x) { return (simd::Floats)((simd::I
 FUSEC_INLINE simd::Floats sqrtf(simd::Floats x) { return simd::root(x); }
 FUSEC_INLINE simd::Floats rsqrtf(simd::Floats x) { return 1.0f / simd::root(x); }
 
-#define FUSEC_EACH_LANE(name) \
-  FUSEC_INLINE float name(float x) { return __builtin_##name(x); } \
-  FUSEC_INLINE simd::Floats name(simd::Floats x) { return simd::each<simd::Floats>(simd::every(true), 0, [=](int i) { return name(x[i]); }); }
-FUSEC_EACH_LANE(erff) FUSEC_EACH_LANE(sinf) FUSEC_EACH_LANE(cosf) FUSEC_EACH_LANE(floorf) FUSEC_EACH_LANE(rintf)
+FUSEC_INLINE simd::Floats copysignf(simd::Floats x, simd::Floats sign) { return (simd::Floats)((simd::Bits)fabsf(x) | ((simd::Bits)sign & 0x80000000u)); }
+
+// Floats from 2^23 have no fraction.
+FUSEC_INLINE simd::Floats rintf(simd::Floats x) { return fabsf(x) < 8388608.0f ? copysignf(fabsf(x) + 8388608.0f - 8388608.0f, x) : x; }
+FUSEC_INLINE simd::Floats floorf(simd::Floats x) { const auto near = rintf(x); return near > x ? near - 1.0f : near; }
+
+// x = k pi/2 + r with |r| <= pi/4. The parts of pi/2 are so short that their products with k are exact.
+template <int quarters> FUSEC_INLINE simd::Floats sine(simd::Floats x) {
+  if (__builtin_expect(simd::any(fabsf(x) > 6000.0f), 0))
+    return simd::each<simd::Floats>(simd::every(true), 0, [=](int i) { return quarters ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]); });
+  const auto shifted = x * 0.636619772f + 12582912.0f, k = shifted - 12582912.0f;
+  const auto r = x - k * 1.5703125f - k * 4.837512969970703e-4f - k * 7.549533620476723e-8f - k * 2.563344068e-12f, t = r * r;
+  const auto odd = r * (1.0f - t * (1.0f / 6 - t * (1.0f / 120 - t * (1.0f / 5040 - t * (1.0f / 362880)))));
+  const auto even = 1.0f - t * (1.0f / 2 - t * (1.0f / 24 - t * (1.0f / 720 - t * (1.0f / 40320))));
+  const auto turn = (simd::Bits)shifted + quarters;
+  return (simd::Floats)((simd::Bits)(turn & 1 ? even : odd) ^ (turn & 2) << 30);
+}
+FUSEC_INLINE simd::Floats sinf(simd::Floats x) { return sine<0>(x); }
+FUSEC_INLINE simd::Floats cosf(simd::Floats x) { return sine<1>(x); }
 
 FUSEC_INLINE simd::Floats powf(simd::Floats x, simd::Floats y) {
   return simd::each<simd::Floats>(simd::every(true), 0, [=](int i) { return __builtin_powf(x[i], y[i]); });
@@ -160,6 +175,14 @@ FUSEC_INLINE simd::Floats logf(simd::Floats x) {
   return (x > 0.0f) & (x < infinity) ? value : special;
 }
 
+// Minimax fits of erf(x) / x up to 1, and of ln erfc(x) from there to 4, where erf rounds to 1.
+FUSEC_INLINE simd::Floats erff(simd::Floats x) {
+  const auto t = x * x, a = simd::clamp(fabsf(x), 0.0f, 4.0f);
+  const auto near = x + x * (0.12837917f + t * (-0.376126271f + t * (0.112836002f + t * (-0.0268544438f + t * (0.00518953348f + t * (-0.000802082101f + t * 7.8890391e-5f))))));
+  const auto tail = -0.000732787515f + a * (-1.12546256f + a * (-0.640910794f + a * (-0.100647081f + a * (0.0206328826f + a * (-0.00263946858f + a * 0.000154274402f)))));
+  return t >= 1.0f ? copysignf(1.0f - fast_exp(tail), x) : near;
+}
+
 FUSEC_INLINE simd::Floats sigmoid(simd::Floats x) { return 1.0f / (1.0f + fast_exp(-x)); }
 
 FUSEC_INLINE simd::Floats tanhf(simd::Floats x) {
@@ -175,7 +198,9 @@ FUSEC_INLINE simd::Floats softplus(simd::Floats x) {
 
 #define FUSEC_SCALAR(name) FUSEC_INLINE float name(float x) { return name(simd::splat(x))[0]; }
 FUSEC_SCALAR(fabsf) FUSEC_SCALAR(sqrtf) FUSEC_SCALAR(rsqrtf) FUSEC_SCALAR(fast_exp) FUSEC_SCALAR(logf)
-FUSEC_SCALAR(sigmoid) FUSEC_SCALAR(tanhf) FUSEC_SCALAR(softplus)
+FUSEC_SCALAR(sigmoid) FUSEC_SCALAR(tanhf) FUSEC_SCALAR(softplus) FUSEC_SCALAR(erff) FUSEC_SCALAR(sinf) FUSEC_SCALAR(cosf)
+FUSEC_INLINE float floorf(float x) { return __builtin_floorf(x); }
+FUSEC_INLINE float rintf(float x) { return __builtin_rintf(x); }
 FUSEC_INLINE float powf(float x, float y) { return __builtin_powf(x, y); }
 
 // The empty instruction keeps the product out of a fused multiply-add.

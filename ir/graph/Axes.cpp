@@ -61,7 +61,7 @@ Shape sampleOf(Shape shape) {
   return shape;
 }
 
-std::vector<Expr> indicesOf(const Shape &shape) {
+std::vector<Expr> ownIndices(const Shape &shape) {
   std::vector<Expr> indices;
   for (const Axis &axis : shape)
     indices.push_back(variable(axis.name));
@@ -76,9 +76,9 @@ Extents extentsOf(const Shape &shape, const Shape &more) {
   return extents;
 }
 
-Expr flatIndex(const Shape &shape) { return flatIndex(shape, indicesOf(shape)); }
+Expr flatIndex(const Shape &shape) { return rowMajorIndex(ownIndices(shape), shape); }
 
-Expr flatIndex(const Shape &shape, llvm::ArrayRef<Expr> subscripts) {
+Expr rowMajorIndex(llvm::ArrayRef<Expr> subscripts, const Shape &shape) {
   Expr index = integer(0);
   int64_t stride = elementCount(shape);
   for (size_t i = 0; i < shape.size(); ++i)
@@ -96,7 +96,7 @@ std::vector<Expr> subscriptsAt(const Shape &shape, const Expr &position) {
   return subscripts;
 }
 
-Bindings bindingsOf(const Shape &shape, llvm::ArrayRef<Expr> values) {
+Bindings bindAxes(const Shape &shape, llvm::ArrayRef<Expr> values) {
   Bindings bindings;
   for (size_t i = 0; i < shape.size(); ++i)
     bindings[shape[i].name] = values[i];

@@ -28,14 +28,14 @@ std::string freshAxis(const std::string &wanted, const Shape &taken);
 Shape sampleOf(Shape shape);
 
 /// The variables of a shape's axes, and their ranges.
-std::vector<Expr> indicesOf(const Shape &shape);
+std::vector<Expr> ownIndices(const Shape &shape);
 Extents extentsOf(const Shape &shape, const Shape &more = {});
-/// The row-major position of an element, by default the one that those variables stand for.
+/// The row-major position of an element, and of the one that those variables stand for.
+Expr rowMajorIndex(llvm::ArrayRef<Expr> subscripts, const Shape &shape);
 Expr flatIndex(const Shape &shape);
-Expr flatIndex(const Shape &shape, llvm::ArrayRef<Expr> subscripts);
 /// The element at a row-major position.
 std::vector<Expr> subscriptsAt(const Shape &shape, const Expr &position);
 /// Makes the variables of a shape's axes stand for these values.
-Bindings bindingsOf(const Shape &shape, llvm::ArrayRef<Expr> values);
+Bindings bindAxes(const Shape &shape, llvm::ArrayRef<Expr> values);
 
 } // namespace fusec

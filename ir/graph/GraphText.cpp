@@ -79,7 +79,7 @@ private:
                formatVersion);
     } else if (parser->at("%")) {
       readNode();
-    } else if (parser->at("train")) {
+    } else if (parser->at("train") || parser->at("share")) {
       ModelStatement train = parser->statement();
       if (train.kind != ModelStatement::Kind::Train)
         failAt(train.location, "expected the settings of 'train'");

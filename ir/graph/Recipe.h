@@ -29,6 +29,12 @@ struct ParameterGroup {
   Location location;
 };
 
+/// `share user with owner`: the tensors of one line are those of another.
+struct SharedLayer {
+  std::string user, owner;
+  Location location;
+};
+
 /// After a parameter's name, that of its moving average.
 inline const std::string averageSuffix = ".average";
 
@@ -41,6 +47,7 @@ struct Recipe {
   int64_t batch = 64, epochs = 1;
 
   std::vector<ParameterGroup> groups;     ///< A tensor is in the first that names it.
+  std::vector<SharedLayer> shared;        ///< Until the definitions are expanded.
   std::shared_ptr<const Library> library; ///< Null if the built-in definitions are enough.
   /// Settings of the optimizer that a step reads from its Feed, as it does `lr`, so that recipes
   /// which differ only in them share their kernels.

@@ -2,10 +2,14 @@
 #include "ir/graph/Task.h"
 #include "ir/language/Evaluator.h"
 #include "ir/language/Model.h"
+#include "ir/language/Recipe.h"
+#include "ir/language/Sharing.h"
+
+#include <llvm/ADT/STLExtras.h>
 
 namespace fusec {
 
-Graph expandDefinitions(const Graph &graph) {
+static Graph expand(const Graph &graph, llvm::function_ref<bool(const Node &)> isChosen) {
   Graph result{.operators = graph.operators, .recipe = graph.recipe, .library = graph.library};
   const Library &library = graph.library ? *graph.library : *Library::builtIn();
   GraphBuilder builder(result);
@@ -18,7 +22,7 @@ Graph expandDefinitions(const Graph &graph) {
     builder.origin = node.origin;
     builder.location = node.location;
     std::string name = node.name;
-    if (isCall(node) && std::ssize(moved) != leftForLoss) {
+    if (isCall(node) && std::ssize(moved) != leftForLoss && isChosen(node)) {
       const Definition &callee =
           library.resolve({.location = node.location, .name = calleeOf(node)});
       // An input that folded to a Constant stays a tensor, as it was when the call was checked.
@@ -37,7 +41,25 @@ Graph expandDefinitions(const Graph &graph) {
   for (const Graph::Output &output : graph.outputs)
     result.outputs.push_back({output.name, moved[output.value], output.role});
   removeDeadNodes(result);
+  mergeSharedTensors(result);
   return result;
+}
+
+Graph expandDefinitions(const Graph &graph) {
+  return expand(graph, [](const Node &) { return true; });
+}
+
+Graph expandSharedLayers(const Graph &graph) {
+  if (graph.recipe.shared.empty())
+    return graph;
+  return expand(graph, [&](const Node &call) {
+    return graph.library->find(call.callee)->hasParameters &&
+           llvm::any_of(graph.recipe.shared, [&](const SharedLayer &layer) {
+             return llvm::any_of(std::array{layer.user, layer.owner}, [&](const std::string &line) {
+               return namesTensor(line, call.name) || namesTensor(call.name, line);
+             });
+           });
+  });
 }
 
 } // namespace fusec

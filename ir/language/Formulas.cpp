@@ -325,7 +325,7 @@ Storage Evaluator::initialValue(const Syntax &value, Indexing &own, const Line &
     storage.fill = element->real;
   else
     storage.initializer = printExpr(substitute(
-        element, bindingsOf(own.indices, subscriptsAt(own.indices, variable(Storage::position)))));
+        element, bindAxes(own.indices, subscriptsAt(own.indices, variable(Storage::position)))));
   return storage;
 }
 

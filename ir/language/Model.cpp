@@ -4,6 +4,7 @@
 #include "ir/language/Evaluator.h"
 #include "ir/language/Geometry.h"
 #include "ir/language/Recipe.h"
+#include "ir/language/Sharing.h"
 #include "ir/language/Task.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -83,6 +84,7 @@ void defineLine(const ModelStatement &statement, const std::vector<ModelStatemen
 Graph finish(Graph graph) {
   removeDeadNodes(graph);
   assignOperators(graph);
+  checkSharing(graph);
   checkGroups(expandDefinitions(graph));
   return graph;
 }

@@ -37,5 +37,8 @@ void assignOperators(Graph &graph);
 /// Replaces each call by its body, and gives definitions their Stored nodes. Every new
 /// node has the origin of the operator that it came from.
 Graph expandDefinitions(const Graph &graph);
+/// The same for only the calls that `share` statements concern, so that each call that is left has
+/// tensors of its own.
+Graph expandSharedLayers(const Graph &graph);
 
 } // namespace fusec

@@ -218,7 +218,10 @@ bool isGroup(const ModelStatement &train) { return train.value.args.at(0).keywor
 void amendRecipe(Recipe &recipe, const ModelStatement &train, const Constants &constants,
                  const std::shared_ptr<const Library> &library) {
   RecipeReader reader(recipe, constants, library);
-  if (isGroup(train))
+  auto line = [&](int i) { return std::get<std::string>(train.value.args.at(i).literal); };
+  if (train.name == "share")
+    recipe.shared.push_back({line(0), line(1), train.location});
+  else if (isGroup(train))
     reader.readGroup(train.value);
   else
     reader.readSettings(train.value);
@@ -273,6 +276,8 @@ std::string printRecipe(const Recipe &recipe) {
     text += formatted(", precision=\"{}\"", wordFor(precisionWords, *recipe.precision));
   for (const ParameterGroup &group : recipe.groups)
     text += "\n" + printGroup(group);
+  for (const SharedLayer &layer : recipe.shared)
+    text += formatted("\nshare {} with {}", layer.user, layer.owner);
   return text;
 }
 

@@ -10,7 +10,7 @@ void amendRecipe(Recipe &recipe, const ModelStatement &train, const Constants &c
                  const std::shared_ptr<const Library> &library);
 /// Of one statement that needs no definitions of its own.
 Recipe readRecipe(const ModelStatement &train, const Constants &constants);
-/// Whether it is `train "pattern", ...`.
+/// Whether it is `train "pattern", ...`, or a `share` statement.
 bool isGroup(const ModelStatement &train);
 
 /// The statements that read back as this recipe.

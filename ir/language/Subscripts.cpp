@@ -170,7 +170,7 @@ Operand Evaluator::subscript(const Syntax &syntax, const Line &line) {
   std::vector<Expr> subscripts = subscriptsOf(syntax, base, line, valid);
   if (base.isTensor() && indexing->reduced.empty()) {
     const Shape &shape = builder.graph[base.node].shape;
-    if (std::ranges::equal(subscripts, indicesOf(shape), sameExpr) &&
+    if (std::ranges::equal(subscripts, ownIndices(shape), sameExpr) &&
         llvm::all_of(shape,
                      [&](const Axis &axis) { return llvm::is_contained(indexing->indices, axis); }))
       return base;

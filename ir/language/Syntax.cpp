@@ -242,6 +242,13 @@ ModelStatement Parser::statement() {
       }
       return result;
     }
+  if (!followedBy('[') && acceptKeyword("share")) {
+    Syntax lines{.kind = Syntax::Kind::Call, .location = start, .name = "share"};
+    append(lines, {.location = location(), .literal = dottedName()});
+    expect("with");
+    append(lines, {.location = location(), .literal = dottedName()});
+    return {.kind = Train, .location = start, .name = "share", .value = std::move(lines)};
+  }
   if (!acceptKeyword("train"))
     return declaration(Let);
   Syntax settings{.kind = Syntax::Kind::Call, .location = start, .name = "train"};

@@ -10,13 +10,6 @@ std::string freshName(std::string name, const Dataflow &dataflow) {
   return name;
 }
 
-std::vector<Expr> ownIndices(const Shape &shape) {
-  std::vector<Expr> indices;
-  for (const Axis &axis : shape)
-    indices.push_back(variable(axis.name));
-  return indices;
-}
-
 Stage copyOf(const std::string &tensor, const Shape &shape, std::string name, Role role,
              Origin origin) {
   Stage copy{std::move(name), shape};
@@ -34,30 +27,12 @@ void redirectLoads(Stage &stage, llvm::function_ref<std::string(const std::strin
       });
 }
 
-Bindings bindAxes(const Shape &shape, const std::vector<Expr> &indices) {
-  Bindings bindings;
-  for (size_t i = 0; i < shape.size(); ++i)
-    bindings[shape[i].name] = indices[i];
-  return bindings;
-}
-
 Shape shapeOf(const std::string &tensor, const Dataflow &dataflow) {
   const TensorInfo &info = dataflow[dataflow.ids.at(tensor)];
   return {info.axes.begin(), info.axes.begin() + info.rank};
 }
 
-Extents extentsOf(const Shape &axes) {
-  Extents extents;
-  for (const Axis &axis : axes)
-    extents[axis.name] = axis.size;
-  return extents;
-}
-
-Extents extentsOf(const Stage &stage) {
-  Extents extents = extentsOf(stage.shape);
-  extents.merge(extentsOf(stage.reduction));
-  return extents;
-}
+Extents extentsOf(const Stage &stage) { return extentsOf(stage.shape, stage.reduction); }
 
 Expr withinShape(const std::vector<Expr> &indices, const Shape &shape) {
   Expr inside = boolean(true);
@@ -65,13 +40,6 @@ Expr withinShape(const std::vector<Expr> &indices, const Shape &shape) {
     inside = both(both(inside, lessEqual(integer(0), indices[i])),
                   less(indices[i], integer(shape[i].size)));
   return inside;
-}
-
-Expr rowMajorIndex(const std::vector<Expr> &indices, const Shape &shape) {
-  Expr index = integer(0);
-  for (size_t i = 0; i < shape.size(); ++i)
-    index = index * shape[i].size + indices[i];
-  return index;
 }
 
 bool uses(const Expr &e, const std::string &variable) {

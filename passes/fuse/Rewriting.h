@@ -1,7 +1,7 @@
 // Small tools for the passes that read and rewrite stages.
 #pragma once
 
-#include "ir/support/Index.h"
+#include "ir/graph/Axes.h"
 #include "passes/fuse/Dataflow.h"
 
 namespace fusec::planning {
@@ -10,15 +10,11 @@ namespace fusec::planning {
 std::string freshName(std::string name, const Dataflow &dataflow);
 Shape shapeOf(const std::string &tensor, const Dataflow &dataflow);
 
-Extents extentsOf(const Shape &axes);
+using fusec::extentsOf;
 /// Of its output and reduction axes.
 Extents extentsOf(const Stage &stage);
-std::vector<Expr> ownIndices(const Shape &shape);
-Bindings bindAxes(const Shape &shape, const std::vector<Expr> &indices);
 /// The condition that `indices` name an element of a tensor.
 Expr withinShape(const std::vector<Expr> &indices, const Shape &shape);
-/// The place of an element in a row-major tensor.
-Expr rowMajorIndex(const std::vector<Expr> &indices, const Shape &shape);
 
 bool uses(const Expr &e, const std::string &variable);
 /// Whether `e` reads a tensor or the step's data.

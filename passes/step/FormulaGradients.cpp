@@ -105,7 +105,7 @@ bool isPadding(const Node &node) {
 /// The padding's own elements need no gradient, so the load becomes one of the tensor inside.
 void lookThrough(const Node &padding, Contribution &contribution) {
   Expr body = formulaOf(padding).body;
-  Bindings at = bindingsOf(padding.shape, contribution.load->args);
+  Bindings at = bindAxes(padding.shape, contribution.load->args);
   addGuards(contribution.guards, substitute(body->args[0], at));
   contribution.load = substitute(body->args[1], at);
 }
@@ -128,7 +128,7 @@ Value positionOfMaximum(Value y, Formula formula) {
 Value gradientOf(Value tensor, const Shape &outputs, const Formula &formula,
                  Contribution contribution) {
   Shape whole = tensor.shape(), slice = whole;
-  std::vector<Expr> subscripts = contribution.load->args, at = indicesOf(whole);
+  std::vector<Expr> subscripts = contribution.load->args, at = ownIndices(whole);
   Guards inSlice;
   for (size_t i = 0; i < whole.size(); ++i)
     if (subscripts[i]->prim == Prim::Int && whole[i].size > 1) {
@@ -152,12 +152,12 @@ std::vector<std::pair<Value, Value>> formulaGradients(Value y, Value x, Value g)
   Shape shape = y.shape();
   g = broadcastTo(g, shape);
   std::vector<Contribution> found;
-  collect(formula.body, loadOf(g.id, indicesOf(shape)) * real(formula.scale), {}, x.id, found);
+  collect(formula.body, loadOf(g.id, ownIndices(shape)) * real(formula.scale), {}, x.id, found);
 
   std::vector<std::pair<Value, Value>> gradients;
   for (Contribution &contribution : found) {
     if (formula.combiner == Combiner::Max) {
-      Expr position = loadOf(positionOfMaximum(y, formula).id, indicesOf(shape));
+      Expr position = loadOf(positionOfMaximum(y, formula).id, ownIndices(shape));
       contribution.guards.insert(contribution.guards.begin(),
                                  equal(position, asFloat(flatIndex(formula.reduction))));
     }

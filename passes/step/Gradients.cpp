@@ -2,6 +2,7 @@
 // along them. The gradients of the padding samples of a last, smaller batch are always zero.
 #include "ir/graph/Ops.h"
 #include "passes/step/Formulas.h"
+#include "passes/step/LossScale.h"
 #include "passes/step/Passes.h"
 #include "passes/step/Singular.h"
 #include "passes/step/Slopes.h"
@@ -240,7 +241,8 @@ void addGradients(Graph &graph, StepKind kind) {
       argument.origin = builder.origin;
       seed = builder.add(std::move(argument));
     } else {
-      seed = builder.onlyRealSamples(1 / builder.count(shape, {axesOf(shape)}));
+      Value scale = scalesLoss(graph, kind) ? lossScale(builder) : builder.constant(1);
+      seed = builder.onlyRealSamples(scale / builder.count(shape, {axesOf(shape)}));
     }
     differentiator.seed(output.value, seed);
   }

@@ -68,7 +68,7 @@ Lowering::Lowering(const Graph &graph)
         batchSize = integer(node.shape[0].size);
 }
 
-Expr Lowering::read(NodeId id) const { return read(id, indicesOf(graph[id].shape)); }
+Expr Lowering::read(NodeId id) const { return read(id, ownIndices(graph[id].shape)); }
 
 Expr Lowering::read(NodeId id, std::vector<Expr> indices) const {
   return folded[id] ? folded[id] : load(names[id], std::move(indices));
@@ -167,7 +167,7 @@ Stage Lowering::reduction(NodeId id) {
   if (size <= largestSmallGroup)
     return stage;
   stage.shape[findAxis(stage.shape, "c")] = {groups, reduction.groups};
-  Expr total = load(addHelper(node, "groups", stage), indicesOf(stage.shape));
+  Expr total = load(addHelper(node, "groups", stage), ownIndices(stage.shape));
   return {.shape = node.shape, .body = substitute(total, {{groups, variable("c") / size}})};
 }
 

@@ -2,6 +2,7 @@
 #include "ir/language/Recipe.h"
 #include "ir/language/UpdateRules.h"
 #include "passes/step/Builder.h"
+#include "passes/step/LossScale.h"
 #include "passes/step/Passes.h"
 
 #include <algorithm>
@@ -14,7 +15,10 @@ struct Trained {
   Value parameter, gradient;
 };
 
-Value update(Value target, Value next) {
+/// If `counts` is given and is 0, the target stays as it is.
+Value update(Value target, Value next, Value counts = {}) {
+  if (counts)
+    next = where(counts, next, target);
   target.builder->graph.updates.push_back({target.id, next.id});
   return target.builder->named(next, target->name + ".next");
 }
@@ -37,7 +41,7 @@ std::vector<bool> neededNodes(const Graph &rule) {
 }
 
 /// Copies a graph from UpdateRules::updateOf into the step. Returns the parameter's new value.
-Value applyRule(Graph rule, const Trained &trained) {
+Value applyRule(Graph rule, const Trained &trained, Value counts) {
   Builder &builder = *trained.parameter.builder;
   expandStatistics(rule, StepKind::Train);
   std::vector<bool> needed = neededNodes(rule);
@@ -57,29 +61,46 @@ Value applyRule(Graph rule, const Trained &trained) {
   }
   for (const Graph::Update &change : rule.updates)
     if (needed[change.target])
-      update(moved[change.target], moved[change.value]);
-  return update(trained.parameter, moved[rule.outputs[0].value]);
+      update(moved[change.target], moved[change.value], counts);
+  return update(trained.parameter, moved[rule.outputs[0].value], counts);
+}
+
+Value squaredNorm(Builder &builder, const std::vector<Trained> &all) {
+  Value squares = builder.constant(0);
+  for (const auto &[parameter, g] : all) {
+    builder.workFor(parameter.id, Direction::Backward);
+    // Row by row, so that the blocks that compute a gradient can each sum their own part.
+    Reduction whole{axesOf(g->shape)}, rows{g->shape.empty() ? "" : axesOf({g->shape[0]})};
+    squares = squares + reduce(Op::Sum, reduce(Op::Sum, g * g, whole.without(rows.over)), rows);
+  }
+  return squares;
+}
+
+/// Takes the loss's scale out of the gradients. Returns whether the step counts.
+Value unscale(Builder &builder, std::vector<Trained> &all) {
+  Value scale = lossScale(builder);
+  builder.workFor(scale.id, Direction::Backward);
+  Value factor = 1 / scale;
+  for (auto &[parameter, g] : all) {
+    builder.workFor(parameter.id, Direction::Backward);
+    g = g * factor;
+  }
+  Value squares = squaredNorm(builder, all);
+  builder.workFor(scale.id, Direction::Update);
+  return adjustLossScale(squares);
 }
 
 /// As clip_grad_value_ and then clip_grad_norm_ do.
 void clip(Builder &builder, std::vector<Trained> &all) {
   const Recipe &recipe = builder.graph.recipe;
-  Value squares = builder.constant(0);
   for (auto &[parameter, g] : all) {
     builder.workFor(parameter.id, Direction::Backward);
     if (recipe.clipValue > 0)
       g = apply(Op::Min, apply(Op::Max, g, -recipe.clipValue), recipe.clipValue);
-    if (recipe.clipNorm == 0 || g->shape.empty()) {
-      squares = recipe.clipNorm == 0 ? squares : squares + g * g;
-      continue;
-    }
-    // Row by row, so that the blocks that compute a gradient can each sum their own part.
-    Reduction whole{axesOf(g->shape)}, rows{axesOf({g->shape[0]})};
-    squares = squares + reduce(Op::Sum, reduce(Op::Sum, g * g, whole.without(rows.over)), rows);
   }
   if (recipe.clipNorm == 0 || all.empty())
     return;
-  Value norm = builder.named(apply(Op::Sqrt, squares), "gradient_norm");
+  Value norm = builder.named(apply(Op::Sqrt, squaredNorm(builder, all)), "gradient_norm");
   Value factor = apply(Op::Min, recipe.clipNorm / (norm + 1e-6), 1);
   for (auto &[parameter, g] : all) {
     builder.workFor(parameter.id, Direction::Update);
@@ -108,6 +129,11 @@ void freezeTensors(Graph &graph, StepKind) {
       resting.insert(graph[change.target].origin.op);
     return frozen;
   });
+  for (const Node &node : graph.nodes) // A layer that shares them has no update of its own.
+    if (node.op == Op::IfTraining && graph[node.inputs[1]].role == Role::Statistic &&
+        isFrozen(graph.recipe, graph[node.inputs[1]].name) &&
+        resting.contains(graph[node.inputs[1]].origin.op))
+      resting.insert(node.origin.op);
   for (Node &node : graph.nodes) {
     if (node.role == Role::Parameter && isFrozen(graph.recipe, node.name))
       node.role = Role::Statistic;
@@ -132,11 +158,12 @@ void addOptimizer(Graph &graph, StepKind kind) {
     all.push_back({builder[id], builder[output->value]});
     graph.outputs.erase(output);
   }
+  Value counts = scalesLoss(graph, kind) ? unscale(builder, all) : Value();
   clip(builder, all);
   UpdateRules rules(graph.recipe);
   for (const Trained &trained : all) {
     builder.workFor(trained.parameter.id, Direction::Update);
-    Value next = applyRule(rules.updateOf(graph[trained.parameter.id]), trained);
+    Value next = applyRule(rules.updateOf(graph[trained.parameter.id]), trained, counts);
     if (rules.averageColumn >= 0)
       addAverage(trained.parameter, next, rules.averageColumn);
   }

@@ -168,7 +168,7 @@ NodeId flattenedBy(const Graph &graph, const Node &node) {
   if (whole.size() < 2 || whole[0] != node.shape[0] || whole[0].name != batchAxis ||
       elementCount(whole) != elementCount(node.shape))
     return -1;
-  Expr moved = flatIndex(whole, subscripts) - flatIndex(node.shape);
+  Expr moved = rowMajorIndex(subscripts, whole) - flatIndex(node.shape);
   return isInteger(fusec::simplify(moved, extentsOf(node.shape)), 0) ? node.inputs[0] : -1;
 }
 

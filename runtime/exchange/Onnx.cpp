@@ -78,7 +78,8 @@ double checkImport(const std::shared_ptr<const SourceFile> &source, const SavedT
 
 } // namespace
 
-std::string exportOnnx(const Graph &model, const SavedTensors &weights) {
+std::string exportOnnx(const Graph &written, const SavedTensors &weights) {
+  Graph model = expandSharedLayers(written);
   TemporaryFolder folder;
   json::Object description = graphJson(model);
   description["classifies"] = isClassifier(model);

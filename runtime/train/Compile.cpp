@@ -13,13 +13,13 @@ namespace fusec {
 
 PlannedStep planStep(const Graph &model, StepKind kind, const PlanOptions &options,
                      const PassObserver &observer) {
-  StageProgram program = buildStep(model, kind, observer);
+  StageProgram program = buildStep(model, kind, observer, options.target.precision);
   std::vector<Operator> operators = program.operators;
   return {planKernels(std::move(program), options), std::move(operators)};
 }
 
 PlannedStep planStepOnce(const Graph &model, StepKind kind, const PlanOptions &options) {
-  StageProgram program = buildStep(model, kind);
+  StageProgram program = buildStep(model, kind, {}, options.target.precision);
   std::vector<Operator> operators = program.operators;
   return {planThroughCache(std::move(program), options, Cache::user()), std::move(operators)};
 }
@@ -29,7 +29,8 @@ static PlannedStep planAsEdited(const Graph &model, StepKind kind, const PlanOpt
                                 const SourceFile &edited) {
   ScheduledProgram given = parseSchedule(std::make_shared<const SourceFile>(edited));
   verifySchedule(given);
-  ScheduledProgram own = scheduleStages(buildStep(model, kind), options);
+  ScheduledProgram own =
+      scheduleStages(buildStep(model, kind, {}, options.target.precision), options);
   if (printTarget(given.target) != printTarget(own.target))
     failAt(given.location, "this schedule is not for the device, which is '{}'",
            printTarget(own.target));

@@ -56,9 +56,9 @@ public:
   Search(Device &device, const Graph &model, const PlanOptions &options, double seconds,
          const std::function<void(double)> &progress)
       : device(device), model(model), options(options), seconds(seconds), progress(progress),
-        program(buildStep(model, StepKind::Train)), untuned(planKernels(program, options)),
-        referee(device, model, program, untuned.module), samples(timingSamples(device, model)),
-        stream(device, samples) {}
+        program(buildStep(model, StepKind::Train, {}, options.target.precision)),
+        untuned(planKernels(program, options)), referee(device, model, program, untuned.module),
+        samples(timingSamples(device, model)), stream(device, samples) {}
 
   TuningResult run();
 

@@ -98,7 +98,7 @@ Mismatch findWrongKernel(Oracle &oracle, LoadedStep &step) {
 
 StepCheck::StepCheck(const Graph &model, StepKind kind, Precision precision,
                      const CheckOptions &options) {
-  StageProgram program = buildStep(model, kind);
+  StageProgram program = buildStep(model, kind, {}, precision);
   StepInputs inputs(model, program, options);
   oracle = std::make_unique<Oracle>(std::move(program), std::move(inputs), Rounding::of(precision));
 }

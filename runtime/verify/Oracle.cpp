@@ -16,6 +16,8 @@ namespace {
 double randomElement(const Source &source, Random &random) {
   if (source.role == Role::Argument)
     return 2 * random.symmetric();
+  if (source.name == lossScaleName)
+    return source.storage.fill;
   if (source.role == Role::Optimizer) // Adam takes a square root of its state.
     return 1e-3 * (1.5 + random.symmetric());
   // Weights of exactly 1 and biases of 0 would hide mistakes.

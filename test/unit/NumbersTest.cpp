@@ -228,6 +228,16 @@ TEST_P(Arithmetic, LongSumsKeepTheirDigits) {
               near({0.7F, 0.7F, 0.7F, inf}, 3e-6F));
 }
 
+TEST_P(Arithmetic, FunctionsAreRightToTheLastPlaces) {
+  Floats x = {inf, -inf, nan, 0.5, -2.5, 1e-20F, 8388609, 1e9};
+  for (int i = -4000; i < 4000; ++i)
+    x.push_back(static_cast<float>(i) * (i % 2 == 0 ? 0.00123F : std::abs(i) < 3900 ? 1.5F : 1.7F));
+  for (const char *function : {"erf(x)", "sin(x)", "cos(x)", "floor(x) + 2 * round(x)"}) {
+    Floats y = run(function, {{"n", 1}, {"c", std::ssize(x)}}, x)["y"];
+    EXPECT_THAT(y, near(expected["y"], 2e-7F)) << function;
+  }
+}
+
 TEST_P(Arithmetic, MaskedScoresStayFinite) {
   Shape shape = {{"n", 2}, {"c", 3}};
   Results rows =

@@ -51,7 +51,7 @@ static void printIr(const std::string &level, const Graph &model, StepKind kind,
                         [&](std::string_view pass, const StageProgram &stages) {
                           show(pass, false, [&] { return printStages(stages); });
                         }};
-  StageProgram program = buildStep(model, kind, observer);
+  StageProgram program = buildStep(model, kind, observer, options.target.precision);
   show("stages", true, [&] { return printStages(program); });
   show("schedule", true, [&] { return printSchedule(scheduleStages(program, options)); });
   show("kernels", true, [&] { return printModule(planKernels(program, options).module); });
