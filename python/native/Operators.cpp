@@ -1,8 +1,12 @@
 // Operators and whole networks on another framework's tensors.
+#include "ir/graph/Axes.h"
+#include "ir/graph/Ops.h"
 #include "ir/language/Function.h"
+#include "ir/language/Library.h"
 #include "ir/language/Model.h"
 #include "ir/stage/Interpreter.h"
 #include "python/native/Bindings.h"
+#include "runtime/train/LoadModel.h"
 #include "runtime/train/OperatorKernels.h"
 
 #include <nanobind/stl/tuple.h>
@@ -19,13 +23,11 @@ using Sizes = std::vector<int64_t>;
 struct OperatorGraph {
   OperatorGraph(const std::string &expression, const Sizes &sizes, const std::string &path,
                 const std::string &definitions, std::map<std::string, std::string> constants) {
-    if (sizes.size() < 2 || sizes.size() > 4)
-      fail("an operator's input is [n, c], [n, c, w] or [n, c, h, w], but this one has {} axes",
+    if (sizes.size() < 2 || sizes.size() > 5)
+      fail("an operator's input is [n, c], [n, c, w], [n, c, h, w] or [n, c, d, h, w], but this "
+           "one has {} axes",
            sizes.size());
-    Shape shape;
-    for (int64_t size : sizes)
-      shape.push_back({{(sizes.size() == 4 ? "nchw" : "ncw")[shape.size()]}, size});
-    graph = parseOperatorModel(expression, shape, makeSource(path, definitions),
+    graph = parseOperatorModel(expression, usualShape(sizes), makeSource(path, definitions),
                                {std::move(constants)});
     for (const Axis &axis : graph[graph.outputs.at(0).value].shape)
       result.push_back(axis.size);
@@ -93,9 +95,58 @@ struct LoadedOperator : OperatorKernels {
   SharedDevice &shared;
 };
 
+/// An operator of a model, from which Python can write its call.
+struct WrittenNode {
+  std::string name, callee;
+  std::vector<std::string> inputs;
+  std::map<std::string, std::string> settings;
+  std::vector<std::pair<std::string, int64_t>> sizes;
+};
+
+std::vector<WrittenNode> writtenNodes(const LoadedModel &model) {
+  std::vector<WrittenNode> nodes;
+  for (const Node &node : model.graph.nodes) {
+    WrittenNode &written = nodes.emplace_back(WrittenNode{node.name, calleeOf(node)});
+    for (NodeId input : node.inputs)
+      written.inputs.push_back(model.graph[input].name);
+    for (const auto &[key, value] : node.attributes)
+      written.settings[key] = printAttribute(value);
+    for (const Axis &axis : node.shape)
+      written.sizes.emplace_back(axis.name, axis.size);
+  }
+  return nodes;
+}
+
+/// The rule that has replaced each operator.
+std::map<std::string, std::string> replacedOperators(const LoadedModel &model) {
+  std::map<std::string, std::string> rules;
+  for (const RuleReport::Firing &firing : model.rules.fired)
+    if (firing.kind != Rule::Kind::Fuse)
+      for (const std::string &name : firing.operators)
+        rules[name] = firing.rule;
+  return rules;
+}
+
+std::map<std::string, std::string> ownDefinitions(const LoadedModel &model) {
+  std::map<std::string, std::string> texts;
+  for (const auto &[name, definition] : model.graph.library->definitions)
+    if (!definition->builtIn)
+      texts[name] = printDefinition(*definition);
+  return texts;
+}
+
 } // namespace
 
 void bindOperators(nb::module_ &module) {
+  nb::class_<WrittenNode>(module, "Node")
+      .def_ro("name", &WrittenNode::name)
+      .def_ro("callee", &WrittenNode::callee)
+      .def_ro("inputs", &WrittenNode::inputs)
+      .def_ro("settings", &WrittenNode::settings)
+      .def_ro("sizes", &WrittenNode::sizes);
+  module.def("nodes", writtenNodes);
+  module.def("replaced", replacedOperators);
+  module.def("definitions", ownDefinitions);
   module.attr("alignment") = OperatorKernels::alignment;
   nb::class_<Storage>(module, "Storage")
       .def_ro("shape", &Storage::savedShape)

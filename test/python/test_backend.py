@@ -9,8 +9,9 @@ torch = pytest.importorskip("torch")
 fusec = pytest.importorskip("fusec")
 
 import torch.nn.functional as F  # noqa: E402
-from fusec.torch import FallbackWarning, Operator  # noqa: E402
+from fusec.torch import FallbackWarning, Operator, explain  # noqa: E402
 from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 pytestmark = pytest.mark.filterwarnings("error::fusec.torch.FallbackWarning")
@@ -26,6 +27,20 @@ def fresh():
 def device(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return request.param
+
+
+@pytest.fixture
+def inductors(monkeypatch):
+    """The graphs that Inductor is given. They run as they are, since it takes seconds for each."""
+    graphs, compile = [], torch.compile
+
+    def spy(function, **options):
+        if "backend" not in options:
+            graphs.append(function)
+        return compile(function, **{"backend": "aot_eager"} | options | {"mode": None})
+
+    monkeypatch.setattr(torch, "compile", spy)
+    return graphs
 
 
 class Residual(nn.Module):
@@ -185,16 +200,12 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
-def with_cumsum(x):
-    return x.cumsum(1)
+def with_lgamma(x):
+    return x.lgamma()
 
 
 def with_own_backward(x):
     return Reversed.apply(x * 2)
-
-
-def with_data(x):
-    return x * x.data.exp().flip(0)
 
 
 def with_hook(x):
@@ -206,13 +217,12 @@ def with_hook(x):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (with_cumsum, r"cumsum at .*test_backend.py:\d+: `return x.cumsum\(1\)`: there is no such"),
+        (with_lgamma, r"lgamma at .*test_backend.py:\d+: `return x.lgamma\(\)`: there is no such"),
         (with_own_backward, r"Reversed.apply"),
-        (with_data, r"does not record|across the samples"),
         (with_hook, r"hook|autograd_function"),
     ],
 )
-def test_what_does_not_convert_runs_in_pytorch(function, reason):
+def test_what_does_not_convert_runs_in_pytorch(function, reason, inductors):
     compiled, x = torch.compile(function, backend="fusec"), torch.randn(2, 3, requires_grad=True)
     with pytest.warns(FallbackWarning, match=reason):
         torch.testing.assert_close(differentiate(compiled, x), differentiate(function, x))
@@ -222,7 +232,7 @@ def test_what_does_not_convert_runs_in_pytorch(function, reason):
         torch.testing.assert_close(differentiate(compiled, x), differentiate(function, x))
 
 
-def test_a_change_to_an_input_is_made_once():
+def test_a_change_to_an_input_is_made_once(inductors):
     def double(x):
         return x.mul_(2) + 1
 
@@ -239,9 +249,120 @@ def test_a_second_derivative_is_an_error():
         torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
-def test_an_unknown_option_is_an_error():
-    with pytest.raises(Exception, match="one option, 'precision', not 'reduce-overhead'"):
-        torch.compile(lambda x: x + 1, backend="fusec", mode="reduce-overhead")(torch.ones(2))
+def test_options_and_modes():
+    with pytest.raises(Exception, match="one option, 'precision', not 'fuse'"):
+        torch.compile(lambda x: x + 1, backend="fusec", options={"fuse": "all"})(torch.ones(2))
+    compiled = torch.compile(lambda x: x + 1, backend="fusec", mode="reduce-overhead")
+    assert compiled(torch.ones(2)).tolist() == [2, 2]
+
+
+class WithAGap(Residual):
+    def forward(self, x):
+        x = self.stem(x).relu_()
+        with torch.no_grad():
+            offset = x.mean((0, 2, 3), keepdim=True).exp().lgamma()
+        y = self.conv((x + offset).digamma().tanh())
+        y += x
+        return self.fc(y.mean((2, 3)))
+
+
+def test_inductor_runs_what_is_cut_out(device):
+    theirs = WithAGap().to(device)
+    ours = copy.deepcopy(theirs)
+    compiled, x = torch.compile(ours, backend="fusec"), torch.randn(4, 3, 6, 6, device=device)
+    with pytest.warns(FallbackWarning, match=r"(?s)leaves 3 of the 14 .*lgamma.*digamma"):
+        found = differentiate(compiled, x)
+    torch.testing.assert_close(found, differentiate(theirs, x), rtol=1e-3, atol=1e-4)
+    assert_alike(ours, theirs, 1e-3)
+    report = explain(compiled, x)
+    assert [part.where for part in report.parts] == ["fusec", "Inductor", "fusec"]
+    assert report.share() == 11 / 14 and "because of digamma" in str(report)
+    assert torch.is_grad_enabled()
+
+
+def test_a_search_that_would_be_slow_is_left():
+    compiled = torch.compile(nn.Embedding(30000, 64), backend="fusec")
+    with pytest.warns(FallbackWarning, match="would be slower"):
+        assert explain(compiled, torch.randint(30000, (32, 64))).share() == 0
+
+
+def test_a_layer_is_called_twice_and_batches_are_joined():
+    def step(net, a, b, scale):
+        both = net(torch.cat([a, b]))
+        return (net(a) * net(b) * scale).sum(0) + both.view(2, -1, 3).mean(1) @ both[:3].T
+
+    theirs = Residual()
+    ours, compiled = copy.deepcopy(theirs), torch.compile(step, backend="fusec", fullgraph=True)
+    inputs = *torch.randn(2, 2, 3, 6, 6), torch.tensor(0.5, requires_grad=True)
+    torch.testing.assert_close(
+        differentiate(lambda *inputs: compiled(ours, *inputs), *inputs),
+        differentiate(lambda *inputs: step(theirs, *inputs), *inputs),
+        rtol=1e-4,
+        atol=1e-5,
+    )
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_checkpointing(inside):
+    def step(block, x):
+        return checkpoint(block, x.sin(), use_reentrant=False) * 2
+
+    theirs = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))
+    ours, x = copy.deepcopy(theirs), torch.randn(3, 4, requires_grad=True)
+    compiled = torch.compile(step, backend="fusec") if inside else step
+    block = ours if inside else torch.compile(ours, backend="fusec")
+    found = differentiate(lambda x: compiled(block, x), x)
+    torch.testing.assert_close(found, differentiate(lambda x: step(theirs, x), x))
+    assert_alike(ours, theirs)
+    if inside:  # The body runs again in the backward pass.
+        forward = explain(compiled, block, x)
+        both = explain(lambda: compiled(block, x).sum().backward())
+        assert forward.share() == 1 and len(both.parts) == len(forward.parts) + 1
+
+
+def test_inputs_and_results_may_change_where_pytorch_allows_it():
+    stem, block = nn.Conv2d(1, 2, 1), nn.Sequential(nn.ReLU(), nn.Conv2d(2, 2, 3, padding=1))
+    x, gradients = torch.randn(3, 1, 4, 4), []
+    for run in block, torch.compile(block, backend="fusec"):
+        hidden = stem(x)
+        hidden += run(hidden).relu_()
+        gradients += torch.autograd.grad(hidden.square().sum(), stem.weight)
+    torch.testing.assert_close(*gradients)
+
+
+def test_outputs_that_are_views_share_their_memory():
+    def views(x):
+        y = x.sin()
+        return y, y.flatten()[1:], x.t(), *(y * 2).chunk(2)
+
+    x = torch.randn(2, 3)
+    found = torch.compile(views, backend="fusec")(x)
+    torch.testing.assert_close(found, views(x))
+    found[0].zero_(), x.zero_()
+    assert not found[1].any() and not found[2].any()
+
+
+def test_backward_within_a_compiled_step():
+    def step(net, x):
+        loss = net(x).square().mean()
+        loss.backward()
+        return loss.detach()
+
+    theirs = nn.Linear(4, 2)
+    ours, x = copy.deepcopy(theirs), torch.randn(3, 4)
+    torch.testing.assert_close(torch.compile(step, backend="fusec")(ours, x), step(theirs, x))
+    assert_alike(ours, theirs)
+
+
+def test_a_module_in_bfloat16():
+    exact = Residual().bfloat16()
+    ours, x = copy.deepcopy(exact), torch.randn(4, 3, 6, 6).bfloat16()
+    (found,), _, _ = differentiate(torch.compile(ours, backend="fusec"), x)
+    (expected,), _, _ = differentiate(exact.float(), x.float())
+    assert found.dtype == ours.fc.weight.grad.dtype == torch.bfloat16
+    torch.testing.assert_close(found.float(), expected, rtol=0.01, atol=0.01)
+    assert_alike(ours.float(), exact, 0.03)
 
 
 @needs_gpu

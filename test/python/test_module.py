@@ -342,8 +342,8 @@ def test_dropout_that_is_written_out():
     ],
 )
 def test_a_wrong_conversion_is_caught(monkeypatch, written, message):
-    from fusec.torch._arithmetic import combine
-    from fusec.torch._model import CONVERTERS
+    from fusec.torch._aten.arithmetic import combine
+    from fusec.torch._aten.registry import CONVERTERS
 
     monkeypatch.setitem(CONVERTERS, "relu", lambda model, x: combine(model, written, x))
     torch.manual_seed(0)
@@ -356,19 +356,19 @@ def test_a_wrong_conversion_is_caught(monkeypatch, written, message):
 
 def test_every_problem_is_named_with_its_line():
     def forward(net, x):
-        x = x.cumsum(1)
+        x = x.lgamma()
         return net.fc(net.pool(x).flatten(1))
 
-    net = Net(forward, pool=nn.AvgPool2d(2, divisor_override=1), fc=nn.Linear(4, 3))
+    net = Net(forward, pool=nn.InstanceNorm2d(1, track_running_stats=True), fc=nn.Linear(16, 3))
     net.fc.register_forward_hook(lambda *_: None)
     with pytest.raises(ConversionError) as caught:
         to_cnn(net, (1, 4, 4))
     line = forward.__code__.co_firstlineno
     assert caught.value.problems == [
         "fc has hooks, which would not run",
-        f"cumsum at {__file__}:{line + 1}: `x = x.cumsum(1)`: there is no such operator",
-        f"avg_pool2d in pool (AvgPool2d) at {__file__}:{line + 2}: "
-        "`return net.fc(net.pool(x).flatten(1))`: divisor_override is not supported",
+        f"lgamma at {__file__}:{line + 1}: `x = x.lgamma()`: there is no such operator",
+        f"instance_norm in pool (InstanceNorm2d) at {__file__}:{line + 2}: "
+        "`return net.fc(net.pool(x).flatten(1))`: it tracks running statistics",
     ]
 
 
@@ -393,18 +393,12 @@ def in_half_precision(net, x):
     return y.float()
 
 
-def fills_zeros(net, x):
-    out = torch.zeros(len(x), 4)
-    out[:, :2] = x[:, 2:]
-    return net.fc(out)
-
-
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
         (lambda net, x: F.dropout(x), "also drops in evaluation"),
         (lambda net, x: x if net.training else x * 2, "depends on self.training"),
-        (lambda net, x: x + torch.randn_like(x), "there is no such operator"),
+        (lambda net, x: x + torch.poisson(x), "there is no such operator"),
         (lambda net, x: x / x.size(0), "or on the batch size"),
         (lambda net, x: x.flip(0), "across the samples"),
         (lambda net, x: x @ x.T @ x, "mixes them"),
@@ -413,8 +407,7 @@ def fills_zeros(net, x):
         (counts_calls, "forward changes self.calls"),
         (lambda net, x: x * net.count.add_(1), "it changes count"),
         (lambda net, x: Reversed.apply(net.fc(x)), "the gradient of fc.bias is not"),
-        (fills_zeros, "in place through a view"),
-        (lambda net, x: x.long().float(), "rounds to whole numbers"),
+        (lambda net, x: (x.long() * 3).float(), "too large for float32"),
         (lambda net, x: x.half().float(), "computes in torch.float16"),
         (lambda net, x: (x, x), "one tensor of scores"),
         (in_half_precision, "`: it is under autocast to torch.bfloat16"),

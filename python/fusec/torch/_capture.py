@@ -1,25 +1,34 @@
 """From a graph that torch.compile hands over, at one shape of each input, to lines of a model."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import saved_tensors_hooks
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 
+from fusec.torch._aliases import memory
+from fusec.torch._aten import integers
+from fusec.torch._aten.arithmetic import combine
+from fusec.torch._aten.normalizations import CalledTwice
 from fusec.torch._convert import group_statement, operators_definitions
-from fusec.torch._graph import Writer, memory, source_line
-from fusec.torch._model import SPARE_AXES, Batch, Line, Model, Stored, Unsupported, Value, require
-from fusec.torch._trace import blaming
+from fusec.torch._fixed import FakeWriter, FixedModel, OtherBatch
+from fusec.torch._graph import Unread, Unreadable, tensors_in
+from fusec.torch._model import Stored
+from fusec.torch._partition import Cut, example, narrowest, place_of
+from fusec.torch._values import SPARE_AXES, Batch, Unsupported, Value, require
 
 # How Dynamo spells the path to a module's tensor in the name of an input.
 PATH_SEPARATOR = re.compile("_(?:modules|parameters|buffers)_")
-AUTOGRAD_METHODS = "backward", "register_hook", "requires_grad_", "retain_grad"
+HALVES = torch.float16, torch.bfloat16
 
 Argument = tuple[str, list[tuple[str, int]], bool]  # As _core.FunctionGraph takes it.
 
@@ -31,26 +40,58 @@ class Capture:
     text: str
     arguments: list[Argument]
     inputs: dict[str, int]  # The arguments, parameters and statistics, by their names in the text.
+    supplied: dict[str, Callable[[], Tensor]]  # The other arguments: constants and random numbers.
     counters: list[int]  # Each num_batches_tracked that counts.
     results: dict[int, str]  # The line of each output that is a tensor.
     outputs: list[Any]  # A tensor has no data, but PyTorch's type, strides and requires_grad.
+    valid: str  # The line that is 0 if a check fails, or "".
+    checks: list[str]  # What is wrong then.
+    # The inputs and results that PyTorch would not keep for the backward pass, so that its caller
+    # may change them in place.
+    changeable_inputs: set[int]
+    changeable_outputs: set[int]
+    leaves_gradients_on: bool
     device: torch.device
     convolves: bool
 
 
-class WithoutAutocast(fx.Interpreter):
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+class InFloat32(fx.Interpreter):
+    """Runs a graph without its autocast and, if it `widens`, its casts to half precision."""
+
+    def __init__(self, module: fx.GraphModule, widens: bool) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.widens, self.extra_traceback = widens, False
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node.target in (_enter_autocast, _exit_autocast):
+            return None
+        # The ATen operators that it becomes inherit this.
+        node.meta["custom"] = node.meta.get("custom", {}) | {"fusec": node.name}
+        try:
+            return super().run_node(node)
+        except Exception as error:
+            raise Cut(
+                {node: f"{place_of(node)}: it cannot be traced: {first_line(error)}"}
+            ) from error
+
+    def fetch_args_kwargs_from_env(self, node: fx.Node) -> Any:
+        def widened(dtype: torch.dtype) -> torch.dtype:
+            return torch.float32 if self.widens and dtype in HALVES else dtype
+
+        given = super().fetch_args_kwargs_from_env(node)
+        return given if node.target == "view" else tree_map_only(torch.dtype, widened, given)
+
+    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
+        is_cast = self.widens and target in ("half", "bfloat16")
+        return super().call_method("float" if is_cast else target, args, kwargs)
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        is_autocast = target in (_enter_autocast, _exit_autocast)
-        return None if is_autocast else super().call_function(target, args, kwargs)
-
-
-def refuse_autograd_calls(graph: fx.Graph) -> None:
-    """A graph of ATen operators would not show these."""
-    for node in graph.nodes:
-        is_method = node.op == "call_method" and node.target in AUTOGRAD_METHODS
-        if is_method or isinstance(node.target, torch._ops.HigherOrderOperator):
-            source = source_line(node.meta.get("stack_trace") or "")
-            raise Unsupported(f"{node.target}{f' at {source}' * bool(source)}: it is not supported")
+        is_data = target is torch._C._autograd._get_data_attr
+        return super().call_function(torch.detach if is_data else target, args, kwargs)
 
 
 def differentiated(results: Iterable[Tensor]) -> set[Tensor]:
@@ -67,121 +108,193 @@ def differentiated(results: Iterable[Tensor]) -> set[Tensor]:
     return leaves
 
 
-def stand_in(tensor: Tensor, is_sample: bool, differentiates: bool) -> Tensor:
-    halved = is_sample and tensor.dtype in (torch.float16, torch.bfloat16)
-    copy = tensor.detach().to(torch.float32 if halved else tensor.dtype, copy=True)
-    needs_gradient = differentiates and tensor.requires_grad
-    is_parameter = needs_gradient or isinstance(tensor, nn.Parameter)
-    return nn.Parameter(copy, needs_gradient) if is_parameter else copy
-
-
-def find_samples(names: Sequence[str], tensors: dict[int, Tensor]) -> list[int]:
-    """The inputs that are no part of a module, and are as long as the largest of those."""
-    free = {
-        k: x
-        for k, x in tensors.items()
-        if x.ndim and not isinstance(x, nn.Parameter) and not re.search(r"\.|^l_self_", names[k])
-    }
-    require(free, "it has no input with a batch")
-    largest = max(free.values(), key=lambda x: (x.ndim, x.numel()))
-    return [k for k, x in free.items() if len(x) == len(largest)]
-
-
-def trace_operators(
-    module: fx.GraphModule, inputs: Sequence[Any], stand_ins: dict[int, Tensor]
-) -> tuple[fx.GraphModule, list[Any]]:
-    """The graph of ATen operators from the stand-ins to the tensors among the outputs, and what
-    PyTorch gives for all outputs."""
-    outputs: list[Any] = []
-
-    def run(*tensors: Tensor) -> list[Tensor]:
-        given = dict(enumerate(inputs)) | dict(zip(stand_ins, tensors, strict=True))
-        outputs.extend(WithoutAutocast(module).run(*given.values()))
-        return [output for output in outputs if isinstance(output, Tensor)]
-
-    mode = torch.is_grad_enabled()
-    with blaming("it cannot be traced"), fx.traceback.preserve_node_meta():
-        traced = make_fx(run, pre_dispatch=True)(*stand_ins.values())
-    require(torch.is_grad_enabled() == mode, "it turns gradients on or off for the code after it")
-    for node in traced.graph.nodes:
-        node.meta.pop("nn_module_stack", None)
-        is_literal = node.op != "get_attr" or all("lift_fresh" in str(u.target) for u in node.users)
-        require(is_literal, "it makes a tensor in a way that PyTorch does not record")
-    return traced, outputs
-
-
-def in_row_major_order(model: Model, x: Value) -> Value:
-    if x.batch == Batch(0) and x.rank <= 4:
+def in_row_major_order(model: FixedModel, x: Value) -> Value:
+    if x.batch == Batch(0) and model.has_samples(x):
         return model.as_samples(x)
-    if not x.batch and not any(x.axes) and all(size == 1 for size in x.sizes):
-        return x
-    require(not x.batch or x.batch.dim == 0, "the batch must be the first dimension of an output")
+    if x.batch != Batch(0, x.sizes[0] if x.rank else 1):
+        x = model.without_batch(x)
     axes = tuple(SPARE_AXES[d] if size > 1 else None for d, size in enumerate(x.sizes))
     return model.formula(x.sizes, x.batch, x.at, axes)
 
 
-def bind_inputs(
-    writer: Writer, graph: fx.Graph, names: Sequence[str], given: dict[int, Tensor], samples: Any
-) -> dict[int, Value]:
-    """Tells the writer what each input means, and returns the values of the samples."""
-    values: dict[int, Value] = {}
-    for node, (k, x) in zip(graph.find_nodes(op="placeholder"), given.items(), strict=True):
-        writer.kept[memory(x)] = names[k]
-        exact = x.dtype == torch.float32 or not (x.is_floating_point() or x.is_complex())
-        require(exact, f"{names[k]} is {x.dtype}, but fusec's kernels take float32")
-        if k in samples:
-            require(x.ndim <= 4, f"{names[k]} has {x.ndim} dimensions, and 4 are the most")
-            axes = (None, *("", "c", "cw", "chw")[x.ndim - 1])
-            name = writer.model.add(Line(""), names[k])
-            writer.bind(x, values.setdefault(k, Value(name, (1, *x.shape[1:]), axes, Batch(0))))
-        else:
+@dataclass
+class Tracer:
+    """Knows a graph's inputs, and makes stand-ins for them that have no data."""
+
+    module: fx.GraphModule
+    inputs: Sequence[Any]
+    tensors: dict[int, Tensor]
+    differentiates: bool
+    widens: bool
+    mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
+
+    def __post_init__(self) -> None:
+        self.nodes = {node.name: node for node in self.module.graph.nodes}
+        paths = [
+            PATH_SEPARATOR.sub(".", node.name.removesuffix("_")).replace("l_self.", ".", 1)
+            for node in self.module.graph.find_nodes(op="placeholder")
+        ]
+        self.names = [path.removeprefix(".") for path in paths]
+        self.free = {  # Those that are no part of a module.
+            k: x
+            for k, x in self.tensors.items()
+            if not isinstance(x, nn.Parameter) and not re.search(r"\.|^l_self_", paths[k])
+        }
+        self.device = max((x.device for x in self.tensors.values()), key=lambda d: d.type != "cpu")
+        is_known = self.device.type in ("cpu", "cuda")
+        require(is_known, f"fusec's kernels run on cpu and cuda, not {self.device}")
+
+    def stand_ins(self) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+        """The leaves, and what the graph is given, which it may change in place."""
+        leaves, given = {}, {}
+        for k, x in self.tensors.items():
+            dtype = torch.float32 if x.dtype in HALVES else x.dtype
+            with self.mode, torch.enable_grad():
+                leaf = torch.empty_strided(x.shape, x.stride(), dtype=dtype, device=x.device)
+                leaves[k] = leaf.requires_grad_(self.differentiates and x.requires_grad)
+                given[k] = leaf if isinstance(x, nn.Parameter) else leaf.clone()
+        return leaves, given
+
+    def trace(self) -> None:
+        """Finds the graph of ATen operators, and what PyTorch gives and keeps."""
+        (leaves, given), self.outputs, saved = self.stand_ins(), [], set()
+        self.interpreter = InFloat32(self.module, self.widens)
+
+        def run(*tensors: Tensor) -> list[Tensor]:
+            arguments = dict(enumerate(self.inputs)) | dict(zip(given, tensors, strict=True))
+            self.outputs = [*self.interpreter.run(*arguments.values())]
+            return tensors_in(self.outputs)
+
+        def keep(tensor: Tensor) -> Tensor:
+            saved.add(memory(tensor))
+            return tensor
+
+        with (
+            self.mode,
+            saved_tensors_hooks(keep, keep),
+            fx.traceback.preserve_node_meta(),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+        ):
+            self.traced = make_fx(run, pre_dispatch=True)(*given.values())
+            self.leaves_gradients_on = torch.is_grad_enabled()
+        self.results = {k: y for k, y in enumerate(self.outputs) if isinstance(y, Tensor)}
+        require(
+            len(self.results) == len(tensors_in(self.outputs)) > 0, "it returns no plain tensor"
+        )
+        found = differentiated(self.results.values())
+        self.trained = {k for k, leaf in leaves.items() if leaf in found}
+        self.unsaved = [
+            {k for k, x in each.items() if memory(x) not in saved} for each in (given, self.results)
+        ]
+        for node in self.traced.graph.nodes:
+            node.meta.pop("nn_module_stack", None)
+            is_literal = node.op != "get_attr" or all(
+                "lift_fresh" in str(u.target) for u in node.users
+            )
+            if not is_literal:
+                origin = self.origin(next(iter(node.users)))
+                raise Cut({origin: f"{place_of(origin)}: it makes a tensor that is not recorded"})
+
+    def origin(self, node: fx.Node) -> fx.Node:
+        """Of a node of the ATen graph."""
+        name = node.meta.get("custom", {}).get("fusec")
+        require(name, f"{node.target} has no place in the graph")
+        return self.nodes[name]
+
+    def input_meaning(self, model: FixedModel, k: int, x: Tensor, readers: int) -> Any:
+        name = self.names[k]
+        if x.dtype != torch.float32 and not integers.is_whole(x):
+            return Unreadable(f"{name} is {x.dtype}, but fusec's kernels take float32")
+        if x.device != self.device or not x.numel():
+            return Unreadable(f"{name} is on {x.device}" if x.numel() else f"{name} is empty")
+        if k in self.free:
+            return model.argument(tuple(x.shape), x.shape[:1] == (model.samples,), name)
+        return Stored(name, x, readers)
+
+    def write(self, samples: int) -> tuple[FakeWriter, dict[int, Any], list[Tensor]]:
+        """Also gives the meanings of the inputs, and the tensors among the outputs."""
+        model = FixedModel(samples, self.names, self.device)
+        forward = torch.ops.fusec.forward.default
+        calls = self.traced.graph.find_nodes(op="call_function", target=forward)
+        self.imported = operators_definitions(node.args[0] for node in calls)
+        model.definitions = dict(self.imported)
+        writer, (_, given), meanings = FakeWriter(model, self.mode), self.stand_ins(), {}
+        placeholders = self.traced.graph.find_nodes(op="placeholder")
+        for node, (k, x) in zip(placeholders, given.items(), strict=True):
             readers = sum("copy_" not in str(user.target) for user in node.users)
-            writer.meanings[x] = Stored(names[k], x, readers)
-    return values
+            writer.kept[memory(x)] = self.names[k]
+            writer.bind(x, meanings.setdefault(k, self.input_meaning(model, k, x, readers)))
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                return writer, meanings, writer.run(self.traced, [*given.values()])
+        except Exception as error:
+            origin = self.origin(writer.node) if writer.node else None
+            require(origin, first_line(error))
+            raise Cut({origin: f"{place_of(origin)}: {first_line(error)}"}) from error
+
+    def write_with_best_batch(self) -> tuple[FakeWriter, dict[int, Any], list[Tensor]]:
+        """That of the first layer, or else the length of the largest input."""
+        shapes = [x.shape for x in self.free.values() if x.ndim and x.numel()]
+        found = self.write(max(shapes, key=lambda s: (len(s), s.numel()), default=[1])[0])
+        order = {node: k for k, node in enumerate(self.traced.graph.nodes)}
+        first_layer = min((order[node] for node in found[0].layers), default=len(order))
+        for node, reason in found[0].reasons:
+            if isinstance(reason, OtherBatch) and order[node] < first_layer:
+                return self.write(reason.size)
+        return found
+
+    def cut_for(self, writer: FakeWriter) -> Cut:
+        """Leaves the operators that do not convert. Two parts can each have their own batch, and
+        each call a layer once."""
+        left, spans, callers = {}, [], {}
+        order = {node: k for k, node in enumerate(self.traced.graph.nodes)}
+        for (node, reason), problem in zip(writer.reasons, writer.problems, strict=True):
+            before = node
+            if isinstance(reason, OtherBatch):
+                before = [node, *(n for n in writer.layers if order[n] < order[node])][-1]
+            elif isinstance(reason, CalledTwice):
+                before = callers.setdefault(node.args[3], node)
+            span = self.origin(before), self.origin(node)
+            if span[0] is not span[1]:
+                spans.append(span)
+                left.pop(span[0], None)
+            else:
+                left[span[1]] = problem
+        if left and not any(isinstance(r, CalledTwice) for _, r in writer.reasons) or not spans:
+            return Cut(left)
+        return Cut({}, narrowest(self.module.graph, self.interpreter.env, *spans[0]))
 
 
-def write_lines(
-    module: fx.GraphModule, inputs: Sequence[Any], tensors: dict[int, Tensor]
-) -> Capture:
-    placeholders = module.graph.find_nodes(op="placeholder")
-    names = [
-        PATH_SEPARATOR.sub(".", node.name.removesuffix("_")).replace("l_self.", ".", 1)
-        for node in placeholders
-    ]
-    samples, names = find_samples(names, tensors), [name.removeprefix(".") for name in names]
-    examples: list[Any] = [
-        getattr(node, "meta", {}).get("example_value")
-        for node in module.graph.find_nodes(op="output")[0].args[0]
-    ]
-    differentiates = any(getattr(example, "requires_grad", False) for example in examples)
-    leaves = {k: stand_in(x, k in samples, differentiates) for k, x in tensors.items()}
-    with torch.enable_grad():  # A leaf could not be changed in place.
-        given = leaves | {k: leaves[k].clone() for k in samples}
-    traced, outputs = trace_operators(module, inputs, given)
-    positions = [k for k, output in enumerate(outputs) if isinstance(output, Tensor)]
-    places = [memory(x) for x in [*given.values(), *(outputs[k] for k in positions)]]
-    require(positions, "it returns no tensor")
-    require(len(set(places)) == len(places), "an output is a view of an input or another output")
-    trained = differentiated(outputs[k] for k in positions)
-    for k in positions:
-        like = torch.empty_like(outputs[k], dtype=examples[k].dtype, device="meta")
-        outputs[k] = like.requires_grad_(outputs[k].requires_grad)
+def write_lines(tracer: Tracer) -> Capture:
+    tracer.trace()
+    writer, meanings, ends = tracer.write_with_best_batch()
+    if writer.problems:
+        raise tracer.cut_for(writer)
+    model, names, results, left = writer.model, tracer.names, {}, {}
+    require(len({*writer.counters}) == len(writer.counters), "it counts a layer's batches twice")
+    model.hint, returned = "result", tracer.module.graph.output_node().args[0]
+    for k, end in zip(tracer.results, ends, strict=True):
+        try:
+            meaning = writer.meaning(end)
+            is_float = not integers.is_whole(end)
+            require(end.device == model.device, f"its result is on {end.device}")
+            require(not is_float or end.dtype == torch.float32, f"it computes in {end.dtype}")
+            is_exact = (
+                is_float or integers.magnitude(integers.bounds_of(end, meaning)) <= integers.EXACT
+            )
+            require(is_exact, integers.INEXACT)
+            results[k] = in_row_major_order(model, model.value(meaning)).name
+        except Unsupported as reason:
+            has_cause = isinstance(reason, Unread) and reason.cause
+            node = tracer.origin(reason.cause) if has_cause else returned[k]
+            left[node] = f"{place_of(node)}: {reason}"
+    if left:
+        raise Cut(left)
+    valid = ""
+    for holds, _ in model.checks:
+        valid = combine(model, "min({}, {})", holds, Value(valid or "1", (), ())).name
 
-    model = Model(len(tensors[samples[0]]), True, names)
-    calls = traced.graph.find_nodes(op="call_function", target=torch.ops.fusec.forward.default)
-    imported = operators_definitions(node.args[0] for node in calls)
-    model.definitions = dict(imported)
-    writer = Writer(model)
-    values = bind_inputs(writer, traced.graph, names, given, samples)
-    with blaming("its graph cannot be run"):
-        ends = writer.run(traced, list(given.values()))
-    require(not writer.problems, "\n  ".join(dict.fromkeys(writer.problems)))
-    model.hint, results = "result", {}
-    for k, end in zip(positions, ends, strict=True):
-        require(isinstance(writer.meaning(end), Value), "an output depends on no input")
-        results[k] = in_row_major_order(model, writer.meaning(end)).name
-
-    lines = model.needed(results.values())
+    lines = model.needed([*results.values(), valid])
     stored = {
         f"{name}.{key}": names.index(own)
         for name, line in lines.items()
@@ -191,46 +304,68 @@ def write_lines(
         name
         for name, k in stored.items()
         if names[k] in model.frozen
-        or (isinstance(given[k], nn.Parameter) and given[k] not in trained)
+        or (isinstance(tracer.tensors[k], nn.Parameter) and k not in tracer.trained)
     ]
     body = "".join(f"{n}{line.indices} = {line.text}\n" for n, line in lines.items() if line.text)
     body += group_statement(frozen, "frozen=true") * bool(frozen)
-    values = {k: x for k, x in values.items() if x.name in lines}
+    free = {x.name: k for k, x in meanings.items() if isinstance(x, Value) and x.name in lines}
+    arguments = [
+        (name, axes, free.get(name) in tracer.trained)
+        for name, axes in model.arguments.items()
+        if name in lines
+    ]
+    outputs = [*tracer.outputs]
+    for k, y in tracer.results.items():
+        strides = torch.empty_like(y).stride()
+        like = torch.empty_strided(
+            y.shape, strides, dtype=example(returned[k]).dtype, device="meta"
+        )
+        outputs[k] = like.requires_grad_(y.requires_grad)
     return Capture(
-        "\n\n".join([*model.definitions_for(lines, imported), body]),
-        [
-            (
-                x.name,
-                list(zip(["n", *filter(None, x.axes)], given[k].shape, strict=True)),
-                leaves[k] in trained,
-            )
-            for k, x in values.items()
-        ],
-        {x.name: k for k, x in values.items()} | stored,
-        [names.index(name) for name in writer.counters],
-        results,
-        outputs,
-        given[samples[0]].device,
-        any("conv" in str(node.target) for node in traced.graph.nodes if node.op != "placeholder"),
+        text="\n\n".join([*model.definitions_for(lines, tracer.imported), body]),
+        # The first only gives n its size.
+        arguments=[("batch size", [("n", model.samples)], False), *arguments],
+        inputs=free | stored,
+        supplied={name: make for name, make in model.supplied.items() if name in lines},
+        counters=[names.index(name) for name in writer.counters],
+        results=results,
+        outputs=outputs,
+        valid=valid,
+        checks=[*dict.fromkeys(message for _, message in model.checks)],
+        changeable_inputs={
+            k for k in tracer.unsaved[0] if not isinstance(tracer.tensors[k], nn.Parameter)
+        },
+        changeable_outputs=tracer.unsaved[1],
+        leaves_gradients_on=tracer.leaves_gradients_on,
+        device=model.device,
+        convolves=any(
+            "conv" in str(node.target)
+            for node in tracer.traced.graph.nodes
+            if node.op != "placeholder"
+        ),
     )
 
 
 def capture(module: fx.GraphModule, inputs: Sequence[Any], numbers: Sequence[int]) -> Capture:
-    """Runs the graph on copies of the inputs. Those at the positions `numbers` are constants."""
-    refuse_autograd_calls(module.graph)
+    """The inputs at the positions `numbers` are constants. Raises a Cut if only parts convert."""
     tensors = {k: x for k, x in enumerate(inputs) if isinstance(x, Tensor) and k not in numbers}
-    devices = {x.device for x in tensors.values()}
-    require(len(devices) == 1, f"its inputs are on {len(devices)} devices")
-    (device,), mode = devices, torch.is_grad_enabled()
-    require(device.type in ("cpu", "cuda"), f"fusec's kernels run on cpu and cuda, not {device}")
+    require(tensors, "it has no tensor as an input")
     for x in tensors.values():
         is_plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
-        require(is_plain and x.numel(), "an input is empty, sparse or of a subclass of Tensor")
+        require(is_plain and not x.is_nested, "an input is sparse or of a subclass of Tensor")
+    examples = tensors_in([example(node) for node in module.graph.output_node().all_input_nodes])
+    casts = any(node.target is _enter_autocast and node.args[2] for node in module.graph.nodes)
+    casts = casts or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+    widens = casts or any(x.dtype in HALVES for x in tensors.values())
+    mode = torch.is_grad_enabled()
     with (
-        torch.random.fork_rng(devices=[device] * (device.type == "cuda")),
         torch.inference_mode(False),
         torch.set_grad_enabled(mode),
-        torch.autocast(device.type, enabled=False),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
         sdpa_kernel(SDPBackend.MATH),
+        # Those of the caller, as checkpointing has, must not see the trial runs.
+        saved_tensors_hooks(lambda x: x, lambda x: x),
     ):
-        return write_lines(module, inputs, tensors)
+        differentiates = any(y.requires_grad for y in examples)
+        return write_lines(Tracer(module, inputs, tensors, differentiates, widens))

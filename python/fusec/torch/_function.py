@@ -1,5 +1,6 @@
 """A captured graph's kernels as one step of autograd."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from fusec.torch._kernels import Launcher, dense, open_device, selected
 
 # None is ever dropped, because a captured CUDA graph may still hold it.
 compiled_kernels: dict[str, _core.Kernels] = {}
+LONGEST_ASSERTION = 200  # PyTorch's kernel takes 255 bytes.
 
 
 class Function:
@@ -22,6 +24,7 @@ class Function:
     def __init__(self, capture: Capture, inputs: Sequence[Any], precision: str) -> None:
         self.capture, self.device = capture, capture.device
         results = {f"result.{k}": line for k, line in capture.results.items()}
+        results |= {"valid": capture.valid} if capture.valid else {}
         graph = _core.FunctionGraph(capture.text, capture.arguments, results)
         key = repr((capture.text, capture.arguments, results, self.device, precision))
         if key not in compiled_kernels:
@@ -43,12 +46,17 @@ class Function:
         draws = [name for name in graph.draws if name in sizes]
         self.tracked = [capture.inputs[name] for name in tracked]  # Positions among the inputs.
         self.updated = [capture.inputs[name] for name in updated]
-        self.draws = [sizes[name] for name in draws]
+        self.supplied = [*capture.supplied.values()]
+        self.supplied += [
+            functools.partial(torch.rand, sizes[name], dtype=torch.float32, device=self.device)
+            for name in draws
+        ]
 
         written = {name: shapes[name] for name in likes}
         written |= {f"{name}.next": shapes[name] for name in updated}
         written["saved"] = torch.Size([kernels.saved])
-        given = [*tracked, *updated, *draws]
+        written |= {"valid": torch.Size()} if capture.valid else {}
+        given = [*tracked, *updated, *capture.supplied, *draws]
         self.forward = Launcher(kernels, kernels.forward, self.device, given, written)
         at = self.forward.positions  # The lists below hold these.
         # One tensor that is not dense would send all others through the launcher's slow path.
@@ -58,7 +66,16 @@ class Function:
             for name, k in capture.inputs.items()
             if name in samples or dense(inputs[k]) is not inputs[k]
         ]
-        self.overwritten = [at[name] for name in updated if name in backward]
+        # The backward pass reads copies of what may change before it. Under autocast, PyTorch
+        # would keep a copy in half precision of a layer's input.
+        changeable = [name for name, k in capture.inputs.items() if k in capture.changeable_inputs]
+        changeable += [f"result.{k}" for k in capture.changeable_outputs]
+        if precision != "f32" and torch.is_autocast_enabled(self.device.type):
+            changeable += [
+                name for name in samples & {*tracked} if inputs[capture.inputs[name]].grad_fn
+            ]
+        self.copied = {at[name] for name in [*updated, *changeable] if name in backward}
+        self.valid = at.get("valid")
         self.next = [at[f"{name}.next"] for name in updated]
         self.results = [(at[name], like) for name, like in likes.items()]
         kept = [name for name in [*given, *written] if name in backward]
@@ -75,12 +92,21 @@ class Function:
         capture, statistics = self.capture, [inputs[k] for k in self.updated]
         with torch.set_grad_enabled(self.differentiates):
             results = Halves.apply(self, statistics, *[inputs[k] for k in self.tracked])
+        torch._C._set_grad_enabled(capture.leaves_gradients_on)
         outputs = list(capture.outputs)
         for k, y in zip(capture.results, results, strict=True):
             outputs[k] = y
         if capture.counters:
             torch._foreach_add_([inputs[k] for k in capture.counters], 1)
         return outputs
+
+    def check(self, valid: Tensor) -> None:
+        """On a GPU nothing waits for the answer, as for PyTorch's own checks."""
+        message = "\n  or ".join(self.capture.checks)
+        if valid.is_cuda:
+            torch._assert_async(valid, message.encode()[:LONGEST_ASSERTION].decode(errors="ignore"))
+        elif not valid:
+            raise (IndexError if "out of range" in message else RuntimeError)(message)
 
 
 def laid_out(y: Tensor, like: Tensor) -> Tensor:
@@ -98,19 +124,22 @@ class Halves(torch.autograd.Function):
         tensors = [*tracked, *statistics]
         for k in f.irregular:
             tensors[k] = dense(tensors[k])
-        tensors += [torch.rand(size, dtype=torch.float32, device=f.device) for size in f.draws]
-        tensors = f.forward(tensors)
-        for k in f.overwritten:
-            tensors[k] = tensors[k].clone()
+        tensors = f.forward([*tensors, *(make() for make in f.supplied)])
+        if f.valid is not None:
+            f.check(tensors[f.valid])
+        ctx.function = f
+        if f.differentiates:
+            ctx.save_for_backward(
+                *[tensors[k].clone() if k in f.copied else tensors[k] for k in f.kept]
+            )
         if statistics:
             torch._foreach_copy_(statistics, [tensors[k] for k in f.next])
-        ctx.function = f
-        ctx.save_for_backward(*[tensors[k] for k in f.kept])
         results = [(laid_out(tensors[k], like), like.requires_grad) for k, like in f.results]
         ctx.mark_non_differentiable(*[y for y, differentiable in results if not differentiable])
         return tuple(y for y, _ in results)
 
     @staticmethod
+    @torch.compiler.disable  # A compiled step may call backward().
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise Error("fusec's back end has no second derivatives, as create_graph=True asks for")

@@ -1,41 +1,45 @@
-"""Runs a graph of ATen operators on a few samples, and writes the model's lines along the way."""
+"""Runs a graph of ATen operators, and writes the model's lines along the way."""
 
+import itertools
 import operator
 import os
 import re
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusec.torch._arithmetic import combine
-from fusec.torch._layers import Updated
-from fusec.torch._model import (
-    CONVERTERS,
-    Batch,
-    Model,
-    Stored,
-    Unsupported,
-    Value,
-    name_axes,
-    require,
-)
-from fusec.torch._shapes import reshape
+from fusec.torch._aliases import Aliases, View, memory
+from fusec.torch._aten import integers
+from fusec.torch._aten.arithmetic import combine
+from fusec.torch._aten.layers import Updated
+from fusec.torch._aten.registry import CONVERTERS, DEFINITIONS, key_in, name_of
+from fusec.torch._model import Model, Stored
+from fusec.torch._values import AcrossBatch, Batch, Unsupported, Value, name_axes, require
 
 # These read nothing of their operand but its shape.
-SHAPED_LIKE = re.compile(r"new_(empty|zeros|ones|full)|(empty|zeros|ones|full)_like|_assert_\w+")
-DEEPEST_DECOMPOSITION = 8
+SHAPED_LIKE = re.compile(
+    r"new_(empty|zeros|ones|full|empty_strided)|(empty|zeros|ones|full)_like|_assert_tensor_metadata"
+)
+DEEPEST_DECOMPOSITION = 12
+UNKNOWN = "there is no such operator"
 
 
 @dataclass(frozen=True)
 class Unreadable:
     reason: str
+    cause: fx.Node | None = None  # If that is not the node that reads it.
+
+
+class Unread(Unsupported):
+    def __init__(self, meaning: Unreadable) -> None:
+        super().__init__(meaning.reason)
+        self.cause = meaning.cause
 
 
 def source_line(trace: str) -> str:
@@ -46,13 +50,39 @@ def source_line(trace: str) -> str:
     return "{}:{}: `{}`".format(*found[-1]) if found else ""
 
 
-def memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def nothing_like(empty: Tensor) -> Tensor:
+    """The meaning of a tensor without elements, which only cat() takes."""
+    return torch.empty(empty.shape, dtype=empty.dtype)
 
 
 def in_schema_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     rest = op._schema.arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def apply(op: Any, operands: Sequence[Any], function: Any = None) -> Any:
+    """Calls the operator, or a function with its signature."""
+    pairs = [*zip(op._schema.arguments, operands, strict=False)]
+    named = {a.name: x for a, x in pairs if a.kwarg_only and x is not None}
+    return (function or op)(*(x for a, x in pairs if not a.kwarg_only), **named)
+
+
+def definition_of(op: Any) -> Any:
+    """A function of the operands that computes it in simpler operators, and changes none."""
+    if key := key_in(DEFINITIONS, op):
+        return DEFINITIONS[key]
+    if op._schema.is_mutable and op._schema.name.endswith("_"):
+        name = name_of(op).replace("__i", "__")
+        op = getattr(getattr(torch.ops.aten, name, None), op._overloadname, None)
+    if op is None or op._schema.is_mutable:
+        return None
+    is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    function = op.decompose if is_composite else decomposition_table.get(op)
+    return function and (lambda *operands: apply(op, operands, function))
 
 
 class Writer:
@@ -61,22 +91,39 @@ class Writer:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.meanings: dict[Tensor, Any] = {}
-        self.views: dict[int, set[Tensor]] = defaultdict(set)  # By their memory.
+        self.aliases = Aliases()
         self.kept: dict[int, str] = {}  # The names of what outlives the call, by its memory.
         self.counters: list[str] = []  # Each num_batches_tracked that counts.
         self.problems: list[str] = []
+        self.node: fx.Node | None = None  # Of the outermost graph.
         self.depth = 0
 
     def bind(self, tensor: Tensor, meaning: Any) -> None:
-        self.views[memory(tensor)].add(tensor)
+        self.aliases.add(tensor)
         if meaning is not None:
             self.meanings[tensor] = meaning
 
     def meaning(self, tensor: Tensor) -> Any:
-        found = self.meanings.get(tensor, tensor)
+        found = self.meanings.get(tensor)
+        if isinstance(found, View):  # Its memory has changed since.
+            again = self.inner(found.op, found.operands)
+            found = self.meanings[tensor] = self.meaning(tensors_in(again)[found.k])
         if isinstance(found, Unreadable):
-            raise Unsupported(found.reason)
-        return found
+            raise Unread(found)
+        return self.constant(tensor) if found is None else found
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def execute(self, op: Any, operands: list[Any]) -> Any:
+        return apply(op, operands)
+
+    def fold(self, op: Any, operands: list[Any]) -> Any:
+        result = apply(op, operands)
+        return result.zero_() if "empty" in name_of(op) else result
+
+    def report(self, reason: Unsupported) -> None:
+        self.problems.append(f"{self.model.place}: {reason}")
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         results: dict[fx.Node, Any] = {}
@@ -103,131 +150,208 @@ class Writer:
             else:
                 if not self.depth:
                     self.locate(node)
-                results[node] = self.call(node.target, args, dict(kwargs))
+                require(hasattr(node.target, "_schema"), f"{self.model.place}: {UNKNOWN}")
+                reads_all = any(user.args[1:] != (0,) and user.users for user in node.users)
+                operands = in_schema_order(node.target, args, kwargs)
+                results[node] = self.call(node.target, operands, reads_all)
 
     def locate(self, node: fx.Node) -> None:
         path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
         path, name = path.removeprefix("net").removeprefix("."), str(node.target).split(".")[-2:][0]
         is_layer = path and kind.startswith("torch.nn.")
+        stack = node.meta.get("nn_module_stack", {}).items()
+        self.model.calls = tuple((key, re.sub(r"^net\b\.?", "", at)) for key, (at, _) in stack)
         self.model.hint = path if is_layer else name.strip("_")
         subject = f"{name} in {path} ({kind.rpartition('.')[2]})" if path else name
         source = source_line(node.meta.get("stack_trace") or "")
-        self.model.place = f"{subject} at {source}" if source else subject
+        self.node, self.model.place = node, f"{subject} at {source}" if source else subject
 
-    def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        require(hasattr(op, "_schema"), f"{self.model.place}: there is no such operator")
-        name = op._schema.name.removeprefix("aten::")
-        operands = in_schema_order(op, args, kwargs)
-        tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, Tensor)]
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
-        varies = any(tensor in self.meanings for tensor in tensors)
+    def inner(self, op: Any, operands: Sequence[Any]) -> Any:
+        """A call that is part of another, which answers for its problems."""
+        outer = self.model.op, self.model.operands, self.model.result
+        self.depth += 1
+        try:
+            return self.call(op, in_schema_order(op, operands, {}))
+        finally:
+            self.depth -= 1
+            self.model.op, self.model.operands, self.model.result = outer
+
+    def call(self, op: Any, operands: list[Any], reads_all: bool = True) -> Any:
+        tensors, is_random = tensors_in(operands), torch.Tag.nondeterministic_seeded in op.tags
         written = [
             operand
             for operand, argument in zip(operands, op._schema.arguments, strict=True)
-            if argument.alias_info and argument.alias_info.is_write
+            if argument.alias_info and argument.alias_info.is_write and operand is not None
         ]
-        plain = name.removesuffix("_")
-        converter = CONVERTERS.get(f"{plain}.{op._overloadname}") or CONVERTERS.get(plain)
-        is_constant = SHAPED_LIKE.fullmatch(name) or not (varies or is_random)
-        is_unknown = not (converter or is_constant or written or is_random)
-        if is_unknown and (result := self.decompose(op, args, kwargs)) is not None:
+        targets = [*map(memory, tensors_in(written))]
+        varies = any(x in self.meanings for x in tensors) or any(m in self.kept for m in targets)
+        if SHAPED_LIKE.fullmatch(name_of(op)) or not (varies or is_random):
+            result = self.fold(op, operands)
+            self.note_views(op, operands, tensors_in(result))
             return result
-
-        result = op(*args, **kwargs)
-        results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        for target in {*targets} - self.kept.keys():  # A constant is about to lose its values.
+            for x in self.aliases.tensors[target] - self.meanings.keys():
+                self.meanings[x] = self.constant(x).clone()
+        result = self.execute(op, operands)
+        results = tensors_in(result)
+        if not written and tensors and result is tensors[0]:
+            return result
+        if not written and results and not any(map(Tensor.numel, results)):
+            self.meanings |= {y: nothing_like(y) for y in results}
+            return result
         try:
-            if written and self.changes_module(name, operands, written[0]):
-                return result
-            if is_constant:
-                for tensor in results:
-                    self.bind(tensor, None)
-                return result
-            require(converter or name == "copy_", "there is no such operator")
-            self.model.operands, self.model.result = operands, result
-            meanings = self.convert(converter, operands, tensors, results)
+            if not (written and self.changes_module(op, operands, written)):
+                self.write(op, operands, result, reads_all)
+                if written:
+                    self.spread_change(op, results[0])
         except Unsupported as reason:
-            self.problems.append(f"{self.model.place}: {reason}")
-            meanings = [self.stand_in(tensor) for tensor in results]
-        for tensor, meaning in zip(results, meanings, strict=True):
-            # An operator that returns a weight as it is must leave it a weight.
-            if not isinstance(self.meanings.get(tensor), Stored):
-                self.bind(tensor, meaning or Unreadable("it reads the positions of extremes"))
-        if written:
-            self.spread_change(results[0])
+            if self.depth:
+                raise
+            self.report(reason)
+            for tensor in results:
+                if not isinstance(self.meanings.get(tensor), Stored):
+                    self.bind(tensor, self.stand_in(tensor))
+        if not written:
+            self.note_views(op, operands, results)
         return result
 
-    def convert(
-        self, converter: Any, operands: list[Any], tensors: list[Tensor], results: list[Tensor]
-    ) -> list[Any]:
-        for tensor in results:
-            exact = tensor.dtype == torch.float32 or not tensor.dtype.is_floating_point
-            require(exact and not tensor.is_complex(), f"it computes in {tensor.dtype}")
-            require(tensor.numel() or tensor is not results[0], "its result is empty")
-        meanings = tree_map_only(Tensor, self.meaning, operands)
-        if converter:
-            found = converter(self.model, *meanings)
-        else:
-            require(operands[0].dtype == operands[1].dtype, "it copies to another type")
-            found = CONVERTERS["expand"](self.model, meanings[1])
-        found = found if isinstance(found, list) else [found]
-        if torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
-            return found
-        require(results[0] not in set(tensors), "it changes or passes on a tensor under no_grad")
-        return [combine(self.model, "detach({})", x) if isinstance(x, Value) else x for x in found]
+    def note_views(self, op: Any, operands: list[Any], results: list[Tensor]) -> None:
+        for k, tensor in enumerate(results):
+            parent = operands[0] if operands and isinstance(operands[0], Tensor) else tensor
+            is_view = tensor is not parent and memory(tensor) == memory(parent)
+            # One that has lost its gradient cannot be written back by an operator that has one.
+            is_plain = is_view and tensor.requires_grad == parent.requires_grad
+            is_plain = is_plain and tensor.dtype == parent.dtype and name_of(op) != "detach"
+            self.aliases.add(tensor, View(op, operands, k) if is_plain else None)
 
-    def changes_module(self, name: str, operands: list[Any], target: Any) -> bool:
+    def write(self, op: Any, operands: list[Any], result: Any, reads_all: bool) -> None:
+        """Gives the results their meanings."""
+        model, tensors, results = self.model, tensors_in(operands), tensors_in(result)
+        for tensor in results:
+            is_plain = tensor.dtype == torch.float32 or integers.is_whole(tensor)
+            require(is_plain, f"it computes in {tensor.dtype}")
+            require(tensor.layout == torch.strided, "its result is sparse")
+        checks, lines = len(model.checks), len(model.lines)
+        found = self.convert(op, operands, result, reads_all)
+        if found is NotImplemented:
+            found = self.decompose(op, operands, results)
+        if not model.is_fixed and not self.depth and model.checks[checks:]:
+            require(results, "a run cannot check it")
+            for valid, _ in model.checks[checks:]:  # A loss that is not finite stops the run.
+                found[0] = replace(
+                    combine(model, "{} / {}", found[0], valid), bounds=found[0].bounds
+                )
+        made = {*itertools.islice(reversed(model.lines), len(model.lines) - lines)}
+        has_gradient = any(tensor.requires_grad for tensor in tensors)
+        for tensor, meaning in zip(results, found, strict=True):
+            if has_gradient and not (torch.is_grad_enabled() and tensor.requires_grad):
+                is_cut_off = tensor is tensors[0] and tensor.requires_grad
+                require(not is_cut_off, "it changes a tensor that has a gradient under no_grad")
+                if isinstance(meaning, Value) and tensor.is_floating_point():
+                    meaning = combine(model, "detach({})", meaning)
+            if isinstance(meaning, Value) and "c" in meaning.axes and meaning.name in made:
+                model.lines[meaning.name].channels = meaning.axes.index("c")
+            lost = Unreadable("fusec gives only its first result", self.node)
+            self.bind(tensor, (meaning or lost) if tensor.numel() else nothing_like(tensor))
+
+    def convert(self, op: Any, operands: list[Any], result: Any, reads_all: bool) -> Any:
+        if not (key := key_in(CONVERTERS, op)):
+            return NotImplemented
+        model, results = self.model, tensors_in(result)
+        meanings = tree_map_only(Tensor, self.meaning, operands)
+
+        def attempt(given: list[Any]) -> Any:
+            model.op, model.operands, model.result = op, operands, result
+            model.reads_all_results = reads_all
+            if (found := CONVERTERS[key](model, *given)) is NotImplemented:
+                return found
+            found = found if isinstance(found, list) else [found]
+            for tensor, x in zip(results, found, strict=True):
+                is_shaped = not isinstance(x, Value) or model.shape(x) == tensor.shape
+                require(is_shaped, "it mixes the samples of a batch", AcrossBatch)
+            return found
+
+        try:
+            found = attempt(meanings)
+        except AcrossBatch:
+            if not model.is_fixed:
+                raise
+            found = attempt(tree_map_only(Value, model.without_batch, meanings))
+        for k, tensor in enumerate(results if found is not NotImplemented else []):
+            if isinstance(found[k], Value) and integers.is_whole(tensor):
+                bounds = integers.of_result(op, operands, meanings, tensor, k)
+                found[k] = replace(found[k], bounds=bounds)
+        return found
+
+    def decompose(self, op: Any, operands: list[Any], results: list[Tensor]) -> list[Any]:
+        definition, tensors = definition_of(op), tensors_in(operands)
+        name = name_of(op).removeprefix("prims::")
+        is_part = self.node and name not in str(self.node.target)
+        unknown = f"{UNKNOWN} as {name}, which it needs" if is_part else UNKNOWN
+        require(definition and self.depth < DEEPEST_DECOMPOSITION, unknown)
+
+        def define(*stand_ins: Tensor) -> Any:
+            given = iter(stand_ins)
+            found = definition(*tree_map_only(Tensor, lambda _: next(given), operands))
+            require(found is not NotImplemented, unknown)
+            return tensors_in(found)
+
+        try:
+            graph = make_fx(define, tracing_mode="fake")(*(t.detach() for t in tensors))
+        except Exception as error:  # It depends on the values, or not all arguments are supported.
+            raise Unsupported(f"{unknown}, for these arguments") from error
+        made = tensors_in([node.meta.get("val") for node in graph.graph.nodes])
+        sizes = [max(map(Tensor.numel, each), default=0) for each in (made, tensors + results)]
+        self.model.search(sizes[0] - sizes[1] if sizes[0] > 4 * sizes[1] else 0)
+        self.depth += 1
+        try:
+            parts = self.run(graph, tensors)
+        finally:
+            self.depth -= 1
+        require(results and len(parts) == len(results), unknown)
+        found = []
+        for part, tensor in zip(parts, results, strict=True):
+            is_alike = (part.shape, part.dtype) == (tensor.shape, tensor.dtype)
+            require(is_alike or tensor is not results[0], f"it has no definition in {tensor.dtype}")
+            meaning = self.meaning(part) if is_alike and part.numel() else None
+            if isinstance(meaning, Tensor | Stored):
+                bounds = integers.bounds_of(part, meaning) if integers.is_whole(part) else None
+                meaning = replace(self.model.value(meaning), bounds=bounds)
+            found.append(meaning)
+        return found
+
+    def changes_module(self, op: Any, operands: list[Any], written: list[Any]) -> bool:
         """Whether this is one of the changes to a buffer that the model makes by itself."""
-        require(target is operands[0] and isinstance(target, Tensor), "`out` is not supported")
-        buffer = self.kept.get(memory(target))
+        target, *others = written
+        is_first = target is operands[0] and isinstance(target, Tensor) and not others
+        require(is_first, "it writes to an argument other than its first")
+        name, buffer = name_of(op), self.kept.get(memory(target))
         if buffer is None:
             return False
-        if name == "add_" and buffer.endswith("num_batches_tracked") and operands[1:] == [1, 1]:
+        if name == "add" and buffer.endswith("num_batches_tracked") and operands[1:] == [1, 1]:
             self.counters.append(buffer)
             self.bind(target, Unreadable(f"it reads {buffer}, which changes in each step"))
             return True
-        source = self.meanings.get(operands[1]) if name == "copy_" else None
+        source = self.meanings.get(operands[1]) if name == "copy" else None
         known = isinstance(source, Updated) and source.statistic.name == buffer
         require(known, f"it changes {buffer}, as only a normalization may")
         return True
 
-    def spread_change(self, changed: Tensor) -> None:
-        """Tells the other views of a tensor that was changed in place."""
-        value = self.meanings.get(changed)
-        for view in self.views[memory(changed)] - {changed}:
-            if isinstance(self.meanings.get(view), Stored):
-                continue
-            self.meanings[view] = Unreadable("its input was changed in place through a view")
-            alike = len({(t.numel(), t.storage_offset(), t.requires_grad) for t in (view, changed)})
-            dense = view.is_contiguous() and changed.is_contiguous()
-            if isinstance(value, Value) and alike == 1 and dense:
-                self.meanings[view] = reshape(self.model, value, tuple(view.shape))
+    def spread_change(self, op: Any, changed: Tensor) -> None:
+        if torch.Tag.inplace_view in op.tags:
+            return self.aliases.forget_views(changed)
 
-    def decompose(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Runs PyTorch's own definition of the operator in simpler ones, if there is one."""
-        composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-        definition = op.decompose if composite else decomposition_table.get(op)
-        if not definition or self.depth == DEEPEST_DECOMPOSITION:
-            return None
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        def rewrite(parent: Tensor, inverse: Any, *operands: Any) -> None:
+            self.meanings[parent] = self.meaning(self.inner(inverse, operands))
 
-        def apply(*stand_ins: Tensor) -> Any:
-            given = iter(stand_ins)
-            new = tree_map(lambda x: next(given) if isinstance(x, Tensor) else x, (args, kwargs))
-            return definition(*new[0], **new[1])
-
-        try:
-            graph = make_fx(apply, tracing_mode="fake")(*(t.detach() for t in tensors))
-        except Exception:  # It depends on the values, so the caller reports the operator.
-            return None
-        self.depth += 1
-        result = self.run(graph, tensors)
-        self.depth -= 1
-        return result
+        lost = Unreadable("it reads what was changed in place through a view", self.node)
+        for other, view in self.aliases.spread(changed, rewrite).items():
+            self.meanings[other] = view or lost
 
     def stand_in(self, tensor: Tensor) -> Value:
         """Lets the run go on after a problem, to find the others."""
         sizes, batch = tuple(tensor.shape), None
-        if sizes and sizes[0] % self.model.samples == 0:
+        if sizes and sizes[0] and sizes[0] % self.model.samples == 0:
             step = sizes[0] // self.model.samples
             sizes, batch = (step, *sizes[1:]), Batch(0, step)
         return Value("unknown", sizes, name_axes(sizes, batch), batch)

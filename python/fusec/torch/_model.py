@@ -1,79 +1,38 @@
-"""The text of a model, and how PyTorch's tensors lie in its lines.
-
-PyTorch knows a dimension by its position, and the model knows an axis by its name. A Value maps one
-to the other, so a permutation or a new dimension of size 1 needs no line.
-"""
+"""The text of a model, as the converters of PyTorch's operators write it."""
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Axes = tuple[str | None, ...]
-Sizes = tuple[int, ...]
+from fusec.torch._values import (
+    SAMPLE_AXES,
+    SPARE_AXES,
+    AcrossBatch,
+    Axes,
+    Batch,
+    Sizes,
+    Unsupported,
+    Value,
+    changed,
+    name_axes,
+    number,
+    position,
+    require,
+    usual_order,
+)
 
-SPARE_AXES = "abdefgjklmrsuv"
+__all__ = ["Batch", "Line", "Mask", "Model", "Stored", "Unsupported", "Value", "require"]
+
 KEYWORDS = "true false inf and or not if sum mean max min def const import train return require"
 LONGEST_LIST = 2048
 LARGEST_CONSTANT = 32 * LONGEST_LIST
 # A name that is not that of a function or an argument.
 MENTION = re.compile(r'(?<![\w."])[A-Za-z_]\w*\b(?![(=])')
-
-
-class Unsupported(Exception):
-    """Says why a call cannot be converted."""
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Unsupported(reason)
-
-
-class Batch(NamedTuple):
-    """The dimension that holds the batch, and the step along it from one sample to the next."""
-
-    dim: int
-    step: int = 1
-
-
-@dataclass(frozen=True)
-class Value:
-    name: str  # Of a line; or a number.
-    sizes: Sizes  # PyTorch's shape, with the batch divided out.
-    axes: Axes  # None where the line has no axis, and so is the same all along the dimension.
-    batch: Batch | None = None
-
-    def __str__(self) -> str:
-        return self.name
-
-    @property
-    def rank(self) -> int:
-        return len(self.sizes)
-
-    def at(self, indices: Sequence[str], resized: int | None = None) -> str:
-        """An element, in a formula whose result has another size along `resized`."""
-        pairs = enumerate(zip(self.axes, indices, strict=True))
-        moved = [f"{axis}={i}" for d, (axis, i) in pairs if axis and (axis != i or d == resized)]
-        return f"{self}[{', '.join(moved)}]" if moved else self.name
-
-    def arranged(self, dims: Sequence[int | None]) -> "Value":
-        """With these of its dimensions. None is a new one of size 1."""
-        return Value(
-            self.name,
-            tuple(1 if dim is None else self.sizes[dim] for dim in dims),
-            tuple(None if dim is None else self.axes[dim] for dim in dims),
-            self.batch and Batch(dims.index(self.batch.dim), self.batch.step),
-        )
-
-    def own_dim(self, dim: int) -> int:
-        """A dimension within a sample, counted from 0."""
-        dim %= max(self.rank, 1)
-        require(not self.batch or self.batch.dim != dim, "it works across the samples of a batch")
-        return dim
 
 
 @dataclass
@@ -87,37 +46,27 @@ class Stored:
     in_layer: bool = False
 
 
+@dataclass(frozen=True)
+class Mask:
+    """Draws of 1 with the chance `keep`, and else 0. As a factor, they are dropout written out."""
+
+    keep: float
+    draws: Value
+    scaled: bool = False  # They have been divided by `keep`.
+
+
 @dataclass
 class Line:
     text: str
     indices: str = ""
     # The module's names of the tensors that it holds, by their names within the line.
     tensors: dict[str, str] = field(default_factory=dict)
-    in_evaluation: str = ""  # The line that it equals there, if it only acts in training.
+    # What stands for it where chance is left out: the line that dropout is in evaluation, or the
+    # mean of random numbers.
+    in_evaluation: str = ""
     place: str = ""  # In the module's source.
-
-
-def number(value: float) -> str:
-    require(not math.isnan(value), "it has a constant that is NaN")
-    text = repr(float(value)).removesuffix(".0")
-    return f"({text})" if text[0] == "-" else text
-
-
-def usual_order(axes: Iterable[str | None]) -> list[str]:
-    return sorted(filter(None, axes), key="chw".find)
-
-
-def name_axes(sizes: Sizes, batch: Batch | None, wanted: Axes | None = None) -> Axes:
-    """Has a name for each dimension above size 1, and keeps those that are wanted."""
-    if wanted is None:
-        dims = [d for d, size in enumerate(sizes) if size > 1 or not batch or d != batch.dim]
-        usual = dict(zip(dims, {1: "c", 2: "tc", 3: "chw"}.get(len(dims), ""), strict=False))
-        wanted = tuple(usual.get(d) if size > 1 else None for d, size in enumerate(sizes))
-    spare = (axis for axis in SPARE_AXES if axis not in wanted)
-    return tuple(
-        axis if axis and axis not in wanted[:d] else next(spare) if sizes[d] > 1 else None
-        for d, axis in enumerate(wanted)
-    )
+    calls: tuple[tuple[str, str], ...] = ()  # Of the layers that it is within: a key and a path.
+    channels: int = 1  # The dimension of PyTorch's tensor that is its axis c.
 
 
 def identifier(name: str) -> str:
@@ -127,23 +76,34 @@ def identifier(name: str) -> str:
 
 
 class Model:
+    """For batches of any size, of which `samples` is that of the trace."""
+
+    is_fixed = False  # Whether every batch has that size.
+
     def __init__(self, samples: int, training: bool, module_names: Iterable[str]) -> None:
         self.samples, self.training = samples, training
         self.lines: dict[str, Line] = {}
         self.definitions: dict[str, str] = {}  # By name.
         self.frozen: set[str] = set()  # Statistics that training uses as evaluation does.
+        self.checks: list[tuple[Value, str]] = []  # Each is 1, or else this is wrong.
         self.reserved = {identifier(name) for name in module_names}
         # Of the call that is being converted:
         self.hint = self.place = ""
+        self.calls: tuple[tuple[str, str], ...] = ()
+        self.op: Any = None
         self.operands: list[Any] = []  # As PyTorch has them.
         self.result: Any = None
+        self.reads_all_results = True  # Or only the first, as of a maximum and its place.
 
     def result_sizes(self, batch: Batch | None) -> Sizes:
         shape = (self.result if isinstance(self.result, Tensor) else self.result[0]).shape
-        return tuple(
-            size // self.samples if batch and dim == batch.dim else size
-            for dim, size in enumerate(shape)
-        )
+        return changed(shape, batch.dim, shape[batch.dim] // self.samples) if batch else (*shape,)
+
+    def shape(self, x: Value) -> Sizes:
+        """PyTorch's."""
+        if not x.batch:
+            return x.sizes
+        return changed(x.sizes, x.batch.dim, x.sizes[x.batch.dim] * self.samples)
 
     def add(self, line: Line, owner: str | None = None) -> str:
         """A line with tensors has its `owner`'s name, so that the module's weights load."""
@@ -152,7 +112,7 @@ class Model:
         while name in self.lines or (owner is None and name in self.reserved):
             count += 1
             name = f"{first}_{count}" if owner is None else name + "_"
-        line.place = self.place
+        line.place, line.calls = self.place, self.calls
         self.lines[name] = line
         return name
 
@@ -193,11 +153,37 @@ class Model:
         swapped[x.own_dim(dim)] = "c"
         return self.with_axes(x, tuple(swapped))
 
+    def with_batch(self, x: Value, batch: Batch) -> Value:
+        """With this batch, or with none if it is the same all along that dimension."""
+        if x.batch == batch:
+            return x
+        is_alike = not x.batch and (x.sizes[batch.dim] == 1 or not x.axes[batch.dim])
+        require(
+            is_alike, "it treats the samples of a batch differently, or mixes them", AcrossBatch
+        )
+        return Value(x.name, changed(x.sizes, batch.dim, 1), x.axes)
+
+    def without_batch(self, x: Value) -> Value:
+        """With the batch as an axis like any other, which a fixed one can be."""
+        raise NotImplementedError
+
+    def has_samples(self, x: Value) -> bool:
+        """Whether as_samples() takes it."""
+        return x.batch == Batch(0) and x.sizes[0] == 1 and x.rank in SAMPLE_AXES
+
+    def convolves(self, x: Value) -> bool:
+        """Whether a convolution of x is to be the library's."""
+        return self.has_samples(x)
+
     def as_samples(self, x: Value) -> Value:
-        """As [n], [n, c], [n, c, w] or [n, c, h, w]."""
+        """With the axes that the library's layers take."""
         require(x.batch == Batch(0) and x.sizes[0] == 1, "its first dimension must be the batch")
-        require(x.rank <= 4, f"it has {x.rank} dimensions, and 4 are the most")
-        return self.with_axes(x, (None, *("", "c", "cw", "chw")[x.rank - 1]))
+        most = max(SAMPLE_AXES)
+        require(x.rank <= most, f"it has {x.rank} dimensions, and {most} are the most")
+        return self.with_axes(x, (None, *SAMPLE_AXES[x.rank]))
+
+    def search(self, steps: int) -> None:
+        """Tells that the call takes so many more steps than in PyTorch."""
 
     def value(self, operand: Any) -> Value:
         if isinstance(operand, Stored):
@@ -206,50 +192,75 @@ class Model:
             return operand.value
         if isinstance(operand, Tensor):
             return self.constant(operand)
+        if isinstance(operand, float) and math.isnan(operand):
+            return self.formula((), None, lambda _: "sqrt(-inf)")
         if isinstance(operand, int | float):
             return Value(number(operand), (), ())
-        require(isinstance(operand, Value), "its operand is random, and not as in dropout")
+        if isinstance(operand, Mask):
+            scale = f" / {operand.keep}" * operand.scaled
+            return self.like(operand.draws, f"{operand.draws}{scale}")
+        require(isinstance(operand, Value), f"it has an operand of type {type(operand).__name__}")
         return operand
 
+    def first_value(self, tensor: Tensor) -> str:
+        return number(tensor.max().item()) if tensor.min() == tensor.max() else "normal(0.02)"
+
     def declare(self, stored: Stored) -> Value:
-        tensor = stored.tensor.detach()
-        trained = isinstance(stored.tensor, torch.nn.Parameter)
+        tensor = stored.tensor
+        trained = isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
+        require(tensor.ndim < 12, "it has too many dimensions")
         axes = tuple("c" if tensor.ndim == 1 else SPARE_AXES[: tensor.ndim])
         indices = ", ".join(f"{a}={size}" for a, size in zip(axes, tensor.shape, strict=True))
-        first = number(tensor.max().item()) if tensor.min() == tensor.max() else "normal(0.02)"
-        statement = (
-            f"{'param' if trained else 'state'} value{f'[{indices}]' * bool(axes)} = {first}"
-        )
-        callee = self.define("parameter" if trained else "buffer", "()", statement, "return value")
+        head = f"{'param' if trained else 'state'} value{f'[{indices}]' * bool(axes)}"
+        body = f"{head} = {self.first_value(tensor)}", "return value"
+        callee = self.define("parameter" if trained else "buffer", "()", *body)
         name = self.add(Line(f"{callee}()", tensors={"value": stored.name}), stored.name)
         return Value(name, tuple(tensor.shape), axes)
 
     def constant(self, tensor: Tensor) -> Value:
-        sizes, core = tuple(tensor.shape), tensor.detach().double()
+        require(tensor.numel(), "it has an empty tensor")
+        require(not tensor.is_complex(), "it has a complex constant")
+        sizes, core = tuple(tensor.shape), tensor.detach()
         for dim in range(core.ndim):
             if (core == core.narrow(dim, 0, 1)).all():
                 core = core.narrow(dim, 0, 1)
-        if core.numel() == 1:
-            return Value(number(core.item()), sizes, (None,) * len(sizes))
-        count = core.numel()
+        shape, flat = tuple(core.shape), core.flatten().double()
+        if len(flat) == 1:
+            return Value(self.value(flat.item()).name, sizes, (None,) * len(sizes))
+        steps = flat.diff().unique()
+        if len(steps) == 1 and flat[0] % 1 == steps % 1 == 0:
+            line = f"({{}}) * {number(steps.item())} + {number(flat[0].item())}"
+            found = self.formula(shape, None, lambda index: line.format(position(index, shape)))
+        else:
+            found = self.table(core)
+        return Value(found.name, sizes, found.axes)
+
+    def table(self, tensor: Tensor) -> Value:
+        count, shape, flat = tensor.numel(), tuple(tensor.shape), tensor.flatten().double()
         require(count <= LARGEST_CONSTANT, f"it reads a constant of {count} numbers: use a buffer")
-        require(not core.isnan().any(), "it has a constant that is NaN")
+        require(not flat.isnan().any(), "it has a constant that is NaN")
         # A list can hold no infinity, so a number that overflows when doubled stands for it.
         huge = torch.finfo(torch.float32).max
         text, end = "", count
-        for part in reversed(core.flatten().clamp(-huge, huge).split(LONGEST_LIST)):
+        for part in reversed(flat.clamp(-huge, huge).split(LONGEST_LIST)):
             items = ", ".join(f"{item:.9g}" for item in part.tolist())
             name, start = self.add(Line(f"[{items}]", f"[z={len(part)}]")), end - len(part)
             read = f"{name}[z - {start}]"
             text, end = f"where(z < {end}, {read}, {text})" if text else read, start
         if count > LONGEST_LIST:
             name = self.add(Line(text, f"[z={count}]"))
-        if core.isinf().any():
+        if flat.isinf().any():
             name = self.add(Line(f"where(abs({name}) > {huge / 2}, 2 * {name}, {name})"))
-        flat = Value(name, (count,), ("z",))
-        shape = tuple(core.shape)
-        shaped = self.formula(shape, None, lambda index: flat.at([position(index, shape)]))
-        return Value(shaped.name, sizes, shaped.axes)
+        listed = Value(name, (count,), ("z",))
+        return self.formula(shape, None, lambda index: listed.at([position(index, shape)]))
+
+    def draw(self, shape: Sizes, text: str, mean: float, sample: Callable[..., Tensor]) -> Value:
+        """Random numbers by a formula, which are like those that `sample` gives for a shape."""
+        batch = Batch(0) if shape and shape[0] == self.samples else None
+        sizes = (1, *shape[1:]) if batch else shape
+        drawn = self.formula(sizes, batch, lambda _: text)
+        self.lines[drawn.name].in_evaluation = number(mean)
+        return drawn
 
     def needed(self, results: Iterable[str]) -> dict[str, Line]:
         names = set(results)
@@ -273,25 +284,3 @@ class Model:
             meaning = hash((text, callee, line.indices, *line.tensors.values()))
             found[name] = found.get(line.in_evaluation, meaning)
         return found
-
-
-def position(indices: Sequence[str], sizes: Sequence[int]) -> str:
-    """In row-major order."""
-    steps = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
-    pairs = zip(indices, steps, strict=True)
-    return " + ".join(i if step == 1 else f"{i} * {step}" for i, step in pairs if i != "0") or "0"
-
-
-# A converter takes the Model and then the operator's arguments, in the order of its schema.
-Converter = Callable[..., Any]
-CONVERTERS: dict[str, Converter] = {}
-
-
-def converts(*operators: str) -> Callable[[Converter], Converter]:
-    """A name stands for all overloads and the form in place; "max.dim" for one overload."""
-
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(operators, converter))
-        return converter
-
-    return register

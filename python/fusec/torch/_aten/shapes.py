@@ -1,4 +1,4 @@
-"""PyTorch's operators that only move elements, in the model language."""
+"""Operators that only move elements."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,14 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fusec.torch._model import (
+from fusec.torch._aten.arithmetic import cast_from
+from fusec.torch._aten.registry import converts, selects
+from fusec.torch._model import Line, Model
+from fusec.torch._values import (
+    AcrossBatch,
     Batch,
-    Line,
-    Model,
     Sizes,
-    Unsupported,
     Value,
-    converts,
+    changed,
     number,
     position,
     require,
@@ -23,39 +24,29 @@ from fusec.torch._model import (
 )
 
 
-def changed(items: Sequence[Any], dim: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:dim], item, *items[dim + 1 :])
-
-
-@converts("alias", "clone", "contiguous", "lift_fresh_copy")
+@selects("alias", "clone", "contiguous", "lift_fresh_copy", "prims::clone", "prims::view_of")
 def same(model: Model, x: Any, *_: Any) -> Value:
     return model.value(x)
 
 
-@converts("to", "_to_copy", "type_as")
-def cast(model: Model, x: Any, *_: Any) -> Value:
-    kept = model.result.is_floating_point() or model.result.dtype == model.operands[0].dtype
-    require(kept or not model.operands[0].is_floating_point(), "it rounds to whole numbers")
-    require(kept or model.result.dtype.itemsize >= 4, f"it casts to {model.result.dtype}")
-    return model.value(x)
-
-
-@converts("permute")
+@selects("permute", "prims::transpose")
 def permute(model: Model, x: Any, dims: Sequence[int]) -> Value:
     return model.value(x).arranged([dim % len(dims) for dim in dims])
 
 
-@converts("transpose")
-def transpose(model: Model, x: Any, a: int, b: int) -> Value:
+@selects("transpose", "t")
+def transpose(model: Model, x: Any, a: int = 0, b: int = -1) -> Value:
     dims = list(range(model.value(x).rank))
-    dims[a], dims[b] = dims[b], dims[a]
+    if dims:
+        dims[a], dims[b] = dims[b], dims[a]
     return permute(model, x, dims)
 
 
-@converts("expand", "expand_as")
+@selects("expand", "expand_as")
 def expand(model: Model, x: Any, *_: Any) -> Value:
-    x = model.value(x)
-    x = x.arranged([*[None] * (model.result.ndim - x.rank), *range(x.rank)])
+    x = model.value(x).with_rank(model.result.ndim)
+    if x.batch and model.shape(x)[x.batch.dim] != model.result.shape[x.batch.dim]:
+        raise AcrossBatch("it repeats the batch")
     sizes = model.result_sizes(x.batch)
     kept = tuple(axis if x.sizes[d] == sizes[d] else None for d, axis in enumerate(x.axes))
     if kept != x.axes:
@@ -63,8 +54,26 @@ def expand(model: Model, x: Any, *_: Any) -> Value:
     return replace(x, sizes=sizes)
 
 
-@converts("view", "view_as", "_unsafe_view", "reshape", "reshape_as", "flatten", "unflatten")
-@converts("squeeze", "unsqueeze")
+@selects("prims::broadcast_in_dim")
+def expand_along(model: Model, x: Any, shape: Sequence[int], dims: Sequence[int]) -> Value:
+    places = [dims.index(d) if d in dims else None for d in range(len(shape))]
+    return expand(model, model.value(x).arranged(places))
+
+
+@converts("copy")
+def copy(model: Model, _: Any, source: Any, *__: Any) -> Value:
+    x = cast_from(model, source, model.operands[1])
+    return expand(model, x.arranged(range(max(x.rank - model.result.ndim, 0), x.rank)))
+
+
+@selects("fill", "zero", "prims::fill")
+def fill(model: Model, _: Any, value: Any = 0) -> Value:
+    return expand(model, value)
+
+
+@selects("view.default", "view_as", "_unsafe_view", "reshape", "reshape_as", "flatten", "unflatten")
+@selects("squeeze", "unsqueeze", "prims::squeeze", "prims::reshape")
+@selects("prims::split_dim", "prims::collapse", "prims::collapse_view")
 def view(model: Model, x: Any, *_: Any) -> Value:
     return reshape(model, model.value(x), tuple(model.result.shape))
 
@@ -82,7 +91,7 @@ def reshape(model: Model, x: Value, shape: Sizes) -> Value:
         if step % inner == 0 and size * inner % (step * model.samples) == 0:
             sizes = changed(shape, dim, size // model.samples)
             return regroup(model, x, sizes, Batch(dim, step // inner))
-    raise Unsupported("it spreads the batch over several dimensions")
+    raise AcrossBatch("it spreads the batch over several dimensions")
 
 
 def runs(sizes: Sizes, ends: Sequence[int]) -> list[list[int]]:
@@ -108,7 +117,7 @@ def regroup(model: Model, x: Value, sizes: Sizes, batch: Batch | None) -> Value:
         if set(x.axes) - {None} == set(axes) - {None}:
             return Value(x.name, sizes, axes, batch)
     named = [axis for axis in x.axes if axis]
-    in_order = named == usual_order(named) and set(named) <= set("tchw")
+    in_order = named == usual_order(named) and set(named) <= set("tcdhw")
     whole = all(axis or size == 1 for axis, size in zip(x.axes, x.sizes, strict=True))
     if batch and sizes == (1, math.prod(sizes)) and batch.dim == 0 and in_order and whole:
         return Value(model.add(Line(f"flatten({x})")), sizes, (None, "c"), batch)
@@ -136,7 +145,9 @@ def move(model: Model, x: Value, dim: int, size: int, source: Callable[[str], st
     require(size > 0, "its result is empty")
     axes = changed(x.axes, dim, x.axes[dim] if size > 1 else None)
     sizes = changed(x.sizes, dim, size)
-    return model.formula(sizes, x.batch, lambda i: x.at(changed(i, dim, source(i[dim])), dim), axes)
+    return model.formula(
+        sizes, x.batch, lambda i: x.at(changed(i, dim, source(i[dim])), [dim]), axes
+    )
 
 
 def take(model: Model, x: Value, dim: int, start: int, size: int, step: int = 1) -> Value:
@@ -144,39 +155,41 @@ def take(model: Model, x: Value, dim: int, start: int, size: int, step: int = 1)
     return move(model, x, dim, size, lambda i: position([i, "0"], [size, step]) + offset)
 
 
-@converts("slice")
+@selects("slice")
 def slice_of(
     model: Model, x: Any, dim: int, start: int | None, end: int | None, step: int
 ) -> Value:
     x = model.value(x)
-    if model.result.shape == model.operands[0].shape:
+    taken = range(model.shape(x)[dim])[start:end:step]
+    if len(taken) == model.shape(x)[dim]:
         return x
-    taken = range(x.sizes[dim])[start:end:step]
     return take(model, x, dim, taken.start, len(taken), step)
 
 
-@converts("select")
+@selects("select")
 def select(model: Model, x: Any, dim: int, index: int) -> Value:
     x = model.value(x)
     kept = [d for d in range(x.rank) if d != dim % x.rank]
     return take(model, x, dim, index % x.sizes[dim], 1).arranged(kept)
 
 
-@converts("unbind")
+@selects("unbind")
 def unbind(model: Model, x: Any, dim: int) -> list[Value]:
     return [select(model, x, dim, index) for index in range(len(model.result))]
 
 
-@converts("split", "split_with_sizes", "chunk")
-def split(model: Model, x: Any, _: Any, dim: int) -> list[Value]:
+@selects("split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_split_with_sizes")
+def split(model: Model, x: Any, _: Any, dim: int) -> list[Value | None]:
     sizes = [part.shape[dim] for part in model.result]
     starts = accumulate(sizes, initial=0)
-    return [take(model, model.value(x), dim, *part) for part in zip(starts, sizes, strict=False)]
+    parts = zip(starts, sizes, strict=False)
+    return [take(model, model.value(x), dim, at, size) if size else None for at, size in parts]
 
 
-@converts("unfold")
+@selects("unfold")
 def unfold(model: Model, x: Any, dim: int, size: int, step: int) -> Value:
     x = model.value(x)
+    require(x.rank, "it unfolds one number")
     dim = x.own_dim(dim)
 
     def element(index: list[str]) -> str:
@@ -185,17 +198,46 @@ def unfold(model: Model, x: Any, dim: int, size: int, step: int) -> Value:
     return model.formula(model.result_sizes(x.batch), x.batch, element)
 
 
-@converts("flip")
+@selects("diagonal")
+def diagonal(model: Model, x: Any, offset: int, a: int, b: int) -> Value:
+    x = model.value(x)
+    a, b = x.own_dim(a), x.own_dim(b)
+    x = x.arranged([*(d for d in range(x.rank) if d not in (a, b)), a, b])
+
+    def element(index: list[str]) -> str:
+        return x.at([*index[:-1], *(f"{index[-1]} + {max(k, 0)}" for k in (-offset, offset))])
+
+    return model.formula(model.result_sizes(x.batch), x.batch, element)
+
+
+@selects("as_strided")
+def as_strided(model: Model, x: Any, sizes: Sizes, strides: Sizes, offset: int | None) -> Value:
+    given = model.operands[0]
+    last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    is_inside = offset is None and given.is_contiguous() and last < given.numel()
+    require(is_inside, "it depends on how its operand lies in memory")
+    flat = reshape(model, model.value(x), (given.numel(),))
+    flat.own_dim(0)
+
+    def element(index: list[str]) -> str:
+        terms = (f"{i} * {stride}" for i, stride in zip(index, strides, strict=True))
+        return flat.at([" + ".join(terms) or "0"])
+
+    return model.formula(tuple(sizes), None, element)
+
+
+@selects("flip", "prims::rev")
 def flip(model: Model, x: Any, dims: Sequence[int]) -> Value:
     x = model.value(x)
-    for dim in dims:
+    for dim in dims if x.rank else []:
         x = move(model, x, dim, x.sizes[dim], f"{x.sizes[dim] - 1} - {{}}".format)
     return x
 
 
-@converts("roll")
-def roll(model: Model, x: Any, shifts: Sequence[int], dims: Sequence[int]) -> Value:
-    require(dims, "it needs `dims`")
+@selects("roll")
+def roll(model: Model, x: Any, shifts: Sequence[int], dims: Sequence[int]) -> Any:
+    if not dims:
+        return NotImplemented
     x = model.value(x)
     for shift, dim in zip(shifts, dims, strict=True):
         size = x.sizes[dim]
@@ -203,14 +245,12 @@ def roll(model: Model, x: Any, shifts: Sequence[int], dims: Sequence[int]) -> Va
     return x
 
 
-@converts("cat", "concat", "concatenate")
+@selects("cat", "concat", "concatenate", "prims::cat")
 def concatenate(model: Model, operands: Sequence[Any], dim: int) -> Value:
     parts = [model.value(x) for x in operands if not isinstance(x, Tensor) or x.numel()]
     first = next((x for x in parts if x.batch), parts[0])
     dim, batch = first.own_dim(dim), first.batch
-    for x in parts:
-        alike = x.batch == batch or (batch and not x.batch and not x.axes[batch.dim])
-        require(alike, "it treats the samples of a batch differently")
+    parts = [model.with_batch(x, batch) for x in parts] if batch else parts
     if len(parts) == 1:
         return first
     ends = list(accumulate(x.sizes[dim] for x in parts))
@@ -222,16 +262,16 @@ def concatenate(model: Model, operands: Sequence[Any], dim: int) -> Value:
         text, i = "", index[dim]
         for x, end in reversed(list(zip(parts, ends, strict=True))):
             start = end - x.sizes[dim]
-            read = x.at(changed(index, dim, f"{i} - {start}" if start else i), dim)
+            read = x.at(changed(index, dim, f"{i} - {start}" if start else i), [dim])
             text = f"where({i} < {end}, {read}, {text})" if text else read
         return text
 
     return model.formula(sizes, batch, element, first.axes)
 
 
-@converts("constant_pad_nd")
+@selects("constant_pad_nd")
 def pad_with(model: Model, x: Any, amounts: Sequence[int], fill: float | None) -> Value:
-    x = model.value(x)
+    x, outside = model.value(x), model.value(fill or 0)
     pairs = enumerate(zip(amounts[::2], amounts[1::2], strict=True))
     before = {x.own_dim(-1 - k): pair[0] for k, pair in pairs if any(pair)}
     if not before:
@@ -240,66 +280,18 @@ def pad_with(model: Model, x: Any, amounts: Sequence[int], fill: float | None) -
     def element(index: list[str]) -> str:
         source = [f"{i} - {number(before[d])}" if d in before else i for d, i in enumerate(index)]
         inside = " and ".join(f"0 <= {source[d]} and {source[d]} < {x.sizes[d]}" for d in before)
-        return f"where({inside}, {x.at(source)}, {number(fill or 0)})"
+        return f"where({inside}, {x.at(source)}, {outside})"
 
     return model.formula(model.result_sizes(x.batch), x.batch, element, x.axes)
 
 
-@converts("pad")
-def pad(model: Model, x: Any, amounts: Sequence[int], mode: str, fill: float | None) -> Value:
-    if mode == "constant":
-        return pad_with(model, x, amounts, fill)
+@selects("pad")
+def pad(model: Model, x: Any, amounts: Sequence[int], mode: str, fill: float | None) -> Any:
     x = model.value(x)
-    if mode == "circular":
-        for k, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
-            size = x.sizes[-1 - k]
-            wrapped = f"({{}} + {-before % size}) % {size}".format
-            x = move(model, x, -1 - k, before + size + after, wrapped)
-        return x
+    is_usual = len(amounts) == 2 * (x.rank - 2) <= 4 and min(amounts, default=-1) >= 0
+    if mode not in ("reflect", "replicate") or not is_usual or not model.has_samples(x):
+        return NotImplemented
     x = model.as_samples(x)
-    require(len(amounts) == 2 * (x.rank - 2), "it must pad all dimensions after the channels")
     sides = [amounts[k] for k in ((2, 0, 3, 1) if x.rank == 4 else (0, 1))]
     padded = model.like(x, f'pad{x.rank - 2}d({x}, padding={sides}, mode="{mode}")')
     return replace(padded, sizes=model.result_sizes(x.batch))
-
-
-@converts("gather")
-def gather(model: Model, x: Any, dim: int, ids: Any, sparse: bool) -> Value:
-    x, ids = model.value(x), model.value(ids)
-    dim = x.own_dim(dim)
-    require(x.batch == ids.batch, "its two operands must both have the batch")
-    return model.formula(ids.sizes, x.batch, lambda i: x.at(changed(i, dim, ids.at(i))), ids.axes)
-
-
-@converts("index_select")
-def look_up(model: Model, x: Any, dim: int, ids: Any) -> Value:
-    """The dimensions of `ids` take the place of `dim`."""
-    if isinstance(ids, Tensor):
-        ids = ids % model.value(x).sizes[dim]
-    x, ids = model.value(x), model.value(ids)
-    dim = x.own_dim(dim)
-    require(not (x.batch and ids.batch), "both its operands have the batch")
-    end = dim + ids.rank
-    batch = ids.batch and ids.batch._replace(dim=dim + ids.batch.dim)
-    if x.batch:
-        batch = x.batch._replace(dim=x.batch.dim + (ids.rank - 1) * (x.batch.dim > dim))
-    sizes = (*x.sizes[:dim], *ids.sizes, *x.sizes[dim + 1 :])
-    return model.formula(sizes, batch, lambda i: x.at([*i[:dim], ids.at(i[dim:end]), *i[end:]]))
-
-
-@converts("index.Tensor")
-def index(model: Model, x: Any, subscripts: Sequence[Any]) -> Value:
-    dims = [dim for dim, ids in enumerate(subscripts) if ids is not None]
-    require(len(dims) == 1, "only one subscript may be a tensor")
-    ids = subscripts[dims[0]]
-    require(model.operands[1][dims[0]].dtype.itemsize > 1, "it selects by a mask")
-    if not isinstance(ids, Tensor):
-        ids, size = model.value(ids), model.value(x).sizes[dims[0]]
-        ids = model.like(ids, f"where({ids} < 0, {ids} + {size}, {ids})")
-    return look_up(model, x, dims[0], ids)
-
-
-@converts("embedding")
-def embedding(model: Model, table: Any, ids: Any, padding: int, by_count: bool, _: bool) -> Value:
-    require(padding < 0 and not by_count, "padding_idx and scale_grad_by_freq are not supported")
-    return look_up(model, table, 0, ids)

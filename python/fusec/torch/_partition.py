@@ -1,0 +1,164 @@
+"""Cuts a graph of torch.compile into the parts that fusec runs and those that it leaves.
+
+The parts keep the order of the graph, so random numbers and changes in place keep theirs.
+"""
+
+import itertools
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.passes.split_module import split_module
+
+from fusec.torch._aliases import memory
+from fusec.torch._graph import source_line, tensors_in
+
+# A graph of ATen operators would not show these.
+AUTOGRAD_METHODS = "backward", "register_hook", "requires_grad_", "retain_grad"
+CHECKPOINT = "tag_activation_checkpoint"
+PRODUCT = re.compile("conv|linear|matmul|mm$|einsum|attention|^forward")
+COPIES = "clone", "contiguous"
+
+
+class Cut(Exception):
+    """`left` has the reason for each node that PyTorch must run, or "" if that loses nothing. A new
+    part starts at the node `start`."""
+
+    def __init__(self, left: Mapping[Any, str], start: fx.Node | None = None) -> None:
+        super().__init__()
+        self.left, self.start = dict(left), start
+
+
+def example(node: Any) -> Any:
+    return getattr(node, "meta", {}).get("example_value")
+
+
+def calls(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op.startswith("call_")]
+
+
+def callee(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def place_of(node: fx.Node) -> str:
+    source = source_line(node.meta.get("stack_trace") or "")
+    return callee(node) + f" at {source}" * bool(source)
+
+
+def is_item(node: fx.Node) -> bool:
+    """Whether it takes a result from the tuple of an operator that has several."""
+    return node.target is operator.getitem and isinstance(example(node.args[0]), tuple | list)
+
+
+def computing(graph: fx.Graph) -> list[fx.Node]:
+    """The calls that write a tensor, other than as a copy."""
+
+    def writes(node: fx.Node) -> bool:
+        read = tensors_in([*map(example, node.all_input_nodes)])
+        old = {memory(x) for x in read if x.layout == torch.strided}
+        made = tensors_in(example(node))
+        is_new = any(y.layout != torch.strided or memory(y) not in old for y in made)
+        return is_new or bool(
+            re.fullmatch(r"[a-z]\w*_|i(add|sub|mul|truediv)|setitem", callee(node))
+        )
+
+    return [node for node in calls(graph) if writes(node) and callee(node) not in COPIES]
+
+
+def opaque(graph: fx.Graph) -> dict[fx.Node, str]:
+    """The calls that do more than their operators."""
+    return {
+        node: "" if callee(node) == CHECKPOINT else f"{place_of(node)}: it is not supported"
+        for node in calls(graph)
+        if isinstance(node.target, torch._ops.HigherOrderOperator)
+        or (node.op == "call_method" and node.target in AUTOGRAD_METHODS)
+    }
+
+
+def returned_views(graph: fx.Graph) -> dict[fx.Node, str]:
+    """The calls that make an output share its memory with an input or another output. Kernels
+    write each output to memory of its own, so PyTorch takes these views."""
+    sharing: dict[int, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(x := example(node), Tensor) and x.layout == torch.strided:
+            sharing[memory(x)].append(node)
+    returned, found = {*graph.output_node().all_input_nodes}, []
+    for first, *others in sharing.values():
+        count = len(returned.intersection([first, *others]))
+        if first.op == "placeholder" or is_item(first) and count > 1:
+            found += [first, *others] * bool(count)
+        elif count > 1:
+            # What only changes the tensor in place, up to its first return, is no view.
+            before = first
+            while example(others[0]) is example(first) and before not in returned:
+                before = others.pop(0)
+            found += others
+    return {node: "" for node in found if node.op != "placeholder"}
+
+
+def narrowest(
+    graph: fx.Graph, values: Mapping[fx.Node, Any], after: fx.Node, last: fx.Node
+) -> fx.Node:
+    """The node between the two before which the fewest elements are alive."""
+    nodes = [*graph.nodes]
+    order, growth = {node: k for k, node in enumerate(nodes)}, [0] * (len(nodes) + 1)
+    for node in calls(graph):
+        size = sum(map(Tensor.numel, tensors_in(values[node])))
+        growth[order[node] + 1] += size
+        growth[max(map(order.__getitem__, [node, *node.users])) + 1] -= size
+    alive = [*itertools.accumulate(growth)]
+    candidates = [n for n in nodes[order[after] + 1 : order[last] + 1] if not is_item(n)]
+    return min((n for n in candidates if n.op.startswith("call_")), key=lambda n: alive[order[n]])
+
+
+def assign(graph: fx.Graph, cut: Cut) -> list[tuple[list[fx.Node], bool]]:
+    """The nodes of each part, and whether it is left to PyTorch."""
+    left = {node.args[0] if is_item(node) else node for node in cut.left}
+    parts: list[tuple[list[fx.Node], bool]] = []
+    for node in calls(graph):
+        is_left = node in left
+        has_tensor = tensors_in(example(node)) or node.target is operator.setitem
+        follows = is_item(node) or not (is_left or has_tensor)
+        stands_alone = parts and CHECKPOINT in (callee(node), callee(parts[-1][0][0]))
+        if parts and (
+            follows or is_left == parts[-1][1] and node is not cut.start and not stands_alone
+        ):
+            parts[-1][0].append(node)
+        else:
+            parts.append(([node], is_left))
+    if not any(cut.left.values()):
+        return parts
+    # Inductor fuses a part without a product as well as fusec does, and that saves two cuts.
+    merged: list[tuple[list[fx.Node], bool]] = []
+    for nodes, is_left in parts:
+        is_left = is_left or not any(PRODUCT.search(callee(node)) for node in nodes)
+        stands_alone = merged and CHECKPOINT in (callee(nodes[0]), callee(merged[-1][0][0]))
+        if merged and is_left and merged[-1][1] and not stands_alone:
+            merged[-1][0].extend(nodes)
+        else:
+            merged.append((nodes, is_left))
+    return merged
+
+
+def split(module: fx.GraphModule, parts: list[list[fx.Node]]) -> fx.GraphModule:
+    """A module that calls submod_0, submod_1 and so on. Each of those returns a tuple."""
+    numbers = {node: k for k, nodes in enumerate(parts) for node in nodes}
+    whole = split_module(
+        module, module, numbers.__getitem__, keep_original_order=True, keep_original_node_name=True
+    )
+    for call in whole.graph.find_nodes(op="call_module"):
+        part = whole.get_submodule(call.target)
+        output = part.graph.output_node()
+        if isinstance(output.args[0], fx.Node):
+            output.args = ((output.args[0],),)
+            part.recompile()
+            with whole.graph.inserting_after(call):
+                item = whole.graph.call_function(operator.getitem, (call, 0))
+            call.replace_all_uses_with(item, lambda user, item=item: user is not item)
+    whole.recompile()
+    return whole
