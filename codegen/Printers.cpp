@@ -258,6 +258,14 @@ private:
       if (e->prim == Prim::Load)
         return names.ofArray(e->name) +
                (scalars.contains(e->name) ? "" : "[" + expression(e->args[0]) + "]");
+      if (e->type == Type::Long && e->prim == Prim::Neg)
+        return formatted("i64(-u64({}))", expression(e->args[0]));
+      if (e->type == Type::Long && e->prim >= Prim::Add && e->prim <= Prim::Mul)
+        return formatted("i64(u64({}) {} u64({}))", expression(e->args[0]),
+                         e->prim == Prim::Add   ? '+'
+                         : e->prim == Prim::Sub ? '-'
+                                                : '*',
+                         expression(e->args[1]));
       if (e->prim != Prim::Call)
         return {};
       if (e->name == "starts_cold")

@@ -16,6 +16,8 @@ std::span<const Pass<Graph>> graphPasses() {
        [](Graph &graph, StepKind) { graph = expandDefinitions(graph); }},
       {"freeze", "Take the tensors of frozen groups out of training", freezeTensors},
       {"choose-mode", "Keep what training needs, or what evaluation needs", chooseMode},
+      {"whole-numbers", "Compute with whole numbers in 64 bits, inside their readers",
+       computeWholeNumbers},
       {"loss", "Keep each sample's loss, or its outputs and metrics", addLoss},
       {"absorb-flatten", "Let linear layers read what was flattened", absorbFlatten, optional},
       {"split-products", "Make each factor of a sum of products a plain load", splitProducts,

@@ -15,6 +15,13 @@
 
 namespace fusec::exports {
 
+Graph exportedForm(const Graph &model) {
+  for (const Node &node : expandDefinitions(model).nodes)
+    if (hasWholeNumbers(node))
+      failAt(node.location, "to_int() and to_float() can only be exported as CUDA");
+  return expandSharedLayers(model);
+}
+
 Excerpt extractExcerpt(const Graph &model, llvm::ArrayRef<NodeId> nodes) {
   Graph graph{.library = model.library};
   GraphBuilder builder(graph);

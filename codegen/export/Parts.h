@@ -19,6 +19,9 @@ struct Excerpt {
   std::map<std::string, std::string> savedNames;
 };
 
+/// The model with no call that shares weights. Throws an Error if other tools cannot be given it.
+Graph exportedForm(const Graph &model);
+
 /// The last of `nodes` gives the result.
 Excerpt extractExcerpt(const Graph &model, llvm::ArrayRef<NodeId> nodes);
 

@@ -7,7 +7,6 @@
 #include "ir/graph/Ops.h"
 #include "ir/graph/Task.h"
 #include "ir/language/Library.h"
-#include "ir/language/Model.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
@@ -385,7 +384,7 @@ private:
 
 std::string printTorch(const Graph &written, const std::string &weights,
                        const TritonKernels &triton) {
-  Graph model = expandSharedLayers(written);
+  Graph model = exportedForm(written);
   Classes classes;
   ModulePrinter printer(model, "", classes, triton.calls);
   printer.namesResults = !trainsAsClassifier(model);

@@ -5,7 +5,6 @@
 #include "ir/graph/GraphBuilder.h"
 #include "ir/graph/Ops.h"
 #include "ir/language/Library.h"
-#include "ir/language/Model.h"
 #include "passes/step/Passes.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -451,7 +450,7 @@ private:
 } // namespace
 
 TritonKernels printTriton(const Graph &model, FuseLevel fuse) {
-  return Exporter(expandSharedLayers(model), fuse).run();
+  return Exporter(exportedForm(model), fuse).run();
 }
 
 } // namespace fusec::exports

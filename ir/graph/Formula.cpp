@@ -2,6 +2,7 @@
 
 #include "ir/graph/GraphBuilder.h"
 #include "ir/support/ExprParser.h"
+#include "ir/support/Limits.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -38,6 +39,27 @@ Formula formulaOf(const Node &node) {
 bool isProduct(const Formula &formula) {
   return formula.combiner == Combiner::Sum && formula.body->prim == Prim::Mul &&
          llvm::all_of(formula.body->args, [](const Expr &e) { return e->prim == Prim::Load; });
+}
+
+/// Stops counting when `budget` runs out, since shared parts can make a tree very large.
+static bool fitsIn(const Expr &e, int &budget) {
+  return --budget >= 0 &&
+         llvm::all_of(e->args, [&](const Expr &arg) { return fitsIn(arg, budget); });
+}
+
+bool hasTooManyTerms(const Expr &e) {
+  int budget = limits::formulaTerms;
+  return !fitsIn(e, budget);
+}
+
+bool hasWholeNumbers(const Node &node) {
+  bool found = node.op == Op::ToInt || node.op == Op::ToFloat;
+  if (node.formula)
+    visit(node.formula->body, [&](const Expr &e) {
+      found |= e->prim == Prim::Call &&
+               (e->name == "to_int" || e->name == "to_float" || e->name == "join_words");
+    });
+  return found;
 }
 
 Expr isRealSample(const std::string &index) {

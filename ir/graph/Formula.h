@@ -28,6 +28,11 @@ Formula formulaOf(const Node &node);
 /// Whether it is a sum of products of two loads: the form that tensor cores take.
 bool isProduct(const Formula &formula);
 
+/// Whether it has more than limits::formulaTerms.
+bool hasTooManyTerms(const Expr &e);
+/// Whether a node makes whole numbers of 64 bits, or takes them.
+bool hasWholeNumbers(const Node &node);
+
 /// The guard of a reduction over the samples.
 Expr isRealSample(const std::string &index);
 

@@ -51,6 +51,8 @@ enum class Op {
   Cos,
   Floor,
   Round,
+  ToInt, ///< Truncated to a whole number of 64 bits: see passes/step/WholeNumbers.cpp.
+  ToFloat,
   Detach,     ///< Its input, with no gradient.
   IfTraining, ///< The first input in training, the second in evaluation.
 

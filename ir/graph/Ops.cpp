@@ -39,6 +39,8 @@ std::span<const OpInfo> allOps() {
       {Op::Cos, "cos", 1, 1, elementwise},
       {Op::Floor, "floor", 1, 1, elementwise},
       {Op::Round, "round", 1, 1, elementwise},
+      {Op::ToInt, "to_int", 1, 1, elementwise},
+      {Op::ToFloat, "to_float", 1, 1, elementwise},
       {Op::Detach, "detach", 1, 1, elementwise},
       {Op::IfTraining, "if_training", 2, 2, elementwise},
       {Op::Sum, "sum", 1, 1},

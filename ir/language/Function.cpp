@@ -15,9 +15,33 @@ static Node callersTensor(const Shape &shape, bool needsGradient) {
   return node;
 }
 
+static Shape withWords(Shape shape) {
+  shape.push_back({freshAxis("word", shape), 2});
+  return shape;
+}
+
+static NodeId readWords(GraphBuilder &builder, const std::string &name, const Shape &shape) {
+  Node words = callersTensor(withWords(shape), /*needsGradient=*/false);
+  words.attributes["whole"] = 1.0;
+  NodeId stored = builder.addAs(name, std::move(words));
+  auto word = [&](int which) {
+    std::vector<Expr> at = ownIndices(shape);
+    at.push_back(integer(which));
+    return loadOf(stored, std::move(at));
+  };
+  return builder.add(formulaNode(shape, {call("float", {call("join_words", {word(0), word(1)})})}));
+}
+
+static NodeId writeWords(GraphBuilder &builder, NodeId value) {
+  Shape shape = builder.graph[value].shape, words = withWords(shape);
+  Expr whole = call("i64", {loadOf(value, ownIndices(shape))});
+  return builder.add(formulaNode(words, {call("word_of", {whole, variable(words.back().name)})}));
+}
+
 Graph parseFunction(const std::shared_ptr<const SourceFile> &source,
                     std::span<const FunctionArgument> arguments,
-                    const std::map<std::string, std::string> &results) {
+                    const std::map<std::string, std::string> &results,
+                    const std::set<std::string> &wholeResults) {
   std::vector<ModelStatement> statements;
   auto [library, constants] =
       readDeclarations(source, *Library::builtIn(),
@@ -27,11 +51,13 @@ Graph parseFunction(const std::shared_ptr<const SourceFile> &source,
   Evaluator evaluator(builder, *library);
   evaluator.batchIsFixed = true;
   Scope scope(constants.begin(), constants.end());
-  for (const auto &[name, shape, needsGradient] : arguments) {
+  for (const auto &[name, shape, needsGradient, isWhole] : arguments) {
     checkElementCount(shape, name, {});
     if (findAxis(shape, batchAxis) == 0)
       evaluator.batch = graph.recipe.batch = shape[0].size;
-    scope[name] = Operand::tensor(builder.addAs(name, callersTensor(shape, needsGradient)));
+    scope[name] =
+        Operand::tensor(isWhole ? readWords(builder, name, shape)
+                                : builder.addAs(name, callersTensor(shape, needsGradient)));
   }
   for (const ModelStatement &statement : statements) {
     builder.location = statement.location;
@@ -45,7 +71,9 @@ Graph parseFunction(const std::shared_ptr<const SourceFile> &source,
   for (const auto &[name, line] : results) {
     if (!scope.contains(line) || !scope.at(line).isTensor())
       fail("the result '{}' is not a tensor of the function", line);
-    graph.outputs.push_back({name, scope.at(line).node});
+    NodeId value = scope.at(line).node;
+    graph.outputs.push_back(
+        {name, wholeResults.contains(name) ? writeWords(builder, value) : value});
   }
   removeDeadNodes(graph);
   for (const Node &node : graph.nodes)

@@ -12,18 +12,12 @@
 
 namespace fusec {
 
-/// Stops counting when `budget` runs out, since shared parts can make a tree very large.
-static bool fitsIn(const Expr &e, int &budget) {
-  return --budget >= 0 &&
-         llvm::all_of(e->args, [&](const Expr &arg) { return fitsIn(arg, budget); });
-}
-
 Operand Evaluator::operandOf(const Expr &e) const {
   if (e->prim == Prim::Int)
     return Attribute(static_cast<double>(e->integer));
   if (e->prim == Prim::Float && std::isfinite(e->real))
     return Attribute(e->real);
-  if (int budget = limits::formulaTerms; !fitsIn(e, budget))
+  if (hasTooManyTerms(e))
     failAt(builder.location, "a formula may have at most {} terms; split it over several lines",
            limits::formulaTerms);
   Operand value;

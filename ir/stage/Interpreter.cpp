@@ -170,6 +170,13 @@ private:
     case Prim::Select:
       return arg(evaluate(code.args[0], point) != 0 ? 1 : 2);
     default:
+      if (*code.name == "join_words") {
+        auto word = [&](int i) {
+          return static_cast<uint64_t>(static_cast<int64_t>(evaluate(code.args[i], point))) &
+                 UINT32_MAX;
+        };
+        return static_cast<int64_t>(word(1) << 32 | word(0));
+      }
       if (*code.name != "i64")
         return evaluateOnLongs(*code.name, arg(0), arg(1));
       double value = evaluate(code.args[0], point);
@@ -226,8 +233,11 @@ private:
     case Prim::Call:
       break;
     }
-    if (!code.args.empty() && code.args[0].type == Type::Long)
-      return static_cast<double>(evaluateLong(code.args.size() == 1 ? code.args[0] : code, point));
+    if (!code.args.empty() && code.args[0].type == Type::Long) {
+      int64_t whole = evaluateLong(*code.name == "compare" ? code : code.args[0], point);
+      return static_cast<double>(
+          *code.name != "word_of" ? whole : (arg(1) != 0 ? whole >> 32 : whole) & UINT32_MAX);
+    }
     return code.math ? code.math(arg(0), code.args.size() > 1 ? arg(1) : 0) : readStep(code, point);
   }
 

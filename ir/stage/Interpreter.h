@@ -7,6 +7,7 @@
 namespace fusec {
 
 /// Row-major elements, by the name of a source or a stage.
+/// The words of an I64 tensor are held as their unsigned values.
 using Values = std::map<std::string, std::vector<double>>;
 
 /// Runs one step. `values` must hold every source, and gains the value of every stage. The sources

@@ -17,7 +17,8 @@ constexpr llvm::StringLiteral checkInfix = ".outside_";
 /// The tests `subscript < size` of a load `0 <= subscript && subscript < size ... ? value : nan`.
 Guards upperBounds(const Expr &e) {
   Guards tests;
-  if (e->prim == Prim::Select && sameExpr(e->args[2], real(NAN)))
+  if (e->prim == Prim::Select &&
+      sameExpr(e->args[2], e->type == Type::Long ? call("i64", {real(NAN)}) : real(NAN)))
     addGuards(tests, e->args[0]);
   std::erase_if(tests, [](const Expr &test) {
     return test->prim != Prim::Less || test->args[1]->prim != Prim::Float;

@@ -33,6 +33,11 @@ constexpr Function functions[] = {
     {"exact_mul", Type::Float, 2, 1, false, [](double a, double b) { return a * b; }},
     {"exact_div", Type::Float, 2, 10, false, [](double a, double b) { return a / b; }},
     {"exact_sqrt", Type::Float, 1, 10, false, [](double a, double) { return std::sqrt(a); }},
+    // Only in formulas, until the pass whole-numbers.
+    {"to_int", Type::Float, 1, 1, false, [](double a, double) { return std::trunc(a); }},
+    {"to_float", Type::Float, 1, 0, false, [](double a, double) { return a; }},
+    {"join_words", Type::Long, 2, 0, false}, // (low, high): elements of an ElementType::I64.
+    {"word_of", Type::Float, 2, 1, false},   // (whole, 0 or 1): such an element.
     {"i64", Type::Long, 1, 1, false},
     // As Python's // and %, but 0 for a divisor of 0.
     {"floor_div", Type::Long, 2, 30, false},
@@ -176,7 +181,7 @@ Expr call(std::string function, std::vector<Expr> args) {
   auto valueOf = [](const Expr &e) { return static_cast<double>(e->integer) + e->real; };
   if ((function == "i64" || function == "int") && args[0]->prim == Prim::Int)
     return constantOf(known->result, args[0]->integer);
-  if (args.size() == 2 && args[0]->type == Type::Long && std::ranges::all_of(args, isConstant))
+  if (args.size() == 2 && args[1]->type == Type::Long && std::ranges::all_of(args, isConstant))
     return constantOf(known->result, evaluateOnLongs(function, args[0]->integer, args[1]->integer));
   if (known->evaluate && std::ranges::all_of(args, isConstant)) {
     double value = known->evaluate(valueOf(args.front()), valueOf(args.back()));

@@ -134,7 +134,11 @@ std::string callProblem(const ExprNode &node) {
   auto isLong = [](const Expr &e) { return e->type == Type::Long; };
   if (node.name == "i64")
     return node.args[0]->type == Type::Bool ? "argument 1 of 'i64' must be a number" : "";
-  if (function->result == Type::Long || node.name == "compare")
+  if (node.name == "word_of")
+    return isLong(node.args[0]) && node.args[1]->type == Type::Int
+               ? ""
+               : "'word_of' takes an i64 and an integer";
+  if ((function->result == Type::Long && node.name != "join_words") || node.name == "compare")
     return std::ranges::all_of(node.args, isLong) ? "" : formatted("'{}' takes i64", node.name);
   if ((node.name == "int" || node.name == "float") && isLong(node.args[0]))
     return "";

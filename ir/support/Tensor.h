@@ -37,6 +37,7 @@ inline int findAxis(const Shape &shape, const std::string &name) {
 /// Indices are 32-bit on every device.
 constexpr int64_t maxTensorElements = (int64_t{1} << 31) - 1;
 
+/// An I64 tensor has a last axis of two 32-bit words, which kernels move as they are.
 enum class ElementType { F32, Bf16, F16, I64 };
 
 /// In the order of the enumerators.

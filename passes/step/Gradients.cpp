@@ -232,6 +232,9 @@ void addGradients(Graph &graph, StepKind kind) {
   Builder builder(graph);
   Differentiator differentiator(builder, kind == StepKind::Operator);
   for (const Graph::Output &output : graph.outputs) {
+    if (const auto &formula = graph[output.value].formula;
+        formula && formula->body->name == "word_of")
+      continue;
     Shape shape = graph[output.value].shape;
     builder.workFor(output.value, Direction::Backward);
     Value seed;

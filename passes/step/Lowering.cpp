@@ -179,6 +179,8 @@ Stage Lowering::indexFormula(const Node &node) const {
       return read(loadedNode(e), e->args);
     return e->prim == Prim::Call && e->name == "batch_size" ? batchSize : e;
   });
+  if (formula.body->name == "word_of")
+    stage.type = ElementType::I64;
   if (formula.scale != 1)
     stage.finish = variable(combinedName, Type::Float) * real(formula.scale);
   return stage;
@@ -248,6 +250,8 @@ void Lowering::lower(NodeId id) {
   const Node &node = graph[id];
   if (node.op == Op::Stored) {
     program.sources.push_back({node.name, node.shape, node.role, node.storage});
+    program.sources.back().type =
+        node.attributes.contains("whole") ? ElementType::I64 : ElementType::F32;
     return;
   }
   Stage stage = formula(id);

@@ -43,6 +43,7 @@ std::vector<bool> neededNodes(const Graph &rule) {
 /// Copies a graph from UpdateRules::updateOf into the step. Returns the parameter's new value.
 Value applyRule(Graph rule, const Trained &trained, Value counts) {
   Builder &builder = *trained.parameter.builder;
+  computeWholeNumbers(rule, StepKind::Train);
   expandStatistics(rule, StepKind::Train);
   std::vector<bool> needed = neededNodes(rule);
   std::vector<Value> moved = {trained.parameter, trained.gradient};

@@ -7,6 +7,7 @@ namespace fusec::step {
 
 void freezeTensors(Graph &graph, StepKind kind);
 void chooseMode(Graph &graph, StepKind kind);
+void computeWholeNumbers(Graph &graph, StepKind kind);
 void addLoss(Graph &graph, StepKind kind);
 void absorbFlatten(Graph &graph, StepKind kind);
 void splitProducts(Graph &graph, StepKind kind);

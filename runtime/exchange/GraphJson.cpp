@@ -114,7 +114,7 @@ json::Object modelJson(const Graph &model) {
   for (const auto &[name, value] : optimizer.settings)
     settings[name] = value;
   return json::Object{
-      {"graph", graphJson(expandSharedLayers(model))},
+      {"graph", graphJson(exports::exportedForm(model))},
       {"expanded", graphJson(expandDefinitions(model))},
       {"recipe", json::Object{{"text", printRecipe(recipe)},
                               {"optimizer", optimizer.name},

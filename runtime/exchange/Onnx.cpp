@@ -1,5 +1,6 @@
 #include "runtime/exchange/Onnx.h"
 
+#include "codegen/export/Parts.h"
 #include "ir/graph/Task.h"
 #include "ir/language/Model.h"
 #include "runtime/exchange/GraphJson.h"
@@ -79,7 +80,7 @@ double checkImport(const std::shared_ptr<const SourceFile> &source, const SavedT
 } // namespace
 
 std::string exportOnnx(const Graph &written, const SavedTensors &weights) {
-  Graph model = expandSharedLayers(written);
+  Graph model = exports::exportedForm(written);
   TemporaryFolder folder;
   json::Object description = graphJson(model);
   description["classifies"] = isClassifier(model);
