@@ -193,7 +193,9 @@ Operand Evaluator::logic(const Syntax &syntax, const Line &line) {
   if (symbol == "%") {
     if (b.number() == 0)
       failAt(builder.location, "the remainder of a division by zero");
-    return Attribute(std::fmod(a.number(), b.number()));
+    // In a formula, a number has to give what an index of that value would.
+    double rest = std::fmod(a.number(), b.number());
+    return Attribute(indexing && rest * b.number() < 0 ? rest + b.number() : rest);
   }
   return truth((b.number() != 0) == chains);
 }

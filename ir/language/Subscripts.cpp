@@ -169,11 +169,16 @@ Operand Evaluator::subscript(const Syntax &syntax, const Line &line) {
                      [&](const Axis &axis) { return llvm::is_contained(indexing->indices, axis); }))
       return base;
   }
-  Operand value =
-      operandOf(guarded(valid,
-                        base.isTensor() ? loadOf(base.node, std::move(subscripts))
-                                        : tableOf(numbersOf(base.attribute), subscripts[0]),
-                        std::nan("")));
+  bool picksSamples = base.isTensor() && findAxis(builder.graph[base.node].shape, batchAxis) == 0 &&
+                      !isOnIndices(subscripts[0]);
+  Expr read = guarded(valid,
+                      base.isTensor() ? loadOf(base.node, std::move(subscripts))
+                                      : tableOf(numbersOf(base.attribute), subscripts[0]),
+                      std::nan(""));
+  // The samples that fill up a last batch may ask for any, and their NaN would reach the weights.
+  if (picksSamples && !batchIsFixed && findAxis(indexing->indices, batchAxis) >= 0)
+    read = guarded({isRealSample(batchAxis)}, read);
+  Operand value = operandOf(read);
   if (inFormula || !value.element)
     return value;
   return Operand::tensor(addFormula({}, {value.element}, builder.uniqueName(line.name)));

@@ -73,10 +73,21 @@ private:
     return !isOwn(e);
   }
 
+  /// Whether `at` is a load's subscript along the batch, of which the last may be smaller.
+  [[nodiscard]] bool picksSample(const Expr &value, const Expr &at) const {
+    auto tensor = std::ranges::find(program.stages, value->name, &Stage::name);
+    bool found = false;
+    if (tensor != program.stages.end() && findAxis(tensor->shape, batchAxis) == 0)
+      visit(value->args[0], [&](const Expr &e) { found |= sameExpr(e, at); });
+    return found;
+  }
+
   void add(const Stage &stage, const Expr &value, const Expr &bound, const Guards &path) {
     const Expr &at = bound->args[0], &size = bound->args[1];
+    Expr end = role == Role::Log && picksSample(value, at) ? call("float", {call("batch_size", {})})
+                                                           : size;
     Expr isBad =
-        either(either(less(at, real(0)), lessEqual(size, at)), less(call("floor", {at}), at));
+        either(either(less(at, real(0)), lessEqual(end, at)), less(call("floor", {at}), at));
     Stage check{.shape = batch,
                 .body = select(isBad, real(1), real(0)),
                 .role = role,

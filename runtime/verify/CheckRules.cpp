@@ -3,6 +3,8 @@
 #include "runtime/train/Random.h"
 #include "runtime/verify/Oracle.h"
 
+#include <llvm/ADT/STLExtras.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -87,6 +89,18 @@ public:
     return std::nullopt;
   }
 
+  /// Whether the right side is far off in float32 where the left is not, as E[x^2] - E[x]^2 is.
+  [[nodiscard]] Mismatch compareInFloats(const std::string &result) const {
+    constexpr double visible = 0.05, worse = 100;
+    double left = errorInFloats(before, result), right = errorInFloats(after, result);
+    if (!counts() ||
+        !(right > std::max(worse * left,
+                           visible * std::max(1.0, largestMagnitude(before.exact.at(result))))))
+      return std::nullopt;
+    return formatted("in float32, {} is off by {:.3g} before and by {:.3g} after", result, left,
+                     right);
+  }
+
   /// The values of the pattern's variables and of the parameters, a line each.
   [[nodiscard]] std::string describeInputs(const std::string &leftOut) const {
     std::string text;
@@ -97,6 +111,21 @@ public:
   }
 
 private:
+  static double errorInFloats(const Oracle &side, const std::string &result) {
+    Values values = side.inputs.sources;
+    for (const Stage &stage : side.program.stages)
+      if (stage.origin.direction == Direction::Forward)
+        for (double &value :
+             values[stage.name] = interpretStage(side.program, stage, values, side.inputs.feed()))
+          value = static_cast<float>(value);
+    double error = 0;
+    for (auto [rounded, exact] : llvm::zip(values.at(result), side.exact.at(result)))
+      error = rounded == exact
+                  ? error
+                  : std::max(error, std::isnan(rounded) ? HUGE_VAL : std::abs(rounded - exact));
+    return error;
+  }
+
   static StepInputs inputsOf(const StageProgram &program, const Values &arguments, uint64_t seed) {
     StepInputs inputs(program, seed);
     for (const auto &[name, values] : arguments)
@@ -117,6 +146,17 @@ Values drawArguments(const Graph &graph, const InputRange &range, Random &random
         arguments[node.name].push_back(range.whole ? std::round(value) + 0.0 : value);
       }
   return arguments;
+}
+
+/// On whole numbers, which floats hold and which never nearly tie.
+Mismatch compareInFloats(const Side &before, const Side &after, Values arguments, uint64_t seed,
+                         const std::string &result) {
+  for (auto &[name, values] : arguments)
+    for (double &value : values)
+      value = std::round(value);
+  Trial trial(before.training, after.training, arguments, seed);
+  Mismatch lost = trial.compareInFloats(result);
+  return lost ? formatted("{}\n  {}", trial.describeInputs(result + ".grad"), *lost) : lost;
 }
 
 /// Stops at a difference in values. One in gradients alone is noted in `gradient`, as a second
@@ -148,6 +188,9 @@ void checkCase(const RuleCase &test, RuleVerdict &verdict, Mismatch &gradient) {
       Trial trial(before.training, after.training, arguments, seed);
       verdict.trials += trial.counts();
       note(verdict.counterexample, trial, Direction::Forward, "");
+      if (range.centre > 100 * range.width && !verdict.counterexample)
+        if (Mismatch lost = compareInFloats(before, after, arguments, seed, output.name))
+          verdict.counterexample = test.description + *lost;
       note(range.whole ? verdict.tieBreak : gradient, trial, Direction::Backward, "");
       if (draw == 0 && (before.differsInEvaluation || after.differsInEvaluation)) {
         Trial evaluation(before.evaluation, after.evaluation, arguments, seed);

@@ -40,10 +40,17 @@ def train(fusec, tmp_path):
 @pytest.mark.parametrize("split, token", [("train", 10), ("test", -1), ("train", 2.5)])
 def test_a_bad_token_is_named(train, split, token):
     message = train(EMBEDDING, split, token, status=1)
-    assert "in sample 5 (counted from 0), a subscript of 'rows.weight', from 'ids'," in message
+    assert "a subscript of 'rows.weight', from 'ids'," in message
+    assert "in sample 5 (counted from 0" in message
     assert "a whole number from 0 to 9" in message
 
 
 def test_a_guarded_subscript_may_be_anything(train):
     train(PADDED, "train", -1, status=0)
     assert "'rows.weight'" in train(PADDED, "train", 10, status=1)
+
+
+def test_a_last_batch_has_only_its_own_samples(train):
+    text = "ids = input(shape=[3], raw=true)\nx = linear(ids, 3)\nrows[n, c] = x[{}, c]" + HEAD
+    train(text.format("count(x, over=[n]) - 1 - n"), "test", 1, status=0)
+    assert "in a last batch of 3" in train(text.format("ids[n, 1]"), "test", 3, status=1)
