@@ -86,6 +86,13 @@ public:
   /// A number that what reads it cannot fold away.
   Operand opaque(double value) { return Operand::tensor(builder.constant(value)); }
 
+  /// One that GivenSettings may replace.
+  Operand input(const std::string &key, double value) {
+    Operand number = opaque(value);
+    table.inputs[number.node] = key;
+    return number;
+  }
+
   int addColumn(const Operand &value) {
     NodeId node = (value.isTensor() ? value : opaque(value.number())).node;
     auto column = static_cast<int>(llvm::find(table.columns, node) - table.columns.begin());
@@ -119,8 +126,9 @@ private:
 /// Takes out of an optimizer's body what the host can compute.
 class RuleWriter {
 public:
-  RuleWriter(TableWriter &table, const Definition &optimizer, const Library &library)
-      : table(table), optimizer(optimizer), library(library) {}
+  RuleWriter(TableWriter &table, const Definition &optimizer, const Library &library,
+             std::string prefix)
+      : table(table), optimizer(optimizer), library(library), prefix(std::move(prefix)) {}
 
   UpdateRules::Rule write(const OptimizerCall &call, const std::set<std::string> &varied,
                           int rateColumn) {
@@ -128,10 +136,12 @@ public:
     rule.definition.body.clear();
     rule.definition.arguments = {{optimizer.arguments[0].name}, {optimizer.arguments[1].name}};
     addArgument("lr", rateColumn);
-    host[optimizer.arguments[2].name] = table.evaluate("step + 1");
+    host[optimizer.arguments[2].name] = table.evaluate(
+        "earlier + step + 1", {{"earlier", table.input(prefix + "earlier_steps", 0)}});
     for (const auto &[name, value] : call.settings)
       if (name != "lr")
-        host[name] = varied.contains(name) ? table.opaque(value) : Operand(value);
+        host[name] =
+            varied.contains(prefix + name) ? table.input(prefix + name, value) : Operand(value);
     settings = {call.settings.begin(), call.settings.end()};
     for (const ModelStatement &statement : optimizer.body)
       add(statement);
@@ -201,6 +211,7 @@ private:
   TableWriter &table;
   const Definition &optimizer;
   const Library &library;
+  std::string prefix; ///< Of the keys of GivenSettings.
   UpdateRules::Rule rule;
   Scope host;     ///< Numbers, and nodes of the table's formulas.
   Scope settings; ///< Those that no line hides, all as numbers.
@@ -210,7 +221,8 @@ private:
 
 int SettingsTable::stride() const { return static_cast<int>(columns.size()); }
 
-std::vector<double> SettingsTable::rows(StepClock first, int64_t count) const {
+std::vector<double> SettingsTable::rows(StepClock first, int64_t count,
+                                        const GivenSettings &given) const {
   // A stage for each formula, over the rows.
   const Expr row = variable("row");
   std::vector<Expr> read = {asFloat(row) + real(static_cast<double>(first.step)),
@@ -221,7 +233,16 @@ std::vector<double> SettingsTable::rows(StepClock first, int64_t count) const {
     program.stages.push_back({.name = name, .shape = {{"row", count}}, .body = asFloat(body)});
     return load(name, {row});
   };
+  Values values;
   for (const Node &node : llvm::drop_begin(formulas.nodes, read.size())) {
+    if (auto key = inputs.find(static_cast<NodeId>(read.size()));
+        key != inputs.end() && given.contains(key->second)) {
+      const std::vector<double> &own = given.at(key->second);
+      (values[node.name] = own).resize(count, own.at(own.size() - 1));
+      program.sources.push_back({.name = node.name, .shape = {{"row", count}}});
+      read.push_back(load(node.name, {row}));
+      continue;
+    }
     std::vector<Expr> operands;
     for (NodeId input : node.inputs)
       operands.push_back(read[input]);
@@ -231,7 +252,6 @@ std::vector<double> SettingsTable::rows(StepClock first, int64_t count) const {
   }
   for (size_t column = 0; column < columns.size(); ++column)
     addStage(std::to_string(column), read[columns[column]]);
-  Values values;
   interpret(program, values);
 
   std::vector<double> result(count * stride(), 1);
@@ -254,17 +274,18 @@ UpdateRules::UpdateRules(const Recipe &written) : recipe(written) {
     OptimizerCall call = group.optimizer.value_or(optimizerOf(recipe));
     Operand factor = writer.schedule(
         parseExpression(group.schedule.empty() ? scheduleOf(recipe) : group.schedule), library);
+    std::string prefix = group.optimizer ? group.patterns.at(0) + ":" : "";
     int rate = writer.addColumn(writer.evaluate(
-        "lr * factor",
-        {{"lr", writer.opaque(call.settings.at("lr") * group.lrScale)}, {"factor", factor}}));
+        "lr * factor * given", {{"lr", writer.opaque(call.settings.at("lr") * group.lrScale)},
+                                {"factor", factor},
+                                {"given", writer.input(prefix + "lr_factor", 1)}}));
     if (!group.optimizer)
       mainRates.push_back(rate);
     const Definition *optimizer = findOfKind(&library, call.name, "optimizer");
     if (!optimizer)
       fail("unknown optimizer '{}'", call.name);
-    rules[index] =
-        RuleWriter(writer, *optimizer, libraryFor(*optimizer, recipe))
-            .write(call, group.optimizer ? std::set<std::string>() : recipe.varied, rate);
+    rules[index] = RuleWriter(writer, *optimizer, libraryFor(*optimizer, recipe), prefix)
+                       .write(call, recipe.varied, rate);
   };
   addRule(-1, {});
   for (int index = 0; index < std::ssize(recipe.groups); ++index)

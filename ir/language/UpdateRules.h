@@ -14,16 +14,24 @@ struct StepClock {
   int64_t steps = 0, stepsPerEpoch = 0;
 };
 
+/// Numbers that come from outside the recipe, as from one of PyTorch's schedulers: a value for each
+/// step, of which the last holds for the rest. The keys are "lr_factor", "earlier_steps" (that the
+/// optimizer took before the run) and the settings in Recipe::varied. A group with an optimizer of
+/// its own has its first pattern and a colon before them, in Recipe::varied too.
+using GivenSettings = std::map<std::string, std::vector<double>>;
+
 /// The columns of the Feed's settings, as formulas of the clock.
 struct SettingsTable {
   /// The nodes "step", "steps" and "steps_per_epoch", then numbers and elementwise operators.
   Graph formulas;
   std::vector<NodeId> columns; ///< The first is the learning rate of the `train` statement.
+  std::map<NodeId, std::string> inputs; ///< The numbers that may be given, with their keys.
 
   /// The length of a row.
   [[nodiscard]] int stride() const;
   /// The rows of `count` steps from `first`. Throws an Error if one of the run's is not finite.
-  [[nodiscard]] std::vector<double> rows(StepClock first, int64_t count) const;
+  [[nodiscard]] std::vector<double> rows(StepClock first, int64_t count,
+                                         const GivenSettings &given = {}) const;
 };
 
 class UpdateRules {

@@ -8,6 +8,7 @@ version: str
 alignment: int
 
 _Weights = Mapping[str, NDArray[np.float32]]
+_Arrays = dict[str, NDArray[np.float32]]
 
 class Error(RuntimeError): ...
 
@@ -20,8 +21,11 @@ class ModelRequest:
         batch: int | None,
         mode: int | None,
         rules: Sequence[str],
+        fuse: int | None,
+        settings: Mapping[str, str],
     ) -> None: ...
     def load(self) -> Model: ...
+    def load_trained(self, provenance: Mapping[str, str], name: str, /) -> Model: ...
 
 class Model:
     warnings: list[str]
@@ -29,22 +33,45 @@ class Model:
     classes: int
     shape: tuple[int, int, int]
     fields: list[str]
-    precision: int
-    evaluates_each_epoch: bool
-    def load_dataset(self, name: str, seed: int, /) -> Dataset: ...
-    def set_recipe(self, settings: Mapping[str, str], lr: float | None) -> None: ...
+    files: list[str]
+    tensors: list[str]
+    validates: bool
+    def vary(self, settings: Sequence[str], /) -> None: ...
+
+class Node:
+    name: str
+    callee: str
+    inputs: list[str]
+    settings: dict[str, str]
+    sizes: list[tuple[str, int]]
+
+def nodes(model: Model, /) -> list[Node]: ...
+def replaced(model: Model, /) -> dict[str, str]: ...
+def definitions(model: Model, /) -> dict[str, str]: ...
 
 class Backend:
     name: str
-    has_precision: bool
-    def __init__(self, gpu: int | None, fuse: int, precision: int) -> None: ...
+    def __init__(self, gpu: int | None) -> None: ...
 
 class Dataset:
     notes: list[str]
+    files: list[str]
     class_names: list[str]
     has_test: bool
+    @staticmethod
+    def load(model: Model, name: str, seed: int, /) -> Dataset: ...
+    @staticmethod
+    def like_training(model: Model, provenance: Mapping[str, str], /) -> Dataset: ...
+    def read_test(self, model: Model, path: str, /) -> list[str]: ...
     def get(self, test: bool, /) -> tuple[NDArray[Any], NDArray[np.int64]]: ...
-    def set(self, test: bool, images: NDArray[Any], labels: NDArray[np.int32], /) -> None: ...
+    def set(
+        self,
+        test: bool,
+        images: NDArray[Any],
+        labels: NDArray[np.int32],
+        record: NDArray[np.float32],
+        /,
+    ) -> None: ...
     def set_fields(
         self,
         test: bool,
@@ -60,31 +87,65 @@ class EpochResult:
     steps: int
     loss: float
     seconds: float
-    validation: dict[str, float]
+    def losses(self) -> NDArray[np.float32]: ...
+    def rates(self) -> NDArray[np.float32]: ...
 
-class Trainer:
-    finished: bool
+class Run:
     steps_done: int
     steps_in_run: int
-    compile_s: float
+    steps_per_epoch: int
     launches: int
-    refused_rules: list[str]
+    compile_s: float
+    step_us: float
+    best_epoch: int
+    resumed: bool
     def __init__(
         self,
         backend: Backend,
         model: Model,
         data: Dataset,
-        seed: int,
-        shuffle: bool,
-        steps: int | None,
+        /,
+        *,
+        precision: int | None = ...,
+        seed: int = ...,
+        shuffle: bool = ...,
+        steps: int | None = ...,
+        epochs_bound_steps: bool = ...,
+        redraws: bool = ...,
+        stored_tuning: bool = ...,
+        tune: bool = ...,
+        checkpoint: str = ...,
+        csv: str = ...,
+        html: str = ...,
+        title: str = ...,
+        start: _Weights | None = ...,
+        provenance: Mapping[str, str] = ...,
+        start_name: str = ...,
+        partial: bool = ...,
     ) -> None: ...
-    def train_epoch(self, report: Callable[[int, float], object] | None = None) -> EpochResult: ...
-    def evaluate(self) -> dict[str, float]: ...
-    def restore_best(self) -> int: ...
-    def load_part(self, weights: _Weights, name: str, /) -> list[str]: ...
-    def weights(self) -> dict[str, NDArray[np.float32]]: ...
-    def provenance(self) -> dict[str, str]: ...
+    def take_notes(self) -> list[str]: ...
+    def train(
+        self,
+        before: Callable[[], object],
+        progress: Callable[[int, float], bool],
+        after: Callable[[EpochResult, list[tuple[str, float]]], bool],
+        /,
+    ) -> None: ...
+    def finish(self) -> None: ...
+    def figures(self) -> list[tuple[str, float]]: ...
+    def weights(self) -> tuple[_Arrays, dict[str, str]]: ...
+    def state(self) -> _Arrays: ...
+    def set_state(self, changed: _Weights, /) -> None: ...
+    def remember(self, metadata: Mapping[str, str], /) -> None: ...
+    def give_settings(self, given: Mapping[str, Sequence[float]], /) -> None: ...
+    def reload_samples(self) -> None: ...
+    def replace_model(self, model: Model, /) -> None: ...
+
+class Predictor:
+    notes: list[str]
+    def __init__(self, backend: Backend, model: Model, precision: int | None) -> None: ...
     def load(self, weights: _Weights, name: str, /) -> list[str]: ...
+    def predict(self, data: Dataset, /) -> _Arrays: ...
 
 class DataOptions:
     def __init__(
@@ -108,15 +169,9 @@ def load_dataset(
     options: DataOptions,
     /,
 ) -> Dataset: ...
-def predict(
-    backend: Backend, model: Model, weights: _Weights, name: str, data: Dataset, /
-) -> tuple[dict[str, NDArray[np.float32]], list[str]]: ...
 def write_file(path: str, text: str, /) -> None: ...
-def read_weights(path: str, /) -> dict[str, NDArray[np.float32]]: ...
-def write_weights(
-    path: str, weights: _Weights, class_names: Sequence[str], provenance: dict[str, str], /
-) -> None: ...
-def compare_networks(model: Model, path: str, /) -> str | None: ...
+def read_weights(path: str, as_result: bool, /) -> tuple[_Arrays, dict[str, str]]: ...
+def write_weights(path: str, weights: _Weights, metadata: Mapping[str, str], /) -> None: ...
 
 class Sweep:
     model: Model  # The first variant.
@@ -125,9 +180,8 @@ class Sweep:
         request: ModelRequest,
         /,
         *,
-        settings: Mapping[str, str],
-        fuse: int | None,
         precision: int | None,
+        partial: bool,
         vary: dict[str, list[str]],
         baseline: Mapping[str, str],
         start: Sequence[_Weights],
@@ -146,6 +200,8 @@ class Sweep:
         logits: str,
         fresh: bool,
     ) -> None: ...
+    def longest(self, data: Dataset, /) -> tuple[int, int]: ...
+    def set_rates(self, factors: Sequence[float], by_step: bool, /) -> None: ...
     def run(
         self, data: Dataset, pool: WorkerPool, progress: Callable[[float], object], /
     ) -> dict[str, str]: ...
@@ -158,6 +214,7 @@ def ray_pool(python: str, address: str, device: str, data: Dataset, /) -> Worker
 class Worker:
     def __init__(self, data: NDArray[np.uint8], on_gpu: bool, /) -> None: ...
     def train(self, wave: bytes, /) -> bytes: ...
+    def stop(self) -> None: ...
 
 class Storage:
     shape: list[int]

@@ -1,4 +1,4 @@
-"""Hands a sweep's waves to Ray, which schedules them and runs again what a lost worker held.
+"""Hands a sweep's waves to Ray's actors, and runs again what a lost one held.
 
 The sweep starts this module with a socket as its standard input: see runtime/sweep/RayPool.cpp.
 
@@ -9,12 +9,13 @@ import contextlib
 import json
 import os
 import select
+import signal
 import site
 import socket
 import sys
 import tempfile
-import uuid
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +24,33 @@ import numpy as np
 from fusec import _core
 
 LOST_WORKERS_PER_WAVE = 5
-workers: dict[str, _core.Worker] = {}
-"""In a process of the cluster: the one for the sweep that it served last."""
+STOP = b"stop"
 
 
-def train(sweep: str, data: Any, on_gpu: bool, wave: bytes) -> bytes:
-    try:
-        if sweep not in workers:
-            workers.clear()
-            workers[sweep] = _core.Worker(data, on_gpu)
-        return workers[sweep].train(wave)
-    except _core.Error as error:
-        return failure(f"on {socket.gethostname()}: {error}")
+class Worker:
+    """An actor for each GPU or core, which keeps the data and the kernels from wave to wave."""
+
+    def __init__(self, data: Any, on_gpu: bool) -> None:
+        self.worker: _core.Worker | None = None
+        try:
+            self.worker = _core.Worker(data, on_gpu)
+        except _core.Error as error:
+            self.cause = str(error)
+
+    def is_ready(self) -> None:
+        """Returns once the actor has found a place."""
+
+    def train(self, wave: bytes) -> bytes:
+        try:
+            if self.worker:
+                return self.worker.train(wave)
+        except _core.Error as error:
+            self.cause = str(error)
+        return failure(f"on {socket.gethostname()}: {self.cause}")
+
+    def stop(self) -> None:
+        if self.worker:
+            self.worker.stop()
 
 
 def failure(message: str) -> bytes:
@@ -63,9 +79,8 @@ class Sweep:
     def send(self, message: bytes) -> None:
         self.socket.sendall(len(message).to_bytes(8, sys.byteorder) + message)
 
-    def check_waiting(self) -> None:
-        if select.select([self.socket], [], [], 0)[0]:
-            raise EOFError
+    def asks_to_stop(self) -> bool:
+        return bool(select.select([self.socket], [], [], 0)[0]) and self.receive() == STOP
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -100,6 +115,52 @@ def connected(address: str) -> Iterator[Any]:
             ray.shutdown()
 
 
+class Actors:
+    """Gives each wave to the next actor that is free, and replaces those that are lost."""
+
+    def __init__(self, ray: Any, start: Callable[[], Any], count: int) -> None:
+        self.ray, self.start = ray, start
+        self.idle: list[Any] = []
+        self.calls: dict[Any, tuple[Any, int | None]] = {}  # The actor, and the wave if it has one.
+        for _ in range(count):
+            self.add()
+
+    def add(self) -> None:
+        actor = self.start()
+        self.calls[actor.is_ready.remote()] = actor, None
+
+    def train(self, sweep: Sweep, waves: list[bytes]) -> None:
+        waiting, losses, stopped = deque(range(len(waves))), Counter[int | None](), False
+        while waiting or any(wave is not None for _, wave in self.calls.values()):
+            if not stopped and (stopped := sweep.asks_to_stop()):
+                for actor, _ in self.calls.values():
+                    actor.stop.remote()
+            while waiting and (stopped or self.idle):
+                number = waiting.popleft()
+                if stopped:
+                    sweep.send(b"")
+                else:
+                    actor = self.idle.pop()
+                    self.calls[actor.train.remote(waves[number])] = actor, number
+            for call in self.ray.wait(list(self.calls), timeout=0.2)[0]:
+                actor, wave = self.calls.pop(call)
+                try:
+                    delivery = self.ray.get(call)
+                except self.ray.exceptions.RayActorError:
+                    losses[wave] += 1
+                    # Losses without a wave may all be those of one node.
+                    if losses[wave] > LOST_WORKERS_PER_WAVE + (
+                        len(self.calls) if wave is None else 0
+                    ):
+                        raise
+                    waiting.extendleft([] if wave is None else [wave])
+                    self.add()
+                    continue
+                self.idle.append(actor)
+                if wave is not None:
+                    sweep.send(delivery)
+
+
 def serve(sweep: Sweep, ray: Any, device: str) -> None:
     resources = ray.cluster_resources()
     on_gpu = device == "cuda" or (device == "auto" and "GPU" in resources)
@@ -112,17 +173,14 @@ def serve(sweep: Sweep, ray: Any, device: str) -> None:
     sweep.send(json.dumps(greeting).encode())
 
     # Ray copies an object to each node once, where all workers read it from shared memory.
-    data, name = ray.put(np.frombuffer(sweep.receive(), np.uint8)), uuid.uuid4().hex
+    data = ray.put(np.frombuffer(sweep.receive(), np.uint8))
     needs = {"num_gpus": 1, "num_cpus": 0} if on_gpu else {"num_cpus": 1}
-    task = ray.remote(max_retries=LOST_WORKERS_PER_WAVE, **needs)(train)
+    actor = ray.remote(max_concurrency=2, **needs)(Worker)  # The second thread is for stop().
+    actors = Actors(ray, lambda: actor.remote(data, on_gpu), count)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The sweep gets it too, and says when to stop.
     while True:
-        waves = [sweep.receive() for _ in range(int(sweep.receive()))]
-        pending = [task.remote(name, data, on_gpu, wave) for wave in waves]
-        while pending:
-            sweep.check_waiting()
-            done, pending = ray.wait(pending, timeout=0.5)
-            for delivery in done:
-                sweep.send(ray.get(delivery))
+        if (message := sweep.receive()) != STOP:
+            actors.train(sweep, [sweep.receive() for _ in range(int(message))])
 
 
 def main(address: str, device: str) -> None:
@@ -139,7 +197,7 @@ def main(address: str, device: str) -> None:
 
 
 if __name__ == "__main__":
-    # By its own name, so that workers import `train` with their `workers`, and get no copies.
+    # By its own name, so that workers import this module, and get no copy of its classes.
     from fusec import _ray
 
     _ray.main(*sys.argv[1:])

@@ -8,7 +8,7 @@ import pathlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,27 +16,25 @@ from numpy.typing import NDArray
 from fusec import _core
 from fusec._constants import Constants, value_text
 from fusec._core import Error
-from fusec._modules import convert_module
-from fusec._training import (
-    FUSE_LEVELS,
-    PRECISIONS,
+from fusec._data import make_dataset
+from fusec._options import (
+    ByChannel,
     Fuse,
+    ModelOptions,
     Path,
     Precision,
     check_file_arguments,
-    check_module,
-    make_dataset,
-    model_request,
     on_device,
     position,
-    read_weights,
+    precision_level,
+    setting_texts,
     warn,
 )
+from fusec._results import read_weights
+from fusec._sources import Source
 
 if TYPE_CHECKING:
     import torch
-
-    from fusec.torch._convert import Conversion
 
 
 class Estimate(NamedTuple):
@@ -71,7 +69,7 @@ class Run:
     def read(self, kind: str, argument: str) -> dict[str, NDArray[np.float32]]:
         if self.report[kind] is None:
             raise Error(f"a run keeps its {kind} with {argument}, if it goes to the end")
-        return _core.read_weights(self.report[kind])
+        return _core.read_weights(self.report[kind], False)[0]
 
 
 @dataclass(frozen=True)
@@ -144,25 +142,10 @@ def choice_texts(name: str, values: object) -> list[str]:
     return [choice_text(name, value) for value in values]
 
 
-def convert_seeds(model: Any, seeds: range, data: Any, mean: float, std: float) -> list[Conversion]:
-    """A module, or what a function makes under each seed."""
-    torch = sys.modules.get("torch")
-    if not torch or isinstance(model, torch.nn.Module) or not callable(model):
-        return [convert_module(model, data, mean, std)]
-    conversions = []
-    for seed in seeds:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            conversions.append(convert_module(model(), data, mean, std))
-        if conversions[-1].text != conversions[0].text:
-            raise Error(f"the function makes another network with seed {seed}")
-    return conversions
-
-
 def sweep(
     model: Path | torch.nn.Module | Callable[[], torch.nn.Module],
-    data: Path | tuple[Any, Any] | None = None,
-    test: tuple[Any, Any] | None = None,
+    data: Any = None,
+    test: Any = None,
     *,
     seeds: int = 1,
     vary: Mapping[str, Iterable[Any] | str] | None = None,
@@ -179,18 +162,27 @@ def sweep(
     at_once: int = 0,
     ray: str | None = None,
     on_progress: Callable[[float], object] | None = None,
+    loss: Callable[[Any, torch.Tensor], torch.Tensor] | None = None,
     optimizer: str | torch.optim.Optimizer | None = None,
     lr: float | None = None,
-    schedule: str | None = None,
+    schedule: str | torch.optim.lr_scheduler.LRScheduler | None = None,
+    schedule_every: Literal["epoch", "step"] | None = None,
     label_smoothing: float | None = None,
+    clip_norm: float | None = None,
+    clip_value: float | None = None,
+    average: float | None = None,
     validation: float | None = None,
+    patience: int | None = None,
+    evaluate: Literal["epoch", "end"] | None = None,
+    views: int | None = None,
     batch: int | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     seed: int = 0,
     shuffle: bool = True,
-    mean: float = 0,
-    std: float = 1,
+    mean: ByChannel = 0,
+    std: ByChannel = 1,
+    augment: str = "",
     weights: Path | Mapping[str, Any] | None = None,
     constants: Constants | None = None,
     mode: int | None = None,
@@ -201,38 +193,57 @@ def sweep(
 ) -> Sweep:
     """Trains every combination of the values in `vary` with `seeds` seeds, and compares them.
 
-    The arguments up to `ray` are the options of `fusec sweep`, and those from `optimizer` on are
+    The arguments up to `ray` are the options of `fusec sweep`, and those from `loss` on are
     as in `train`. A module is left as it is, and every run starts from its weights. For new
     weights in each seed, give a function that makes the module, such as its class.
     """
     if seed < 0 or seeds < 1:
         raise Error(f"a sweep needs a seed of 0 or more and 1 or more seeds, not {seed}, {seeds}")
-    own_names = {}
+    source, tested = Source(data, "data"), Source(test, "test").data
+    if source.is_random:
+        raise Error(
+            "data gives other samples each time, but the runs of a sweep share one copy; take "
+            "out its random transforms, and give `augment`"
+        )
+    options = ModelOptions(constants, batch or source.batch, mode, rules, fuse)
+    settings = setting_texts(
+        lr=lr,
+        label_smoothing=label_smoothing,
+        clip_norm=clip_norm,
+        clip_value=clip_value,
+        average=average,
+        validation=validation,
+        patience=patience,
+        evaluate=evaluate,
+        views=views,
+        epochs=epochs,
+    )
+    modules, start = None, []
     if isinstance(model, str | os.PathLike):
         check_file_arguments(mean, std, optimizer)
-        request = model_request(os.fspath(model), None, constants, batch, mode, rules)
-        start = [] if weights is None else [read_weights(weights)[0]]
+        if loss or augment or not isinstance(schedule, str | None):
+            raise Error("a model file has its own loss and augmentation, and its schedule is text")
+        settings |= setting_texts(optimizer=optimizer, schedule=schedule)
+        request = options.request(model, None, settings)
+        start = [] if weights is None else [dict(read_weights(weights)[0])]
     else:
-        if weights is not None or mode is not None or "mode" in (vary or {}):
-            raise Error("a module is trained as it is, so `weights` and `mode` cannot go with it")
-        conversions = convert_seeds(model, range(seed, seed + seeds), data, mean, std)
-        first, start = conversions[0], [conversion.weights() for conversion in conversions]
-        from fusec.torch._recipe import read_recipe
+        if weights is not None:
+            raise Error("a module has its own weights, so `weights` cannot go with it")
+        from fusec.torch._recipe import Optimization
+        from fusec.torch._seeds import SeededModules
 
-        recipe = read_recipe(first, optimizer, schedule, None, one_only=True)
-        optimizer, schedule = recipe.optimizer, recipe.schedule
-        request = model_request(
-            first.name, first.text + recipe.groups, constants, batch, None, rules
+        optimization = Optimization(optimizer, schedule, schedule_every)
+        modules = SeededModules(model, optimization, mean=mean, std=std, loss=loss, augment=augment)
+        start = modules.convert(
+            range(seed, seed + seeds), source.data, tested, "auto" if ray else device
         )
-        check_module(first, data, mean, std, "auto" if ray else device)
-        own_names = {name: own for name, own, _ in first.tensors()}
-    settings = {"optimizer": optimizer, "lr": lr, "schedule": schedule, "epochs": epochs}
-    settings |= {"label_smoothing": label_smoothing, "validation": validation}
+        request = modules.request(options, settings)
     planned = _core.Sweep(
         request,
-        settings={name: str(value) for name, value in settings.items() if value is not None},
-        fuse=None if fuse is None else position("fuse", fuse, FUSE_LEVELS),
-        precision=None if precision is None else position("precision", precision, PRECISIONS),
+        precision=precision_level(precision),
+        partial=bool(
+            modules and (mode is not None or rules or {"mode", "rules"} & {*(vary or {})})
+        ),
         vary={name: choice_texts(name, values) for name, values in (vary or {}).items()},
         baseline={name: choice_text(name, value) for name, value in (baseline or {}).items()},
         start=start,
@@ -251,7 +262,13 @@ def sweep(
         logits=os.fspath(logits),
         fresh=fresh,
     )
-    dataset = make_dataset(planned.model, data, test, seed)
+    dataset = (
+        modules.complete(planned)
+        if modules
+        else make_dataset(planned.model, source.data, tested, seed)
+    )
+    dataset.class_names = dataset.class_names or source.class_names
+    own_names = modules.own_names() if modules else {}
     warn(planned.model.warnings + dataset.notes)
     if ray is None:
         pool = on_device(device, lambda gpu: _core.local_pool(planned, dataset, gpu), any_gpu=-1)

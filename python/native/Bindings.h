@@ -18,6 +18,8 @@ namespace nb = nanobind;
 /// For calls that take long and touch no Python object.
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+void bindModels(nb::module_ &module);
+void bindData(nb::module_ &module);
 void bindTraining(nb::module_ &module);
 void bindSweeps(nb::module_ &module);
 void bindOperators(nb::module_ &module);

@@ -37,6 +37,8 @@ NB_MODULE(_core, module) {
       },
       error.release().ptr());
 
+  bindModels(module);
+  bindData(module);
   bindTraining(module);
   bindSweeps(module);
   bindOperators(module);

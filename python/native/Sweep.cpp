@@ -6,6 +6,8 @@
 
 #include <llvm/ADT/STLExtras.h>
 
+#include <atomic>
+
 namespace fusec::python {
 namespace {
 
@@ -15,9 +17,6 @@ using namespace sweep;
 Request sweepRequest(ModelRequest model, const nb::kwargs &given) {
   auto read = [&]<typename T>(const char *key, T &field) { field = nb::cast<T>(given[key]); };
   Request request{std::move(model)};
-  read("settings", request.model.settings);
-  if (auto level = nb::cast<std::optional<int>>(given["fuse"]))
-    request.model.fuse = static_cast<FuseLevel>(*level);
   if (auto level = nb::cast<std::optional<int>>(given["precision"]))
     request.precision = static_cast<Precision>(*level);
   for (auto [name, values] : nb::cast<nb::dict>(given["vary"]))
@@ -27,6 +26,8 @@ Request sweepRequest(ModelRequest model, const nb::kwargs &given) {
     request.baseline.push_back({name, text});
   for (const Weights &weights : nb::cast<std::vector<Weights>>(given["start"]))
     request.start.push_back(std::make_shared<SavedTensors>(toSaved(weights)));
+  if (nb::cast<bool>(given["partial"]))
+    request.options.loadedPart.emplace();
   read("draws", request.draws);
   read("seeds", request.seeds);
   read("seed", request.firstSeed);
@@ -54,6 +55,19 @@ std::unique_ptr<WorkerPool> poolOf(const Sweep &sweep, const Dataset &data,
   std::vector<std::unique_ptr<Device>> one;
   one.push_back(openNthCudaDevice(*gpu));
   return localPool("cuda", std::move(one), data);
+}
+
+/// No run has more epochs, nor more steps.
+std::pair<int64_t, int64_t> longestRun(const Sweep &sweep, const Dataset &data) {
+  int64_t given = sweep.request.options.steps.value_or(0), epochs = given, steps = given;
+  for (const Variant &variant : sweep.variants.all)
+    if (variant.graph && given == 0) {
+      const Recipe &recipe = variant.graph->recipe;
+      epochs = std::max(epochs, recipe.epochs);
+      steps =
+          std::max(steps, recipe.epochs * RunSchedule{recipe, data.train.count}.stepsPerEpoch());
+    }
+  return {epochs, steps};
 }
 
 /// The answer in each of its forms.
@@ -93,13 +107,17 @@ public:
         whole.compileSeconds += part.compileSeconds;
       };
       worker.compile(wave);
-      worker.train(wave, {gather, [](double) {}});
+      worker.train(wave, {gather, [this](double) { return !stopped; }});
       message = pack(whole);
     }
     return nb::bytes(message.data(), message.size());
   }
 
+  /// From another thread: train() returns with checkpoints.
+  void stop() { stopped = true; }
+
 private:
+  std::atomic<bool> stopped = false;
   Dataset data;
   Worker worker;
 };
@@ -116,9 +134,15 @@ void bindSweeps(nb::module_ &module) {
            })
       .def_prop_ro("model",
                    [](const Sweep &sweep) {
-                     return LoadedModel{.graph = *sweep.variants.all[0].graph,
+                     return LoadedModel{.graph = sweep.variants.firstGraph(),
                                         .warnings = sweep.variants.warnings};
                    })
+      .def("longest", longestRun)
+      .def("set_rates",
+           [](Sweep &sweep, std::vector<double> factors, bool byStep) {
+             sweep.request.options.rateFactors = std::move(factors);
+             sweep.request.options.ratesByStep = byStep;
+           })
       .def("run", runSweep);
   nb::class_<WorkerPool> opaquePool(module, "WorkerPool");
   module.def("local_pool", poolOf, nb::arg("sweep"), nb::arg("data"), nb::arg("gpu").none(),
@@ -126,7 +150,8 @@ void bindSweeps(nb::module_ &module) {
   module.def("ray_pool", rayPool, WithoutGil());
   nb::class_<RemoteWorker>(module, "Worker")
       .def(nb::init<const HostArray<uint8_t> &, bool>())
-      .def("train", &RemoteWorker::train);
+      .def("train", &RemoteWorker::train)
+      .def("stop", &RemoteWorker::stop);
 }
 
 } // namespace fusec::python

@@ -1,7 +1,6 @@
 #include "runtime/exchange/ModelWeights.h"
 
 #include "ir/language/Model.h"
-#include "runtime/train/Provenance.h"
 #include "runtime/train/Weights.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -29,8 +28,6 @@ SavedTensors weightsFor(const Graph &model, const SavedTensors &saved, const std
   for (const auto &[key, value] : saved.metadata)
     if (key.starts_with("class.") || key.starts_with("data.") || key.starts_with("network"))
       weights.metadata[key] = value;
-  if (auto difference = compareNetworks(describeNetwork(model), saved, path))
-    observer.log("warning: " + *difference);
   return weights;
 }
 

@@ -52,8 +52,9 @@ double checkImport(const std::shared_ptr<const SourceFile> &source, const SavedT
   options.batch = examples.tensors.at("0").shape[0];
   Graph model = parseModel(source, options);
   std::unique_ptr<Device> device = openCpuDevice();
-  Predictions predictions =
-      predictOutputs(*device, model, {device->target}, weights, path, samplesOf(model, examples));
+  Predictor predictor(*device, model, {device->target}, /*judges=*/false);
+  predictor.load(weights, path);
+  Predictions predictions = predictor.predict(samplesOf(model, examples));
   constexpr double leastScale = 0.01; // Below it, an output may be all rounding errors.
   double worst = 0;
   for (size_t output = 0; output < predictions.outputs.size(); ++output) {

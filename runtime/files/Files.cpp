@@ -83,6 +83,13 @@ void writeFile(const std::string &path, std::string_view content) {
   file.commit();
 }
 
+void appendToFile(const std::string &path, std::string_view content) {
+  std::unique_ptr<FILE, int (*)(FILE *)> file(std::fopen(path.c_str(), "abe"), std::fclose);
+  if (!file || std::fwrite(content.data(), 1, content.size(), file.get()) != content.size() ||
+      std::fflush(file.get()) != 0 || (fsync(fileno(file.get())) != 0 && errno != EINVAL))
+    fail("cannot write {}: {}", path, std::strerror(errno));
+}
+
 void checkWritable(const std::string &path) {
   // Opening a pipe would wait for its reader, and closing it would end the reader's input.
   std::error_code error;

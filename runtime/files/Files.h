@@ -13,6 +13,9 @@ std::string readFile(const std::string &path);
 /// A symbolic link is followed, and a device or pipe such as /dev/stdout is written directly.
 void writeFile(const std::string &path, std::string_view content);
 
+/// Adds to the end of a regular file, durably.
+void appendToFile(const std::string &path, std::string_view content);
+
 /// Fails now if writeFile(path) would, short of a full disk. It leaves nothing behind.
 void checkWritable(const std::string &path);
 

@@ -22,9 +22,11 @@ struct SavedTensor {
   bool operator==(const SavedTensor &) const = default;
 };
 
+using Metadata = std::map<std::string, std::string>;
+
 struct SavedTensors {
   std::map<std::string, SavedTensor> tensors;
-  std::map<std::string, std::string> metadata; ///< Writing adds "fusec_format" and "format".
+  Metadata metadata; ///< Writing adds "fusec_format" and "format".
 };
 
 /// Fails with the file and the cause if it is damaged or of a newer format version.

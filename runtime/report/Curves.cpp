@@ -51,6 +51,7 @@ size_t Curves::columnOf(const std::string &name) {
 void Curves::resume(const std::string &path, int64_t lastStep) {
   std::string text = readFile(path);
   auto [header, body] = llvm::StringRef(text).split('\n');
+  body = body.take_front(body.rfind('\n') + 1); // A kill may have cut the last row short.
   auto refuse = [&](size_t line) {
     fail("{}:{}: the resumed run would continue this file, but it is not as --csv wrote it; move "
          "it, or give another path",
@@ -85,9 +86,9 @@ void Curves::add(const EpochResult &epoch, int64_t lastStep, const Figures &figu
   }
 }
 
-std::string Curves::csv() const {
-  std::string text = llvm::join(columns, ",") + "\n";
-  for (const std::vector<double> &row : rows)
+std::string Curves::csv(size_t first) const {
+  std::string text = first == 0 ? llvm::join(columns, ",") + "\n" : "";
+  for (const std::vector<double> &row : llvm::drop_begin(rows, first))
     for (size_t i = 0; i < columns.size(); ++i) {
       if (i < row.size() && !std::isnan(row[i]))
         text += i < rateColumn ? formatted("{:.0f}", row[i]) : formatted("{:.7g}", row[i]);

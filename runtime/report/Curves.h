@@ -16,7 +16,10 @@ public:
   /// The figures go beside the last of the epoch's steps, which is `lastStep`.
   void add(const EpochResult &epoch, int64_t lastStep, const Figures &figures);
 
-  [[nodiscard]] std::string csv() const;
+  /// The rows from `first` on, after the header if that is 0.
+  [[nodiscard]] std::string csv(size_t first = 0) const;
+  /// The numbers of columns and rows.
+  [[nodiscard]] std::pair<size_t, size_t> extent() const { return {columns.size(), rows.size()}; }
   [[nodiscard]] std::string page(const std::string &title, const std::string &subtitle) const;
 
 private:

@@ -39,6 +39,12 @@ std::string csvField(const std::string &text) {
   return text.find_first_of(",;\t\"\r\n") == std::string::npos ? field : '"' + field + '"';
 }
 
+std::string layerOfMode(const std::string &mode) {
+  constexpr const char *layers[] = {"ReLU", "GELU", "EvoNorm-B0", "Swish"};
+  return mode.size() == 1 && mode >= "0" && mode <= "3" ? formatted(" ({})", layers[mode[0] - '0'])
+                                                        : "";
+}
+
 std::string counted(int64_t count, const std::string &noun) {
   return formatted("{} {}{}", count, noun, count == 1 ? "" : "s");
 }

@@ -61,7 +61,8 @@ std::vector<double> drawRunRows(Svg &svg, const std::vector<const Run *> &runs, 
   double y = rowsTop;
   for (size_t i = 0; i < runs.size(); ++i, y += rowHeight) {
     if (i == 0 || runs[i]->mode != runs[i - 1]->mode)
-      svg.heading(margin, (y += groupGap) - 6, describeMode(runs[i]->mode));
+      svg.heading(margin, (y += groupGap) - 6,
+                  describeMode(runs[i]->mode) + layerOfMode(runs[i]->mode));
     svg.toTheLeft(rowsLeft - 8, y + 12, describeSystem(runs[i]->system));
     tops.push_back(y);
   }
@@ -141,7 +142,7 @@ std::string speedUpGrid(const Study &study, const std::string &over) {
   double bottom = 0;
   for (size_t m = 0; m < modes.size(); ++m) {
     Panel panel(m, modes.size(), cellHeight * static_cast<double>(channels.size()));
-    svg.heading(panel.left, panel.top - 8, describeMode(modes[m]));
+    svg.heading(panel.left, panel.top - 8, describeMode(modes[m]) + layerOfMode(modes[m]));
     double cellWidth = (panel.right - panel.left) / static_cast<double>(batches.size());
     for (double x = panel.left; int64_t batch : batches) {
       svg.centred(x + cellWidth / 2, panel.bottom + 14, std::to_string(batch));
@@ -197,7 +198,7 @@ std::string scalingPlot(const Study &study, bool byBatch) {
             panel.right - 10, true};
     Scale y{std::ranges::min(times) / 1.6, std::ranges::max(times) * 1.6, panel.bottom, panel.top,
             true};
-    svg.heading(panel.left, panel.top - 8, describeMode(modes[m]));
+    svg.heading(panel.left, panel.top - 8, describeMode(modes[m]) + layerOfMode(modes[m]));
     drawRows(svg, y, panel.left, panel.right, panel.isFirstInRow);
     for (int64_t size : sizes)
       svg.centred(x(static_cast<double>(size)), panel.bottom + 15, std::to_string(size));

@@ -50,8 +50,12 @@ std::optional<Interval> Study::speedUp(const Run *run, const Run *over) {
   return Interval{before.median / after.median, before.low / after.high, before.high / after.low};
 }
 
+bool isRuleFile(const std::string &mode) {
+  return mode != "model" && mode.find_first_not_of("0123456789") != std::string::npos;
+}
+
 std::string describeMode(const std::string &mode) {
-  return mode == "model" ? "as written" : "mode " + mode;
+  return mode == "model" ? "as written" : isRuleFile(mode) ? mode : "mode " + mode;
 }
 
 std::string describeSize(const Study &study, int64_t batch, int64_t channels) {

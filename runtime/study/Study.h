@@ -10,7 +10,7 @@ namespace fusec::bench {
 
 /// One network of the study.
 struct Configuration {
-  std::string mode; ///< "0" to "3", or "model" for the model as written.
+  std::string mode; ///< "0" to "3", "model" for the model as written, or a rule file.
   int64_t batch = 0;
   int64_t channels = 0; ///< The value of Study::constant; 0 if there is none.
 
@@ -97,7 +97,8 @@ std::vector<T> distinct(const std::vector<Run> &runs, T Owner::*field) {
   return values;
 }
 
-/// "mode 1", "as written"
+bool isRuleFile(const std::string &mode);
+/// "mode 1", "as written", "mine.rules"
 std::string describeMode(const std::string &mode);
 /// "batch 64, channels 16"
 std::string describeSize(const Study &study, int64_t batch, int64_t channels);

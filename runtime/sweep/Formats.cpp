@@ -45,6 +45,8 @@ void fields(Is<RunOptions> auto &options, auto &&field) {
   field("loaded_part", options.loadedPart);
   field("ranks", options.tuning.ranks);
   field("choices", options.tuning.choices);
+  field("rate_factors", options.rateFactors);
+  field("rates_by_step", options.ratesByStep);
   field("keeps_weights", options.keepsWeights);
   field("keeps_test_logits", options.keepsTestLogits);
   field("keeps_train_logits", options.keepsTrainLogits);
@@ -53,11 +55,12 @@ void fields(Is<RunOptions> auto &options, auto &&field) {
 void fields(Is<Job> auto &job, auto &&field) {
   field("run", job.run);
   field("model", job.model);
-  field("model_options", Bytes{job.modelOptions});
+  field("model_options", job.modelOptions);
   field("seed", job.seed);
   field("key", job.key);
   field("last_epoch", job.lastEpoch);
   field("start", job.start);
+  field("resumes", job.resumes);
   field("before", job.before);
 }
 
@@ -76,6 +79,7 @@ void fields(Is<Outcome> auto &outcome, auto &&field) {
   field("weights", Bytes{outcome.weights});
   field("samples", Bytes{outcome.samples});
   field("checkpoint", Bytes{outcome.checkpoint});
+  field("failure", outcome.failure);
 }
 
 void fields(Is<Delivery> auto &delivery, auto &&field) {
@@ -100,12 +104,7 @@ void fields(Is<Dataset> auto &data, auto &&field) {
   field("train", data.train);
   field("test", data.test);
   field("class_names", data.classNames);
-  field("scale", data.options.scale);
-  field("layout", data.options.layout);
-  field("label_column", data.options.labelColumn);
-  field("train_split", data.options.trainSplit);
-  field("test_split", data.options.testSplit);
-  field("resize", data.options.resize);
+  field("options", data.options);
 }
 
 void fields(Is<Greeting> auto &greeting, auto &&field) {
@@ -145,6 +144,7 @@ public:
       object[name] = of(value);
     return object;
   }
+  json::Value of(const DataOptions &options) { return of(options.asMetadata()); }
   template <typename Array> json::Value of(const Bytes<Array> &bytes) {
     auto start = std::ssize(tail);
     tail.append(reinterpret_cast<const char *>(bytes.array.data()),
@@ -203,6 +203,11 @@ public:
   template <typename T> void read(const json::Value &from, std::map<std::string, T> &entries) {
     for (const auto &[name, value] : present(from.getAsObject()))
       read(value, entries[name.str()]);
+  }
+  void read(const json::Value &from, DataOptions &options) {
+    Metadata entries;
+    read(from, entries);
+    options = DataOptions::fromMetadata(entries);
   }
   template <typename Array> void read(const json::Value &from, Bytes<Array> &bytes) {
     std::string_view place = placeOf(from);

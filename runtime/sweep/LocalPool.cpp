@@ -10,8 +10,6 @@
 namespace fusec::sweep {
 namespace {
 
-struct Abandoned {};
-
 /// What the workers' threads have to tell the caller's.
 struct Inbox {
   std::mutex mutex;
@@ -40,7 +38,8 @@ struct Inbox {
       lock.unlock();
       for (Delivery &delivery : arrived)
         listener.deliver(std::move(delivery));
-      listener.progress(runs);
+      if (!listener.progress(runs))
+        abandoned = true;
     }
     if (failure)
       std::rethrow_exception(failure);
@@ -71,9 +70,8 @@ public:
                                inbox.post([&] { inbox.deliveries.push_back(std::move(delivery)); });
                              },
                              [&](double runs) {
-                               if (inbox.abandoned)
-                                 throw Abandoned();
                                inbox.post([&] { inbox.runsTrained += runs; });
+                               return !inbox.abandoned;
                              }};
     std::atomic<size_t> next = 0;
     auto work = [&](Worker *worker) {
@@ -84,7 +82,8 @@ public:
         }
       } catch (...) {
         inbox.post([&] {
-          if (!inbox.abandoned.exchange(true))
+          inbox.abandoned = true;
+          if (!inbox.failure)
             inbox.failure = std::current_exception();
         });
       }

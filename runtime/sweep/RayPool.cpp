@@ -1,5 +1,6 @@
 // The sweep's end of python/fusec/_ray.py. Over a socket, with each message after its length, come
 // a greeting and the data; then for each round a count and the waves, and a delivery for each.
+// After "stop", the delivery of a wave that has not begun is empty.
 #include "runtime/sweep/Formats.h"
 #include "runtime/sweep/WorkerPool.h"
 
@@ -97,11 +98,19 @@ public:
     for (const Wave &wave : waves)
       child.send(pack(wave));
     double runs = 0;
+    bool stopped = false;
+    auto tell = [&] {
+      if (!listener.progress(runs) && !std::exchange(stopped, true))
+        child.send("stop");
+    };
     for (size_t left = waves.size(); left > 0; --left) {
-      Delivery delivery = unpackDelivery(child.receive([&] { listener.progress(runs); }));
+      std::string message = child.receive(tell);
+      if (message.empty())
+        continue;
+      Delivery delivery = unpackDelivery(message);
       runs += static_cast<double>(delivery.outcomes.size());
       listener.deliver(std::move(delivery));
-      listener.progress(runs);
+      tell();
     }
   }
 

@@ -20,15 +20,22 @@ static std::shared_ptr<const SavedTensors> readOwn(const std::string &path,
   }
 }
 
-std::optional<Record> RunFiles::load() const {
+std::optional<Record> RunFiles::load(const Metadata &data) const {
   if (std::error_code ignored; !std::filesystem::exists(record, ignored))
     return {};
   std::optional<Record> saved = parseRecord(readFile(record), record);
-  if (saved && saved->ended && saved->divergence.empty())
-    for (const std::string *path : {&weights, &samples})
-      if (!path->empty() && !readOwn(*path, key))
-        return {};
-  return saved;
+  if (!saved || !saved->ended || !saved->divergence.empty())
+    return saved;
+  if (!samples.empty() && !readOwn(samples, key))
+    return {};
+  if (weights.empty())
+    return saved;
+  std::shared_ptr<const SavedTensors> kept = readOwn(weights, key);
+  Metadata recorded = kept ? kept->metadata : Metadata();
+  std::erase_if(recorded, [](const auto &entry) {
+    return !entry.first.starts_with("class.") && !entry.first.starts_with("data.");
+  });
+  return kept && recorded == data ? saved : std::nullopt;
 }
 
 std::shared_ptr<const SavedTensors> RunFiles::loadCheckpoint() const {
@@ -46,6 +53,8 @@ void RunFiles::save(const Outcome &outcome) const {
     if (!bytes->empty())
       writeFile(*path, *bytes);
   writeFile(record, printRecord(outcome.record));
+  if (outcome.record.ended)
+    removeCheckpoint();
 }
 
 void RunFiles::removeCheckpoint() const {

@@ -15,8 +15,9 @@ struct Folders {
 struct RunFiles {
   std::string key, record, checkpoint, weights, samples;
 
-  /// What is saved of the run, if its wanted files are there too.
-  [[nodiscard]] std::optional<Record> load() const;
+  /// What is saved of the run, if its wanted files are there too, and its weights say of the data
+  /// what `data` does.
+  [[nodiscard]] std::optional<Record> load(const Metadata &data) const;
   /// Null if there is none.
   [[nodiscard]] std::shared_ptr<const SavedTensors> loadCheckpoint() const;
   void save(const Outcome &outcome) const;

@@ -21,7 +21,7 @@ VariantSummary describeRuns(std::span<const Run> runs, const Results &results) {
   VariantSummary summary{.stepMicroseconds = microsecondsPerStep(runs)};
   std::map<std::string, std::vector<double>> values;
   for (const Run &run : runs) {
-    ++(run.diverged() ? summary.diverged : summary.done);
+    ++(run.isSound() ? summary.done : run.diverged() ? summary.diverged : summary.failed);
     if (run.halved)
       summary.halvedAfter = std::ssize(run.record.epochs);
     for (const auto &[name, value] : run.record.figures)
@@ -35,7 +35,7 @@ VariantSummary describeRuns(std::span<const Run> runs, const Results &results) {
 std::vector<double> differences(std::span<const Run> runs, std::span<const Run> baseline,
                                 const std::string &metric) {
   auto counts = [&](const Run &run) {
-    return !run.diverged() && !run.halved && run.record.figures.contains(metric);
+    return run.isSound() && !run.halved && run.record.figures.contains(metric);
   };
   std::vector<double> paired;
   for (size_t i = 0; i < runs.size(); ++i)
@@ -53,7 +53,7 @@ std::span<const Run> runsOfVariant(const Sweep &sweep, const Results &results, s
 std::vector<const Run *> soundRuns(const Sweep &sweep, const Results &results, size_t variant) {
   std::vector<const Run *> runs;
   for (const Run &run : runsOfVariant(sweep, results, variant))
-    if (!run.diverged())
+    if (run.isSound())
       runs.push_back(&run);
   return runs;
 }
@@ -71,8 +71,8 @@ Summary summarize(const Sweep &sweep, const Results &results) {
     auto cost = [&](size_t of) {
       return results.metric.cost(summary.variants[of].figures.at(metric).mean);
     };
-    if (variant.diverged == 0 && variant.halvedAfter == 0 && variant.figures.contains(metric) &&
-        (!summary.best || cost(i) < cost(*summary.best)))
+    if (variant.done == std::ssize(runs) && variant.halvedAfter == 0 &&
+        variant.figures.contains(metric) && (!summary.best || cost(i) < cost(*summary.best)))
       summary.best = i;
     if (i == sweep.baseline) {
       variant.verdict = Verdict::Baseline;

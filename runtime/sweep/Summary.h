@@ -9,7 +9,7 @@ namespace fusec::sweep {
 enum class Verdict { Baseline, Better, Worse, Noise, Unknown };
 
 struct VariantSummary {
-  int64_t done = 0, diverged = 0;
+  int64_t done = 0, diverged = 0, failed = 0;
   int64_t halvedAfter = 0; ///< The epoch; 0 if it went to the end.
   /// After the last epoch, over the runs that did not diverge.
   std::map<std::string, Estimate> figures;
@@ -30,7 +30,7 @@ struct Summary {
 
 Summary summarize(const Sweep &sweep, const Results &results);
 
-/// A variant's runs that did not diverge.
+/// A variant's runs that neither diverged nor failed.
 std::vector<const Run *> soundRuns(const Sweep &sweep, const Results &results, size_t variant);
 
 } // namespace fusec::sweep

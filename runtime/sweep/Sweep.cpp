@@ -5,6 +5,7 @@
 #include "runtime/device/Timing.h"
 #include "runtime/sweep/Grid.h"
 #include "runtime/train/Evaluation.h"
+#include "runtime/train/Provenance.h"
 #include "runtime/tune/Tuner.h"
 #include "runtime/verify/Verify.h"
 
@@ -63,15 +64,16 @@ size_t findBaseline(const std::vector<Variant> &variants, const std::vector<Choi
 }
 
 /// The last round ends with the run, and each is `factor` times as long as the one before.
-std::vector<int64_t> findRungs(const std::vector<Variant> &variants, int64_t factor) {
-  int64_t epochs = variants[0].graph->recipe.epochs;
-  for (const Variant &variant : variants)
-    if (variant.graph->recipe.epochs != epochs)
+std::vector<int64_t> findRungs(const Variants &variants, int64_t factor) {
+  int64_t epochs = variants.firstGraph().recipe.epochs;
+  for (const Variant &variant : variants.all)
+    if (variant.graph && variant.graph->recipe.epochs != epochs)
       fail("halving compares variants after the same epochs, so those cannot be varied");
   if (epochs == 1)
     fail("halving drops variants between epochs, so it needs more than one");
   std::vector<int64_t> rungs;
-  for (int64_t left = std::ssize(variants); left > 1 && epochs > 1; left = ceilDiv(left, factor))
+  for (int64_t left = std::ssize(variants.all); left > 1 && epochs > 1;
+       left = ceilDiv(left, factor))
     rungs.insert(rungs.begin(), epochs = ceilDiv(epochs, factor));
   return rungs;
 }
@@ -86,7 +88,9 @@ Metric chooseMetric(llvm::StringRef wanted, const Graph &model, bool hasTest) {
   for (const Stage &stage : buildStep(model, StepKind::Evaluate).stages)
     if (llvm::StringRef name = stage.name; stage.role == Role::Log && name == "logits")
       kinds.emplace_back("accuracy");
-    else if (stage.role == Role::Log && name.consume_front("metric."))
+    else if (stage.role == Role::Log && name.consume_front("metric.") &&
+             !(name.endswith(weightSuffix) &&
+               llvm::is_contained(kinds, name.drop_back(weightSuffix.size()))))
       kinds.push_back(name.str());
   for (const std::string &split : splits)
     for (const std::string &kind : kinds)
@@ -112,7 +116,7 @@ template <typename Array> uint64_t hashOfArray(const Array &array) {
 std::optional<double> ensembleAccuracy(std::span<const Run> runs, const Samples &test) {
   Scores sum;
   for (const Run &run : runs) {
-    if (run.diverged() || run.halved)
+    if (!run.isSound() || run.halved)
       continue;
     SavedTensor logits = readSafetensors(run.files.samples).tensors.at("test_logits");
     Scores own{logits.shape.at(1), std::move(logits.values)};
@@ -127,7 +131,9 @@ std::optional<double> ensembleAccuracy(std::span<const Run> runs, const Samples 
   }
   if (sum.logits.empty())
     return {};
-  return evaluateScores(sum, test.labels).accuracy;
+  Tally tally;
+  tally.add({{"logits", std::move(sum.logits)}}, test.labels);
+  return tally.result().accuracy;
 }
 
 /// One call of Sweep::run().
@@ -147,6 +153,8 @@ public:
       keepBest(left, rung);
     }
     train(left, 0);
+    if (results.failedRuns() == std::ssize(results.runs))
+      fail("{}", results.runs[0].failure);
     if (!sweep.rungs.empty())
       for (const Run &run : results.runs)
         run.files.removeCheckpoint();
@@ -155,7 +163,7 @@ public:
     if (request.ensemble)
       inParallel(variants.size(),
                  [&](size_t i) { results.ensembles[i] = ensembleAccuracy(runsOf(i), data.test); });
-    results.reused = std::ssize(results.runs) - std::ssize(trained);
+    results.reused = std::ssize(results.runs) - std::ssize(trained) - results.failedRuns();
     results.busyDevices = busyDevices();
     results.totalSeconds = watch.seconds();
     return std::move(results);
@@ -180,6 +188,8 @@ private:
         formatted("{} {} {} {} {} {} {}", FUSEC_VERSION, pool.kind, options.shuffle,
                   options.steps.value_or(0), options.steps && options.epochsBoundSteps,
                   options.subset, describeTuning(options.tuning));
+    if (!options.rateFactors.empty())
+      common += formatted(" rates {} {}", options.ratesByStep, hashOfArray(options.rateFactors));
     if (options.loadedPart)
       common += " part " + llvm::join(*options.loadedPart, " ");
     for (const Samples *samples : {&data.train, &data.test})
@@ -198,11 +208,15 @@ private:
         RunFiles files = sweep.store.filesOf(
             key.substr(0, 32), formatted("{}{}seed={}", label, label.empty() ? "" : ",", seed),
             options);
-        results.runs.push_back({i, seed, std::move(files)});
+        results.runs.push_back({.variant = i,
+                                .seed = seed,
+                                .files = std::move(files),
+                                .failure = variants[i].failure});
       }
+    Metadata recorded = recordData(data);
     if (!request.fresh)
       inParallel(results.runs.size(), [&](size_t i) {
-        results.runs[i].record = results.runs[i].files.load().value_or(Record());
+        results.runs[i].record = results.runs[i].files.load(recorded).value_or(Record());
       });
   }
 
@@ -218,10 +232,13 @@ private:
     int64_t steps = 0;
     for (const Epoch &epoch : run.record.epochs)
       steps += epoch.steps;
+    bool isOwn = !request.fresh || trained.contains(job.run);
+    std::shared_ptr<const SavedTensors> checkpoint = isOwn ? run.files.loadCheckpoint() : nullptr;
+    Metadata saved = checkpoint ? checkpoint->metadata : Metadata();
     // A sweep may have been killed between writing the checkpoint and the record.
-    if (auto checkpoint = steps > 0 ? run.files.loadCheckpoint() : nullptr;
-        checkpoint && checkpoint->metadata.contains("step") &&
-        checkpoint->metadata.at("step") == std::to_string(steps)) {
+    job.resumes = saved[epochsEntry] == std::to_string(run.record.epochs.size()) ||
+                  saved["step"] == std::to_string(steps);
+    if (job.resumes) {
       job.start = checkpoint;
       job.before = run.record;
     }
@@ -234,7 +251,8 @@ private:
     std::map<std::string, size_t> groupOfCode;
     for (size_t i : chosen)
       for (const Run &run : runsOf(i)) {
-        if (run.record.ended || (lastEpoch > 0 && std::ssize(run.record.epochs) >= lastEpoch))
+        if (!run.failure.empty() || run.record.ended ||
+            (lastEpoch > 0 && std::ssize(run.record.epochs) >= lastEpoch))
           continue;
         const Variant &variant = variants[i];
         if (groupOfCode.try_emplace(variant.code, groups.size()).second)
@@ -267,8 +285,20 @@ private:
       return;
     std::string stage = formatted("{} run{}{}", total, total == 1 ? "" : "s",
                                   lastEpoch > 0 ? formatted(" to epoch {}", lastEpoch) : "");
-    pool.train(waves, {[&](Delivery delivery) { take(std::move(delivery)); },
-                       [&](double runs) { progress(stage, runs / static_cast<double>(total)); }});
+    std::exception_ptr interruption;
+    auto goesOn = [&](double runs) {
+      try {
+        if (!interruption)
+          progress(stage, runs / static_cast<double>(total));
+      } catch (...) {
+        interruption = std::current_exception();
+      }
+      return !interruption;
+    };
+    if (goesOn(0))
+      pool.train(waves, {[&](Delivery delivery) { take(std::move(delivery)); }, goesOn});
+    if (interruption)
+      std::rethrow_exception(interruption);
   }
 
   void take(Delivery delivery) {
@@ -277,6 +307,18 @@ private:
     for (const std::string &note : delivery.notes)
       if (!llvm::is_contained(results.notes, note))
         results.notes.push_back(note);
+    for (const Outcome &outcome : delivery.outcomes)
+      if (Run &run = results.runs.at(outcome.run); !outcome.failure.empty()) {
+        run.failure = outcome.failure;
+        run.record = {};
+        trained.erase(outcome.run);
+        std::string label = variants[run.variant].label();
+        std::string note = formatted("{} failed: {}", label.empty() ? "a run" : label, run.failure);
+        if (!llvm::is_contained(results.notes, note))
+          results.notes.push_back(note);
+      }
+    std::erase_if(delivery.outcomes,
+                  [](const Outcome &outcome) { return !outcome.failure.empty(); });
     inParallel(delivery.outcomes.size(), [&](size_t i) {
       results.runs.at(delivery.outcomes[i].run).files.save(delivery.outcomes[i]);
     });
@@ -291,7 +333,7 @@ private:
     double sum = 0;
     for (const Run &run : runsOf(variant)) {
       const std::vector<Epoch> &epochs = run.record.epochs;
-      if (run.diverged() && std::ssize(epochs) < epoch)
+      if (!run.isSound() && std::ssize(epochs) < epoch)
         return INFINITY;
       const Figures &figures = epochs.at(std::min(epoch, std::ssize(epochs)) - 1).figures;
       const Metric &metric = results.metric;
@@ -351,6 +393,10 @@ private:
 
 bool isAccuracy(const std::string &figure) { return figure.find("accuracy") != std::string::npos; }
 
+int64_t Results::failedRuns() const {
+  return llvm::count_if(runs, [](const Run &run) { return !run.failure.empty(); });
+}
+
 Sweep::Sweep(Request wanted) : request(checked(std::move(wanted))), store(request.folders) {
   Stopwatch watch;
   variants = makeVariants(request.model, request.precision, request.vary, request.draws,
@@ -359,16 +405,23 @@ Sweep::Sweep(Request wanted) : request(checked(std::move(wanted))), store(reques
     fail("a sweep can have at most {} runs, not {}", mostRuns, runCount());
   baseline = findBaseline(variants.all, request.baseline);
   if (request.halve > 0)
-    rungs = findRungs(variants.all, request.halve);
+    rungs = findRungs(variants, request.halve);
 
   std::vector<const Variant *> codes;
   for (const Variant &variant : variants.all) {
+    if (!variant.graph)
+      continue;
     if (!modelsAtOnce.contains(variant.code))
       codes.push_back(&variant);
     modelsAtOnce[variant.code] += request.seeds;
   }
   inParallel(codes.size(), [&](size_t i) {
-    int64_t work = loopIterations(buildStep(*codes[i]->graph, StepKind::Train));
+    int64_t work = 0;
+    try {
+      work = loopIterations(buildStep(*codes[i]->graph, StepKind::Train));
+    } catch (const Error &) {
+      // Its runs fail when they are compiled.
+    }
     int64_t most = request.atOnce > 0
                        ? request.atOnce
                        : std::clamp<int64_t>(iterationsThatFillAGpu / (work + 1), 1, mostAtOnce);
@@ -383,7 +436,7 @@ Results Sweep::run(const Dataset &data, WorkerPool &pool, const Progress &progre
     fail("logits and ensembles need test samples");
   Campaign campaign(*this, data, pool, progress);
   campaign.results = {.metric =
-                          chooseMetric(request.metric, *variants.all[0].graph, data.test.count > 0),
+                          chooseMetric(request.metric, variants.firstGraph(), data.test.count > 0),
                       .kind = pool.kind,
                       .devices = pool.description,
                       .data = data.description,

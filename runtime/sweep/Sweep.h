@@ -34,8 +34,10 @@ struct Run {
   RunFiles files;
   Record record;
   bool halved = false; ///< Successive halving stopped it after its record's epochs.
+  std::string failure; ///< Why it could not be trained.
 
   [[nodiscard]] bool diverged() const { return !record.divergence.empty(); }
+  [[nodiscard]] bool isSound() const { return !diverged() && failure.empty(); }
 };
 
 struct Metric {
@@ -56,6 +58,8 @@ struct Results {
   double busyDevices = 1;                       ///< How many were training at once, on average.
   std::vector<std::optional<double>> ensembles; ///< The test accuracy of each variant's.
   std::vector<std::string> notes;
+
+  [[nodiscard]] int64_t failedRuns() const;
 };
 
 class Sweep {
@@ -63,7 +67,8 @@ public:
   /// Throws an Error for all that can be found wrong without the data.
   explicit Sweep(Request wanted);
 
-  /// Is told what is being done and its fraction, several times a second. It may throw.
+  /// Is told what is being done and its fraction, several times a second. If it throws, the runs
+  /// that have begun are saved first.
   using Progress = std::function<void(const std::string &stage, double fraction)>;
   Results run(const Dataset &data, WorkerPool &pool, const Progress &progress) const;
 

@@ -2,7 +2,9 @@
 
 #include "ir/language/Recipe.h"
 #include "ir/language/UpdateRules.h"
+#include "ir/support/SettingsText.h"
 #include "runtime/device/Parallel.h"
+#include "runtime/files/Files.h"
 #include "runtime/sweep/Grid.h"
 #include "runtime/train/Compile.h"
 
@@ -72,11 +74,13 @@ public:
     loadNetworks();
     std::vector<Graph> graphs(made.all.size());
     inParallel(graphs.size(), [&](size_t i) {
-      concerning(made.all[i], [&] { graphs[i] = withRecipe(made.all[i]); });
+      if (made.all[i].failure.empty())
+        concerning(made.all[i], [&] { graphs[i] = withRecipe(made.all[i]); });
     });
     shareCode(graphs);
     for (size_t i = 0; i < graphs.size(); ++i)
-      made.all[i].graph = std::make_shared<const Graph>(std::move(graphs[i]));
+      if (made.all[i].failure.empty())
+        made.all[i].graph = std::make_shared<const Graph>(std::move(graphs[i]));
     checkData();
     return std::move(made);
   }
@@ -102,6 +106,7 @@ private:
     options.declared = &constants;
     Graph model = parseModel(base.source, options);
     amendSettings(model, base.settings);
+    parseRules({}, base.rules, model.library, options.constants, &constants);
     std::set<std::string> seen;
     for (const Variant &variant : made.all)
       concerning(variant, [&] {
@@ -117,7 +122,11 @@ private:
           key += "\n" + file->path;
         if (!seen.insert(key).second)
           return;
-        parseRules({}, request.rules, model.library, options.constants, &constants);
+        try {
+          parseRules({}, request.rules, model.library, options.constants, &constants);
+        } catch (const Error &) {
+          // Loading the variant reports it.
+        }
         Graph changed = model;
         if (!optimizer.empty())
           amendSettings(changed, {{"optimizer", optimizer}});
@@ -199,12 +208,27 @@ private:
     for (const Variant &variant : made.all)
       if (Variant network{networkChoices(variant)}; networks.try_emplace(network.label()).second)
         concerning(network, [&] { wanted.emplace_back(network, requestFor(network)); });
+    std::vector<std::optional<Error>> errors(wanted.size());
     inParallel(wanted.size(), [&](size_t i) {
       std::vector<std::string> declared; // A constant may be in another variant's rule file.
       wanted[i].second.options.declared = &declared;
-      concerning(wanted[i].first,
-                 [&] { networks.at(wanted[i].first.label()) = loadModel(wanted[i].second); });
+      try {
+        networks.at(wanted[i].first.label()) = loadModel(wanted[i].second);
+      } catch (const Error &error) {
+        errors[i] = error;
+      }
     });
+    if (llvm::all_of(errors, [](const std::optional<Error> &error) { return error.has_value(); }))
+      concerning(wanted[0].first, [&] { throw Error(*errors[0]); });
+    std::map<std::string, std::string> failures;
+    for (size_t i = 0; i < wanted.size(); ++i)
+      if (errors[i])
+        made.warnings.push_back(formatted("warning: {} is left out: {}", wanted[i].first.label(),
+                                          failures[wanted[i].first.label()] = causeOf(*errors[i])));
+    for (Variant &variant : made.all)
+      variant.failure = failures[Variant{networkChoices(variant)}.label()];
+    for (const auto &[path, source] : ruleFiles)
+      made.files.push_back(path);
     for (const auto &[label, model] : networks) {
       for (const std::string &warning : model.warnings)
         if (!llvm::is_contained(made.warnings, warning))
@@ -235,7 +259,8 @@ private:
       if (knob == Knob::Optimizer)
         setOptimizerSetting(graph.recipe, plainName(choice.name), numberOf(choice));
       if (knob == Knob::Precision)
-        variant.precision = static_cast<Precision>(positionAmong(choice, {"f32", "tf32", "bf16"}));
+        variant.precision = static_cast<Precision>(
+            positionAmong(choice, {std::begin(precisionWords), std::end(precisionWords)}));
       if (OptimizerCall call = optimizerOf(graph.recipe);
           knob == Knob::Constant && call.settings.contains(choice.name) &&
           call.settings[choice.name] != numberOf(choice))
@@ -251,7 +276,8 @@ private:
   void shareCode(std::vector<Graph> &graphs) {
     std::map<std::string, std::vector<size_t>> byOptimizer;
     for (size_t i = 0; i < graphs.size(); ++i)
-      byOptimizer[optimizerOf(graphs[i].recipe).name].push_back(i);
+      if (made.all[i].failure.empty())
+        byOptimizer[optimizerOf(graphs[i].recipe).name].push_back(i);
     for (const auto &[optimizer, members] : byOptimizer) {
       const Graph &first = graphs[members[0]];
       std::map<std::string, double> common = optimizerOf(first.recipe).settings;
@@ -273,13 +299,15 @@ private:
   }
 
   void checkData() const {
-    const Graph &first = *made.all[0].graph;
+    const Variant &first =
+        *llvm::find_if(made.all, [](const Variant &one) { return one.graph != nullptr; });
     for (const Variant &variant : made.all)
-      if (DataRequest one = dataRequest(first), other = dataRequest(*variant.graph);
+      if (DataRequest one = dataRequest(*first.graph),
+          other = variant.graph ? dataRequest(*variant.graph) : one;
           one.shape != other.shape || one.classes != other.classes || one.fields != other.fields ||
-          dataSetName(first) != dataSetName(*variant.graph))
+          (variant.graph && dataSetName(*first.graph) != dataSetName(*variant.graph)))
         fail("{} takes other data than {}, but a sweep has one data set", variant.label(),
-             made.all[0].label());
+             first.label());
   }
 
   const ModelRequest &base;
@@ -298,6 +326,10 @@ std::string Variant::label(const char *separator) const {
   for (const Choice &choice : choices)
     text += formatted("{}{}={}", text.empty() ? "" : separator, choice.name, choice.text);
   return text;
+}
+
+const Graph &Variants::firstGraph() const {
+  return *llvm::find_if(all, [](const Variant &one) { return one.graph != nullptr; })->graph;
 }
 
 Variants makeVariants(const ModelRequest &base, std::optional<Precision> precision,

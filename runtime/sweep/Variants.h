@@ -24,9 +24,10 @@ struct Choice {
 struct Variant {
   std::vector<Choice> choices; ///< One for each dimension.
   std::shared_ptr<const Graph> graph;
+  std::string failure; ///< Why its network cannot be made. It then has only its choices.
   FuseLevel fuse = FuseLevel::All;
   Precision precision = Precision::F32;
-  std::string options;  ///< See LoadedModel.
+  Metadata options;     ///< See LoadedModel.
   std::string identity; ///< A hash of the network, the recipe and the two levels above.
   std::string code;     ///< The same, without what the kernels read as data.
 
@@ -38,11 +39,14 @@ struct Variants {
   std::vector<Variant> all; ///< The last dimension changes fastest.
   std::vector<std::string> warnings;
   std::vector<std::string> files; ///< That any of them was read from.
+
+  /// Of the first variant that has one.
+  [[nodiscard]] const Graph &firstGraph() const;
 };
 
 /// Every combination of the listed values, each with `draws` draws from all ranges. Throws an Error
-/// for a name or a value that any of them refuses. With `validation`, every epoch is validated, on
-/// that share if the recipe holds out none.
+/// for a name or a setting that any of them refuses, and if no network can be made. With
+/// `validation`, every epoch is validated, on that share if the recipe holds out none.
 Variants makeVariants(const ModelRequest &base, std::optional<Precision> precision,
                       const std::vector<Dimension> &dimensions, int64_t draws, double validation);
 

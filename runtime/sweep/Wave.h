@@ -22,7 +22,7 @@ struct Epoch {
 struct Record {
   std::vector<Epoch> epochs;
   Figures figures;    ///< Of the weights that it ended with, which patience may take from earlier.
-  bool ended = false; ///< Not if it was stopped to be judged, and could go on.
+  bool ended = false; ///< Not if it was stopped, and could go on.
   std::string divergence; ///< If it diverged: when.
   std::string device;
 };
@@ -37,6 +37,10 @@ struct RunOptions {
   /// Takes only a part of the first weights: see Trainer::loadPart().
   std::optional<std::vector<std::string>> loadedPart;
   Tuning tuning;
+  /// A scheduler's factors on the learning rate, for each epoch or step. The last holds for the
+  /// rest.
+  std::vector<double> rateFactors;
+  bool ratesByStep = false;
   bool keepsWeights = false, keepsTestLogits = false, keepsTrainLogits = false;
 
   [[nodiscard]] bool keepsSamples() const { return keepsTestLogits || subset < 1; }
@@ -45,11 +49,12 @@ struct RunOptions {
 struct Job {
   int run = 0; ///< Its number in the sweep.
   std::shared_ptr<const Graph> model;
-  std::string modelOptions; ///< See TrainOptions.
+  Metadata modelOptions; ///< See TrainOptions.
   uint64_t seed = 0;
   std::string key;                           ///< A hash of all that the result depends on.
   int64_t lastEpoch = 0;                     ///< After which it stops to be judged; 0 for none.
-  std::shared_ptr<const SavedTensors> start; ///< Weights, or the checkpoint after `before`.
+  std::shared_ptr<const SavedTensors> start; ///< Weights, or a checkpoint.
+  bool resumes = false; ///< Whether it is one, of the run that `before` records.
   Record before;
 };
 
@@ -67,11 +72,14 @@ struct Wave {
 
 /// In the metadata of a run's files: its key.
 inline const std::string runKeyEntry = "fusec_run";
+/// In that of its checkpoint: how many epochs its record has.
+inline const std::string epochsEntry = "recorded_epochs";
 
 struct Outcome {
   int run = 0;
   Record record;
   std::string weights, samples, checkpoint; ///< The bytes of safetensors files, or "".
+  std::string failure; ///< Why it could not be trained. It then has nothing else.
 };
 
 /// Runs that ended together.

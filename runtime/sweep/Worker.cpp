@@ -2,6 +2,7 @@
 
 #include "ir/support/Index.h"
 #include "runtime/device/Timing.h"
+#include "runtime/files/Files.h"
 #include "runtime/train/Random.h"
 #include "runtime/train/Validation.h"
 
@@ -40,7 +41,7 @@ Worker::Worker(std::unique_ptr<Device> device, const Dataset &data)
 
 Target Worker::targetOf(const Wave &wave) const {
   Target target = shareOf(device->target, wave.plannedModels);
-  target.precision = supports(target, wave.precision) ? wave.precision : Precision::F32;
+  target.precision = usablePrecision(target, wave.precision, {});
   return target;
 }
 
@@ -57,8 +58,12 @@ const Worker::SharedStep &Worker::stepOf(const std::string &code, const Graph &m
     llvm::append_range(pending.notes, compiled.plan.refusedRules);
     return SharedStep{{std::move(compiled.plan), {}}, std::move(compiled.executable)};
   };
+  // A model has several steps that only evaluate, if its first values come from the data.
+  std::string key = code;
+  for (const Graph::Output &output : model.outputs)
+    key += " " + output.name;
   std::unique_lock lock(mutex);
-  std::shared_future<SharedStep> &entry = steps[{code, kind}];
+  std::shared_future<SharedStep> &entry = steps[{key, kind}];
   if (!entry.valid())
     entry = std::async(std::launch::deferred, build); // The first to wait for it builds it.
   std::shared_future<SharedStep> step = entry;
@@ -70,16 +75,21 @@ void Worker::compile(const Wave &wave) {
   Stopwatch watch;
   const Graph &model = *wave.jobs.at(0).model;
   Target target = targetOf(wave);
+  auto prepare = [&](const Graph &graph, StepKind kind, const PlanOptions &options) {
+    try {
+      stepOf(wave.code, graph, kind, options);
+    } catch (const Error &) {
+      // Each run that asks for the step gets it again.
+    }
+  };
   std::future<void> evaluation = std::async(std::launch::async, [&] {
     if (data.test.count > 0 || model.recipe.validation > 0)
-      stepOf(wave.code, model, StepKind::Evaluate, {target, wave.fuse});
+      prepare(evaluatedPartOf(model), StepKind::Evaluate, {target, wave.fuse});
   });
-  stepOf(wave.code, model, StepKind::Train, {target, wave.fuse, wave.options.tuning});
+  prepare(model, StepKind::Train, {target, wave.fuse, wave.options.tuning});
   evaluation.get();
   std::scoped_lock lock(mutex);
   pending.compileSeconds += watch.seconds();
-  if (target.precision != wave.precision)
-    pending.notes.push_back(formatted("{} computes only in f32", device->name));
 }
 
 /// Data that is too large is streamed, through a window for each model.
@@ -121,16 +131,10 @@ TrainOptions Worker::optionsOf(const Wave &wave, const Job &job, Slice &slice) {
   options.modelOptions = job.modelOptions;
   if (common.subset < 1)
     options.subset = drawSubset(data.train.count, common.subset, job.seed);
-  if (const Recipe &recipe = job.model->recipe; common.steps && common.epochsBoundSteps) {
-    int64_t samples = common.subset < 1 ? std::ssize(options.subset) : data.train.count;
-    samples -= validationCount(recipe, samples);
-    options.steps = std::min(*common.steps, recipe.epochs * ceilDiv(samples, recipe.batch));
-  }
-  options.compile = [this, &wave, &job, &slice](const Graph &model, StepKind kind,
-                                                const PlanOptions &plan) {
-    const SharedStep &step = stepOf(
-        &model == job.model.get() ? wave.code : wave.code + printStages(buildStep(model, kind)),
-        model, kind, plan);
+  options.epochsBoundSteps = common.epochsBoundSteps;
+  options.compile = [this, &wave, &slice](const Graph &model, StepKind kind,
+                                          const PlanOptions &plan) {
+    const SharedStep &step = stepOf(wave.code, model, kind, plan);
     return CompiledStep{step.planned, slice.adopt(step.code)};
   };
   return options;
@@ -147,19 +151,37 @@ int64_t Worker::bytesPerModel(const Wave &wave) {
   return bytes;
 }
 
+/// How many of a wave's models to train at once, and what each of them takes.
+std::pair<int64_t, int64_t> Worker::divide(const Wave &wave) {
+  int64_t total = std::ssize(wave.jobs);
+  if (total == 1)
+    return {1, 0};
+  try {
+    int64_t modelBytes = bytesPerModel(wave);
+    // The driver needs some memory for itself at launches.
+    int64_t fitting = device->availableBytes() / 10 * 9 / modelBytes;
+    return {ceilDiv(total, ceilDiv(total, std::clamp<int64_t>(fitting, 1, total))), modelBytes};
+  } catch (const Error &) {
+    return {1, 0}; // The first fails, which says nothing of the others.
+  }
+}
+
 void Worker::train(const Wave &wave, const Listener &listener) {
   placeData(wave.options.dataBytes);
-  int64_t total = std::ssize(wave.jobs), modelBytes = total > 1 ? bytesPerModel(wave) : 0;
-  // The driver needs some memory for itself at launches.
-  int64_t fitting = total > 1 ? device->availableBytes() / 10 * 9 / modelBytes : 1;
-  int64_t atOnce = ceilDiv(total, ceilDiv(total, std::clamp<int64_t>(fitting, 1, total)));
-  for (int64_t first = 0; first < total; first += atOnce) {
+  int64_t total = std::ssize(wave.jobs);
+  auto [atOnce, modelBytes] = divide(wave);
+  for (int64_t first = 0; first < total && listener.advance(0); first += atOnce) {
     Stopwatch watch;
     auto models = static_cast<int>(std::min(atOnce, total - first));
     std::vector<Outcome> outcomes(models);
     ModelGroup(*device, targetOf(wave), copies, models, models > 1 ? modelBytes : 0)
         .run([&](Slice &slice) {
-          outcomes[slice.index] = trainOne(wave, wave.jobs[first + slice.index], slice, listener);
+          const Job &job = wave.jobs[first + slice.index];
+          try {
+            outcomes[slice.index] = trainOne(wave, job, slice, listener);
+          } catch (const Error &error) {
+            outcomes[slice.index] = {.run = job.run, .failure = causeOf(error)};
+          }
         });
     std::unique_lock lock(mutex);
     Delivery delivery = std::exchange(pending, {});
@@ -170,11 +192,19 @@ void Worker::train(const Wave &wave, const Listener &listener) {
   }
 }
 
-static void addFigures(Figures &figures, const std::string &split, const Evaluation &evaluation) {
-  figures[split + "_loss"] = evaluation.loss;
-  for (const auto &[name, value] : evaluation.metrics)
+/// JSON has no NaN.
+static void addFigures(Figures &figures, const fusec::Figures &more) {
+  for (const auto &[name, value] : more)
     if (std::isfinite(value))
-      figures[formatted("{}_{}", split, name)] = value;
+      figures[name] = value;
+}
+
+static GivenSettings givenRates(const RunOptions &options, const Trainer &trainer) {
+  const std::vector<double> &all = options.rateFactors;
+  int64_t done = trainer.stepsDone(), perEpoch = trainer.stepsPerEpoch();
+  int64_t first = std::min(options.ratesByStep ? done : done / perEpoch, std::ssize(all) - 1);
+  int64_t last = std::min(first + (options.ratesByStep ? perEpoch : 1), std::ssize(all));
+  return {{"lr_factor", {all.begin() + first, all.begin() + last}}};
 }
 
 static std::string fileOf(SavedTensors saved, const Job &job) {
@@ -210,51 +240,58 @@ Outcome Worker::trainOne(const Wave &wave, const Job &job, Slice &slice, const L
   Outcome outcome{job.run, job.before};
   Record &record = outcome.record;
   record.device = device->name;
-  Trainer trainer(slice, *job.model, data, optionsOf(wave, job, slice));
-  if (!record.epochs.empty()) {
-    trainer.resume(*job.start, "the run's checkpoint");
-  } else if (job.start) {
-    const auto &part = wave.options.loadedPart;
-    std::vector<std::string> notes = part ? trainer.loadPart(*job.start, "the first weights", *part)
-                                          : trainer.load(*job.start, "the first weights");
+  RunRequest request{.options = optionsOf(wave, job, slice),
+                     .tuning = {.usesStored = false},
+                     .part = wave.options.loadedPart};
+  request.options.precision = wave.precision;
+  if (job.resumes)
+    request.checkpoint = {job.start, "the run's checkpoint"};
+  else
+    request.start = {job.start, "the first weights"};
+  auto note = [&](const std::string &text) {
     std::scoped_lock lock(mutex);
-    llvm::append_range(pending.notes, notes);
-  }
+    pending.notes.push_back(text);
+  };
+  TrainingRun run(slice, *job.model, data, std::move(request), {note});
+  Trainer &trainer = run.trainer();
 
-  int64_t start = trainer.stepsDone(), told = start;
-  int64_t end = job.lastEpoch > 0
-                    ? std::min(job.lastEpoch * trainer.stepsPerEpoch(), trainer.stepsInRun())
-                    : trainer.stepsInRun();
+  int64_t start = trainer.stepsDone(), told = start, perEpoch = trainer.stepsPerEpoch();
+  int64_t end = job.lastEpoch > 0 ? std::min(job.lastEpoch * perEpoch, trainer.stepsInRun())
+                                  : trainer.stepsInRun();
   auto tell = [&](int64_t done) {
-    listener.advance(static_cast<double>(done - std::exchange(told, done)) /
-                     static_cast<double>(end - start));
-    return true;
+    return listener.advance(static_cast<double>(done - std::exchange(told, done)) /
+                            static_cast<double>(std::max<int64_t>(end - start, 1)));
+  };
+  int models = 1;
+  auto meet = [&] {
+    if (!wave.options.rateFactors.empty())
+      trainer.giveSettings(givenRates(wave.options, trainer));
+    models = slice.meet();
+  };
+  auto add = [&](const EpochResult &epoch, const fusec::Figures &figures) {
+    // The first part of an epoch may have been trained before an interruption.
+    int64_t steps = trainer.stepsDone() - (epoch.epoch - 1) * perEpoch;
+    double seconds =
+        epoch.seconds / models * (static_cast<double>(steps) / static_cast<double>(epoch.steps));
+    record.epochs.push_back({steps, seconds, {{"loss", epoch.loss}}});
+    addFigures(record.epochs.back().figures, figures);
+    return trainer.stepsDone() < end;
   };
   try {
-    while (!trainer.finished() && trainer.stepsDone() < end) {
-      int models = slice.meet();
-      EpochResult epoch =
-          trainer.trainEpoch([&](const EpochResult &) { return tell(trainer.stepsDone()); });
-      Figures figures{{"loss", epoch.loss}};
-      if (epoch.validation)
-        addFigures(figures, "validation", *epoch.validation);
-      if (data.test.count > 0 && (job.model->recipe.evaluatesEachEpoch || trainer.finished()))
-        addFigures(figures, "test", trainer.evaluate());
-      record.epochs.push_back({epoch.steps, epoch.seconds / models, std::move(figures)});
-    }
+    run.train({meet, [&](const EpochResult &) { return tell(trainer.stepsDone()); }, add});
     record.ended = trainer.finished();
     if (!record.ended) {
-      outcome.checkpoint = fileOf(trainer.checkpoint(), job);
+      SavedTensors checkpoint = trainer.checkpoint();
+      checkpoint.metadata[epochsEntry] = std::to_string(record.epochs.size());
+      outcome.checkpoint = fileOf(std::move(checkpoint), job);
     } else {
-      record.figures = record.epochs.back().figures;
-      if (int64_t best = trainer.restoreBest()) {
-        record.figures = record.epochs.at(best - 1).figures;
-        if (data.test.count > 0)
-          addFigures(record.figures, "test", trainer.evaluate());
-      }
-      SavedTensors weights = trainer.weights(); // Finds what the last step did, kept or not.
+      run.finish();
+      record.figures =
+          record.epochs.at(run.bestEpoch > 0 ? run.bestEpoch - 1 : record.epochs.size() - 1)
+              .figures;
+      addFigures(record.figures, run.figures());
       if (wave.options.keepsWeights)
-        outcome.weights = fileOf(std::move(weights), job);
+        outcome.weights = fileOf(trainer.weights(), job);
       if (wave.options.keepsSamples())
         outcome.samples = fileOf(describeSamples(trainer, data, wave.options, job), job);
     }

@@ -3,7 +3,7 @@
 
 #include "runtime/sweep/ModelGroup.h"
 #include "runtime/sweep/Wave.h"
-#include "runtime/train/Trainer.h"
+#include "runtime/train/TrainingRun.h"
 
 namespace fusec::sweep {
 
@@ -17,16 +17,16 @@ class Worker {
 public:
   struct Listener {
     std::function<void(Delivery)> deliver;
-    /// Is told of progress, in runs, by many threads. It may throw to end the wave.
-    std::function<void(double)> advance;
+    /// Is told of progress, in runs, by many threads. It returns whether to go on.
+    std::function<bool(double)> advance;
   };
 
   /// `data` must outlive this.
   Worker(std::unique_ptr<Device> device, const Dataset &data);
 
-  /// Has a wave's code ready. Threads may call this at any time.
+  /// Has a wave's code ready. Threads may call this at any time. What fails is left to train().
   void compile(const Wave &wave);
-  /// Trains as many of its models at once as the memory holds.
+  /// Trains as many of its models at once as the memory holds. One that fails spoils no other.
   void train(const Wave &wave, const Listener &listener);
 
 private:
@@ -41,6 +41,7 @@ private:
   void placeData(int64_t budget);
   TrainOptions optionsOf(const Wave &wave, const Job &job, Slice &slice);
   int64_t bytesPerModel(const Wave &wave);
+  std::pair<int64_t, int64_t> divide(const Wave &wave);
   Outcome trainOne(const Wave &wave, const Job &job, Slice &slice, const Listener &listener);
 
   std::unique_ptr<Device> device;

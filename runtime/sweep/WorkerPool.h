@@ -9,10 +9,12 @@ namespace fusec::sweep {
 
 class WorkerPool {
 public:
-  /// Both are called on the caller's thread, and may throw to end the work.
+  /// Both are called on the caller's thread.
   struct Listener {
     std::function<void(Delivery)> deliver;
-    std::function<void(double runs)> progress; ///< Several times a second: how much is trained.
+    /// Is told several times a second how much is trained. Once it returns false, the runs that
+    /// have begun are delivered as they are, with their checkpoints.
+    std::function<bool(double runs)> progress;
   };
 
   virtual ~WorkerPool() = default;

@@ -4,6 +4,7 @@
 #include "ir/graph/Ops.h"
 #include "ir/language/Recipe.h"
 #include "ir/language/Syntax.h"
+#include "runtime/train/Provenance.h"
 #include "runtime/train/Trainer.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -15,7 +16,6 @@ namespace fusec {
 
 /// Version 2 adds the best epoch. A run without one still writes version 1.
 constexpr int checkpointVersion = 2;
-static const std::string bestPrefix = "best/";
 
 template <typename Range> static uint32_t checksum(const Range &values, uint32_t before = 0) {
   if (values.empty())
@@ -45,16 +45,33 @@ std::string Trainer::describeComputation(const Graph &model) {
   return text;
 }
 
+/// What describeComputation() leaves out: the bodies of definitions, and an input's lists.
+std::string Trainer::describeDetails(const Graph &model) {
+  std::string text;
+  for (const Node &node : model.nodes) {
+    text += calleeOf(node) + "(";
+    for (const auto &[key, value] : node.attributes)
+      if (key != "data")
+        text += formatted(" {}={}", key, printAttribute(value));
+    text += ")\n";
+  }
+  return text + describeDefinitions(model, text);
+}
+
 const std::map<std::string, std::string> &Trainer::identity() {
   const Samples &train = data.train;
   if (identityParts.empty())
     identityParts = {
         {"model", formatted("{:08x}", checksum(modelText))},
-        {"data", formatted("{} samples{}, {:08x}", train.count,
-                           heldOut.empty() ? "" : formatted(" ({} for validation)", heldOut.size()),
-                           checksum(train.fields,
-                                    checksum(train.labels,
-                                             checksum(train.reals, checksum(train.pixels)))))},
+        {"definitions", formatted("{:08x}", checksum(detailText))},
+        {"data",
+         formatted("{} samples{}, {:08x}", train.count,
+                   heldOut.empty() ? "" : formatted(" ({} for validation)", heldOut.size()),
+                   options.redrawsSamples
+                       ? 0
+                       : checksum(train.fields,
+                                  checksum(train.labels,
+                                           checksum(train.reals, checksum(train.pixels)))))},
         {"batch", formatted("{}", schedule.recipe.batch)},
         {"seed", formatted("{}", options.seed)},
         {"shuffle", options.shuffle ? "on" : "off"}};
@@ -124,8 +141,12 @@ std::vector<std::string> Trainer::resume(const SavedTensors &saved, const std::s
 
   std::string differences;
   for (const auto &[key, now] : identity())
-    if (entry(key) != now)
+    if ((key != "definitions" || saved.metadata.contains(key)) && entry(key) != now)
       differences += formatted("\n  {}: {} there, {} now", key, entry(key), now);
+  // A checkpoint that has no checksum of its definitions may have their text.
+  if (auto other = compareNetworks(networkText, saved.metadata, "it");
+      other && !saved.metadata.contains("definitions"))
+    differences += "\n  " + *other;
   if (!differences.empty())
     fail("{} is the checkpoint of another run; use that run's model and options, or give "
          "--checkpoint another path{}",

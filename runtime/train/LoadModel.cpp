@@ -1,6 +1,7 @@
 #include "runtime/train/LoadModel.h"
 
 #include "ir/language/Recipe.h"
+#include "runtime/train/Provenance.h"
 #include "runtime/verify/Verify.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -8,17 +9,6 @@
 #include <cmath>
 
 namespace fusec {
-
-static std::string describeOptions(const ModelRequest &request) {
-  std::vector<std::string> words;
-  if (request.mode)
-    words.push_back(formatted("--mode {}", *request.mode));
-  for (const auto &file : request.rules)
-    words.push_back("--rules " + file->path);
-  for (const auto &[name, value] : request.options.constants)
-    words.push_back(formatted("--set {}={}", name, value));
-  return llvm::join(words, " ");
-}
 
 void amendSettings(Graph &model, const std::map<std::string, std::string> &settings) {
   ModelStatement train{.kind = ModelStatement::Kind::Train, .value = {.name = "train"}};
@@ -69,8 +59,28 @@ LoadedModel loadModel(const ModelRequest &request) {
     if (const auto &file = entry.second->location.file;
         file && !llvm::is_contained(model.files, file->path))
       model.files.push_back(file->path);
-  model.options = describeOptions(request);
+  model.options = recordOptions(request);
   return model;
+}
+
+LoadedModel loadTrainedModel(const ModelRequest &request, const Metadata &weights,
+                             const std::string &path, const Observer &observer) {
+  LoadedModel model = loadModel(request);
+  std::optional<std::string> difference =
+      compareNetworks(describeNetwork(model.graph), weights, path);
+  if (!difference)
+    return model;
+  try {
+    model = loadModel(withRecordedOptions(request, weights));
+    if (!compareNetworks(describeNetwork(model.graph), weights, path)) {
+      observer.note(formatted("using {}, as {} was trained", model.options[optionsEntry], path));
+      return model;
+    }
+  } catch (const Error &) {
+    // The model's file is no longer one that those options apply to.
+  }
+  fail("{}; to use the weights in this network all the same, add --force (in Python, force=True)",
+       *difference);
 }
 
 } // namespace fusec

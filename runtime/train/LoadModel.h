@@ -4,6 +4,8 @@
 #include "ir/language/Model.h"
 #include "passes/Planner.h"
 #include "passes/Rules.h"
+#include "runtime/files/Safetensors.h"
+#include "runtime/report/Observer.h"
 
 namespace fusec {
 
@@ -23,7 +25,7 @@ struct LoadedModel {
   FuseLevel fuse = FuseLevel::All;
   std::vector<std::string> warnings; ///< Of the parser, and of rules that never fired.
   std::vector<std::string> files;    ///< That it was read from.
-  std::string options;               ///< Those that changed it: "--mode 1 --set channels=32".
+  Metadata options;                  ///< Those that changed it, as its weights record them.
 };
 
 /// Gives other values, as text, to settings of the `train` statement, or to "lr".
@@ -31,5 +33,10 @@ void amendSettings(Graph &model, const std::map<std::string, std::string> &setti
 
 /// Refuses a `rewrite` that is unsound.
 LoadedModel loadModel(const ModelRequest &request);
+
+/// The network that `weights` were trained as: the mode, rules and constants that they record stand
+/// in for those that the request leaves out. Throws an Error if it is still another network.
+LoadedModel loadTrainedModel(const ModelRequest &request, const Metadata &weights,
+                             const std::string &path, const Observer &observer);
 
 } // namespace fusec

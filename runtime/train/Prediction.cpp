@@ -18,25 +18,49 @@ void checkPredictable(const Graph &model, const Samples &samples) {
       failAt(node.location, "the outputs depend on this target, but the samples do not have it");
 }
 
-Predictions predictOutputs(Device &device, const Graph &model, const PlanOptions &options,
-                           const SavedTensors &weights, const std::string &path,
-                           const Samples &samples) {
-  constexpr int64_t mostSteps = 64; // Whose outputs the device holds at a time.
-  checkPredictable(model, samples);
-  bool readsLabels = dataRequest(model).classes > 0;
-  bool hasTargets = samples.missing.empty() && !(readsLabels && samples.labels.empty());
+bool hasTargets(const Graph &model, const Samples &samples) {
+  return samples.missing.empty() && !(dataRequest(model).classes > 0 && samples.labels.empty());
+}
+
+Predictor::Predictor(Device &device, const Graph &model, const PlanOptions &options, bool judges)
+    : device(device), model(model), judges(judges) {
+  constexpr int64_t mostSteps = 64;
   const Recipe &recipe = model.recipe;
-  CompiledStep compiled =
-      compileStep(device, hasTargets && recipe.views == 1 ? model : predictionsOf(model),
-                  StepKind::Evaluate, options);
-  auto batch = static_cast<int>(recipe.batch);
-  auto steps = static_cast<int>(std::min((samples.count + batch - 1) / batch, mostSteps));
-  LoadedStep step(device, compiled.plan.module, {steps, nullptr, std::move(compiled.executable)});
-  Predictions result{.unused = writeTensors(step, Contents::Weights, weights, path)};
+  CompiledStep compiled = compileStep(
+      device, judges && recipe.views == 1 ? withMetricWeights(model) : predictionsOf(model),
+      StepKind::Evaluate, options);
+  int steps = stepsPerPass(compiled.plan.module, mostSteps * recipe.batch, recipe.batch);
+  step = std::make_unique<LoadedStep>(
+      device, std::move(compiled.plan.module),
+      LoadedStep::Options{steps, nullptr, std::move(compiled.executable)});
+}
+
+std::vector<std::string> Predictor::load(const SavedTensors &weights, const std::string &path) {
+  return writeTensors(*step, Contents::Weights, weights, path);
+}
+
+void Predictor::run(const Samples &samples, const LogReader &read) {
+  checkPredictable(model, samples);
+  auto batch = static_cast<int>(model.recipe.batch);
   Feeder feeder(device, samples, batch, Feeder::defaultBudget(device));
-  Logs logs = runForward(step, feeder, batch, recipe.views);
-  if (hasTargets)
-    result.figures = evaluateLogs(logs, readsLabels ? samples.labels : std::vector<int32_t>());
+  runForward(*step, feeder, batch, model.recipe.views, {}, read);
+}
+
+Predictions Predictor::predict(const Samples &samples) {
+  bool readsLabels = judges && dataRequest(model).classes > 0;
+  Tally tally;
+  Logs logs;
+  run(samples, [&](int64_t first, int64_t count, const Logs &part) {
+    tally.add(part, readsLabels ? std::span(samples.labels).subspan(first, count)
+                                : std::span<const int32_t>());
+    for (const auto &[name, values] : part) {
+      logs[name].reserve(values.size() / count * samples.count);
+      llvm::append_range(logs[name], values);
+    }
+  });
+  Predictions result;
+  if (judges)
+    result.figures = tally.result();
   for (const Graph::Output &output : model.outputs) {
     if (!isPrediction(output.name))
       continue;

@@ -8,9 +8,13 @@
 
 namespace fusec {
 
-static std::string metadataOr(const SavedTensors &saved, const std::string &key) {
-  auto found = saved.metadata.find(key);
-  return found == saved.metadata.end() ? "" : found->second;
+static const std::string modeEntry = "network.mode", constantEntry = "network.set.";
+
+static std::string rulesEntry(size_t index) { return formatted("network.rules.{}", index); }
+
+static std::string metadataOr(const Metadata &saved, const std::string &key) {
+  auto found = saved.find(key);
+  return found == saved.end() ? "" : found->second;
 }
 
 std::string describeNetwork(const Graph &model) {
@@ -24,8 +28,13 @@ std::string describeNetwork(const Graph &model) {
         arguments.push_back(key + "=" + printAttribute(value));
     text += formatted("{}({})\n", calleeOf(node), llvm::join(arguments, ", "));
   }
+  return text + describeDefinitions(model, text);
+}
+
+std::string describeDefinitions(const Graph &model, std::string text) {
   if (!model.library)
-    return text;
+    return "";
+  size_t start = text.size();
   // The model's own definitions hold the values of its constants. A caller is deeper than its
   // callee.
   std::multimap<int, const Definition *, std::greater<>> own;
@@ -35,19 +44,42 @@ std::string describeNetwork(const Graph &model) {
   for (const auto &[depth, definition] : own)
     if (text.find(definition->name + "(") != std::string::npos)
       text += printDefinition(*definition);
-  return text;
+  return text.substr(start);
 }
 
-void saveNetwork(SavedTensors &saved, const std::string &network, const std::string &options) {
-  saved.metadata["network"] = network;
-  if (!options.empty())
-    saved.metadata["network.options"] = options;
+Metadata recordOptions(const ModelRequest &request) {
+  Metadata entries;
+  std::vector<std::string> words;
+  if (request.mode)
+    words.push_back("--mode " + (entries[modeEntry] = std::to_string(*request.mode)));
+  for (size_t i = 0; i < request.rules.size(); ++i) {
+    entries[rulesEntry(i)] = request.rules[i]->text;
+    words.push_back("--rules " + (entries[rulesEntry(i) + ".path"] = request.rules[i]->path));
+  }
+  for (const auto &[name, value] : request.options.constants)
+    words.push_back(formatted("--set {}={}", name, entries[constantEntry + name] = value));
+  if (!words.empty())
+    entries[optionsEntry] = llvm::join(words, " ");
+  return entries;
 }
 
-std::optional<std::string> compareNetworks(const std::string &network, const SavedTensors &saved,
+ModelRequest withRecordedOptions(ModelRequest request, const Metadata &saved) {
+  for (int mode = 0; mode < 4 && !request.mode; ++mode)
+    if (metadataOr(saved, modeEntry) == std::to_string(mode))
+      request.mode = mode;
+  if (request.rules.empty())
+    for (size_t i = 0; saved.contains(rulesEntry(i)); ++i)
+      request.rules.push_back(
+          makeSource(metadataOr(saved, rulesEntry(i) + ".path"), saved.at(rulesEntry(i))));
+  for (const auto &[key, value] : saved)
+    if (key.starts_with(constantEntry))
+      request.options.constants.emplace(key.substr(constantEntry.size()), value);
+  return request;
+}
+
+std::optional<std::string> compareNetworks(const std::string &network, const Metadata &saved,
                                            const std::string &path) {
-  std::string recorded = metadataOr(saved, "network"),
-              options = metadataOr(saved, "network.options");
+  std::string recorded = metadataOr(saved, "network"), options = metadataOr(saved, optionsEntry);
   if (recorded.empty() || recorded == network)
     return std::nullopt;
   auto theirs = llvm::StringRef(recorded).split('\n'), ours = llvm::StringRef(network).split('\n');
@@ -61,27 +93,27 @@ std::optional<std::string> compareNetworks(const std::string &network, const Sav
                                    : "that run had " + options);
 }
 
-void saveDataOptions(SavedTensors &saved, const DataOptions &options) {
-  if (options.scale > 0)
-    saved.metadata["data.scale"] = formatted("{}", options.scale);
-  if (options.layout != PixelLayout::Unstated)
-    saved.metadata["data.layout"] = options.layout == PixelLayout::ChannelsLast ? "hwc" : "chw";
-  if (!options.labelColumn.empty())
-    saved.metadata["data.label_column"] = options.labelColumn;
-  if (!options.columns.empty())
-    saved.metadata["data.columns"] = llvm::join(options.columns, "\n");
+Metadata recordData(const Dataset &data) {
+  Metadata entries = data.options.asMetadata();
+  for (size_t i = 0; i < data.classNames.size(); ++i)
+    entries[formatted("class.{}", i)] = data.classNames[i];
+  return entries;
 }
 
-DataOptions savedDataOptions(const SavedTensors &saved) {
-  DataOptions options{.labelColumn = metadataOr(saved, "data.label_column")};
-  std::string columns = metadataOr(saved, "data.columns");
-  for (llvm::StringRef column : llvm::split(columns, '\n'))
-    options.columns.push_back(column.str());
-  if (!llvm::to_float(metadataOr(saved, "data.scale"), options.scale) || !(options.scale > 0))
-    options.scale = 0;
-  if (std::string layout = metadataOr(saved, "data.layout"); !layout.empty())
-    options.layout = layout == "hwc" ? PixelLayout::ChannelsLast : PixelLayout::ChannelsFirst;
-  return options;
+DataRequest withRecordedData(DataRequest request, const Metadata &saved) {
+  request.trainedOptions = DataOptions::fromMetadata(saved);
+  if (saved.contains("class.0"))
+    request.classNames = savedClassNames(saved, request.classes);
+  return request;
+}
+
+std::vector<std::string> savedClassNames(const Metadata &saved, int64_t classes) {
+  std::vector<std::string> names;
+  for (int64_t i = 0; i < classes; ++i) {
+    auto found = saved.find(formatted("class.{}", i));
+    names.push_back(found == saved.end() ? std::to_string(i) : found->second);
+  }
+  return names;
 }
 
 } // namespace fusec

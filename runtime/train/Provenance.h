@@ -1,9 +1,8 @@
 // What saved weights record of the network and the data that they were trained with.
 #pragma once
 
-#include "ir/graph/Graph.h"
 #include "runtime/data/Dataset.h"
-#include "runtime/files/Safetensors.h"
+#include "runtime/train/LoadModel.h"
 
 #include <optional>
 
@@ -13,15 +12,25 @@ namespace fusec {
 /// uses, such as augmentation, is left out.
 std::string describeNetwork(const Graph &model);
 
-/// `options` are those that made the network out of its file, as a user would type them.
-void saveNetwork(SavedTensors &saved, const std::string &network, const std::string &options);
+/// Those of the model's own definitions that `text` calls, and what they call.
+std::string describeDefinitions(const Graph &model, std::string text);
+
+/// The entry that has a run's options as a user would type them.
+inline const std::string optionsEntry = "network.options";
+
+/// The mode, the rule files and the constants, which make the network out of its file.
+Metadata recordOptions(const ModelRequest &request);
+/// Fills in what the request leaves out.
+ModelRequest withRecordedOptions(ModelRequest request, const Metadata &saved);
 
 /// Says how `network` differs from the one that the weights record, if they record one.
-std::optional<std::string> compareNetworks(const std::string &network, const SavedTensors &saved,
+std::optional<std::string> compareNetworks(const std::string &network, const Metadata &saved,
                                            const std::string &path);
 
-void saveDataOptions(SavedTensors &saved, const DataOptions &options);
-/// How the training data was read, so that new data can be read in the same way.
-DataOptions savedDataOptions(const SavedTensors &saved);
+/// The names of the classes and how the data was read, so that new data can be read alike.
+Metadata recordData(const Dataset &data);
+DataRequest withRecordedData(DataRequest request, const Metadata &saved);
+/// A name for each class: the saved one, or else its number.
+std::vector<std::string> savedClassNames(const Metadata &saved, int64_t classes);
 
 } // namespace fusec

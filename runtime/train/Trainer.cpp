@@ -3,6 +3,8 @@
 #include "ir/graph/Task.h"
 #include "runtime/train/Provenance.h"
 
+#include <llvm/ADT/STLExtras.h>
+
 #include <algorithm>
 #include <cmath>
 #include <future>
@@ -36,7 +38,8 @@ Trainer::Trainer(Device &device, const Graph &model, const Dataset &data, TrainO
     : device(device), data(data), options(std::move(chosen)),
       request(dataRequest(model)), schedule{model.recipe, 0, 0, options.seed, options.shuffle},
       settings(UpdateRules(model.recipe).table), starts(model),
-      modelText(describeComputation(model)), networkText(describeNetwork(model)) {
+      modelText(describeComputation(model)), detailText(describeDetails(model)),
+      networkText(describeNetwork(model)) {
   if (!supports(device.target, options.precision))
     fail("{} computes only in f32", device.name);
   checkSamples(data.train, request, "training");
@@ -54,6 +57,8 @@ Trainer::Trainer(Device &device, const Graph &model, const Dataset &data, TrainO
   }
   int64_t recipeSteps = model.recipe.epochs * stepsPerEpoch();
   lastStep = options.steps.value_or(recipeSteps);
+  if (options.epochsBoundSteps)
+    lastStep = std::min(lastStep, recipeSteps);
   schedule.totalSteps = std::max(lastStep, recipeSteps);
   // A schedule that is undefined at its end fails now, and not after all the work.
   if (schedule.totalSteps > 0)
@@ -79,28 +84,24 @@ void Trainer::compile(const Graph &model) {
     return options.compile ? options.compile(graph, kind, chosen)
                            : compileStep(device, graph, kind, chosen, edited);
   };
-  std::optional<Graph> tested;
-  if (model.outputs.size() > 1)
-    tested = testedPartOf(model);
   std::future<CompiledStep> forward;
   if (options.evaluates || !heldOut.empty())
-    forward = std::async(std::launch::async, compileOne, std::cref(tested ? *tested : model),
-                         StepKind::Evaluate, planOptions, nullptr);
+    forward = std::async(std::launch::async, compileOne, evaluatedPartOf(model), StepKind::Evaluate,
+                         planOptions, nullptr);
   planOptions.tuning = options.tuning;
   planOptions.stageClocks = options.stageClocks;
   CompiledStep train = compileOne(model, StepKind::Train, planOptions, options.source.get());
   CompiledStep evaluate = forward.valid() ? forward.get() : CompiledStep();
 
   auto batch = static_cast<int>(model.recipe.batch);
-  auto load = [&](CompiledStep &compiled, int64_t samples, PersistentBuffers &buffers) {
-    auto steps = static_cast<int>((samples + batch - 1) / batch);
+  auto load = [&](CompiledStep &compiled, int steps, PersistentBuffers &buffers) {
     auto step = std::make_unique<LoadedStep>(
         device, compiled.plan.module,
         LoadedStep::Options{steps, &buffers, std::move(compiled.executable), training.get()});
     step->reserveBatch(batch);
     return step;
   };
-  training = load(train, schedule.samples, persistent);
+  training = load(train, stepsPerEpoch(), persistent);
   starts.load(device, persistent, [&](const Graph &round) {
     return compileOne(round, StepKind::Evaluate, {device.target, options.fuse}, nullptr);
   });
@@ -111,7 +112,10 @@ void Trainer::compile(const Graph &model) {
       memory = average->second;
   if (evaluate.executable)
     evaluation =
-        load(evaluate, std::max(options.evaluates ? data.test.count : 0, ssize(heldOut)), averaged);
+        load(evaluate,
+             stepsPerPass(evaluate.plan.module,
+                          std::max(options.evaluates ? data.test.count : 0, ssize(heldOut)), batch),
+             averaged);
   trainingPlan = {std::move(train.plan), std::move(train.operators)};
 }
 
@@ -152,6 +156,9 @@ void Trainer::addLosses(int first, int count, EpochResult &result) {
     double sum = 0;
     for (float loss : std::span(losses).subspan(step * batch, size))
       sum += loss;
+    if (!std::isfinite(sum) && doneSteps + step == 0)
+      throw Diverged("the loss is not finite at step 1, before any weight has changed; check the "
+                     "model, its first weights and the data");
     if (!std::isfinite(sum))
       failDiverged(formatted("the loss is not finite at step {} (epoch {})", doneSteps + step + 1,
                              doneSteps / stepsPerEpoch() + 1));
@@ -223,18 +230,28 @@ int64_t Trainer::restoreBest() {
 Scores Trainer::scores(bool ofTraining) {
   if (!evaluation || !(ofTraining || testFeeder))
     fail("this trainer was made without an evaluation step");
-  return classify(*evaluation, ofTraining ? *trainFeeder : *testFeeder,
-                  static_cast<int>(schedule.recipe.batch), request.classes, schedule.recipe.views);
+  Scores scores;
+  runForward(*evaluation, ofTraining ? *trainFeeder : *testFeeder,
+             static_cast<int>(schedule.recipe.batch), schedule.recipe.views, {},
+             [&](int64_t, int64_t count, const Logs &logs) {
+               if (!logs.contains("logits"))
+                 fail("the model gives no scores of classes: its output is not softmax(...)");
+               scores.classes = std::ssize(logs.at("logits")) / count;
+               llvm::append_range(scores.logits, logs.at("logits"));
+             });
+  return scores;
 }
 
 Evaluation Trainer::evaluateOn(Feeder &feeder, std::span<const int> chosen, const char *split) {
-  Logs logs = runForward(*evaluation, feeder, static_cast<int>(schedule.recipe.batch),
-                         schedule.recipe.views, chosen);
-  std::vector<int32_t> labels;
-  for (int sample : request.classes > 0 ? chosen : std::span<const int>())
-    labels.push_back(feeder.samples.labels[sample]);
-  Evaluation result =
-      evaluateLogs(logs, chosen.empty() && request.classes > 0 ? feeder.samples.labels : labels);
+  Tally tally;
+  runForward(*evaluation, feeder, static_cast<int>(schedule.recipe.batch), schedule.recipe.views,
+             chosen, [&](int64_t first, int64_t count, const Logs &logs) {
+               std::vector<int32_t> labels;
+               for (int64_t i = first; i < first + count && request.classes > 0; ++i)
+                 labels.push_back(feeder.samples.labels[chosen.empty() ? i : chosen[i]]);
+               tally.add(logs, labels);
+             });
+  Evaluation result = tally.result();
   if (!std::isfinite(result.loss))
     failDiverged(formatted("the {} loss is not finite after step {}", split, doneSteps));
   return result;
@@ -276,19 +293,63 @@ SavedTensors Trainer::readForSaving(Contents contents) const {
   for (const auto &[name, tensor] : saved.tensors)
     if (!std::ranges::all_of(tensor.values, [](float value) { return std::isfinite(value); }))
       failDiverged(formatted("'{}' is not finite after step {}", name, doneSteps));
-  saveClassNames(saved, data.classNames);
-  saveNetwork(saved, networkText, options.modelOptions);
-  saveDataOptions(saved, data.options);
+  saved.metadata = recordData(data);
+  saved.metadata.insert(options.modelOptions.begin(), options.modelOptions.end());
+  saved.metadata["network"] = networkText;
   return saved;
 }
 
 SavedTensors Trainer::weights() const { return readForSaving(Contents::Weights); }
 
+SavedTensors Trainer::state() const { return readForSaving(Contents::Everything); }
+
+void Trainer::setState(const SavedTensors &changed) {
+  for (const Buffer &buffer : training->module().buffers)
+    if (auto found = changed.tensors.find(buffer.name);
+        isPersistent(buffer.role) && found != changed.tensors.end())
+      training->write(buffer.name, found->second.values);
+}
+
+void Trainer::takeOver(Handover earlier) {
+  std::erase_if(earlier.state.tensors, [&](const auto &entry) {
+    auto own = persistent.find(entry.first);
+    return own == persistent.end() ||
+           own->second.bytes() != std::ssize(entry.second.values) * int64_t{sizeof(float)};
+  });
+  setState(earlier.state);
+  doneSteps = earlier.steps;
+  epochLoss = earlier.epochLoss;
+  try {
+    checkTensors(training->module(), Contents::Weights, earlier.best.weights, "");
+    best = std::move(earlier.best);
+  } catch (const Error &) {
+    // There is no best epoch, or it is one of a network with other weights.
+  }
+}
+
+void Trainer::giveSettings(const GivenSettings &given) {
+  int64_t first = doneSteps % stepsPerEpoch();
+  passOf(doneSteps / stepsPerEpoch());
+  std::vector<double> rows = settings.rows({doneSteps, schedule.totalSteps, stepsPerEpoch()},
+                                           stepsPerEpoch() - first, given);
+  std::ranges::copy(rows, prepared.settings.begin() + first * prepared.settingsStride);
+}
+
+void Trainer::reloadSamples() {
+  checkSamples(data.train, request, "training");
+  if (int64_t count = schedule.samples + std::ssize(heldOut); data.train.count != count)
+    fail("epoch {} has {} training samples, but the first had {}", doneSteps / stepsPerEpoch() + 1,
+         data.train.count, count);
+  trainFeeder.reset();
+  testFeeder.reset();
+  placeData();
+}
+
 std::vector<std::string> Trainer::load(const SavedTensors &saved, const std::string &path) {
   std::vector<std::string> notes;
   for (const std::string &name : writeTensors(*training, Contents::Weights, saved, path))
     notes.push_back(formatted("{} holds '{}', which this model does not have", path, name));
-  if (std::optional<std::string> difference = compareNetworks(networkText, saved, path))
+  if (std::optional<std::string> difference = compareNetworks(networkText, saved.metadata, path))
     notes.push_back(*difference);
   restartAverages();
   return notes;

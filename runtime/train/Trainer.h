@@ -32,7 +32,10 @@ struct TrainOptions {
   /// Stands in for compileStep(), for runs that share their code.
   std::function<CompiledStep(const Graph &, StepKind, const PlanOptions &)> compile;
   /// Saved with the weights: the options that made the model out of its file, such as --mode.
-  std::string modelOptions;
+  Metadata modelOptions;
+  bool epochsBoundSteps = false; ///< Whether the recipe's epochs end a run before `steps`.
+  /// The training samples are drawn anew for each epoch, so a checkpoint knows only their number.
+  bool redrawsSamples = false;
 };
 
 /// A loss that is not finite.
@@ -97,6 +100,26 @@ public:
   /// Refuses a checkpoint of another model, data set, batch size or seed. Returns notes.
   std::vector<std::string> resume(const SavedTensors &saved, const std::string &path);
 
+  /// Every tensor that the next step starts from, with the optimizer's state.
+  [[nodiscard]] SavedTensors state() const;
+  /// Replaces those of them that `changed` has.
+  void setState(const SavedTensors &changed);
+  /// For the steps from here to the end of the epoch.
+  void giveSettings(const GivenSettings &given);
+  /// After the training samples were replaced by as many others.
+  void reloadSamples();
+
+  /// What a trainer of an altered model needs to take this one's place.
+  struct Handover {
+    SavedTensors state;
+    int64_t steps = 0;
+    double epochLoss = 0;
+    BestEpoch best;
+  };
+  [[nodiscard]] Handover handOver() const { return {state(), doneSteps, epochLoss, best}; }
+  /// Tensors that are new keep their first values.
+  void takeOver(Handover earlier);
+
   /// These leave the run as it was.
   KernelTimes timeKernels();
   /// With stageClocks: the median of each clock of KernelReport.
@@ -114,6 +137,7 @@ private:
   void compile(const Graph &model);
   void placeData();
   static std::string describeComputation(const Graph &model);
+  static std::string describeDetails(const Graph &model);
   [[nodiscard]] SavedTensors readForSaving(Contents contents) const;
   const DataPass &passOf(int64_t epoch);
   void addLosses(int first, int count, EpochResult &result);
@@ -141,7 +165,7 @@ private:
   Starts starts;
   std::unique_ptr<Feeder> trainFeeder, testFeeder;
   double compileTime = 0;
-  std::string modelText, networkText;
+  std::string modelText, detailText, networkText;
   std::map<std::string, std::string> identityParts;
 
   int64_t doneSteps = 0;

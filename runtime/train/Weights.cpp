@@ -162,24 +162,14 @@ PartialLoad choosePart(const Module &module, const SavedTensors &saved, const st
   return part;
 }
 
-void preferAverages(SavedTensors &saved) {
+SavedTensors resultOf(SavedTensors saved) {
+  if (!saved.metadata.contains("fusec_checkpoint"))
+    return saved;
   for (auto &[name, tensor] : saved.tensors)
-    if (auto average = saved.tensors.extract(name + averageSuffix))
-      tensor = std::move(average.mapped());
-}
-
-void saveClassNames(SavedTensors &saved, const std::vector<std::string> &names) {
-  for (size_t i = 0; i < names.size(); ++i)
-    saved.metadata[formatted("class.{}", i)] = names[i];
-}
-
-std::vector<std::string> savedClassNames(const SavedTensors &saved, int64_t classes) {
-  std::vector<std::string> names;
-  for (int64_t i = 0; i < classes; ++i) {
-    auto found = saved.metadata.find(formatted("class.{}", i));
-    names.push_back(found == saved.metadata.end() ? std::to_string(i) : found->second);
-  }
-  return names;
+    for (const std::string &better : {name + averageSuffix, bestPrefix + name})
+      if (auto found = saved.tensors.extract(better))
+        tensor = std::move(found.mapped());
+  return saved;
 }
 
 } // namespace fusec

@@ -34,12 +34,10 @@ struct PartialLoad {
 PartialLoad choosePart(const Module &module, const SavedTensors &saved, const std::string &path,
                        const std::vector<std::string> &patterns);
 
-/// Puts each parameter's moving average, where there is one, in its place.
-void preferAverages(SavedTensors &saved);
+/// In a checkpoint, before the name of a tensor of the best epoch.
+inline const std::string bestPrefix = "best/";
 
-/// Saved weights remember the names of the classes, where the data set has any.
-void saveClassNames(SavedTensors &saved, const std::vector<std::string> &names);
-/// A name for each class: the saved one, or else its number.
-std::vector<std::string> savedClassNames(const SavedTensors &saved, int64_t classes);
+/// Of a checkpoint, the weights that its run would save: the best epoch's, or the moving averages.
+SavedTensors resultOf(SavedTensors saved);
 
 } // namespace fusec

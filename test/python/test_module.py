@@ -237,7 +237,7 @@ def test_losses(loss, y):
 
 def test_a_label_that_is_no_class_stops_the_run():
     data = torch.randn(12, 4), torch.tensor([0] * 11 + [3])
-    with pytest.raises(fusec.Error, match="finite"):
+    with pytest.raises(fusec.Error, match="Target 3 is out of bounds"):
         fusec.train(nn.Linear(4, 3), data, loss=F.cross_entropy)
 
 
@@ -303,13 +303,6 @@ def test_a_dataset_with_validation_and_augmentation():
         losses.append(result.epochs[-1].metrics["validation_loss"])
     assert losses[0] < 0.2 < 0.4 < losses[1]
 
-    class Noisy(torch.utils.data.TensorDataset):
-        def __getitem__(self, index):
-            return torch.rand(1, 1, 2), 0
-
-    with pytest.raises(fusec.Error, match="other samples each time"):
-        fusec.train(net, Noisy(y))
-
 
 def test_predict_gives_the_modules_output():
     net = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Dropout2d(), nn.BatchNorm2d(3), nn.Softmax(1))
@@ -338,7 +331,7 @@ def test_dropout_that_is_written_out():
     ("written", "message"),
     [
         ("relu({}) + 0.5", "2.running_mean differs"),
-        ("relu({0}) + ({0} - detach({0}))", "the gradient of 0.weight differs"),
+        ("relu({0}) + ({0} - detach({0}))", "the step of 0.weight differs"),
     ],
 )
 def test_a_wrong_conversion_is_caught(monkeypatch, written, message):
@@ -427,10 +420,6 @@ def test_refused_forward(forward, message):
         (lambda net: torch.optim.Adagrad(net.parameters()), "cannot convert Adagrad"),
         (lambda net: torch.optim.Adam(net.parameters(), amsgrad=True), "it has amsgrad"),
         (lambda net: torch.optim.SGD(nn.Linear(4, 2).parameters()), "not the module's"),
-        (
-            lambda net: lr_scheduler.StepLR(torch.optim.SGD(net.parameters()), 1).optimizer,
-            "it has a scheduler",
-        ),
     ],
 )
 def test_refused_optimizer(optimize, message):

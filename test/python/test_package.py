@@ -78,10 +78,17 @@ def test_saved_weights(data, trained, tmp_path):
         fusec.predict(REFERENCE, trained.weights | {"extra": [1.0]}, images, **SETTINGS)
 
 
-def test_saved_weights_know_their_network(data, tmp_path):
-    fusec.train(REFERENCE, data[0], mode=1, steps=1, **SETTINGS).save(path := tmp_path / "weights")
-    with pytest.warns(UserWarning, match="trained as another network, which has gelu"):
-        fusec.predict(REFERENCE, path, data[0][0], **SETTINGS)
+def test_saved_weights_know_their_mode(data, tmp_path):
+    result = fusec.train(REFERENCE, data[0], mode=1, steps=1, **SETTINGS)
+    result.save(path := tmp_path / "weights")
+    right = fusec.predict(REFERENCE, dict(result.weights), data[0][0], mode=1, **SETTINGS)
+    np.testing.assert_allclose(fusec.predict(REFERENCE, path, data[0][0]), right, atol=1e-5)
+
+
+def test_a_precision_that_the_device_lacks(data, trained):
+    with pytest.warns(UserWarning, match="precision bf16 needs a GPU .* using f32"):
+        result = fusec.train(REFERENCE, *data, device="cpu", precision="bf16", **SETTINGS)
+    assert result.test_loss == pytest.approx(trained.test_loss, rel=1e-2)
 
 
 @pytest.mark.parametrize("last", [2, np.float64(2)])
@@ -119,7 +126,6 @@ IMAGES, LABELS = np.zeros((2, 28, 28), np.uint8), [0, 1]
         ({"constants": {"chanels": 4}}, "chanels"),
         ({"mode": 4}, "mode must be one of"),
         ({"device": "gpu"}, "device must be"),
-        ({"device": "cpu", "precision": "bf16"}, "needs a GPU"),
         ({"mean": 0.5}, "has its own mean"),
         ({"weights": {}}, "'conv.weight' of shape .* is missing"),
         ({"model": "missing.cnn"}, "missing.cnn"),

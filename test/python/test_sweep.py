@@ -150,6 +150,17 @@ def test_modules_start_from_their_weights_and_are_left_alone(sweep, data, tmp_pa
     np.testing.assert_allclose(given.weights()["1.weight"], net[1].weight.detach(), atol=1e-6)
 
 
+def test_a_modules_scheduler_gives_each_run_its_rates(sweep, data):
+    torch = pytest.importorskip("torch")
+    net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 4))
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, 0.5)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 2 / (1 + step % 7))
+    settings = {"schedule": schedule, "schedule_every": "step", "epochs": 2}
+    run = sweep(net, vary={"lr": [0.1, 0.3]}, **settings).runs[1]
+    alone = package.train(net, *data, lr=0.3, device="cpu", **settings)
+    assert run.test_loss == pytest.approx(alone.test_loss, abs=1e-6)
+
+
 @pytest.fixture
 def command(fusec, model, tmp_path):
     """Starts a sweep that takes a while, and returns its process once it has saved a run."""

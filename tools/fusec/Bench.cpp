@@ -21,7 +21,7 @@ namespace fusec {
 namespace {
 
 using namespace bench;
-using Words = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 
 class ListOption : public cl::list<std::string> {
 public:
@@ -33,7 +33,7 @@ public:
   }
 
   /// Those that were given, in the order of `known`.
-  [[nodiscard]] Words among(Words known) const {
+  [[nodiscard]] Strings among(Strings known) const {
     for (const std::string &word : *this)
       if (!llvm::is_contained(known, word))
         throw UsageError(
@@ -57,8 +57,9 @@ public:
 
 struct BenchFlags {
   cl::opt<std::string> path{cl::Positional, cl::desc("MODEL")};
-  ListOption modes{"mode", "list",
-                   "Of 0, 1, 2, 3, and 'model' for the model as written (default: 0,1,2,3)"};
+  ListOption modes{
+      "mode", "list",
+      "Of 0, 1, 2, 3, 'model' for the model as written, and rule files (default: 0,1,2,3)"};
   ListOption batches{"batch", "list", "Batch sizes (default: 32,64,128,256)"};
   ListOption channels{"channels", "list", "Values of the constant 'channels' (default: 8,16,32)"};
   Option<std::string> vary{"vary", "name", "Another constant for --channels to set", modelCategory};
@@ -101,6 +102,7 @@ void checkUsage(const BenchFlags &flags) {
     throw UsageError("--synthetic cannot go with --data");
   flags.outputs().spare("the input", {*flags.from, flags.path});
   flags.outputs().spare("the rules", std::vector(flags.rules.begin(), flags.rules.end()));
+  flags.outputs().spare("the rules", std::vector(flags.modes.begin(), flags.modes.end()));
 }
 
 /// Makes the model's networks, and lists the runs that the flags ask for.
@@ -108,11 +110,14 @@ class Networks {
 public:
   explicit Networks(const BenchFlags &flags)
       : flags(flags), source(readSource(flags.path)),
-        constants(parseConstants(Words(flags.constants.begin(), flags.constants.end()))),
+        constants(parseConstants(Strings(flags.constants.begin(), flags.constants.end()))),
         written(parseModel(source, {constants})) {
     for (const std::string &path : flags.rules)
       ruleFiles.push_back(readSource(path));
     requireSoundRewrites(parseRules({}, ruleFiles, written.library));
+    for (const std::string &mode : flags.modes)
+      if (isRuleFile(mode))
+        requireSoundRewrites(parseRules({}, {modeFiles[mode] = readSource(mode)}, written.library));
   }
 
   /// Returns the network of each run.
@@ -124,17 +129,23 @@ public:
   const Graph written;
 
 private:
-  [[nodiscard]] Words chooseModes() const;
+  [[nodiscard]] Strings chooseModes() const;
   std::set<int64_t> chooseChannels(Study &study) const;
   Graph make(const Study &study, Run &run);
 
   std::vector<std::shared_ptr<const SourceFile>> ruleFiles;
+  std::map<std::string, std::shared_ptr<const SourceFile>> modeFiles;
   std::set<std::string> warned;
 };
 
-Words Networks::chooseModes() const {
-  if (!flags.modes.empty())
-    return flags.modes.among({"0", "1", "2", "3", "model"});
+Strings Networks::chooseModes() const {
+  if (!flags.modes.empty()) {
+    Strings known{"0", "1", "2", "3", "model"};
+    for (const std::string &word : flags.modes)
+      if (isRuleFile(word) && !llvm::is_contained(known, word))
+        known.push_back(word);
+    return flags.modes.among(known);
+  }
   Graph graph = written;
   if (!applyRules(graph, parseRules(2, {}, graph.library)).fired.empty())
     return {"0", "1", "2", "3"};
@@ -170,7 +181,11 @@ Graph Networks::make(const Study &study, Run &run) {
   if (run.channels > 0)
     options.constants[study.constant] = std::to_string(run.channels);
   std::optional<int> mode;
-  if (run.mode != "model") {
+  std::vector<std::shared_ptr<const SourceFile>> files = ruleFiles;
+  if (isRuleFile(run.mode)) {
+    files.insert(files.begin(), modeFiles.at(run.mode));
+    run.arguments.push_back("--rules=" + run.mode);
+  } else if (run.mode != "model") {
     mode = std::stoi(run.mode);
     run.arguments.push_back("--mode=" + run.mode);
   }
@@ -182,7 +197,7 @@ Graph Networks::make(const Study &study, Run &run) {
 
   Graph graph = parseModel(source, options);
   for (const RuleReport::Miss &miss :
-       applyRules(graph, parseRules(mode, ruleFiles, graph.library)).missed)
+       applyRules(graph, parseRules(mode, files, graph.library)).missed)
     if (warned.insert(miss.warning).second)
       printDiagnostic(miss.warning);
   DataRequest request = dataRequest(graph), asWritten = dataRequest(written);
@@ -200,7 +215,7 @@ int64_t linesOfCode(llvm::StringRef text) {
 }
 
 std::vector<Graph> Networks::listRuns(Study &study) {
-  Words systems{"none", "rules", "all"}, modes = chooseModes();
+  Strings systems{"none", "rules", "all"}, modes = chooseModes();
   if (!flags.levels.empty())
     systems = flags.levels.among(systems);
   if (flags.search.wanted())

@@ -6,7 +6,6 @@
 #include "runtime/exchange/Onnx.h"
 #include "runtime/files/Files.h"
 #include "runtime/train/Compile.h"
-#include "runtime/train/Provenance.h"
 #include "runtime/train/Weights.h"
 #include "tools/fusec/Options.h"
 #include "tools/fusec/Outputs.h"
@@ -34,6 +33,7 @@ struct ExportFlags {
   Option<std::string> to{"to", "torch|triton|cuda|onnx|json", "The form to write"};
   Option<std::string> output{"o", "path", "The file to write; for cuda, a folder"};
   Option<std::string> load{"load", "file", "Include the weights in a safetensors file"};
+  ForceFlag force;
   ModelFlags model;
   DeviceFlags device;
 
@@ -102,7 +102,9 @@ int exportCommand(const Invocation &invocation) {
   if (fs::equivalent(*flags.output, flags.path) || fs::equivalent(*flags.output, *flags.load))
     throw UsageError(formatted("-o would overwrite the input {}", *flags.output));
 
-  LoadedModel model = flags.model.load(flags.path);
+  SavedTensors saved = flags.load.given() ? resultOf(readSafetensors(*flags.load)) : SavedTensors();
+  LoadedModel model = *flags.force ? flags.model.load(flags.path)
+                                   : flags.model.loadTrained(flags.path, saved, *flags.load);
   if (format != Format::Cuda)
     Outputs({&flags.output}).spare(model);
   if (format == Format::Json) {
@@ -112,8 +114,6 @@ int exportCommand(const Invocation &invocation) {
   flags.device.follow(model.graph.recipe);
   SavedTensors weights;
   if (flags.load.given()) {
-    SavedTensors saved = readSafetensors(*flags.load);
-    preferAverages(saved);
     weights = weightsFor(model.graph, saved, *flags.load, terminalObserver());
   } else if (format == Format::Onnx || format == Format::Cuda) {
     for (const Node &node : expandDefinitions(model.graph).nodes)

@@ -1,7 +1,8 @@
 #include "tools/fusec/Options.h"
 
+#include "ir/support/SettingsText.h"
 #include "runtime/files/Files.h"
-#include "runtime/train/Trainer.h"
+#include "runtime/train/TrainingRun.h"
 #include "tools/fusec/Terminal.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -49,9 +50,11 @@ std::string outputPath(const Option<std::string> &option) {
 }
 
 // In the order of the enumerators.
-constexpr std::array fuseNames{"none", "rules", "all"}, precisionNames{"f32", "tf32", "bf16"};
+constexpr std::array fuseNames{"none", "rules", "all"};
 const char *nameOf(FuseLevel level) { return fuseNames[static_cast<int>(level)]; }
-const char *nameOf(Precision precision) { return precisionNames[static_cast<int>(precision)]; }
+const char *nameOf(Precision precision) {
+  return precisionWords[static_cast<int>(precision)].data();
+}
 
 ModelFlags::ModelFlags()
     : mode("mode", "0|1|2|3",
@@ -110,6 +113,14 @@ LoadedModel ModelFlags::load(const std::string &path) const {
   return model;
 }
 
+LoadedModel ModelFlags::loadTrained(const std::string &path, const SavedTensors &weights,
+                                    const std::string &weightsPath) const {
+  LoadedModel model =
+      loadTrainedModel(request(path), weights.metadata, weightsPath, terminalObserver());
+  llvm::for_each(model.warnings, printDiagnostic);
+  return model;
+}
+
 Target OpenedDevice::target() const {
   Target target = device->target;
   target.precision = precision;
@@ -125,7 +136,7 @@ DeviceFlags::DeviceFlags()
              deviceCategory),
       arch("arch", "sm_XX", "The GPU architecture to plan for (default: the GPU's, or sm_90)",
            deviceCategory),
-      precision("precision", "f32|tf32|bf16",
+      precision("precision", "f32|tf32|bf16|f16",
                 "Of the products in convolutions and linear layers (default: f32)",
                 deviceCategory) {}
 
@@ -139,7 +150,8 @@ int DeviceFlags::chosenArch() const {
 }
 
 static Precision askedPrecision(const Option<std::string> &option, Precision otherwise) {
-  std::optional<int> chosen = choice(option, {precisionNames.begin(), precisionNames.end()});
+  std::optional<int> chosen =
+      choice(option, {std::begin(precisionWords), std::end(precisionWords)});
   return chosen ? static_cast<Precision>(*chosen) : otherwise;
 }
 
@@ -153,12 +165,8 @@ std::optional<Precision> DeviceFlags::chosenPrecision() const {
 }
 
 Precision DeviceFlags::precisionOn(const Target &target) const {
-  Precision asked = askedPrecision(precision, modelPrecision);
-  if (supports(target, asked))
-    return asked;
-  printNote(formatted("{}precision {} needs a GPU of sm_80 or newer; using f32",
-                      precision.given() ? "--" : "the model's ", nameOf(asked)));
-  return Precision::F32;
+  return usablePrecision(target, askedPrecision(precision, modelPrecision), terminalObserver(),
+                         precision.given() ? "--precision" : "the model's precision");
 }
 
 void DeviceFlags::validate(const Invocation &invocation) const {

@@ -40,6 +40,9 @@ struct ModelFlags {
   ModelFlags();
   /// Prints the warnings of rules that never fired.
   [[nodiscard]] LoadedModel load(const std::string &path) const;
+  /// The same for the network that some weights were trained as.
+  [[nodiscard]] LoadedModel loadTrained(const std::string &path, const SavedTensors &weights,
+                                        const std::string &weightsPath) const;
   [[nodiscard]] ModelRequest request(const std::string &path) const;
 
   [[nodiscard]] ModelOptions modelOptions() const;
@@ -50,6 +53,11 @@ struct ModelFlags {
   Option<std::string> mode, fuse;
   llvm::cl::list<std::string> rules, constants;
   Option<long long> batch;
+};
+
+/// For the commands that run trained weights.
+struct ForceFlag : Option<bool> {
+  ForceFlag() : Option("force", "", "Use weights that were trained as another network") {}
 };
 
 /// --set's NAME=VALUE words.

@@ -31,35 +31,46 @@ struct Prediction {
 struct Results {
   std::vector<std::string> classNames;
   std::vector<Prediction> predictions;
-  std::vector<std::vector<int64_t>> confusion; ///< [label][predicted]
+  std::map<std::pair<int, int>, int64_t> confusion; ///< By label and predicted class.
   int64_t labelled = 0, right = 0;
   double lossSum = 0;
 
-  void add(const std::string &input, const Samples &samples, const Scores &scores);
+  /// `scores` are those of the samples from `first` on.
+  void add(const std::string &input, const Samples &samples, int64_t first, const Scores &scores);
+  /// [label][predicted]
+  [[nodiscard]] std::vector<std::vector<int64_t>> matrix() const;
   [[nodiscard]] double accuracy() const {
     return static_cast<double>(right) / static_cast<double>(labelled);
   }
   [[nodiscard]] double loss() const { return lossSum / static_cast<double>(labelled); }
 };
 
-void Results::add(const std::string &input, const Samples &samples, const Scores &scores) {
-  for (int64_t i = 0; i < samples.count; ++i) {
-    int best = scores.best(i);
+void Results::add(const std::string &input, const Samples &samples, int64_t first,
+                  const Scores &scores) {
+  for (int64_t row = 0; row < std::ssize(scores.logits) / scores.classes; ++row) {
+    int64_t i = first + row;
+    int best = scores.best(row);
     Prediction prediction{samples.names.empty() ? formatted("{}[{}]", input, i) : samples.names[i],
-                          best, std::exp(scores.logProbability(i, best)), std::nullopt};
+                          best, std::exp(scores.logProbability(row, best)), std::nullopt};
     if (!std::isfinite(prediction.probability))
       fail("the scores of {} are not finite; check the weights", prediction.input);
     if (!samples.labels.empty()) {
       int label = samples.labels[i];
       prediction.label = label;
-      confusion.resize(scores.classes, std::vector<int64_t>(scores.classes));
-      ++confusion.at(label)[best];
+      ++confusion[{label, best}];
       ++labelled;
       right += best == label;
-      lossSum -= scores.logProbability(i, label);
+      lossSum -= scores.logProbability(row, label);
     }
     predictions.push_back(std::move(prediction));
   }
+}
+
+std::vector<std::vector<int64_t>> Results::matrix() const {
+  std::vector counts(classNames.size(), std::vector<int64_t>(classNames.size()));
+  for (const auto &[pair, count] : confusion)
+    counts.at(pair.first)[pair.second] = count;
+  return counts;
 }
 
 std::vector<std::vector<std::string>> predictionRows(const Results &results) {
@@ -87,12 +98,33 @@ std::string summary(const Results &results) {
                    results.right, results.labelled, results.loss());
 }
 
+void printCommonestMistakes(const Results &results) {
+  constexpr size_t mostRows = 20;
+  std::multimap<int64_t, std::pair<int, int>, std::greater<>> mistakes;
+  for (const auto &[pair, count] : results.confusion)
+    if (pair.first != pair.second)
+      mistakes.emplace(count, pair);
+  std::vector<std::vector<std::string>> rows{{"samples", "label", "predicted"}};
+  for (const auto &[count, pair] : mistakes)
+    if (rows.size() <= mostRows)
+      rows.push_back(
+          {std::to_string(count), results.classNames[pair.first], results.classNames[pair.second]});
+  if (mistakes.empty())
+    return;
+  printLine("\nThe commonest mistakes:");
+  printTable(rows, "rll", 2);
+}
+
 void printConfusion(const Results &results) {
+  constexpr size_t mostClasses = 32; // That a terminal has room for.
+  if (results.classNames.size() > mostClasses)
+    return printCommonestMistakes(results);
+  std::vector<std::vector<int64_t>> matrix = results.matrix();
   std::vector<std::vector<std::string>> rows{{""}};
-  for (size_t label = 0; label < results.confusion.size(); ++label) {
+  for (size_t label = 0; label < matrix.size(); ++label) {
     rows[0].push_back(results.classNames[label]);
     rows.push_back({results.classNames[label]});
-    for (int64_t count : results.confusion[label])
+    for (int64_t count : matrix[label])
       rows.back().push_back(std::to_string(count));
   }
   printLine("\nConfusion matrix (a row for each label, a column for each predicted class):");
@@ -114,7 +146,9 @@ json::Object resultsJson(const Results &results) {
   if (results.labelled > 0) {
     report["accuracy"] = results.accuracy();
     report["loss"] = results.loss();
-    report["confusion"] = results.confusion;
+    constexpr size_t mostClasses = 1000; // Beyond it, the matrix would dwarf the predictions.
+    if (results.classNames.size() <= mostClasses)
+      report["confusion"] = results.matrix();
   }
   return report;
 }
@@ -122,13 +156,10 @@ json::Object resultsJson(const Results &results) {
 /// The weights and the samples, read as those of training were.
 struct PredictInputs {
   PredictInputs(const LoadedModel &model, DataRequest asked, const Outputs &outputs,
-                const std::string &weightsPath, const std::vector<std::string> &paths)
-      : weightsPath(weightsPath), paths(paths), weights(readSafetensors(weightsPath)),
-        request(std::move(asked)) {
-    preferAverages(weights);
-    request.trainedOptions = savedDataOptions(weights);
-    if (weights.metadata.contains("class.0"))
-      request.classNames = savedClassNames(weights, request.classes);
+                SavedTensors saved, const std::string &weightsPath,
+                const std::vector<std::string> &paths)
+      : weightsPath(weightsPath), paths(paths), weights(std::move(saved)),
+        request(withRecordedData(std::move(asked), weights.metadata)) {
     for (const std::string &path : paths) {
       loaded.push_back(loadSamples(path, request));
       outputs.spare("the data", loaded.back().files);
@@ -138,12 +169,10 @@ struct PredictInputs {
     }
   }
 
-  void noteDifferences(const Graph &model, const std::vector<std::string> &unused) const {
-    for (const std::string &name : unused)
-      if (!weights.metadata.contains("fusec_checkpoint"))
+  void loadInto(Predictor &predictor, bool withNotes = true) const {
+    for (const std::string &name : predictor.load(weights, weightsPath))
+      if (withNotes && !weights.metadata.contains("fusec_checkpoint"))
         printNote(formatted("{} holds '{}', which this model does not use", weightsPath, name));
-    if (auto difference = compareNetworks(describeNetwork(model), weights, weightsPath))
-      printDiagnostic("warning: " + *difference);
   }
 
   std::string weightsPath;
@@ -156,38 +185,31 @@ struct PredictInputs {
 OutputTable computeOutputs(const OpenedDevice &opened, const LoadedModel &model,
                            const PredictInputs &inputs) {
   OutputTable table;
+  std::map<bool, Predictor> predictors; // By whether the samples have their targets.
   for (size_t i = 0; i < inputs.paths.size(); ++i) {
-    Predictions predictions =
-        predictOutputs(*opened.device, model.graph, {opened.target(), model.fuse}, inputs.weights,
-                       inputs.weightsPath, inputs.loaded[i]);
-    if (i == 0)
-      inputs.noteDifferences(model.graph, predictions.unused);
-    table.add(inputs.paths[i], inputs.loaded[i], std::move(predictions));
+    const Samples &samples = inputs.loaded[i];
+    bool judges = hasTargets(model.graph, samples);
+    auto [place, isNew] = predictors.try_emplace(judges, *opened.device, model.graph,
+                                                 PlanOptions{opened.target(), model.fuse}, judges);
+    if (isNew)
+      inputs.loadInto(place->second, /*withNotes=*/i == 0);
+    table.add(inputs.paths[i], samples, place->second.predict(samples));
   }
   return table;
 }
 
 Results predict(const OpenedDevice &opened, const LoadedModel &model, const PredictInputs &given) {
-  const auto &[weightsPath, inputs, weights, request, loaded] = given;
-  auto batch = static_cast<int>(model.graph.recipe.batch);
-  int64_t steps = 1, classes = model.graph[model.graph.outputs[0].value].shape[1].size;
-  for (const Samples &samples : loaded)
-    steps = std::max(steps, (samples.count + batch - 1) / batch);
-
-  Device &device = *opened.device;
-  CompiledStep compiled = compileStep(device, predictionsOf(model.graph), StepKind::Evaluate,
-                                      {opened.target(), model.fuse});
-  LoadedStep step(device, std::move(compiled.plan.module),
-                  {static_cast<int>(steps), nullptr, std::move(compiled.executable)});
-  given.noteDifferences(model.graph, writeTensors(step, Contents::Weights, weights, weightsPath));
-
-  Results results{savedClassNames(weights, classes)};
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (request.classNames.empty() && std::ssize(loaded[i].classNames) == request.classes)
-      results.classNames = loaded[i].classNames;
-    Feeder feeder(device, loaded[i], batch, Feeder::defaultBudget(device));
-    results.add(inputs[i], loaded[i],
-                classify(step, feeder, batch, classes, model.graph.recipe.views));
+  int64_t classes = model.graph[model.graph.outputs[0].value].shape[1].size;
+  Predictor predictor(*opened.device, model.graph, {opened.target(), model.fuse}, /*judges=*/false);
+  given.loadInto(predictor);
+  Results results{savedClassNames(given.weights.metadata, classes)};
+  for (size_t i = 0; i < given.paths.size(); ++i) {
+    const Samples &samples = given.loaded[i];
+    if (given.request.classNames.empty() && std::ssize(samples.classNames) == classes)
+      results.classNames = samples.classNames;
+    predictor.run(samples, [&](int64_t first, int64_t, Logs logs) {
+      results.add(given.paths[i], samples, first, {classes, std::move(logs.at("logits"))});
+    });
   }
   return results;
 }
@@ -205,6 +227,7 @@ int predictCommand(const Invocation &invocation) {
   Option<std::string> csv("csv", "file", "Write the predictions as CSV; - is standard output");
   Option<std::string> json("json", "file", "Write the results as JSON");
   Option<std::string> arrays("o", "file", "Write the outputs themselves, as .npz or .npy");
+  ForceFlag force;
   invocation.parse();
   std::vector<std::string> inputs(operands.begin(), operands.end());
   if (data.given())
@@ -212,7 +235,8 @@ int predictCommand(const Invocation &invocation) {
   if (!load.given() || inputs.empty())
     throw UsageError("predict needs --load FILE, and images, folders or data sets to classify");
   deviceFlags.validate(invocation);
-  LoadedModel model = modelFlags.load(path);
+  SavedTensors weights = resultOf(readSafetensors(*load));
+  LoadedModel model = *force ? modelFlags.load(path) : modelFlags.loadTrained(path, weights, *load);
   deviceFlags.follow(model.graph.recipe);
   bool csvToStdout = *csv == "-";
   Outputs outputs = csvToStdout ? Outputs({&json, &arrays}) : Outputs({&csv, &json, &arrays});
@@ -225,7 +249,8 @@ int predictCommand(const Invocation &invocation) {
 
   OpenedDevice device = deviceFlags.open(invocation);
   printDiagnostic("device: " + device.description());
-  PredictInputs given(model, dataFlags.applyTo(dataRequest(model.graph)), outputs, *load, inputs);
+  PredictInputs given(model, dataFlags.applyTo(dataRequest(model.graph)), outputs,
+                      std::move(weights), *load, inputs);
   if (arrays.given() || !isClassifier(model.graph)) {
     computeOutputs(device, model, given).report(*arrays, *csv, *json);
     return 0;

@@ -4,6 +4,7 @@
 #include "runtime/train/Compile.h"
 #include "tools/fusec/DataFlags.h"
 #include "tools/fusec/Outputs.h"
+#include "tools/fusec/Signals.h"
 #include "tools/fusec/Terminal.h"
 #include "tools/fusec/Tune.h"
 
@@ -66,6 +67,8 @@ struct SweepFlags {
                                  "Where finished runs are saved and found (default: the cache)"};
   Option<bool> fresh{"fresh", "", "Train the runs that are saved already, too"};
 };
+
+struct Interrupted {};
 
 sweep::Request requestOf(const SweepFlags &flags) {
   sweep::Request request{.precision = flags.device.chosenPrecision(),
@@ -139,7 +142,7 @@ void printAnswer(const sweep::Answer &answer) {
                         results.reused, counted(std::ssize(results.runs), "run"),
                         answer.sweep.store.folders.runs));
   printLine("trained   {} in {}, at {:.2f} us per model and step",
-            counted(std::ssize(results.runs) - results.reused, "run"),
+            counted(std::ssize(results.runs) - results.reused - results.failedRuns(), "run"),
             formatSeconds(results.totalSeconds), answer.summary.stepMicroseconds);
   if (answer.sweep.request.options.subset < 1 && answer.sweep.store.folders.logits.empty())
     printLine("masks     in {}; --json names each run's file", answer.sweep.store.folders.runs);
@@ -160,7 +163,7 @@ int sweepCommand(const Invocation &invocation) {
   outputs.spare("the model or its rules", sweep.variants.files);
   outputs.spare("the weights", *flags.load);
 
-  const Graph &model = *sweep.variants.all[0].graph;
+  const Graph &model = sweep.variants.firstGraph();
   std::string name = flags.data.given() ? *flags.data : dataSetName(model);
   if (name.empty())
     throw UsageError("the model names no data set; give --data PATH or --data NAME");
@@ -171,8 +174,19 @@ int sweepCommand(const Invocation &invocation) {
 
   std::unique_ptr<sweep::WorkerPool> pool = openPool(invocation, flags, sweep.runCount(), data);
   printLine("device    {}, {}", pool->kind, pool->description);
-  sweep::Results results = sweep.run(
-      data, *pool, [](const std::string &stage, double done) { showProgress(stage, done, ""); });
+  catchStopSignals();
+  sweep::Results results;
+  try {
+    results = sweep.run(data, *pool, [](const std::string &stage, double done) {
+      if (caughtSignal() != 0)
+        throw Interrupted();
+      showProgress(stage, done, "");
+    });
+  } catch (const Interrupted &) {
+    printNote(formatted("stopped, and saved the runs in {}; the same command{} resumes the sweep",
+                        sweep.store.folders.runs, *flags.fresh ? " without --fresh" : ""));
+    return 128 + caughtSignal();
+  }
   sweep::Answer answer(sweep, results);
   printAnswer(answer);
   if (flags.json.given())
@@ -181,6 +195,8 @@ int sweepCommand(const Invocation &invocation) {
     writeFile(*flags.csv, answer.csv());
   if (flags.html.given())
     writeFile(*flags.html, answer.html());
+  if (int64_t failed = results.failedRuns())
+    fail("{} of {} failed", failed, counted(sweep.runCount(), "run"));
   return 0;
 }
 

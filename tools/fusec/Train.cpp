@@ -4,20 +4,18 @@
 #include "runtime/device/Timing.h"
 #include "runtime/device/cuda/Cuda.h"
 #include "runtime/files/Files.h"
-#include "runtime/report/Curves.h"
-#include "runtime/train/Trainer.h"
+#include "runtime/train/TrainingRun.h"
 #include "tools/fusec/DataFlags.h"
 #include "tools/fusec/Inspect.h"
 #include "tools/fusec/Outputs.h"
 #include "tools/fusec/Report.h"
+#include "tools/fusec/Signals.h"
 #include "tools/fusec/Terminal.h"
 #include "tools/fusec/Tune.h"
 
 #include <llvm/ADT/STLExtras.h>
 
 #include <cmath>
-#include <csignal>
-#include <filesystem>
 
 namespace cl = llvm::cl;
 namespace json = llvm::json;
@@ -42,6 +40,7 @@ struct TrainFlags {
   cl::list<std::string> loadOnly{"load-only", cl::value_desc("pattern,..."), cl::CommaSeparated,
                                  cl::desc("Like --partial, for the tensors that these name"),
                                  cl::cat(commandCategory)};
+  ForceFlag force;
   Option<double> validation{"validation", "share", "Hold out this share of the training samples"};
   Option<long long> patience{"patience", "epochs",
                              "Stop when validation has not improved for so long; keep the best"};
@@ -62,20 +61,6 @@ struct TrainFlags {
                                "Stream samples that take more than this on the device"};
 };
 
-volatile std::sig_atomic_t caughtSignal = 0;
-
-/// The first SIGINT, SIGTERM or SIGHUP asks the run to stop, and a second one of that kind ends the
-/// process.
-void catchStopSignals() {
-  struct sigaction action = {};
-  action.sa_handler = [](int signal) { caughtSignal = signal; };
-  action.sa_flags = SA_RESTART | SA_RESETHAND;
-  sigaction(SIGINT, &action, nullptr);
-  sigaction(SIGTERM, &action, nullptr);
-  if (struct sigaction now = {}; sigaction(SIGHUP, nullptr, &now) == 0 && now.sa_handler != SIG_IGN)
-    sigaction(SIGHUP, &action, nullptr); // Unless it runs under nohup.
-}
-
 /// Everything that can be found wrong before any work is done.
 Outputs checkOutputs(const TrainFlags &flags, const LoadedModel &model) {
   Outputs outputs({&flags.checkpoint, &flags.save, &flags.json, &flags.csv, &flags.html});
@@ -83,6 +68,13 @@ Outputs checkOutputs(const TrainFlags &flags, const LoadedModel &model) {
   outputs.spare("the source", *flags.source);
   Outputs({&flags.json, &flags.csv, &flags.html}).spare("the weights", *flags.load);
   return outputs;
+}
+
+/// A run of no steps only tests its weights, so it is the network that they were trained as.
+bool onlyTests(const TrainFlags &flags) {
+  return flags.load.given() && !*flags.partial && flags.loadOnly.empty() && !*flags.force &&
+         ((flags.steps.given() && *flags.steps == 0) ||
+          (flags.epochs.given() && *flags.epochs == 0));
 }
 
 LoadedModel loadModel(const TrainFlags &flags) {
@@ -94,7 +86,10 @@ LoadedModel loadModel(const TrainFlags &flags) {
         formatted("--validation must be from 0 to below 1, not {}", *flags.validation));
   if ((*flags.partial || !flags.loadOnly.empty()) && !flags.load.given())
     throw UsageError("--partial and --load-only need --load FILE");
-  LoadedModel model = flags.model.load(flags.path);
+  LoadedModel model =
+      onlyTests(flags)
+          ? flags.model.loadTrained(flags.path, readSafetensors(*flags.load), *flags.load)
+          : flags.model.load(flags.path);
   Recipe &recipe = model.graph.recipe;
   recipe.epochs = epochs.value_or(recipe.epochs);
   recipe.lr = flags.lr.given() ? *flags.lr : recipe.lr;
@@ -152,140 +147,33 @@ void addFigures(json::Object &object, const Figures &figures) {
     object[name] = std::isfinite(value) ? json::Value(value) : nullptr;
 }
 
-class Run {
-public:
-  Run(const TrainFlags &flags, const LoadedModel &model, const OpenedDevice &device,
-      Trainer &trainer)
-      : flags(flags), model(model), device(device), trainer(trainer) {}
-
-  void resume();
-  void train();
-  void save();
-  void report(double compileSeconds, const ChosenTuning &tuning);
-
-private:
-  void recordEpoch(const EpochResult &epoch);
-  void writeCheckpoint();
-  void writeCurves();
-  [[nodiscard]] int64_t lastEpoch() const {
-    return (trainer.stepsInRun() + trainer.stepsPerEpoch() - 1) / trainer.stepsPerEpoch();
-  }
-
-  const TrainFlags &flags;
-  const LoadedModel &model;
-  const OpenedDevice &device;
-  Trainer &trainer;
-
-  json::Array epochs;
-  Curves curves;
-  std::optional<Evaluation> test, validation; ///< Of the weights as they are.
-  int64_t steps = 0, checkpointedStep = -1, bestEpoch = 0;
-  double seconds = 0, totalSeconds = 0;
-  Stopwatch sinceCurves;
-};
-
-void Run::resume() {
-  if (!flags.checkpoint.given() || !std::filesystem::exists(*flags.checkpoint))
-    return;
-  const std::string &path = *flags.checkpoint;
-  for (const std::string &note : trainer.resume(readSafetensors(path), path))
-    printNote(note);
-  checkpointedStep = trainer.stepsDone();
-  if (flags.csv.given() && std::filesystem::is_regular_file(*flags.csv))
-    curves.resume(*flags.csv, trainer.stepsDone());
-  printLine("resumed   {} after step {} of {}{}", path, trainer.stepsDone(), trainer.stepsInRun(),
-            flags.load.given() ? ", in place of --load" : "");
-}
-
-void Run::writeCheckpoint() {
-  if (flags.checkpoint.given() && checkpointedStep != trainer.stepsDone())
-    writeSafetensors(*flags.checkpoint, trainer.checkpoint());
-  checkpointedStep = trainer.stepsDone();
-}
-
-void Run::writeCurves() {
-  if (flags.csv.given())
-    writeFile(*flags.csv, curves.csv());
-  if (flags.html.given())
-    writeFile(*flags.html, curves.page("Training " + flags.path, device.device->name));
-  sinceCurves = Stopwatch();
-}
-
-void Run::recordEpoch(const EpochResult &epoch) {
-  validation = epoch.validation;
-  // Evaluating first keeps weights that have diverged out of the checkpoint.
-  if (model.graph.recipe.evaluatesEachEpoch || trainer.finished()) {
-    test = trainer.evaluate();
-    totalSeconds = trainer.secondsRunning();
-  }
-  Figures figures = validation ? figuresOf("validation", *validation) : Figures();
-  if (test)
-    llvm::append_range(figures, figuresOf("test", *test));
-  std::string described = describeFigures(figures, "  ");
-  steps += epoch.steps;
-  seconds += epoch.seconds;
-  json::Object entry{{"epoch", epoch.epoch}, {"steps", epoch.steps},
-                     {"loss", epoch.loss},   {"seconds", epoch.seconds},
-                     {"test_loss", nullptr}, {"test_accuracy", nullptr}};
-  addFigures(entry, figures);
-  epochs.push_back(std::move(entry));
-  figures.insert(figures.begin(), {"train_loss", epoch.loss});
-  curves.add(epoch, trainer.stepsDone(), figures);
-  // A file can be watched while it grows, and has to reach as far as a checkpoint. A pipe gets
-  // the table once.
-  auto canBeRewritten = [](const std::string &path) {
-    return !std::filesystem::exists(path) || std::filesystem::is_regular_file(path);
-  };
-  if ((flags.checkpoint.given() || sinceCurves.seconds() > 1) && canBeRewritten(*flags.csv) &&
-      canBeRewritten(*flags.html))
-    writeCurves();
-  writeCheckpoint();
-  printLine("epoch {}/{}  loss {:.4f}{}  {}{}", epoch.epoch, lastEpoch(), epoch.loss, described,
-            formatSeconds(epoch.seconds),
-            epoch.steps == trainer.stepsPerEpoch() ? "" : " for " + counted(epoch.steps, "step"));
-}
-
-void Run::train() {
-  int64_t perEpoch = trainer.stepsPerEpoch();
+/// Prints each epoch, and returns their entries in the JSON.
+json::Array trainEpochs(TrainingRun &run) {
+  const Trainer &trainer = run.trainer();
+  int64_t perEpoch = trainer.stepsPerEpoch(),
+          last = (trainer.stepsInRun() + perEpoch - 1) / perEpoch;
   auto progress = [&](const EpochResult &epoch) {
     int64_t done = trainer.stepsDone() - (epoch.epoch - 1) * perEpoch;
-    showProgress(formatted("epoch {}/{}", epoch.epoch, lastEpoch()),
+    showProgress(formatted("epoch {}/{}", epoch.epoch, last),
                  static_cast<double>(done) / static_cast<double>(perEpoch),
                  formatted("loss {:.4f}", epoch.loss));
-    return caughtSignal == 0;
+    return caughtSignal() == 0;
   };
-  try {
-    while (!trainer.finished() && caughtSignal == 0) {
-      EpochResult epoch = trainer.trainEpoch(progress);
-      if (caughtSignal == 0)
-        recordEpoch(epoch);
-      else
-        curves.add(epoch, trainer.stepsDone(), {});
-    }
-  } catch (const Diverged &) {
-    writeCurves(); // They show how it came to that.
-    throw;
-  }
-}
-
-void Run::save() {
-  // Reading them fails a run that diverged, saved or not.
-  SavedTensors weights = trainer.weights();
-  std::optional<SavedTensors> state;
-  if (flags.checkpoint.given() && checkpointedStep != trainer.stepsDone())
-    state = trainer.checkpoint();
-  if ((bestEpoch = trainer.restoreBest()) > 0) {
-    weights = trainer.weights();
-    test.reset();
-    validation.reset();
-    printLine("best      epoch {}, whose weights are kept{}", bestEpoch,
-              trainer.stoppedEarly() ? "; the run stopped early" : "");
-  }
-  if (flags.save.given())
-    writeSafetensors(*flags.save, weights);
-  if (state)
-    writeSafetensors(*flags.checkpoint, *state);
-  writeCurves();
+  json::Array epochs;
+  auto print = [&](const EpochResult &epoch, const Figures &figures) {
+    json::Object entry{{"epoch", epoch.epoch}, {"steps", epoch.steps},
+                       {"loss", epoch.loss},   {"seconds", epoch.seconds},
+                       {"test_loss", nullptr}, {"test_accuracy", nullptr}};
+    addFigures(entry, figures);
+    epochs.push_back(std::move(entry));
+    printLine("epoch {}/{}  loss {:.4f}{}  {}{}", epoch.epoch, last, epoch.loss,
+              describeFigures(figures, "  "), formatSeconds(epoch.seconds),
+              epoch.steps == perEpoch ? "" : " for " + counted(epoch.steps, "step"));
+  };
+  run.train({.progress = progress,
+             .afterEpoch = [](auto &...) { return caughtSignal() == 0; },
+             .epochSaved = print});
+  return epochs;
 }
 
 /// Tells a run in f32 that is bound by its products what tensor cores would gain.
@@ -314,16 +202,13 @@ void suggestPrecision(const LoadedModel &model, const Plan &plan) {
                         gain));
 }
 
-void Run::report(double compileSeconds, const ChosenTuning &tuning) {
-  Figures figures;
-  if (model.graph.recipe.validation > 0)
-    figures = figuresOf("validation", validation ? *validation : trainer.validate());
-  if (!test) {
-    test = trainer.evaluate();
-    totalSeconds = trainer.secondsRunning();
-  }
-  llvm::append_range(figures, figuresOf("test", *test));
-  double stepMicroseconds = steps > 0 ? seconds * 1e6 / static_cast<double>(steps) : 0;
+/// Prints the result and the kernels' times, and returns them for the JSON.
+json::Object report(const TrainFlags &flags, const LoadedModel &model, const OpenedDevice &device,
+                    TrainingRun &run) {
+  Trainer &trainer = run.trainer();
+  Figures figures = run.figures();
+  int64_t steps = run.steps;
+  double stepMicroseconds = steps > 0 ? run.seconds * 1e6 / static_cast<double>(steps) : 0;
   printLine("result    {}{}, peak device memory {}", describeFigures(figures, ", ").substr(2),
             steps > 0 ? formatted(", {:.1f} us per step", stepMicroseconds) : "",
             formatBytes(static_cast<double>(device.device->peakBytes)));
@@ -338,89 +223,84 @@ void Run::report(double compileSeconds, const ChosenTuning &tuning) {
                       {"precision", nameOf(device.precision)},
                       {"fuse", nameOf(model.fuse)},
                       {"batch", model.graph.recipe.batch},
-                      {"compile_s", compileSeconds},
                       {"compile_cached", trainer.step().code().cached},
                       {"launches_per_step", std::ssize(plan.module.kernels)},
                       {"persistent", persistenceOf(trainer.step().code()).used},
                       {"steps", steps},
-                      {"train_s", seconds},
+                      {"train_s", run.seconds},
                       {"step_us", stepMicroseconds},
-                      {"total_s", totalSeconds},
+                      {"total_s", run.totalSeconds},
                       {"test_accuracy", nullptr},
                       {"peak_device_bytes", device.device->peakBytes},
                       {"streamed", trainer.streams()},
-                      {"epochs", std::move(epochs)},
-                      {"tuning", tuningJson(tuning)},
+                      {"tuning", tuningJson(run.tuning)},
                       {"kernel_timer", times.method},
                       {"kernels", kernelsJson(plan.module, times, trainer.step().code())},
                       {"explain", explanationJson(model, trainer.planned())}};
   addFigures(result, figures);
-  if (bestEpoch > 0)
-    result["best_epoch"] = bestEpoch;
+  if (run.bestEpoch > 0)
+    result["best_epoch"] = run.bestEpoch;
   if (*flags.stageTimes && plan.module.target.cuda) {
     std::vector<double> clocks = trainer.stageClocks();
     printStageTimes(plan, clocks);
     result["stages"] = stageTimesJson(plan, clocks);
   }
-  if (flags.json.given())
-    writeJson(*flags.json, std::move(result));
+  return result;
 }
 
 int train(const TrainFlags &flags, const Outputs &outputs, const LoadedModel &model,
           const OpenedDevice &device, TrainOptions options, double parseSeconds) {
   printLine("device    {}", device.description());
-  std::optional<SavedTensors> start;
-  if (flags.load.given())
-    start = readSafetensors(*flags.load);
+  RunRequest request{
+      .options = std::move(options),
+      .tuning = tuningRequest(flags),
+      .files = {*flags.checkpoint, *flags.save, *flags.csv, *flags.html, "Training " + flags.path}};
+  if (flags.load.given()) {
+    SavedTensors saved = readSafetensors(*flags.load);
+    request.start = {std::make_shared<SavedTensors>(onlyTests(flags) ? resultOf(std::move(saved))
+                                                                     : std::move(saved)),
+                     *flags.load};
+  }
+  if (*flags.partial || !flags.loadOnly.empty())
+    request.part.emplace(flags.loadOnly.begin(), flags.loadOnly.end());
   Dataset data = loadData(flags, model.graph);
   outputs.spare("the data", data.files);
-  const Recipe &recipe = model.graph.recipe;
-  int64_t learnt = data.train.count - validationCount(recipe, data.train.count);
-  if (options.steps && flags.epochs.given())
-    options.steps =
-        std::min(*options.steps, recipe.epochs * RunSchedule{recipe, learnt}.stepsPerEpoch());
 
-  ChosenTuning tuning = chooseTuning(*device.device, model.graph, {device.target(), model.fuse},
-                                     tuningRequest(flags), terminalObserver());
-  printTuning(tuning);
-  options.tuning = tuning.tuning;
-  device.device->peakBytes = device.device->usedBytes; // A search's memory is not the run's.
-
-  Trainer trainer(*device.device, model.graph, data, std::move(options));
-  double compileSeconds = parseSeconds + trainer.compileSeconds();
+  TrainingRun run(*device.device, model.graph, data, std::move(request), terminalObserver());
+  const Trainer &trainer = run.trainer();
+  double compileSeconds = parseSeconds + run.compileSeconds;
+  printTuning(run.tuning);
   warnOfRefusedRules(trainer.planned().plan);
-  Persistence persistence = persistenceOf(trainer.step().code());
-  printLine(
-      "compiled  {} per step{} (--fuse {}, {}) in {}{}",
-      counted(std::ssize(trainer.step().module().kernels), persistence.used ? "phase" : "kernel"),
-      persistence.used ? " in one persistent kernel" : "", nameOf(model.fuse),
-      nameOf(device.precision), formatSeconds(compileSeconds),
-      trainer.step().code().cached ? ", from the cache" : "");
-  if (!persistence.whyNot.empty())
-    printNote("the persistent kernel is not used, so its phases are launched one by one: " +
-              persistence.whyNot);
+  bool persists = persistenceOf(trainer.step().code()).used;
+  printLine("compiled  {} per step{} (--fuse {}, {}) in {}{}",
+            counted(std::ssize(trainer.step().module().kernels), persists ? "phase" : "kernel"),
+            persists ? " in one persistent kernel" : "", nameOf(model.fuse),
+            nameOf(device.precision), formatSeconds(compileSeconds),
+            trainer.step().code().cached ? ", from the cache" : "");
   if (trainer.streams())
     printNote("the samples do not fit in the device's memory, so they are streamed");
-  if (start)
-    for (const std::string &note :
-         *flags.partial || !flags.loadOnly.empty()
-             ? trainer.loadPart(*start, *flags.load, {flags.loadOnly.begin(), flags.loadOnly.end()})
-             : trainer.load(*start, *flags.load))
-      printNote(note);
+  if (run.resumed)
+    printLine("resumed   {} after step {} of {}{}", *flags.checkpoint, trainer.stepsDone(),
+              trainer.stepsInRun(), flags.load.given() ? ", in place of --load" : "");
 
-  Run run(flags, model, device, trainer);
-  run.resume();
   if (flags.checkpoint.given() || flags.save.given())
     catchStopSignals();
-  run.train();
-  run.save();
-  if (caughtSignal != 0) {
+  json::Array epochs = trainEpochs(run);
+  run.finish();
+  if (run.bestEpoch > 0)
+    printLine("best      epoch {}, whose weights are kept{}", run.bestEpoch,
+              trainer.stoppedEarly() ? "; the run stopped early" : "");
+  if (caughtSignal() != 0) {
     printNote(formatted("stopped and saved after step {} of {}{}", trainer.stepsDone(),
                         trainer.stepsInRun(),
                         flags.checkpoint.given() ? "; the same command resumes the run" : ""));
-    return 128 + caughtSignal;
+    return 128 + caughtSignal();
   }
-  run.report(compileSeconds, tuning);
+  json::Object result = report(flags, model, device, run);
+  result["compile_s"] = compileSeconds;
+  result["epochs"] = std::move(epochs);
+  if (flags.json.given())
+    writeJson(*flags.json, std::move(result));
   return 0;
 }
 
@@ -461,6 +341,7 @@ int trainCommand(const Invocation &invocation) {
   options.fuse = model.fuse;
   options.precision = device.precision;
   options.modelOptions = model.options;
+  options.epochsBoundSteps = flags.epochs.given();
   return train(flags, outputs, model, device, std::move(options), parseSeconds);
 }
 

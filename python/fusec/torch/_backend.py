@@ -11,7 +11,7 @@ from torch.amp.autocast_mode import _enter_autocast
 from torch.utils.checkpoint import checkpoint
 
 from fusec._core import Error
-from fusec._training import PRECISIONS, position
+from fusec._options import PRECISIONS, position
 from fusec.torch import _partition
 from fusec.torch._capture import capture, first_line
 from fusec.torch._function import Function

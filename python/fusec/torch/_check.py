@@ -1,16 +1,22 @@
-"""Compares one step of a converted model with PyTorch's, on a few samples."""
+"""Compares a step of the converted model with one of the user's own module, loss and optimizer."""
 
-import copy
-from collections.abc import Mapping
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from fusec import _core
+from fusec._options import ModelOptions
+from fusec._results import Arrays
+from fusec.torch._borrowing import borrowed
 from fusec.torch._convert import Conversion
+from fusec.torch._recipe import Optimization, state_names
+from fusec.torch._samples import Columns, ModuleTask, set_samples
 from fusec.torch._trace import ConversionError, KeepAll, stored_tensors
 
 SAMPLES = 8
@@ -19,76 +25,193 @@ LEARNING_RATE = 2.0**20
 TOLERANCE = 0.01
 # PyTorch runs again with weights that are off by this share, to see how much rounding can matter.
 JITTER = 1e-5
-OUTPUT, LOSS = "the output in evaluation", "the loss"
 
 Figures = dict[str, Tensor]
 
 
-def pytorchs(conversion: Conversion, x: Tensor, y: Tensor | None, jitter: float) -> Figures:
-    """The output, and with a target the step, in the order in which an error would spread."""
-    task = copy.deepcopy(conversion.task)
-    tensors, generator = stored_tensors(task.net), torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for name, tensor in stored_tensors(conversion.module).items():
-            tensors[name].copy_(tensor)
-            tensors[name].grad = None
-        for tensor in task.net.parameters():
-            tensor *= 1 + jitter * torch.randn(tensor.shape, generator=generator)
-        output = copy.deepcopy(task.net).eval()(x.clone())
-    if y is None:
-        return {OUTPUT: output}
-    with KeepAll(), torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        result, *losses = task(x.clone(), y)
-        scores = result.clamp_min(1e-37).log() if conversion.last_step == "softmax" else result
-        loss = losses[0] if losses else F.cross_entropy(scores, y)
+def require_close(task: ModuleTask, what: str, ours: Any, right: Tensor, leeway: float) -> None:
+    ours = torch.as_tensor(ours).view(right.shape).double()
+    right = right.double()
+    same = ours == right  # Infinities too.
+    size, gap = (
+        float(x.masked_fill(~right.isfinite() & same, 0).norm()) for x in (right, ours - right)
+    )
+    if not gap <= TOLERANCE * size + leeway:
+        raise ConversionError(
+            f"the converted {type(task.module).__name__} is not the module:",
+            [f"{what} differs from PyTorch's by {gap:.3g}, where its norm is {size:.3g}"],
+        )
+
+
+def compare(task: ModuleTask, ours: Mapping[str, Any], theirs: Figures, jittered: Figures) -> None:
+    for what, right in theirs.items():
+        rounding = float((jittered[what].double() - right.double()).nan_to_num(0).norm())
+        require_close(task, what, ours[what], right, 10 * rounding + 1e-5)
+
+
+@contextlib.contextmanager
+def shaken(task: ModuleTask, jitter: float) -> Iterator[None]:
+    with borrowed(task.whole):
+        with torch.no_grad():
+            for tensor in task.module.parameters() if jitter else ():
+                tensor *= 1 + jitter * torch.randn(tensor.shape)
+        yield
+
+
+def check_outputs(task: ModuleTask, inputs: Sequence[Tensor], ours: Mapping[int, Any]) -> None:
+    """`ours` has the model's results in evaluation, by their place among the module's."""
+    names = {k: f"output {k + 1} in evaluation" if k else "the output in evaluation" for k in ours}
+    found = []
+    for jitter in 0, JITTER:
+        with shaken(task, jitter), torch.no_grad():
+            results = task.whole.eval().outputs(*(x.clone() for x in inputs))
+        found.append({name: results[k] for k, name in names.items()})
+    compare(task, {names[k]: output for k, output in ours.items()}, *found)
+
+
+def backward(
+    task: ModuleTask, conversion: Conversion, tensors: Sequence[Tensor], jitter: float
+) -> tuple[Figures, dict[Tensor, Tensor]]:
+    """The buffers and the loss after a pass of PyTorch's, and the gradients."""
+    with shaken(task, jitter), KeepAll():
+        results = task.whole(*(x.clone() for x in tensors[: None if task.loss else -1]))
+        last = results[-1]
+        scores = last.clamp_min(1e-37).log() if conversion.last_step == "softmax" else last
+        loss = last if task.loss else F.cross_entropy(scores, tensors[-1])
         if loss.requires_grad:
             loss.backward()
-    order = {own: tensors[own] for _, own, _ in conversion.tensors()}
-    buffers = {name: t for name, t in task.net.named_buffers() if t.is_floating_point()}
-    figures = {name: buffers[name] for name in order | buffers if name in buffers}
-    figures |= {OUTPUT: output, LOSS: loss.detach()}
-    for name, tensor in reversed(order.items()):
-        if tensor.grad is not None:
-            figures[f"the gradient of {name}"] = tensor.grad
-    return figures
+        buffers = {
+            name: t.clone() for name, t in task.module.named_buffers() if t.is_floating_point()
+        }
+        order = dict.fromkeys(own for _, own, _ in conversion.tensors()) | buffers
+        figures = {name: buffers[name] for name in order if name in buffers}
+        gradients = {p: p.grad for p in task.module.parameters() if p.grad is not None}
+    return figures | {"the loss": loss.detach()}, gradients
 
 
-def compare(conversion: Conversion, ours: Figures, x: Tensor, y: Tensor | None) -> None:
-    theirs, jittered = (pytorchs(conversion, x, y, jitter) for jitter in (0, JITTER))
+def changes(
+    task: ModuleTask, optimizer: Any, gradients: dict[Tensor, Tensor]
+) -> dict[tuple[Tensor, str], Tensor]:
+    """What a step at LEARNING_RATE adds to each parameter, under "", and to each of its states."""
+    state, groups = optimizer.state, optimizer.param_groups
+    try:
+        with borrowed(task.whole):
+            plain = {"lr": LEARNING_RATE, "capturable": False, "fused": None}
+            optimizer.param_groups = [group | plain for group in groups]
+            copies = {
+                p: tree_map_only(Tensor, lambda t: t.to("cpu", copy=True), own)
+                for p, own in state.items()
+            }
+            optimizer.state = defaultdict(dict, copies)
+            before = {p: p.detach().clone() for p in task.module.parameters()}
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient.clone()
+            optimizer.step()
+            found = {(p, ""): p.detach() - old for p, old in before.items()}
+        for group in groups:
+            for p in filter(gradients.__contains__, group["params"]):
+                for name in state_names(type(optimizer), group):
+                    old = state.get(p, {}).get(name)
+                    found[p, name] = optimizer.state[p][name] - (0 if old is None else old.cpu())
+        return found
+    finally:
+        optimizer.state, optimizer.param_groups = state, groups
+
+
+def compare_changes(
+    task: ModuleTask,
+    conversion: Conversion,
+    own: Optimization,
+    gradients: Sequence[dict[Tensor, Tensor]],
+    added: Arrays,
+) -> None:
+    """`gradients` are PyTorch's, without and with jitter. `added` is what the model's step did."""
+    exact, jittered = gradients
     # A gradient that cancels, as a bias's before a normalization does, is all rounding.
-    largest = max((float(t.norm()) for key, t in theirs.items() if "gradient" in key), default=0)
-    for key, right in theirs.items():
-        size, gap = float(right.norm()), float((ours[key].view(right.shape) - right).norm())
-        rounding = 10 * float((jittered[key] - right).norm())
-        if not gap <= TOLERANCE * size + rounding + 1e-5 * (largest if "gradient" in key else 1):
-            raise ConversionError(
-                f"the converted {type(conversion.module).__name__} is not the module:",
-                [f"{key} differs from PyTorch's by {gap:.3g}, where its norm is {size:.3g}"],
-            )
-
-
-def check_output(conversion: Conversion, x: NDArray[Any], output: NDArray[np.float32]) -> None:
-    """`x` is what the module would get."""
-    compare(conversion, {OUTPUT: torch.from_numpy(output)}, torch.from_numpy(x), None)
+    largest = max((float(g.norm()) for g in exact.values()), default=0)
+    margins = {
+        p: (10 * (jittered[p] - g).norm() + 1e-5 * largest) / g.numel() ** 0.5
+        for p, g in exact.items()
+    }
+    right = changes(task, own.optimizer, exact)
+    # Adam's first step is the gradient's sign, so the optimizer says how much rounding can matter.
+    shifted = [
+        changes(task, own.optimizer, {p: g + sign * margins[p] for p, g in exact.items()})
+        for sign in (1, -1)
+    ]
+    groups = {p: group for group in own.optimizer.param_groups for p in group["params"]}
+    names = {tensor: name for name, tensor in stored_tensors(task.module).items()}
+    ours = {tensor: name for name, _, tensor in conversion.tensors()}
+    for p in [*reversed(ours), *(p for p in names if p not in ours)]:
+        states = state_names(type(own.optimizer), groups[p]) if p in groups else {}
+        for state, suffix in ({"": ""} | {key: f".{name}" for key, name in states.items()}).items():
+            if (p, state) not in right:
+                continue
+            change = right[p, state]
+            leeway = sum(float((each[p, state] - change).norm()) for each in shifted)
+            old = own.optimizer.state.get(p, {}).get(state) if state else p.detach()
+            leeway += 0 if old is None else 1e-6 * float(old.norm())
+            if p in ours and ours[p] + suffix not in added and state:
+                continue  # With these settings, nothing reads it.
+            mine = added[ours[p] + suffix] if p in ours else torch.zeros(p.shape)
+            what = f"the change of {state} for {names[p]}" if state else f"the step of {names[p]}"
+            require_close(task, what, mine, change, leeway)
 
 
 def check_step(
+    task: ModuleTask,
     conversion: Conversion,
-    x: NDArray[Any],
-    y: NDArray[Any],
-    output: NDArray[np.float32],
-    loss: float,
-    after: Mapping[str, NDArray[np.float32]],
+    optimizer: Any,
+    columns: Columns,
+    backend: _core.Backend,
 ) -> None:
-    """`after` has the weights after a step of plain SGD at LEARNING_RATE."""
-    ours = {name: t.cpu() for name, t in conversion.module.named_buffers()}
-    ours |= {OUTPUT: torch.from_numpy(output), LOSS: torch.tensor(loss)}
-    if conversion.last_step:
-        ours[OUTPUT] = getattr(torch, conversion.last_step)(ours[OUTPUT], 1)
-    for name, own, before in conversion.tensors():
-        ours[own] = torch.from_numpy(after[name]).view(before.shape)
-        ours[f"the gradient of {own}"] = (before.detach().cpu() - ours[own]) / LEARNING_RATE
-    target = torch.from_numpy(y)
-    compare(
-        conversion, ours, torch.from_numpy(x), target if conversion.task.loss else target.long()
+    """Takes one step on the first samples, in float32 and without chance. An optimizer that was
+    given as text has no other form to compare with, so plain SGD stands for it."""
+    trained = [p for p in task.module.parameters() if p.requires_grad]
+    own = Optimization(optimizer or torch.optim.SGD(trained or [torch.zeros(1)]), None)
+    columns = [column[:SAMPLES] for column in columns]
+    weights, start = conversion.weights(), own.read_state(conversion)
+    if has_step := bool(own.trained_tensors(conversion)):
+        own.find_members(conversion, 0)
+    recipe, given = own.plan([[settings | {"lr": LEARNING_RATE}] for settings in own.settings()])
+    text = conversion.write(drops=False) + recipe.groups
+    model = (
+        ModelOptions(batch=len(columns[0])).request(conversion.name, text, recipe.settings).load()
     )
+    dataset = _core.Dataset()
+    set_samples(dataset, model, conversion.fields, columns, "data")
+    run = _core.Run(
+        backend, model, dataset, shuffle=False, steps=1, stored_tuning=False, start=weights
+    )
+    run.set_state(start)
+    losses: list[float] = []
+
+    def note(done: _core.EpochResult, _: object) -> bool:
+        losses.append(done.loss)
+        return True
+
+    run.train(lambda: run.give_settings(given), lambda *_: True, note)
+    after, before = run.state(), weights | start
+    added = {
+        name: after[name] - before[name].reshape(after[name].shape)
+        for name in before
+        if name in after
+    }
+
+    tensors = task.tensors(columns, slice(None))
+    (theirs, exact), (jittered, rough) = (
+        backward(task, conversion, tensors, j) for j in (0, JITTER)
+    )
+    ours: dict[str, Any] = {name: t.cpu() for name, t in task.module.named_buffers()}
+    ours |= {own_name: after[name] for name, own_name, _ in conversion.tensors()}
+    compare(task, ours | {"the loss": losses[0]}, theirs, jittered)
+
+    predictor = _core.Predictor(backend, model, None)
+    predictor.load(weights, conversion.name)
+    set_samples(dataset, model, conversion.fields, columns, "images")
+    output = torch.from_numpy(predictor.predict(dataset)["output"])
+    if conversion.last_step:
+        output = getattr(torch, conversion.last_step)(output, 1)
+    check_outputs(task, tensors[:-1], {conversion.outputs[0]: output})
+    if has_step:
+        compare_changes(task, conversion, own, (exact, rough), added)

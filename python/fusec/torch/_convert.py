@@ -1,9 +1,8 @@
 """From an nn.Module to the text of a model, and the weights both ways."""
 
-import copy
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +12,22 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fusec._arrays import to_floats
-from fusec.torch._model import Batch, Line, Model, Unsupported, Value, require
+from fusec.torch._borrowing import borrowed
+from fusec.torch._model import MENTION, Line, Model
 from fusec.torch._operator import Operator
 from fusec.torch._trace import (
     ConversionError,
     Loss,
     Task,
     Trace,
-    blaming,
     gradients,
     hidden_problems,
     run_eagerly,
+    shared_memory,
     stored_tensors,
     trace,
 )
+from fusec.torch._values import SAMPLE_AXES, Batch, Bounds, Unsupported, Value, require
 
 SOFTMAX = re.compile(r"(softmax|log_softmax)\((\w+)\)")
 
@@ -36,19 +37,35 @@ def group_statement(names: Iterable[str], settings: str) -> str:
 
 
 @dataclass
+class Example:
+    """An input or a target."""
+
+    samples: Tensor  # A few, in the type that the module or the loss takes.
+    bounds: Bounds | None = None  # Of all samples, if they are whole numbers.
+
+    def widened(self) -> Bounds | None:
+        """Bounds that other samples of the kind are likely to have too."""
+        if not self.bounds:
+            return None
+        least, most = ((1 << abs(end).bit_length()) - 1 for end in self.bounds)
+        return -least * (self.bounds[0] < 0), most
+
+
+@dataclass
 class Conversion:
     """A module, and the model that computes the same."""
 
     module: nn.Module
-    task: Task  # With a copy of the module on the CPU, in the modes of training.
     shape: Sequence[int]  # Of one sample.
     definitions: list[str]
     lines: dict[str, Line]
     ending: list[str]
     frozen: set[str]  # By the module's names, as are the counters.
     counters: list[str]
-    last_step: str = ""  # The softmax or log_softmax of the module that the model leaves out.
-    counted: int = 0  # The steps that store() has added to the counters.
+    last_step: str  # The softmax or log_softmax of the module that the model leaves out.
+    fields: list[int]  # Which of the inputs, and of the target after them, the model reads.
+    bounds: list[Bounds | None]  # That it relies on for each of them.
+    outputs: list[int]  # Which of the tensors in the module's result the model gives.
 
     @property
     def name(self) -> str:
@@ -80,18 +97,10 @@ class Conversion:
     def weights(self) -> dict[str, NDArray[np.float32]]:
         return {name: to_floats(tensor).copy() for name, _, tensor in self.tensors()}
 
-    @torch.no_grad()
-    def store(self, trained: Mapping[str, NDArray[np.float32]], steps: int) -> None:
-        """Gives the module the weights that the run has after so many steps."""
-        for name, _, tensor in self.tensors():
-            tensor.copy_(torch.from_numpy(trained[name]).view(tensor.shape))
-        for counter in self.counters:
-            self.module.get_buffer(counter).add_(steps - self.counted)
-        self.counted = steps
-
-    def module_weights(self) -> dict[str, NDArray[np.float32]]:
-        state = self.module.state_dict()
-        return {name: to_floats(t).copy() for name, t in state.items() if t.is_floating_point()}
+    def covers(self, columns: Sequence[NDArray[Any]]) -> bool:
+        """Whether these inputs and targets are within the bounds."""
+        pairs = zip(columns, self.bounds, strict=False)
+        return all(ends[0] <= x.min() and x.max() <= ends[1] for x, ends in pairs if ends)
 
 
 def operators_definitions(specs: Iterable[str]) -> dict[str, str]:
@@ -113,34 +122,39 @@ def definitions_in(module: nn.Module) -> dict[str, str]:
 @dataclass
 class Request:
     task: Task
-    shape: Sequence[int]
-    source: str
+    examples: list[Example]  # The inputs, and then the target if the task has a loss.
+    scale: str  # The mean and the std of the first input.
     augment: str
-    target: Tensor | None  # Of one sample or more.
 
     def inputs(self, samples: int) -> list[Tensor]:
-        x = torch.rand(samples, *self.shape)
-        if self.target is None:
-            return [x]
-        return [x, self.target[torch.arange(samples) % len(self.target)]]
+        first, *others = (x.samples[torch.arange(samples) % len(x.samples)] for x in self.examples)
+        return [torch.rand(first.shape) if first.is_floating_point() else first, *others]
+
+    def add_field(self, model: Model, k: int) -> tuple[str, Value]:
+        """The line that reads it, and what the task gets."""
+        example = self.examples[k]
+        shape = list(example.samples.shape[1:])
+        if self.task.loss and k == len(self.examples) - 1:
+            name = field = model.add(Line(f"target(shape={shape})"), "target")
+        else:
+            scale = self.scale if k == 0 and example.samples.is_floating_point() else "raw=true"
+            text = f"input(shape={shape or [1]}, {scale})"
+            name = field = model.add(Line(text), f"input_{k + 1}" if k else "image")
+            if not shape:
+                name = model.add(Line(f"{name}[c=0]", "[n]"), f"{name}_number")
+        if self.augment and k == 0:
+            text = re.sub(r"\bx\b", name, self.augment)
+            name = model.add(Line(text, in_evaluation=name), "augmented")
+        axes = (None, *SAMPLE_AXES[len(shape) + 1])
+        return field, Value(name, (1, *shape), axes, Batch(0), example.widened())
 
     def write(self, inputs: list[Tensor], training: bool) -> Trace:
         net = self.task.net
         names = [name for name, part in net.named_modules() if stored_tensors(part)]
         model = Model(len(inputs[0]), training, [*names, *stored_tensors(net)])
         model.definitions = definitions_in(net)
-        name = model.add(Line(self.source), "image")
-        if self.augment:
-            text = re.sub(r"\bx\b", name, self.augment)
-            name = model.add(Line(text, in_evaluation=name), "augmented")
-        names = [name]
-        if self.target is not None:
-            names.append(model.add(Line(f"target(shape={list(self.target.shape[1:])})"), "target"))
-        sources = [
-            Value(name, (1, *x.shape[1:]), (None, *("", "c", "cw", "chw")[x.ndim - 1]), Batch(0))
-            for name, x in zip(names, inputs, strict=True)
-        ]
-        return trace(self.task, inputs, model, sources)
+        self.fields = [self.add_field(model, k) for k in range(len(inputs))]
+        return trace(self.task, inputs, model, [value for _, value in self.fields])
 
 
 def compare_modes(training: Trace, evaluation: Trace) -> None:
@@ -173,34 +187,83 @@ def compare_gradients(eager: dict[str, Tensor], traced: dict[str, Tensor]) -> No
             )
 
 
-def finish(module: nn.Module, request: Request, traced: Trace, classifies: bool) -> Conversion:
+def add_accuracy(model: Model, request: Request, scores: Value) -> dict[str, str]:
+    """The metrics, with their expressions, if the result and the target speak of classes."""
+    loss, example, target = request.task.loss, request.examples[-1], request.fields[-1][1]
+    if scores.sizes == target.sizes and isinstance(loss, nn.BCEWithLogitsLoss | nn.BCELoss):
+        middle = 0.5 if isinstance(loss, nn.BCELoss) else 0
+        return {"accuracy": f"binary_accuracy({scores} - {middle}, {target})"}
+    if scores.rank < 2 or scores.sizes[1] < 2:
+        return {}
+    if scores.sizes == target.sizes and isinstance(loss, nn.CrossEntropyLoss):
+        return {"accuracy": f"accuracy({scores}, {target})"}
+    ignored = getattr(loss, "ignore_index", -100)
+    if not example.bounds or target.sizes != (1, *scores.sizes[2:]):
+        return {}
+    if example.bounds[1] >= scores.sizes[1] and example.bounds[1] not in (ignored, 255):
+        return {}
+    model.hint = "classes"
+    placed = model.with_axes(target, (None, *scores.axes[2:]))
+    wanted = model.add(Line(f"c == {placed} and {placed} != {ignored}", f"[...{scores}]"))
+    return {
+        "accuracy": f"accuracy({scores}, {wanted})",
+        "accuracy_weight": f"max({wanted}, over=[c])",
+    }
+
+
+def finish(module: nn.Module, request: Request, traced: Trace, trains: bool) -> Conversion:
     task, model, last_step = request.task, traced.writer.model, ""
     values = traced.values()
+    loss = values.pop() if task.loss else None
     model.hint = "result"
-    result = model.as_samples(values[0])
-    roots = [result.name]
-    if classifies:
-        require(result.rank == 2, "the result must be one tensor of scores, [n, classes]")
-        if found := SOFTMAX.fullmatch(model.lines[result.name].text):
-            last_step, roots = found[1], [found[2]]
-        ending = [f"output softmax({roots[0]})"]
+    outputs = list(range(len(values)))
+    if loss:
+        require(traced.tensors[-1].numel() == 1, "the loss must be one number")
+        outputs = [next((k for k in outputs if model.has_samples(values[k])), 0)]
+    results = [model.as_samples(values[k]) for k in outputs]
+    if trains and not loss:
+        is_scores = len(results) == 1 and results[0].rank == 2
+        require(is_scores, "without `loss`, the result must be one tensor of scores, [n, classes]")
+        if found := SOFTMAX.fullmatch(model.lines[results[0].name].text):
+            last_step = found[1]
+        ending = {"output": f"softmax({found[2] if found else results[0]})"}
     else:
-        loss = values[-1]
-        require(len(values) == 1 or traced.tensors[1].numel() == 1, "the loss must be one number")
-        roots.append(loss.name)
-        ending = [f"output {result}", f"loss {loss}"]
-    lines = model.needed(["image", *roots])
-    definitions = model.definitions_for(lines, definitions_in(task.net))
-    counters = traced.writer.counters
+        names = ["output"] if len(results) == 1 else [f"output out_{k} =" for k in outputs]
+        ending = dict(zip(names, map(str, results), strict=True)) | {
+            "loss": str(loss or results[0])
+        }
+    if loss:
+        metrics = add_accuracy(model, request, results[0])
+        ending |= {f"metric {name} =": text for name, text in metrics.items()}
+    lines = model.needed(MENTION.findall(" ".join(ending.values())))
+    fields = [k for k, (name, _) in enumerate(request.fields) if name in lines]
+    require(
+        fields and fields[0] < len(request.fields) - bool(loss),
+        "its result does not depend on its inputs",
+    )
     return Conversion(
-        module, task, request.shape, definitions, lines, ending, model.frozen, counters, last_step
+        module,
+        request.examples[0].samples.shape[1:],
+        model.definitions_for(lines, definitions_in(task.net)),
+        lines,
+        [f"{statement} {text}" for statement, text in ending.items()],
+        model.frozen,
+        traced.writer.counters,
+        last_step,
+        fields,
+        [example.widened() for example in request.examples],
+        outputs,
     )
 
 
 def convert_for_training(module: nn.Module, request: Request) -> Conversion:
     task, inputs = request.task, request.inputs(2)
-    if not any(part.training for part in module.modules()):
+    is_frozen = not all(parameter.requires_grad for parameter in module.parameters())
+    if not is_frozen and not any(part.training for part in module.modules()):
         task.train()
+    for name, part in module.named_modules():
+        is_cumulative = getattr(part, "track_running_stats", False) and part.momentum is None
+        require(not (is_cumulative and part.training), f"{name} has momentum=None: give a number")
     # A weight of zeros, as many blocks start with, would hide the gradients before it.
     for parameter in task.net.parameters():
         if not parameter.any():
@@ -217,7 +280,7 @@ def convert_for_training(module: nn.Module, request: Request) -> Conversion:
         raise ConversionError("", problems)
     compare_gradients(eager, traced)
     compare_modes(training, evaluation)
-    conversion = finish(module, request, training, classifies=task.loss is None)
+    conversion = finish(module, request, training, trains=True)
     conversion.frozen |= {name for name, _ in task.net.named_parameters() if name not in eager}
     return conversion
 
@@ -228,7 +291,7 @@ def convert_for_prediction(module: nn.Module, request: Request) -> Conversion:
     if first.writer.problems:
         raise ConversionError("", list(dict.fromkeys(first.writer.problems)))
     compare_modes(first, second)
-    conversion = finish(module, request, first, classifies=False)
+    conversion = finish(module, request, first, trains=False)
     conversion.frozen = set()
     return conversion
 
@@ -240,9 +303,9 @@ def sample_shape(module: nn.Module, given: Sequence[int]) -> Sequence[int]:
     x, results = torch.linspace(0, 1, 2 * given[0] * given[1]), []
     for shape in given, (1, *given):
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                twin = copy.deepcopy(module).to("cpu", torch.float32).eval()
-                results.append(twin(x.clone().view(2, *shape)).tolist())
+            with borrowed(module), torch.no_grad():
+                outputs = Task(module, None).eval()(x.clone().view(2, *shape))
+                results.append([output.tolist() for output in outputs])
         except Exception:  # The conversion reports it, if the other shape fails too.
             results.append(None)
     return given if results[0] is not None and results[0] != results[1] else (1, *given)
@@ -256,24 +319,20 @@ def convert(
     std: float | Sequence[float],
     augment: str = "",
     loss: Loss | None = None,
-    target: NDArray[Any] | None = None,
+    inputs: Sequence[Example] = (),
+    target: Example | None = None,
     trains: bool = True,
 ) -> Conversion:
-    """`target` has some samples of what `loss` takes."""
+    """Without `inputs`, the module takes one, of floats with samples of `shape`."""
     subject = f"cannot convert {type(module).__name__}:"
-    if len(shape) not in (1, 2, 3) or (target is not None and target.ndim > 4):
-        raise ConversionError(subject, ["a sample must be [c, h, w], [c, w] or [c]"])
+    examples = [*(inputs or [Example(torch.zeros(1, *shape))]), *([target] if target else [])]
+    if any(example.samples.ndim not in SAMPLE_AXES for example in examples):
+        raise ConversionError(subject, [f"a sample has at most {max(SAMPLE_AXES) - 1} dimensions"])
     mean, std = (np.asarray(each, float).tolist() for each in (mean, std))
-    source = f"input(shape={list(shape)}, mean={mean}, std={std})"
-    problems = hidden_problems(module)
+    task, problems = Task(module, loss), hidden_problems(module) + shared_memory(module) * trains
+    request = Request(task, examples, f"mean={mean}, std={std}", augment)
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-            torch.default_generator.manual_seed(0)
-            with blaming("it cannot be copied"):
-                task = copy.deepcopy(Task(module, loss)).to("cpu", torch.float32)
-            request = Request(
-                task, shape, source, augment, None if target is None else torch.tensor(target)
-            )
+        with borrowed(task):
             conversion = (convert_for_training if trains else convert_for_prediction)(
                 module, request
             )

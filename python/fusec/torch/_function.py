@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusec import _core
 from fusec._core import Error
-from fusec._training import PRECISIONS
+from fusec._options import PRECISIONS
 from fusec.torch._capture import Capture
 from fusec.torch._kernels import Launcher, dense, open_device, selected
 

@@ -1,9 +1,11 @@
 """Gets a module's graph from torch.export, and finds what such a graph would hide."""
 
 import contextlib
+import itertools
 import logging
 import random
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +13,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fusec import _core
 from fusec.torch._graph import Writer, memory, source_line
 from fusec.torch._model import Model, Stored, Unsupported, Value
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+Loss = Callable[[Any, Tensor], Tensor]
+# These only compute a weight, which the graph holds.
+WEIGHT_HOOKS = WeightNorm, BasePruningMethod
 
 
 class ConversionError(_core.Error):
@@ -29,15 +36,21 @@ class ConversionError(_core.Error):
 
 
 class Task(nn.Module):
-    """From the inputs to the network's result and, if there is a target, the loss."""
+    """From the inputs to the tensors in the network's result; with a loss, from a target too."""
 
     def __init__(self, net: nn.Module, loss: Loss | None) -> None:
         super().__init__()
         self.net, self.loss = net, loss
 
-    def forward(self, x: Tensor, *target: Tensor) -> tuple[Tensor, ...]:
-        y = self.net(x)
-        return (y, self.loss(y, *target)) if self.loss and target else (y,)
+    def outputs(self, *inputs: Tensor) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves(self.net(*inputs)) if isinstance(leaf, Tensor)]
+
+    def forward(self, *arguments: Tensor) -> tuple[Tensor, ...]:
+        if not self.loss:
+            return tuple(self.outputs(*arguments))
+        result = self.net(*arguments[:-1])
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        return (*tensors, self.loss(result, arguments[-1]))
 
 
 class KeepAll(TorchDispatchMode):
@@ -59,7 +72,8 @@ def hidden_problems(module: nn.Module) -> list[str]:
     problems = []
     for name, part in module.named_modules():
         hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-        if any(getattr(part, kind) for kind in hooks):
+        added = [hook for kind in hooks for hook in getattr(part, kind).values()]
+        if not all(isinstance(hook, WEIGHT_HOOKS) for hook in added):
             problems.append(f"{name or 'the module'} has hooks, which would not run")
     for name, parameter in module.named_parameters():
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
@@ -69,6 +83,23 @@ def hidden_problems(module: nn.Module) -> list[str]:
         elif parameter.dtype != torch.float32:
             problems.append(f"{name} is {parameter.dtype}, but training is in float32")
     return problems
+
+
+def shared_memory(module: nn.Module) -> list[str]:
+    """Two tensors that lie in the same place would each be trained on their own."""
+    spans = []
+    for name, tensor in stored_tensors(module).items():
+        if not nn.parameter.is_lazy(tensor) and tensor.numel():
+            last = sum(
+                (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            first = tensor.data_ptr()
+            spans.append((first, first + last * tensor.itemsize, name, tensor.requires_grad))
+    return [
+        f"{a[2]} and {b[2]} share their memory: to tie them, use one parameter in both places"
+        for a, b in itertools.pairwise(sorted(spans))
+        if b[0] <= a[1] and (a[3] or b[3])
+    ]
 
 
 def python_state(module: nn.Module) -> dict[str, Any]:
@@ -123,8 +154,10 @@ def run_eagerly(task: Task, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         after = python_state(task.net)
     if changed := next((key for key in after if after[key] != before.get(key)), None):
         raise Unsupported(f"forward changes {changed}, so one graph cannot stand for every step")
-    if not all(isinstance(result, Tensor) for result in results):
-        raise Unsupported("the result must be one tensor of scores, or of what the loss takes")
+    if len(results) <= bool(task.loss):
+        raise Unsupported("its result holds no tensor")
+    if not isinstance(results[-1], Tensor):
+        raise Unsupported(f"the loss must be a tensor, not {type(results[-1]).__name__}")
     with blaming("backward fails"):
         return gradients(task, results[-1])
 
@@ -142,7 +175,8 @@ def trace(task: Task, inputs: Sequence[Tensor], model: Model, sources: Sequence[
     """Writes the task into the model, which has the lines `sources` for the inputs."""
     logging.disable(logging.WARNING)  # PyTorch logs at length what the error will say.
     try:
-        with blaming("torch.export cannot follow it"):
+        with blaming("torch.export cannot follow it"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The tensor attribute")  # It is put back.
             program = torch.export.export(task, tuple(x.clone() for x in inputs), strict=False)
     finally:
         logging.disable(logging.NOTSET)

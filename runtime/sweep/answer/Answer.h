@@ -24,7 +24,7 @@ public:
 
   /// In their own order.
   [[nodiscard]] std::vector<size_t> leadingVariants(size_t most) const;
-  /// Its label, or the model's file if nothing is varied.
+  /// Its label with a mode's layer, or the model's file if nothing is varied.
   [[nodiscard]] std::string nameOf(size_t variant) const;
 
   const Sweep &sweep;

@@ -38,7 +38,9 @@ json::Object estimateJson(const Estimate &estimate) {
       {"mean", estimate.mean}, {"low", bound(estimate, -1)}, {"high", bound(estimate, 1)}};
 }
 
-const char *statusOf(const Run &run) { return run.diverged() ? "diverged" : "done"; }
+const char *statusOf(const Run &run) {
+  return run.isSound() ? "done" : run.diverged() ? "diverged" : "failed";
+}
 
 json::Object runJson(const Run &run, const Variant &variant) {
   json::Array epochs;
@@ -49,7 +51,7 @@ json::Object runJson(const Run &run, const Variant &variant) {
       entry[name] = value;
     epochs.push_back(std::move(entry));
   }
-  bool hasFiles = !run.diverged() && !run.halved;
+  bool hasFiles = run.isSound() && !run.halved;
   auto path = [&](const std::string &file) {
     return hasFiles && !file.empty() ? jsonText(file) : nullptr;
   };
@@ -58,6 +60,7 @@ json::Object runJson(const Run &run, const Variant &variant) {
                      {"settings", settingsJson(variant)},
                      {"status", statusOf(run)},
                      {"divergence", run.diverged() ? jsonText(run.record.divergence) : nullptr},
+                     {"failure", run.failure.empty() ? nullptr : jsonText(run.failure)},
                      {"halved", run.halved},
                      {"test_loss", nullptr},
                      {"test_accuracy", nullptr},
@@ -76,6 +79,7 @@ json::Object variantJson(const Answer &answer, size_t index) {
       {"settings", settingsJson(answer.sweep.variants.all[index])},
       {"done", variant.done},
       {"diverged", variant.diverged},
+      {"failed", variant.failed},
       {"halved_after", variant.halvedAfter > 0 ? json::Value(variant.halvedAfter) : nullptr},
       {"difference", variant.difference ? estimateJson(*variant.difference) : json::Value(nullptr)},
       {"pairs", variant.pairs},

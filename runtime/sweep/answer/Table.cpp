@@ -29,8 +29,11 @@ std::string formatEstimate(const Estimate &estimate, const std::string &figure, 
 }
 
 std::string Answer::nameOf(size_t variant) const {
-  return sweep.request.vary.empty() ? sweep.request.model.source->path
-                                    : sweep.variants.all[variant].label();
+  std::string name;
+  for (const Choice &choice : sweep.variants.all[variant].choices)
+    name += formatted("{}{}={}{}", name.empty() ? "" : " ", choice.name, choice.text,
+                      choice.name == "mode" ? layerOfMode(choice.text) : "");
+  return name.empty() ? sweep.request.model.source->path : name;
 }
 
 std::vector<size_t> Answer::leadingVariants(size_t most) const {
@@ -50,7 +53,7 @@ std::vector<size_t> Answer::leadingVariants(size_t most) const {
 
 std::string Answer::conclusion() const {
   if (!summary.best)
-    return "Every variant that went to the end has a run that diverged.";
+    return "Every variant that went to the end has a run that diverged or failed.";
   size_t best = *summary.best;
   const VariantSummary &variant = summary.variants[best];
   std::string figure =
@@ -101,7 +104,8 @@ page::Table Answer::table(size_t most) const {
            [&](size_t i, auto &) { return sweep.variants.all[i].choices[d].text; });
   column("runs", 'r', [](size_t, const VariantSummary &variant) {
     return std::to_string(variant.done) +
-           (variant.diverged > 0 ? formatted(" (+{} diverged)", variant.diverged) : "");
+           (variant.diverged > 0 ? formatted(" (+{} diverged)", variant.diverged) : "") +
+           (variant.failed > 0 ? formatted(" (+{} failed)", variant.failed) : "");
   });
   figureColumn(metric);
   if (compares) {

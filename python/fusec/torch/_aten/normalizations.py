@@ -67,12 +67,12 @@ def batch_norm(
     if training and isinstance(mean, Stored) and mean.readers > 1:
         raise CalledTwice("its running statistics are shared, or it is called twice")
     is_plain = owner(**tensors) is None or (weight is None) != (bias is None)
-    if not training and (is_plain or not model.has_samples(x) and not x.batch):
+    is_own = owner(running_mean=mean, running_var=var) is not None
+    if not training and (not is_own or not model.has_samples(x) and not x.batch):
         statistics = [along(model, each, x, [1]) for each in (mean, var)]
         x = combine(model, "({} - {}) * rsqrt({} + {})", x, *statistics, eps)
         return affine(model, x, weight, bias, [1])
     if is_plain:
-        is_own = owner(running_mean=mean, running_var=var) is not None
         require(
             is_own, "it updates statistics that are not a module's running_mean and running_var"
         )

@@ -1,0 +1,101 @@
+"""Runs the user's own module and loss, and leaves them as they were."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+COUNTER = "num_batches_tracked"
+
+
+@contextlib.contextmanager
+def borrowed(module: nn.Module, on_cpu: bool = True) -> Iterator[None]:
+    """Meanwhile its tensors hold copies of their values, on the CPU, and are still the objects that
+    a loss or an optimizer refers to. Unless `on_cpu`, only buffers are copied, where they are."""
+    parts = [(part, {**vars(part)}, {**part._buffers}) for part in module.modules()]
+    tensors = [*module.buffers(), *(module.parameters() if on_cpu else ())]
+    kept = [
+        (t, t.data, t.grad if t.is_leaf else None) for t in tensors if not nn.parameter.is_lazy(t)
+    ]
+    devices = [] if on_cpu else list({t.device for t in module.parameters() if t.is_cuda})
+    try:
+        with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+            torch.default_generator.manual_seed(0)
+            for tensor, data, _ in kept:
+                kind = torch.float32 if data.is_floating_point() else data.dtype
+                tensor.grad = None
+                tensor.data = data.to("cpu", kind, copy=True) if on_cpu else data.clone()
+            yield
+    finally:
+        for tensor, data, gradient in kept:
+            tensor.grad = None
+            tensor.data = data
+            tensor.grad = gradient
+        for part, attributes, buffers in parts:
+            for own, before in (vars(part), attributes), (part._buffers, buffers):
+                own.clear()
+                own.update(before)
+
+
+class Recorder(TorchDispatchMode):
+    """Lists each call with its operands: a tensor by where it came from, or else by its values."""
+
+    def __init__(self, given: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.calls: list[Any] = []
+        self.numbers: dict[int, int] = {}  # By the address of the memory.
+        self.alive: list[Any] = []  # So that no address is used twice.
+        self.learn(given)
+
+    def learn(self, result: Any) -> None:
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, Tensor):
+                self.alive.append(memory := tensor.untyped_storage())
+                self.numbers.setdefault(memory._cdata, len(self.numbers))
+
+    def describe(self, operand: Any) -> Any:
+        if isinstance(operand, tuple | list):
+            return [self.describe(item) for item in operand]
+        if not isinstance(operand, Tensor):
+            return repr(operand)
+        number = self.numbers.get(operand.untyped_storage()._cdata)
+        if number is None:
+            values = operand.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            return operand.shape, operand.dtype, hashlib.sha1(values).digest()
+        return number, operand.shape, operand.dtype, operand.storage_offset()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = self.describe([*args, *(kwargs or {}).items()])
+        self.calls.append((op, operands, torch.is_grad_enabled()))
+        result = op(*args, **(kwargs or {}))
+        shared = {x.untyped_storage()._cdata for x in args if isinstance(x, Tensor)}
+        results = result if isinstance(result, tuple | list) else [result]
+        # A view of a constant is still a constant.
+        self.learn(
+            [
+                x
+                for x in results
+                if isinstance(x, Tensor) and x.untyped_storage()._cdata not in shared
+            ]
+        )
+        return result
+
+
+def behaviour(task: nn.Module, net: nn.Module, inputs: Sequence[Tensor], trains: bool) -> list[Any]:
+    """Is equal for calls that compute the same from the inputs and the weights, whatever attribute,
+    hook or global variable that depends on. It runs on the module's device."""
+    with borrowed(task, on_cpu=False), torch.set_grad_enabled(trains):
+        if not trains:
+            task.eval()
+        state = net.state_dict(keep_vars=True).items()
+        stored = {name: t for name, t in state if t.is_floating_point() or name.endswith(COUNTER)}
+        device = next((tensor.device for tensor in stored.values()), "cpu")
+        given = [x.to(device, copy=True) for x in inputs]
+        with Recorder([*given, *stored.values()]) as recorder:
+            results = task(*given)
+        signature = [(name, t.shape, t.dtype, t.requires_grad) for name, t in stored.items()]
+        return [signature, recorder.calls, recorder.describe(results)]

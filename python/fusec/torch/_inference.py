@@ -1,0 +1,124 @@
+"""predict(module, ...), which converts and compiles again only if the module computes otherwise."""
+
+import inspect
+import weakref
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from fusec import _core
+from fusec._options import ModelOptions, on_device, precision_level, warn
+from fusec._sources import Source
+from fusec.torch._borrowing import behaviour, borrowed
+from fusec.torch._check import SAMPLES, check_outputs
+from fusec.torch._convert import Conversion
+from fusec.torch._samples import Columns, ModuleTask, columns_of, set_samples
+from fusec.torch._trace import hidden_problems
+
+USUAL_BATCH = 64
+
+
+@dataclass
+class Compiled:
+    model: _core.Model
+    predictor: _core.Predictor
+    weights: list[Tensor] = field(default_factory=list)  # Copies of those that it was given.
+
+
+@dataclass
+class Converted:
+    call: Any  # The arguments that it was made for.
+    behaviour: Any
+    conversion: Conversion  # Without the module, which this must not keep alive.
+    leaves: list[Any]  # Of the module's result, with the class Tensor for each tensor.
+    structure: Any
+    compiled: dict[int, Compiled] = field(default_factory=dict)  # By the size of a batch.
+
+
+converted: weakref.WeakKeyDictionary[nn.Module, Converted] = weakref.WeakKeyDictionary()
+
+
+def inputs_of(module: nn.Module, source: Source) -> Columns:
+    """A Dataset's samples end in their target, unless forward needs all of their parts."""
+    if not source.arrays:
+        return columns_of(source.data, "images", has_target=False)
+    arguments = inspect.signature(module.forward).parameters.values()
+    needed = sum(a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD for a in arguments)
+    count = max(needed, len(source.arrays) - 1, 1)
+    return columns_of(tuple(source.arrays[:count]), "images", has_target=False)
+
+
+def observe(task: ModuleTask, columns: Columns) -> Any:
+    inputs = task.tensors(columns, slice(1), has_target=False)
+    try:
+        return behaviour(task.whole, task.module, inputs, False), hidden_problems(task.module)
+    except Exception:  # Converting it again finds the cause, or does without.
+        return object()
+
+
+def convert_anew(task: ModuleTask, columns: Columns, call: Any) -> Converted:
+    task.settle_shape(columns, len(columns))
+    conversion = task.convert([columns], trains=False)
+    inputs = task.tensors(columns, np.arange(2) % len(columns[0]), has_target=False)
+    with borrowed(task.module), torch.no_grad():
+        leaves, structure = tree_flatten(task.module.eval()(*inputs))
+    leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return Converted(
+        call, observe(task, columns), replace(conversion, module=nn.Module()), leaves, structure
+    )
+
+
+def predict_module(
+    task: ModuleTask, source: Source, options: ModelOptions, precision: str | None, device: object
+) -> Any:
+    columns = inputs_of(task.module, source)
+    forms = [(column.dtype, column.shape[1:]) for column in columns]
+    rules = [path.is_file() and path.read_bytes() for path in map(Path, options.rule_paths())]
+    scale = [np.asarray(each).tolist() for each in (task.mean, task.std)]
+    call = forms, scale, repr(options.constants), options.fuse, rules, precision, str(device)
+    known = converted.pop(task.module, None)
+    task.shape = known.conversion.shape if known and known.call == call else None
+    if (
+        not known
+        or known.call != call
+        or not known.conversion.covers(columns)
+        or known.behaviour != observe(task, columns)
+    ):
+        known = convert_anew(task, columns, call)
+    else:
+        task.try_extremes(columns, has_target=False)
+    conversion = replace(known.conversion, module=task.module)
+
+    batch = options.batch or min(1 << (len(columns[0]) - 1).bit_length(), USUAL_BATCH)
+    if is_new := batch not in known.compiled:
+        model = replace(options, batch=batch).request(conversion.name, conversion.text).load()
+        predictor = _core.Predictor(
+            on_device(device, _core.Backend), model, precision_level(precision)
+        )
+        warn(predictor.notes)
+        known.compiled[batch] = Compiled(model, predictor)
+    compiled, tensors = (
+        known.compiled[batch],
+        [tensor.detach() for *_, tensor in conversion.tensors()],
+    )
+    pairs = zip(tensors, compiled.weights, strict=False)
+    if is_new or not all(a.device == b.device and torch.equal(a, b) for a, b in pairs):
+        compiled.predictor.load(conversion.weights(), conversion.name)
+        compiled.weights = [tensor.clone() for tensor in tensors]
+
+    dataset = _core.Dataset()
+    set_samples(dataset, compiled.model, conversion.fields, columns, "images")
+    outputs = list(compiled.predictor.predict(dataset).values())
+    if is_new and not rules and precision in (None, "f32"):
+        inputs = task.tensors(columns, slice(SAMPLES), has_target=False)
+        check_outputs(task, inputs, {k: output[:SAMPLES] for k, output in enumerate(outputs)})
+    converted[task.module] = known
+    found = iter(outputs)
+    return tree_unflatten(
+        [next(found) if leaf is Tensor else leaf for leaf in known.leaves], known.structure
+    )

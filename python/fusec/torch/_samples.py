@@ -1,0 +1,197 @@
+"""A module's samples: as the kernels read them, and as the module itself would get them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fusec import _core
+from fusec._arrays import pair, to_floats, to_images, to_labels, to_numpy
+from fusec._core import Error
+from fusec._options import ByChannel
+from fusec.torch._borrowing import borrowed
+from fusec.torch._convert import Conversion, Example, convert, sample_shape
+from fusec.torch._trace import ConversionError, Loss, Task, blaming
+from fusec.torch._values import Unsupported
+
+LARGEST_WHOLE = 2**24
+
+Columns = list[NDArray[Any]]
+"""Each input of forward, and then the target if there is one."""
+
+
+def checked(array: Any, what: str) -> NDArray[Any]:
+    if isinstance(array, str | os.PathLike) or array is None:
+        raise Error(
+            f"a module does not say what shape it takes, so {what} cannot be a path; give "
+            "arrays, as from load_data, or a Dataset"
+        )
+    try:
+        values = to_numpy(array)
+    except ValueError as error:
+        raise Error(f"the samples of {what} must have one shape: {error}") from None
+    if values.dtype.kind not in "biuf" or values.ndim == 0:
+        raise Error(
+            f"{what} must be numbers for each sample, not {values.dtype} of shape "
+            f"{list(values.shape)}"
+        )
+    if len(values) == 0:
+        raise Error(f"{what} has no samples")
+    if values.dtype.kind in "iu" and max(-int(values.min()), int(values.max())) > LARGEST_WHOLE:
+        raise Error(f"{what} has whole numbers beyond 2**24, which float32 cannot hold")
+    return values
+
+
+def columns_of(data: Any, name: str, has_target: bool = True) -> Columns:
+    is_path = data is None or isinstance(data, str | os.PathLike)
+    inputs, *target = pair(data, name) if has_target and not is_path else (data,)
+    several = isinstance(inputs, tuple)
+    parts = (
+        {f"input {k + 1} of {name}": x for k, x in enumerate(inputs)} if several else {name: inputs}
+    )
+    parts |= {f"the target of {name}": y for y in target}
+    columns = {what: checked(array, what) for what, array in parts.items()}
+    counts = {what: len(column) for what, column in columns.items()}
+    if len(set(counts.values())) != 1:
+        raise Error(
+            ", ".join(f"{what} has {count} samples" for what, count in counts.items())
+            or f"{name} has no inputs"
+        )
+    return list(columns.values())
+
+
+def is_image(column: NDArray[Any]) -> bool:
+    """Whether it is scaled and standardized, if it is the first input."""
+    return column.dtype == np.uint8 or column.dtype.kind == "f"
+
+
+def require_finite(values: NDArray[np.float32], what: str) -> None:
+    if not (finite := np.isfinite(values).all(axis=1)).all():
+        raise Error(f"sample {finite.argmin()} of {what} has a value that is not finite")
+
+
+@dataclass
+class ModuleTask:
+    """A module with what comes before and after it."""
+
+    module: nn.Module
+    mean: ByChannel = 0
+    std: ByChannel = 1
+    loss: Loss | None = None
+    augment: str = ""
+    shape: Sequence[int] | None = None  # In which the module takes a sample of its first input.
+
+    @property
+    def whole(self) -> Task:
+        return Task(self.module, self.loss)
+
+    def tensors(self, columns: Columns, rows: Any, has_target: bool = True) -> list[Tensor]:
+        """Some samples, as PyTorch's loop would pass them."""
+        kinds = {"f": np.float32, "b": np.bool_}
+        found = [c[rows].astype(kinds.get(c.dtype.kind, np.int64)) for c in columns]
+        if is_image(first := columns[0]):
+            x = first[rows] / np.float32(255) if first.dtype == np.uint8 else first[rows]
+            x = x.reshape(len(x), *(x.shape[1:] if self.shape is None else self.shape))
+            by_channel = (-1, *[1] * (x.ndim - 2))
+            found[0] = to_floats(
+                (x - np.reshape(self.mean, by_channel)) / np.reshape(self.std, by_channel)
+            )
+        if has_target and not self.loss:
+            found[-1] = found[-1].reshape(-1).astype(np.int64)
+        return [torch.from_numpy(array) for array in found]
+
+    def arguments(self, columns: Columns, rows: Any) -> list[Tensor]:
+        """Those of `whole`."""
+        return self.tensors(columns, rows)[: None if self.loss else -1]
+
+    def settle_shape(self, columns: Columns, inputs: int) -> None:
+        first = columns[0]
+        if not is_image(first) and (
+            np.any(self.mean) or np.any(np.not_equal(self.std, 1)) or self.augment
+        ):
+            raise Error(
+                f"`mean`, `std` and `augment` are for uint8 or floating point, not {first.dtype}"
+            )
+        channels = first.shape[1] if first.ndim > 1 else 1
+        is_alone = inputs == 1 and is_image(first)
+        self.shape = sample_shape(self.module, first.shape[1:]) if is_alone else first.shape[1:]
+        channels = self.shape[0] if self.shape else channels
+        if {np.size(self.mean), np.size(self.std)} - {1, channels}:
+            raise Error(f"`mean` and `std` need one number, or one for each of {channels} channels")
+
+    def convert(self, splits: Sequence[Columns], trains: bool = True) -> Conversion:
+        columns = splits[0]
+        for other in splits[1:]:
+            self.require_alike(columns, other, trains)
+        examples = []
+        for k, samples in enumerate(self.tensors(columns, slice(3), has_target=trains)):
+            is_whole = not samples.is_floating_point()
+            ends = [int(end(split[k])) for split in splits for end in (np.min, np.max) if is_whole]
+            examples.append(Example(samples, (min(ends), max(ends)) if ends else None))
+        target = examples.pop() if trains else None
+        conversion = convert(
+            self.module,
+            examples[0].samples.shape[1:],
+            mean=self.mean,
+            std=self.std,
+            augment=self.augment,
+            loss=self.loss,
+            inputs=examples,
+            target=target if self.loss else None,
+            trains=trains,
+        )
+        for split in splits:
+            self.try_extremes(split, trains)
+        return conversion
+
+    def require_alike(self, first: Columns, other: Columns, has_target: bool) -> None:
+        def form(k: int, column: NDArray[Any]) -> tuple[Any, ...]:
+            is_label = has_target and k == len(first) - 1 and not self.loss
+            is_real = is_label or (is_image(column) if k == 0 else column.dtype.kind == "f")
+            return is_real, [size for size in column.shape[1:] if size != 1]
+
+        if [form(*each) for each in enumerate(first)] != [form(*each) for each in enumerate(other)]:
+            texts = [
+                ", ".join(f"{c.dtype} {list(c.shape[1:])}" for c in each) for each in (other, first)
+            ]
+            raise Error("some samples are {}, but the first training samples are {}".format(*texts))
+
+    def try_extremes(self, columns: Columns, has_target: bool) -> None:
+        """PyTorch names a token or a class that is out of range, where a kernel only gives NaN."""
+        read = columns[: None if self.loss or not has_target else -1]
+        wholes = [c for k, c in enumerate(read) if c.dtype.kind in "iu" and (k or not is_image(c))]
+        rows = [int(end(c)) // c[0].size for c in wholes for end in (np.argmin, np.argmax)]
+        if not rows:
+            return
+        task, given = self.whole, self.tensors(columns, rows, has_target)[: len(read)]
+        try:
+            with (
+                borrowed(task),
+                torch.no_grad(),
+                blaming(f"PyTorch fails on the samples {sorted(set(rows))}"),
+            ):
+                task.eval()(*given)
+        except Unsupported as reason:
+            raise ConversionError(str(reason)) from reason.__cause__
+
+
+def set_samples(
+    dataset: _core.Dataset, model: _core.Model, fields: Sequence[int], columns: Columns, name: str
+) -> None:
+    """`fields` are the columns that the model has lines for. Only the first input is scaled."""
+    first, *others = (columns[k] for k in fields)
+    split = {"data": "training ", "test": "test "}.get(name, "")
+    count, labels = len(first), np.empty(0, np.int32)
+    first = first if fields[0] == 0 and is_image(first) else first.astype(np.float32)
+    images = to_images(first.reshape(count, *model.shape), model.shape, f"{split}images")
+    if model.classes and name != "images":
+        labels = to_labels(columns[-1], count, model.classes, f"{split}labels")
+    rows = [np.empty((count, 0), "f"), *(column.reshape(count, -1) for column in others)]
+    record = np.concatenate(rows, axis=1, dtype=np.float32, casting="unsafe")
+    require_finite(record, name)
+    dataset.set(name != "data", images, labels, np.ascontiguousarray(record))

@@ -1,0 +1,170 @@
+#include "runtime/train/TrainingRun.h"
+
+#include "ir/support/SettingsText.h"
+#include "runtime/device/cuda/Cuda.h"
+#include "runtime/files/Files.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+#include <filesystem>
+
+namespace fusec {
+
+Precision usablePrecision(const Target &target, Precision asked, const Observer &observer,
+                          const std::string &subject) {
+  if (supports(target, asked))
+    return asked;
+  observer.note(formatted("{} {} needs a GPU of sm_80 or newer; using f32", subject,
+                          precisionWords[static_cast<int>(asked)]));
+  return Precision::F32;
+}
+
+TrainingRun::TrainingRun(Device &device, const Graph &model, const Dataset &data, RunRequest wanted,
+                         Observer told)
+    : device(device), data(data), request(std::move(wanted)), observer(std::move(told)),
+      curves(request.files.csv, request.files.html, request.files.title, device.name) {
+  const RunRequest::Files &files = request.files;
+  for (const std::string *path : {&files.checkpoint, &files.weights, &files.csv, &files.html})
+    if (!path->empty())
+      checkWritable(*path);
+  if (std::filesystem::exists(files.checkpoint))
+    request.checkpoint = {std::make_shared<SavedTensors>(readSafetensors(files.checkpoint)),
+                          files.checkpoint};
+  request.options.precision = usablePrecision(device.target, request.options.precision, observer);
+  compile(model);
+  start();
+}
+
+void TrainingRun::compile(const Graph &model) {
+  TrainOptions options = request.options;
+  PlanOptions plan{device.target, options.fuse};
+  plan.target.precision = options.precision;
+  tuning = chooseTuning(device, model, plan, request.tuning, observer);
+  if (tuning.origin != "untuned")
+    options.tuning = tuning.tuning;
+  if (tuning.search)
+    device.peakBytes = device.usedBytes; // A search's memory is not the run's.
+
+  recipe = model.recipe;
+  current = std::make_unique<Trainer>(device, model, data, std::move(options));
+  compileSeconds += current->compileSeconds();
+  if (std::string cause = persistenceOf(current->step().code()).whyNot; !cause.empty())
+    observer.note("the persistent kernel is not used, so its phases are launched one by one: " +
+                  cause);
+}
+
+void TrainingRun::start() {
+  auto [weights, weightsName] = std::exchange(request.start, {});
+  auto [checkpoint, checkpointName] = std::exchange(request.checkpoint, {});
+  resumed = checkpoint != nullptr;
+  if (resumed) {
+    llvm::for_each(current->resume(*checkpoint, checkpointName), observer.note);
+    checkpointedStep = current->stepsDone();
+    curves.resume(checkpointedStep);
+  } else if (weights) {
+    llvm::for_each(request.part ? current->loadPart(*weights, weightsName, *request.part)
+                                : current->load(*weights, weightsName),
+                   observer.note);
+  }
+}
+
+void TrainingRun::train(const Listener &listener) {
+  bool goesOn = true;
+  auto progress = [&](const EpochResult &soFar) {
+    return goesOn = !listener.progress || listener.progress(soFar);
+  };
+  try {
+    while (goesOn && !current->finished()) {
+      if (listener.beforeEpoch)
+        listener.beforeEpoch();
+      EpochResult epoch = current->trainEpoch(progress);
+      steps += epoch.steps;
+      seconds += epoch.seconds;
+      validation = epoch.validation;
+      tested.reset();
+      if (epoch.complete || current->finished())
+        goesOn = endEpoch(epoch, listener) && goesOn;
+      else
+        curves.add(epoch, current->stepsDone(), {});
+    }
+  } catch (const Diverged &) {
+    curves.finish(); // They show how it came to that.
+    throw;
+  }
+}
+
+bool TrainingRun::endEpoch(const EpochResult &epoch, const Listener &listener) {
+  // Evaluating first keeps weights that have diverged out of the checkpoint.
+  if (recipe.evaluatesEachEpoch || current->finished())
+    test();
+  Figures figures = knownFigures(), columns{{"train_loss", epoch.loss}};
+  llvm::append_range(columns, figures);
+  curves.add(epoch, current->stepsDone(), columns);
+  bool goesOn = !listener.afterEpoch || listener.afterEpoch(epoch, figures);
+  // The curves have to reach as far as a checkpoint.
+  curves.update(/*wholly=*/!request.files.checkpoint.empty());
+  writeCheckpoint();
+  if (listener.epochSaved)
+    listener.epochSaved(epoch, figures);
+  return goesOn;
+}
+
+void TrainingRun::test() {
+  if (tested || !request.options.evaluates)
+    return;
+  tested = current->evaluate();
+  totalSeconds = current->secondsRunning();
+}
+
+Figures TrainingRun::knownFigures() const {
+  Figures figures = validation ? figuresOf("validation", *validation) : Figures();
+  if (tested)
+    llvm::append_range(figures, figuresOf("test", *tested));
+  return figures;
+}
+
+Figures TrainingRun::figures() {
+  if (recipe.validation > 0 && !validation)
+    validation = current->validate();
+  test();
+  return knownFigures();
+}
+
+void TrainingRun::writeCheckpoint() {
+  if (request.files.checkpoint.empty() || checkpointedStep == current->stepsDone())
+    return;
+  SavedTensors saved = current->checkpoint();
+  saved.metadata.insert(callersState.begin(), callersState.end());
+  writeSafetensors(request.files.checkpoint, saved);
+  checkpointedStep = current->stepsDone();
+}
+
+void TrainingRun::finish() {
+  // Reading them fails a run that diverged, saved or not.
+  SavedTensors weights = current->weights();
+  curves.update(/*wholly=*/true);
+  writeCheckpoint();
+  if ((bestEpoch = current->restoreBest()) > 0) {
+    weights = current->weights();
+    tested.reset();
+    validation.reset();
+  }
+  if (!request.files.weights.empty())
+    writeSafetensors(request.files.weights, weights);
+  curves.finish();
+}
+
+void TrainingRun::setState(const SavedTensors &changed) {
+  current->setState(changed);
+  tested.reset();
+  validation.reset();
+}
+
+void TrainingRun::replaceModel(const Graph &model) {
+  Trainer::Handover earlier = current->handOver();
+  current.reset(); // The device need not hold both.
+  compile(model);
+  current->takeOver(std::move(earlier));
+}
+
+} // namespace fusec

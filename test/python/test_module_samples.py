@@ -1,0 +1,113 @@
+"""What a module is given and gives: several inputs and outputs, Datasets, and predictions."""
+
+import copy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+fusec = pytest.importorskip("fusec")
+
+import torch.nn.functional as F  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset  # noqa: E402
+
+X, Y = torch.arange(40.0).view(10, 4).sin(), torch.arange(10) % 3
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.extra = nn.Embedding(7, 3), nn.Linear(4, 3)
+
+    def forward(self, ids, x, time):
+        features = self.extra(x) * time[:, None]
+        return {"scores": self.words(ids).mT + features[..., None], "more": (features, None)}
+
+
+def test_several_inputs_whole_numbers_and_a_dictionary():
+    def loss(out, y):
+        return F.cross_entropy(out["scores"], y) + out["more"][0].square().mean()
+
+    torch.manual_seed(0)
+    net, inputs, y = (
+        Tagger(),
+        (torch.randint(7, (10, 5)), X, torch.rand(10)),
+        torch.randint(3, (10, 5)),
+    )
+    y[0], y[1, :3] = -100, -100
+    twin, data = copy.deepcopy(net), (inputs, y)
+    result = fusec.train(net, data, TensorDataset(*inputs, y), loss=loss, lr=0.5, batch=10)
+    loss(twin(*inputs), y).backward()
+    torch.optim.SGD(twin.parameters(), 0.5).step()
+    torch.testing.assert_close(net.state_dict(), twin.state_dict())
+    right = (twin(*inputs)["scores"].argmax(1) == y)[y >= 0].float().mean().item()
+    assert result.metrics.keys() == {"test_loss", "test_accuracy"}
+    assert result.test_accuracy == pytest.approx(right)
+
+    out = fusec.predict(net, TensorDataset(*inputs, y))
+    assert out["more"][1] is None
+    torch.testing.assert_close(torch.from_numpy(out["more"][0]), twin(*inputs)["more"][0])
+    inputs[0][6, 2] = 7
+    with pytest.raises(fusec.Error, match=r"samples \[.*6\].*index out of range"):
+        fusec.predict(net, inputs)
+    inputs[0][6, 2] = 2**24 + 1
+    with pytest.raises(fusec.Error, match="input 1 of data has whole numbers beyond"):
+        fusec.train(net, data, loss=loss)
+
+
+class Noisy(Dataset):
+    classes = ("cat", "dog", "eel")
+
+    def __init__(self):
+        self.generator, self.drawn = torch.Generator(), []
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        self.drawn.append(X[index] + torch.randn(4, generator=self.generator))
+        return self.drawn[-1], Y[index]
+
+
+def test_random_transforms_are_drawn_in_each_epoch():
+    net, noisy = nn.Linear(4, 3), Noisy()
+    data = ConcatDataset([TensorDataset(X, Y)] * 30 + [noisy])
+    result = fusec.train(net, data, lr=0, epochs=3, batch=300, shuffle=False)
+    assert len({epoch.loss for epoch in result.epochs}) == 3
+    last = F.cross_entropy(net(torch.stack(noisy.drawn[-10:])), Y).item()
+    assert result.epochs[-1].losses[1] == pytest.approx(last, rel=1e-5)
+    with pytest.raises(fusec.Error, match="other samples each time"):
+        fusec.sweep(net, data)
+
+
+def test_a_loader_decides_the_batches():
+    net, order = nn.Linear(4, 3), [9, 9, 0, 4, 2, 7, 1]
+    loader = DataLoader(TensorDataset(X, Y), 3, sampler=order, drop_last=True)
+    result = fusec.train(net, loader, lr=0, epochs=2)
+    losses = [F.cross_entropy(net(x), y).item() for x, y in loader]
+    assert result.epochs[1].losses == pytest.approx(losses, rel=1e-5)
+    with pytest.raises(fusec.Error, match="batch=5 is not what the DataLoader does"):
+        fusec.train(net, loader, batch=5)
+    named = fusec.train(net, DataLoader(Subset(Noisy(), range(6)), 3, shuffle=True))
+    assert (named.class_names, named.epochs[0].steps) == (["cat", "dog", "eel"], 2)
+
+
+def test_predict_converts_again_only_what_computes_otherwise(monkeypatch):
+    from fusec.torch import _samples
+
+    gain, conversions, convert = [1.0], [], _samples.convert
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * gain[0]
+
+    monkeypatch.setattr(
+        _samples, "convert", lambda *a, **k: conversions.append(1) or convert(*a, **k)
+    )
+    net = Net(4, 3)
+    for change, count in (net.eval, 1), (net.bias.data.zero_, 1), (lambda: gain.insert(0, 2.0), 2):
+        change()
+        torch.testing.assert_close(torch.from_numpy(fusec.predict(net, X)), net(X))
+        assert len(conversions) == count
+    with pytest.raises(fusec.Error, match="cannot be a path"):
+        fusec.predict(net, "photos")
