@@ -89,7 +89,8 @@ def matching_runs(old: dict[str, int], new: dict[int, int]) -> list[tuple[list[s
 
 def merged(model: ModelFile, x: Tensor, runs: dict[str, list[str]], like: Tensor) -> Tensor:
     """Each key of `runs` counts through its axes of x. Other axes that `like` lacks have size 1."""
-    subscripts = {axis: "0" for axis in x.named if axis not in like.named}
+    kept = [axis for axis in like.named if axis not in runs]
+    subscripts = {axis: "0" for axis in x.named if axis not in kept}
     for name, axes in runs.items():
         model.has_input_axes &= axes == [name]
         for at, axis in enumerate(axes):
@@ -98,7 +99,7 @@ def merged(model: ModelFile, x: Tensor, runs: dict[str, list[str]], like: Tensor
             subscripts[axis] = f"{quotient} % {x.size(axis)}" if at else quotient
     if x.read(subscripts) == x.text:
         return replace(like, text=x.text)
-    if like.named == "nc" and x.named == in_order(x.named) and {*x.named} <= {*"nchw"}:
+    if like.named == "nc" and x.named == in_order(x.named) and {*x.named} <= {*"ncdhw"}:
         return model.line("flat", f"flatten({x.text})", like)
     return model.formula("merged", x.read(subscripts), like)
 
@@ -123,7 +124,8 @@ def reshaped(model: ModelFile, x: Tensor, shape: Sequence[int]) -> Tensor:
 
     sizes, sources = list(shape), {}
     for old, new in runs:
-        is_channels = "c" in old or (len(runs) == 1 and len(old) > 1 and "c" not in axes)
+        is_flattened = len(runs) == 1 and len(old) > 1 and new[-1] == len(shape) - 1
+        is_channels = "c" in old or (is_flattened and "c" not in axes)
         axes[new[0]] = "c" if is_channels else old[0]
         sources[axes[new[0]]] = old
         for at in new:
@@ -164,7 +166,7 @@ def broadcast(model: ModelFile, operands: Sequence[Operand]) -> tuple[Tensor, li
 
     def aligned(x: Tensor) -> Tensor:
         own = [
-            axes[at] if x.shape[at] > 1 or x.axes[at] == axes[at] else "1"
+            axes[at] if x.shape[at] > 1 or (x.axes[at], 1) == (axes[at], shape[at]) else "1"
             for at in range(-len(x.shape), 0)
         ]
         repeats_batch = "n" in x.axes and x.size("n") != shape[x.axes.index("n") - len(x.shape)]

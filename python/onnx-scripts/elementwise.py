@@ -13,30 +13,22 @@ FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
 BUILT_IN = {
     name: name.lower() + "({})"
     for name in ("Relu", "Sigmoid", "Tanh", "Softplus", "Exp", "Log", "Sqrt", "Abs", "Erf")
-    + ("Sin", "Cos", "Floor", "Sign")
+    + ("Floor", "Ceil", "Round", "Sign", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan")
+    + ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 } | {"Neg": "-{}", "Reciprocal": "1 / {}"}
 
-HARD_SIGMOID = "max(0, min(1, {}))"
-# The definition's name, its formula, and the defaults of the attributes.
-ACTIVATIONS: dict[str, tuple[str, str, dict[str, float]]] = {
-    "LeakyRelu": ("leaky_relu", "where(x > 0, x, alpha * x)", {"alpha": 0.01}),
-    "Elu": ("elu", "where(x > 0, x, alpha * (exp(min(x, 1)) - 1))", {"alpha": 1}),
-    "Celu": ("celu", "where(x > 0, x, alpha * (exp(min(x, 1) / alpha) - 1))", {"alpha": 1}),
-    "Selu": (
-        "selu",
-        "gamma * where(x > 0, x, alpha * (exp(min(x, 1)) - 1))",
-        {"alpha": 1.6732632, "gamma": 1.050701},
-    ),
-    "HardSigmoid": (
-        "hard_sigmoid",
-        HARD_SIGMOID.format("alpha * x + beta"),
-        {"alpha": 0.2, "beta": 0.5},
-    ),
-    "HardSwish": ("hard_swish", "x * " + HARD_SIGMOID.format("x / 6 + 0.5"), {}),
-    "Mish": ("mish", "x * tanh(softplus(x))", {}),
-    "Softsign": ("softsign", "x / (1 + abs(x))", {}),
-    "Swish": ("scaled_swish", "x * sigmoid(alpha * x)", {"alpha": 1}),
-    "Gelu": ("exact_gelu", "0.5 * x * (1 + erf(x / sqrt(2)))", {}),
+# The library's call, by the operator's attributes with their defaults.
+ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
+    "LeakyRelu": ("leaky_relu({}, slope={alpha})", {"alpha": 0.01}),
+    "Elu": ("elu({}, alpha={alpha})", {"alpha": 1}),
+    "Celu": ("elu({}, alpha={alpha}, input_scale=1 / {alpha})", {"alpha": 1}),
+    "Selu": ("elu({}, alpha={alpha}, scale={gamma})", {"alpha": 1.6732632, "gamma": 1.050701}),
+    "HardSigmoid": ("hardsigmoid({}, slope={alpha}, offset={beta})", {"alpha": 0.2, "beta": 0.5}),
+    "HardSwish": ("hardswish({})", {}),
+    "Mish": ("mish({})", {}),
+    "Softsign": ("softsign({})", {}),
+    "Swish": ("{0} * sigmoid({alpha} * {0})", {"alpha": 1}),
+    "Gelu": ("exact_gelu({})", {}),
 }
 
 BINARY = {
@@ -68,16 +60,19 @@ def activation(call: Call) -> Tensor:
     x = call.tensor()
     if call.op == "Gelu" and call.expect("approximate", "none", "tanh") == "tanh":
         return call.line("gelu", f"gelu({x.text})", x)
-    name, formula, defaults = ACTIVATIONS[call.op]
-    name = call.model.define(name, ", ".join(["x", *defaults]), "activation", "return " + formula)
-    given = "".join(f", {k}={number(call.attribute(k, usual))}" for k, usual in defaults.items())
-    return call.line(name, f"{name}({x.text}{given})", x)
+    text, defaults = ACTIVATIONS[call.op]
+    given = {key: number(call.attribute(key, usual)) for key, usual in defaults.items()}
+    if call.op == "Swish" and given["alpha"] == "1":
+        text = "swish({})"
+    return call.line(call.op.lower(), text.format(x.text, **given), x)
 
 
 def clip(call: Call) -> Tensor:
     x, text = call.tensor(), "x"
     low, high = call.constant(1, "min"), call.constant(2, "max")
     given = {k: v for k, v in (("low", low), ("high", high)) if v is not None and np.isfinite(v)}
+    if len(given) == 2 and low <= high:
+        return call.line("clip", f"hardtanh({x.text}, {number(low)}, {number(high)})", x)
     for name in given:
         text = f"{'max' if name == 'low' else 'min'}({text}, {name})"
     name = call.model.define("clip", ", ".join(["x", *given]), "activation", "return " + text)

@@ -152,8 +152,13 @@ class Importer:
         else:
             from onnx.reference import ReferenceEvaluator  # Slow to load.
 
-            results = list(ReferenceEvaluator(node, opsets=self.opsets).run(None, inputs))
-        self.values.update(zip(node.output, map(np.asarray, results), strict=False))
+            # A node by itself would be taken as of the newest version.
+            ends = [
+                [onnx.ValueInfoProto(name=n) for n in each if n] for each in (inputs, node.output)
+            ]
+            graph = onnx.helper.make_graph([node], "constant", *ends)
+            results = list(ReferenceEvaluator(graph, opsets=self.opsets).run(None, inputs))
+        self.values.update(zip(filter(None, node.output), map(np.asarray, results), strict=False))
         if node.input and node.input[0] in self.sources:
             self.sources[node.output[0]] = self.sources[node.input[0]]
         return True

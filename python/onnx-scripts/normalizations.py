@@ -28,9 +28,9 @@ BATCH_STATISTICS = (
     "param bias[c] = 0",
     "state running_mean[c] = 0",
     "state running_var[c] = 1",
-    "mean = mean(x, over=[n, h, w])",
-    "var = var(x, over=[n, h, w])",
-    "m = count(x, over=[n, h, w])",
+    "mean = mean(x, over=axes(x, except=[c]))",
+    "var = var(x, over=axes(x, except=[c]))",
+    "m = count(x, over=axes(x, except=[c]))",
     "update running_mean = (1 - momentum) * running_mean + momentum * mean",
     "update running_var = (1 - momentum) * running_var + momentum * m / max(m - 1, 1) * var",
     "return (x - mean) * (rsqrt(var + eps) * weight) + bias",
@@ -66,11 +66,11 @@ def global_pool(call: Call) -> Tensor:
 
 
 def by_channel(call: Call, stem: str, rest: str, source: str, **weights: Any) -> Tensor:
-    """Calls a normalization of the library's kind, which knows only the axes n, c, h and w."""
+    """Calls a normalization of the library's kind, whose input has the channels second."""
     x = given = call.tensor()
-    if not 2 <= len(x.shape) <= 4:
+    if not 2 <= len(x.shape) <= 5:
         x = reshaped(call.model, x, (x.shape[0], (*x.shape, 1)[1], math.prod(x.shape[2:])))
-    is_usual = x.named.startswith("nc") and x.axes[1] == "c" and {*x.named} <= {*"nchw"}
+    is_usual = x.named.startswith("nc") and x.axes[1] == "c" and {*x.named} <= {*"ncdhw"}
     x = x if is_usual else channels_first(call.model, x, usual_axes(len(x.shape) - 1))
     result = call.line("norm", f"{stem}({x.text}{rest})", x, source, **weights)
     return result if result.shape == given.shape else reshaped(call.model, result, given.shape)
@@ -103,7 +103,7 @@ def batch_norm(call: Call) -> Tensor:
 def group_norm(call: Call, groups: int, eps: float, source: str, **weights: Any) -> Tensor:
     name, rest = ("layernorm", "") if groups == 1 else ("groupnorm", f", groups={groups}")
     if not weights:
-        over = "over=[c, h, w], groups=groups"
+        over = "over=axes(x, except=[n]), groups=groups"
         formula = f"return (x - mean(x, {over})) * rsqrt(var(x, {over}) + eps)"
         name = call.model.define("plain_groupnorm", "x, groups, eps=1e-5", "normalization", formula)
         rest = f", groups={groups}"

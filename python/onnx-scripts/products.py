@@ -32,7 +32,7 @@ def channels_last(call: Call, x: Tensor) -> Tensor:
         return x
     axes = list(x.axes[:-1])
     for at, axis in enumerate(axes):
-        axes[at] = unused_axis(axes) if axis in "chw" else axis
+        axes[at] = unused_axis(axes) if axis in "cdhw" else axis
     return renamed(call.model, x, "".join(axes) + "c")
 
 

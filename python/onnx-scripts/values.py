@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 # The axes that the library gives no meaning. The letters i, k, p, q and r are left for sums.
-SPARE_AXES = "tsduvabefgjlm"
+SPARE_AXES = "tsuvabefgjlm"
 RESERVED = {"true", "false", "and", "or", "not", "def", "const", "import", "output"}
 RESERVED |= {"train", "param", "state", "update", "require", "return", "inf", "sum", "max"}
 
@@ -30,7 +30,7 @@ def require(condition: Any, reason: str, kind: type[Unsupported] = Unsupported) 
 def in_order(axes: Iterable[str]) -> str:
     """The order in which every line has its axes, whatever that of ONNX's dimensions."""
     present = set(axes)
-    return "".join(axis for axis in f"n{SPARE_AXES}chw" if axis in present)
+    return "".join(axis for axis in f"n{SPARE_AXES}cdhw" if axis in present)
 
 
 @dataclass(frozen=True)

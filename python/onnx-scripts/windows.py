@@ -1,6 +1,5 @@
 """Imports convolutions, pooling and resizing."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,25 +86,9 @@ def taps(windows: list[Window]) -> str:
     return ", ".join(f"{w.tap}={w.kernel}" for w in windows)
 
 
-def under_kernel(x: Tensor, windows: list[Window], outside: str, **others: str) -> str:
+def under_kernel(x: Tensor, windows: list[Window], outside: str) -> str:
     inside = " and ".join(w.inside() for w in windows)
-    return f"where({inside}, {x.read(others | {w.axis: w.place for w in windows})}, {outside})"
-
-
-def conv3d(call: Call, windows: list[Window], like: Tensor, inputs: int, groups: int) -> str:
-    """Returns the name of a definition, since the library has none."""
-    channels, has_bias = like.size("c"), call.value(2) is not None
-    start = f"uniform(1 / sqrt({inputs * math.prod(w.kernel for w in windows)}))"
-    channel = "i" if groups == 1 else f"floor(c / {channels // groups}) * {inputs} + i"
-    element = under_kernel(Tensor("x", "", ()), windows, "0", c=channel)
-    body = [
-        f"param weight[o={channels}, i={inputs}, {taps(windows)}] = {start}",
-        *[f"param bias[c={channels}] = {start}"] * has_bias,
-        f"y{like.indices()} = sum[i={inputs}, {taps(windows)}] (",
-        f"  {element} * weight[c, i, r, p, q])",
-        "return y + bias" if has_bias else "return y",
-    ]
-    return call.model.define("conv3d", "x", "", *body)
+    return f"where({inside}, {x.read({w.axis: w.place for w in windows})}, {outside})"
 
 
 def conv(call: Call) -> Tensor:
@@ -120,18 +103,14 @@ def conv(call: Call) -> Tensor:
     require(x.size("c") == weight.shape[1] * groups, "the shapes of its inputs do not fit")
     windows = sliding(call, x, weight.shape[2:])
     like = x.resized({"c": len(weight)} | {w.axis: w.count() for w in windows})
-    if len(windows) == 3:
-        text = f"{conv3d(call, windows, like, weight.shape[1], groups)}({x.text})"
-    else:
-        rest = settings(windows) + keywords(groups=(groups, 1)) + ", bias=false" * (bias is None)
-        text = f"conv{len(windows)}d({x.text}, channels={len(weight)}, {rest})"
+    rest = settings(windows) + keywords(groups=(groups, 1)) + ", bias=false" * (bias is None)
+    text = f"conv{len(windows)}d({x.text}, channels={len(weight)}, {rest})"
     call.graph.note_layer(call)
     return call.line("conv", text, like, call.source(1), weight=weight, bias=bias)
 
 
 def conv_transpose(call: Call) -> Tensor:
     x, weight, bias = image_of(call), call.constant(1), call.constant(2)
-    require(len(x.shape) < 5, "only windows of one or two dimensions are supported")
     call.attribute("kernel_shape")
     groups, mode = call.attribute("group", 1), call.expect("auto_pad", *PAD_MODES)
     windows = windows_of(call, x, weight.shape[2:])
@@ -163,9 +142,7 @@ def pool(call: Call) -> Tensor:
     rounds_up &= any(w.count(True) != w.count() for w in windows)
     with_padding = bool(call.attribute("count_include_pad", 0))
     like = x.resized({w.axis: w.count(rounds_up) for w in windows})
-    if len(windows) < 3 and all(
-        2 * max(w.before, w.after) <= w.kernel and (is_max or w.dilation == 1) for w in windows
-    ):
+    if all(2 * max(w.before, w.after) <= w.kernel and (is_max or w.dilation == 1) for w in windows):
         rest = settings(windows, compact(w.kernel for w in windows))
         rest += ", ceil_mode=true" * rounds_up
         if not is_max and not with_padding and any(w.before or w.after for w in windows):

@@ -242,6 +242,29 @@ def test_one_output(graph):
     np.testing.assert_allclose(graph.predict(samples), samples @ weight, atol=1e-5)
 
 
+class OneChannel(nn.Module):
+    """A gate and a detector's head of one channel each, on a volume."""
+
+    def __init__(self):
+        super().__init__()
+        layers = nn.ConvTranspose3d(2, 3, 2, 2), nn.BatchNorm3d(3), nn.MaxPool3d(2), nn.ELU()
+        self.body = nn.Sequential(*layers)
+        self.gate, self.head = nn.Conv3d(3, 1, 3, padding=1), nn.Conv3d(3, 1, 1)
+
+    def forward(self, x):
+        x = self.body(x.view(x.size(0), 2, 2, 2, 3))
+        return self.head(x * self.gate(x).sigmoid()).permute(0, 2, 3, 4, 1).reshape(-1, 12, 1)
+
+
+def test_an_old_opset_and_maps_of_one_channel(graph):
+    model, x = OneChannel().eval(), torch.rand(1, 24)
+    options = {"opset_version": 11, "input_names": ["x"], "dynamic_axes": {"x": {0: "n"}}}
+    torch.onnx.export(model, (x,), graph.path, dynamo=False, do_constant_folding=False, **options)
+    graph.imports()
+    assert "= conv3d(" in graph.model.read_text()
+    torch.testing.assert_close(torch.from_numpy(graph.predict(x.numpy())), model(x))
+
+
 def test_values_are_not_scores(graph):
     samples = floats(6, 4)
     assert "--values" in graph.save(["n", 4], node("Sigmoid", "x", "y")).imports()
