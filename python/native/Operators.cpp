@@ -80,7 +80,8 @@ struct LoadedOperator : OperatorKernels {
 
   /// The precisions are in the order of the enumerators.
   LoadedOperator(SharedDevice &shared, const FunctionGraph &parsed, int precision)
-      : OperatorKernels(*shared.device, parsed.graph, true, static_cast<Precision>(precision)),
+      : OperatorKernels(*shared.device, parsed.graph, true, static_cast<Precision>(precision),
+                        Saved::Reused),
         shared(shared) {}
 
   /// Plain addresses, because a network has hundreds of tensors, and DLPack takes microseconds.

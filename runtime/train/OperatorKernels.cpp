@@ -2,12 +2,15 @@
 
 #include "ir/language/Model.h"
 #include "passes/Planner.h"
+#include "passes/schedule/Allocation.h"
 #include "passes/step/Passes.h"
 #include "runtime/train/PlanCache.h"
 #include "runtime/train/Trainer.h"
 
 #include <llvm/ADT/STLExtras.h>
-#include <llvm/Support/MathExtras.h>
+
+#include <climits>
+#include <utility>
 
 namespace fusec {
 
@@ -63,7 +66,8 @@ static std::vector<bool> findForward(const Module &module, std::set<std::string>
   return isForward;
 }
 
-OperatorKernels::OperatorKernels(Device &device, Graph graph, bool training, Precision precision) {
+OperatorKernels::OperatorKernels(Device &device, Graph graph, bool training, Precision precision,
+                                 Saved saved) {
   std::set<std::string> results;
   for (const Graph::Output &output : graph.outputs)
     results.insert(output.name);
@@ -75,55 +79,95 @@ OperatorKernels::OperatorKernels(Device &device, Graph graph, bool training, Pre
   options.target.precision = supports(device.target, precision) ? precision : Precision::F32;
   Module module = planThroughCache(std::move(program), options, Cache::user()).module;
 
-  placeArguments(module, findForward(module, results), renamed);
+  std::vector<bool> isForward = findForward(module, results);
+  for (Half *half : {&forward, &backward}) {
+    half->first = launches.size();
+    for (size_t k = 0; k < module.kernels.size(); ++k)
+      if (isForward[k] == (half == &forward))
+        launches.push_back({k});
+    half->end = launches.size();
+  }
+  placeArguments(module, saved, renamed);
   for (const std::string &result : results)
     if (forward.buffers.contains(result + ".grad"))
       fail("the plan does not keep the forward pass apart from the backward pass");
   executable = device.build(module);
 }
 
-void OperatorKernels::placeArguments(const Module &module, const std::vector<bool> &isForward,
-                                     const std::map<std::string, std::string> &renamed) {
-  std::set<std::string> usedForward, usedBackward;
-  for (size_t k = 0; k < module.kernels.size(); ++k)
-    for (const std::string &name : module.kernels[k].arguments)
-      (isForward[k] ? usedForward : usedBackward).insert(name);
-
-  std::map<std::string, std::pair<std::string, int64_t>> places; // A buffer and an offset.
-  for (const Buffer &buffer : module.buffers) {
-    bool early = usedForward.contains(buffer.name), late = usedBackward.contains(buffer.name);
-    auto &place = places[buffer.name];
-    if (buffer.role != Role::Temporary) {
-      place = {renamed.contains(buffer.name) ? renamed.at(buffer.name) : buffer.name, 0};
-      sizes[place.first] = buffer.elements;
-    } else if (early && late) {
-      // The plan would reuse its place, but a caller may run backward more than once.
-      place = {"saved", savedElements};
-      savedElements += llvm::alignTo(buffer.elements, bufferAlignment / sizeof(float));
-    } else {
-      place = {"scratch", buffer.offset};
-      int64_t &size = (early ? forward : backward).scratchElements;
-      size = std::max(size, buffer.offset + buffer.elements);
-    }
-    if (early)
-      forward.buffers.insert(place.first);
-    if (late)
-      backward.buffers.insert(place.first);
-  }
-
-  for (Half *half : {&forward, &backward}) {
-    half->first = launches.size();
-    for (size_t k = 0; k < module.kernels.size(); ++k) {
-      if (isForward[k] != (half == &forward))
-        continue;
-      Launch &launch = launches.emplace_back(Launch{k});
-      for (const std::string &name : module.kernels[k].arguments) {
-        const auto &[buffer, offset] = places.at(name);
-        launch.arguments.emplace_back(
-            std::distance(half->buffers.begin(), half->buffers.find(buffer)), offset);
+/// The plan's own places are for its own order of the kernels, and have no part that stays.
+std::map<std::string, OperatorKernels::Place>
+OperatorKernels::placeTemporaries(const Module &module, Saved saved) {
+  constexpr int64_t step = bufferAlignment / sizeof(float);
+  struct Temporary {
+    int64_t size, offset = 0;
+    int first = INT_MAX, last = -1; ///< Launches.
+  };
+  std::map<std::string, Temporary> temporaries;
+  for (const Buffer &buffer : module.buffers)
+    if (buffer.role == Role::Temporary)
+      temporaries.emplace(buffer.name, Temporary{roundUp(buffer.elements, step)});
+  for (int i = 0; i < std::ssize(launches); ++i)
+    for (const std::string &name : module.kernels[launches[i].kernel].arguments)
+      if (auto found = temporaries.find(name); found != temporaries.end()) {
+        found->second.first = std::min(found->second.first, i);
+        found->second.last = i;
       }
+  std::erase_if(temporaries, [](const auto &entry) { return entry.second.last < 0; });
+
+  auto isEarly = [&](int launch) { return std::cmp_less(launch, forward.end); };
+  auto isSaved = [&](const Temporary &t) { return isEarly(t.first) && !isEarly(t.last); };
+  std::vector<planning::LiveRange> ranges;
+  for (Temporary &t : llvm::make_second_range(temporaries))
+    if (saved == Saved::Kept && isSaved(t))
+      t.offset = std::exchange(savedElements, savedElements + t.size);
+    else
+      ranges.push_back({t.size, t.first, t.last, &t.offset});
+  planning::allocateRanges(ranges, step);
+
+  // "saved" and "scratch" are then one range of offsets, cut above the last that is saved.
+  int64_t cut = 0;
+  if (saved == Saved::Reused) {
+    auto isBelow = [&](const Temporary &t) { return isSaved(t) || t.offset < cut; };
+    for (int64_t before = -1; before != cut;) {
+      before = cut;
+      for (const Temporary &t : llvm::make_second_range(temporaries))
+        cut = isBelow(t) ? std::max(cut, t.offset + t.size) : cut;
     }
-    half->end = launches.size();
+    savedElements = cut;
+  }
+  std::map<std::string, Place> places;
+  for (const auto &[name, t] : temporaries) {
+    if (isSaved(t) || t.offset < cut) {
+      places[name] = {"saved", t.offset};
+      continue;
+    }
+    places[name] = {"scratch", t.offset - cut};
+    int64_t &size = (isEarly(t.first) ? forward : backward).scratchElements;
+    size = std::max(size, t.offset - cut + t.size);
+  }
+  return places;
+}
+
+void OperatorKernels::placeArguments(const Module &module, Saved saved,
+                                     const std::map<std::string, std::string> &renamed) {
+  std::map<std::string, Place> places = placeTemporaries(module, saved);
+  for (const Buffer &buffer : module.buffers)
+    if (buffer.role != Role::Temporary) {
+      std::string name = renamed.contains(buffer.name) ? renamed.at(buffer.name) : buffer.name;
+      places[buffer.name] = {name, 0};
+      sizes[name] = buffer.elements;
+    }
+  for (Half *half : {&forward, &backward}) {
+    std::span<Launch> own = std::span(launches).subspan(half->first, half->end - half->first);
+    for (const Launch &launch : own)
+      for (const std::string &name : module.kernels[launch.kernel].arguments)
+        half->buffers.insert(places.at(name).first);
+    std::vector<std::string> sorted(half->buffers.begin(), half->buffers.end());
+    for (Launch &launch : own)
+      for (const std::string &name : module.kernels[launch.kernel].arguments) {
+        const auto &[buffer, offset] = places.at(name);
+        launch.arguments.emplace_back(llvm::lower_bound(sorted, buffer) - sorted.begin(), offset);
+      }
   }
 }
 

@@ -13,7 +13,7 @@ namespace fusec {
 /// parameters and the statistics, and
 ///   "<name>.grad"  the gradient of an argument, a result or a parameter;
 ///   "<name>.next"  a statistic's new value: no input is ever overwritten;
-///   "saved"        what forward leaves for backward, which only reads it;
+///   "saved"        what forward leaves for backward;
 ///   "scratch"      of no meaning before or after a call.
 class OperatorKernels {
 public:
@@ -25,9 +25,13 @@ public:
     int64_t scratchElements = 0;
   };
 
+  /// Whether backward only reads "saved", or takes the room of what it no longer needs there.
+  enum class Saved { Kept, Reused };
+
   /// `graph` is from parseOperatorModel() or parseFunction(). In evaluation there is a backward
   /// pass too. A device that lacks the precision computes in f32.
-  OperatorKernels(Device &device, Graph graph, bool training, Precision precision = Precision::F32);
+  OperatorKernels(Device &device, Graph graph, bool training, Precision precision = Precision::F32,
+                  Saved saved = Saved::Kept);
 
   /// Queues a half on `stream`: see Executable::launchOn(). It allocates nothing on the device and
   /// never waits, so a CUDA graph can capture it.
@@ -47,7 +51,11 @@ private:
     std::vector<std::pair<size_t, int64_t>> arguments;
   };
 
-  void placeArguments(const Module &module, const std::vector<bool> &isForward,
+  /// A buffer of the caller's, and an offset.
+  using Place = std::pair<std::string, int64_t>;
+
+  std::map<std::string, Place> placeTemporaries(const Module &module, Saved saved);
+  void placeArguments(const Module &module, Saved saved,
                       const std::map<std::string, std::string> &renamed);
 
   std::vector<Launch> launches;

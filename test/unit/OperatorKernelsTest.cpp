@@ -78,7 +78,7 @@ struct PlansOnly : Device {
 
 /// Both halves on random inputs, with all else NaN. Returns what they write.
 Values runFunction(Device &device, const Graph &graph, Precision precision) {
-  OperatorKernels kernels(device, graph, true, precision);
+  OperatorKernels kernels(device, graph, true, precision, OperatorKernels::Saved::Reused);
   auto isWritten = [](const std::string &name) {
     return name.starts_with("result") != name.ends_with(".grad") || name.ends_with(".next");
   };
@@ -135,6 +135,21 @@ TEST(OperatorKernels, ANetworkRunsApartOnTiles) {
     }
     EXPECT_LT(gap, 0.02 * size) << name;
   }
+}
+
+TEST(OperatorKernels, TheBackwardPassTakesTheRoomOfWhatWasSaved) {
+  std::string text;
+  for (int k = 1; k <= 12; ++k)
+    text += formatted("x{} = tanh(conv2d(x{}, channels=16, kernel=3, padding=1))\n", k, k - 1);
+  FunctionArgument x{"x0", {{"n", 8}, {"c", 16}, {"h", 32}, {"w", 32}}};
+  Graph graph = parseFunction(makeSource("f.cnn", text), {&x, 1}, {{"result.0", "x12"}});
+  PlansOnly device(Target::typicalCuda(90), "");
+  auto peak = [&](OperatorKernels::Saved saved) {
+    OperatorKernels kernels(device, graph, true, Precision::F32, saved);
+    EXPECT_LT(kernels.forward.scratchElements, kernels.savedElements / 2);
+    return kernels.savedElements + kernels.backward.scratchElements;
+  };
+  EXPECT_LT(peak(OperatorKernels::Saved::Reused), peak(OperatorKernels::Saved::Kept));
 }
 
 TEST(OperatorKernels, ALargeNormalizationSavesOnlyStatistics) {

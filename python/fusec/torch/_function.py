@@ -80,6 +80,7 @@ class Function:
         self.results = [(at[name], like) for name, like in likes.items()]
         kept = [name for name in [*given, *written] if name in backward]
         self.kept = [at[name] for name in kept]
+        self.workspace = [k for k, name in enumerate(kept) if name == "saved"]  # Among those.
 
         # A gradient that shares its memory with no other becomes `.grad` as it is, with no copy.
         gradients = {f"{name}.grad": shapes[name] for name in tracked if f"{name}.grad" in sizes}
@@ -144,5 +145,9 @@ class Halves(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise Error("fusec's back end has no second derivatives, as create_graph=True asks for")
         f: Function = ctx.function
-        tensors = f.backward([*ctx.saved_tensors, *map(dense, incoming)])
+        tensors = [*ctx.saved_tensors, *map(dense, incoming)]
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            for k in f.workspace:  # The kernels write over what they no longer need.
+                tensors[k] = tensors[k].clone()
+        tensors = f.backward(tensors)
         return None, None, *[None if k is None else tensors[k] for k in f.gradients]
