@@ -190,6 +190,24 @@ def test_autocast_gives_its_types_and_asks_for_bf16(inside, monkeypatch):
     assert precisions == ["bf16"]
 
 
+def test_each_product_has_the_precision_that_pytorch_gives_it(monkeypatch):
+    def step(net, x):
+        with torch.autocast("cpu", torch.float16):
+            x = net[0](x)
+        x = net[1](x.float().sin())
+        with torch.autocast("cpu", torch.bfloat16):
+            return net[2](x)
+
+    net, x, precisions = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)), torch.randn(2, 4), []
+    make = fusec.torch._backend.Function
+    monkeypatch.setattr(
+        fusec.torch._backend, "Function", lambda *a: precisions.append(a[-1]) or make(*a)
+    )
+    found = torch.compile(step, backend="fusec")(net, x)
+    torch.testing.assert_close(found, step(net, x), rtol=0.03, atol=0.03)
+    assert precisions == ["f16", "f32", "bf16"]
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

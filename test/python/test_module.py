@@ -1,6 +1,7 @@
 """Training an nn.Module: fusec's steps against PyTorch's, and what is refused."""
 
 import copy
+import math
 import random
 import re
 
@@ -392,7 +393,7 @@ def in_half_precision(net, x):
         (lambda net, x: F.dropout(x), "also drops in evaluation"),
         (lambda net, x: x if net.training else x * 2, "depends on self.training"),
         (lambda net, x: x + torch.poisson(x), "there is no such operator"),
-        (lambda net, x: x / x.size(0), "or on the batch size"),
+        (lambda net, x: x * math.log(len(x)), "or on the batch size"),
         (lambda net, x: x.flip(0), "across the samples"),
         (lambda net, x: x @ x.T @ x, "mixes them"),
         (lambda net, x: x if x.sum() > 0 else -x, "torch.export cannot follow it"),

@@ -4,7 +4,7 @@ import torch
 
 from fusec._core import Error
 
-if torch.__version__ < (2, 11):  # type: ignore[operator]
+if torch.__version__ < (2, 11):
     raise Error(f"fusec needs PyTorch 2.11 or newer, but this is {torch.__version__}")
 
 from fusec.torch._backend import FallbackWarning, backend

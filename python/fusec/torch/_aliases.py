@@ -34,9 +34,10 @@ class View:
         name, (parent, *rest) = name_of(self.op), self.operands
         if name in ("slice", "select", "diagonal"):
             return getattr(aten, f"{name}_scatter").default, parent, child, *rest
-        if name == "narrow":
-            start = rest[1] % parent.size(rest[0])
-            return aten.slice_scatter.default, parent, child, rest[0], start, start + rest[2]
+        if name.removeprefix("unsafe_") in ("narrow", "chunk", "split", "split_with_sizes"):
+            dim = next((d for d in range(child.ndim) if child.size(d) < parent.size(d)), 0)
+            start = (child.storage_offset() - parent.storage_offset()) // (parent.stride(dim) or 1)
+            return aten.slice_scatter.default, parent, child, dim, start, start + child.size(dim)
         if name in ("transpose", "t"):
             return self.op, child, *rest
         if name == "permute":

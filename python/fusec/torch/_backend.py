@@ -1,5 +1,6 @@
 """The back end "fusec" of torch.compile."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.amp.autocast_mode import _enter_autocast
 from torch.utils.checkpoint import checkpoint
 
 from fusec._core import Error
@@ -23,6 +23,8 @@ from fusec.torch._values import Unsupported, require
 # Of one graph with symbolic sizes. An integer that grows with each step would have no end.
 MOST_VARIANTS = 16
 
+HALF_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "f16"}
+
 Runner = Callable[..., Any]
 
 
@@ -36,18 +38,23 @@ class Settings:
     mode: str | None  # For Inductor.
 
 
-def allows_tf32(convolves: bool) -> bool:
-    flags: Any = torch.backends.cudnn if convolves else torch.backends.cuda.matmul
-    return (flags.conv if convolves else flags).fp32_precision == "tf32"
+def precision_of(product: fx.Node) -> str:
+    """That in which PyTorch would compute it."""
+    result = tensors_in(example(product))[0]
+    if result.dtype in HALF_PRECISIONS:
+        return HALF_PRECISIONS[result.dtype]
+    backends: Any = torch.backends
+    flags = backends.cudnn.conv if "conv" in callee(product) else backends.cuda.matmul
+    return "tf32" if result.is_cuda and flags.fp32_precision == "tf32" else "f32"
 
 
-def choose_precision(graph: fx.Graph, convolves: bool) -> str:
-    types = {getattr(node.meta.get("example_value"), "dtype", None) for node in graph.nodes}
-    exempts = any(node.target is _enter_autocast and not node.args[2] for node in graph.nodes)
-    if torch.bfloat16 in types and not exempts:
-        return "bf16"
-    # tf32 has the digits of float16.
-    return "tf32" if (torch.float16 in types and not exempts) or allows_tf32(convolves) else "f32"
+def choose_precision(graph: fx.Graph) -> str:
+    """A part has one, so it is cut between products that differ."""
+    products = [*filter(_partition.is_product, _partition.calls(graph))]
+    pairs = [(a, b) for a, b in itertools.pairwise(products) if precision_of(a) != precision_of(b)]
+    if pairs:
+        raise Cut({}, _partition.narrowest(graph, pairs))
+    return precision_of(products[0]) if products else "f32"
 
 
 def start_of(graph: fx.Graph) -> str:
@@ -151,10 +158,10 @@ class Variants:
             try:
                 if left := _partition.returned_views(graph) | _partition.opaque(graph):
                     raise Cut(left)
+                precision = self.settings.precision or choose_precision(graph)
                 found = capture(module, inputs, self.numbers)
             except Cut as cut:
                 return in_parts(module, cut, self.settings)
-            precision = self.settings.precision or choose_precision(graph, found.convolves)
             part = Part("fusec", len(computing(graph)), start_of(graph), [])
             return recorded(Function(found, inputs, precision), part)
         except (Unsupported, Error) as error:

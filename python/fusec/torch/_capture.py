@@ -52,7 +52,6 @@ class Capture:
     changeable_outputs: set[int]
     leaves_gradients_on: bool
     device: torch.device
-    convolves: bool
 
 
 def first_line(error: Exception) -> str:
@@ -63,7 +62,7 @@ class InFloat32(fx.Interpreter):
     """Runs a graph without its autocast and, if it `widens`, its casts to half precision."""
 
     def __init__(self, module: fx.GraphModule, widens: bool) -> None:
-        super().__init__(module, garbage_collect_values=False)
+        super().__init__(module)
         self.widens, self.extra_traceback = widens, False
 
     def run_node(self, node: fx.Node) -> Any:
@@ -157,12 +156,12 @@ class Tracer:
 
     def trace(self) -> None:
         """Finds the graph of ATen operators, and what PyTorch gives and keeps."""
-        (leaves, given), self.outputs, saved = self.stand_ins(), [], set()
-        self.interpreter = InFloat32(self.module, self.widens)
+        (leaves, given), saved = self.stand_ins(), set()
+        self.outputs: list[Any] = []
 
         def run(*tensors: Tensor) -> list[Tensor]:
             arguments = dict(enumerate(self.inputs)) | dict(zip(given, tensors, strict=True))
-            self.outputs = [*self.interpreter.run(*arguments.values())]
+            self.outputs = [*InFloat32(self.module, self.widens).run(*arguments.values())]
             return tensors_in(self.outputs)
 
         def keep(tensor: Tensor) -> Tensor:
@@ -218,7 +217,8 @@ class Tracer:
         calls = self.traced.graph.find_nodes(op="call_function", target=forward)
         self.imported = operators_definitions(node.args[0] for node in calls)
         model.definitions = dict(self.imported)
-        writer, (_, given), meanings = FakeWriter(model, self.mode), self.stand_ins(), {}
+        writer, (_, given) = FakeWriter(model, self.mode), self.stand_ins()
+        meanings: dict[int, Any] = {}
         placeholders = self.traced.graph.find_nodes(op="placeholder")
         for node, (k, x) in zip(placeholders, given.items(), strict=True):
             readers = sum("copy_" not in str(user.target) for user in node.users)
@@ -246,7 +246,9 @@ class Tracer:
     def cut_for(self, writer: FakeWriter) -> Cut:
         """Leaves the operators that do not convert. Two parts can each have their own batch, and
         each call a layer once."""
-        left, spans, callers = {}, [], {}
+        left: dict[fx.Node, str] = {}
+        callers: dict[Any, fx.Node] = {}  # The first to update each running mean.
+        spans = []
         order = {node: k for k, node in enumerate(self.traced.graph.nodes)}
         for (node, reason), problem in zip(writer.reasons, writer.problems, strict=True):
             before = node
@@ -262,7 +264,7 @@ class Tracer:
                 left[span[1]] = problem
         if left and not any(isinstance(r, CalledTwice) for _, r in writer.reasons) or not spans:
             return Cut(left)
-        return Cut({}, narrowest(self.module.graph, self.interpreter.env, *spans[0]))
+        return Cut({}, narrowest(self.module.graph, spans[:1]))
 
 
 def write_lines(tracer: Tracer) -> Capture:
@@ -285,8 +287,8 @@ def write_lines(tracer: Tracer) -> Capture:
             require(is_exact, integers.INEXACT)
             results[k] = in_row_major_order(model, model.value(meaning)).name
         except Unsupported as reason:
-            has_cause = isinstance(reason, Unread) and reason.cause
-            node = tracer.origin(reason.cause) if has_cause else returned[k]
+            cause = reason.cause if isinstance(reason, Unread) else None
+            node = tracer.origin(cause) if cause else returned[k]
             left[node] = f"{place_of(node)}: {reason}"
     if left:
         raise Cut(left)
@@ -338,11 +340,6 @@ def write_lines(tracer: Tracer) -> Capture:
         changeable_outputs=tracer.unsaved[1],
         leaves_gradients_on=tracer.leaves_gradients_on,
         device=model.device,
-        convolves=any(
-            "conv" in str(node.target)
-            for node in tracer.traced.graph.nodes
-            if node.op != "placeholder"
-        ),
     )
 
 

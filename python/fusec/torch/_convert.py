@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -125,6 +125,7 @@ class Request:
     examples: list[Example]  # The inputs, and then the target if the task has a loss.
     scale: str  # The mean and the std of the first input.
     augment: str
+    counts: bool = False  # Whether the task may compute with the batch's size.
 
     def inputs(self, samples: int) -> list[Tensor]:
         first, *others = (x.samples[torch.arange(samples) % len(x.samples)] for x in self.examples)
@@ -154,7 +155,11 @@ class Request:
         model = Model(len(inputs[0]), training, [*names, *stored_tensors(net)])
         model.definitions = definitions_in(net)
         self.fields = [self.add_field(model, k) for k in range(len(inputs))]
-        return trace(self.task, inputs, model, [value for _, value in self.fields])
+        return trace(self.task, inputs, model, [value for _, value in self.fields], self.counts)
+
+
+class TracesDiffer(Unsupported):
+    pass
 
 
 def compare_modes(training: Trace, evaluation: Trace) -> None:
@@ -171,7 +176,7 @@ def compare_modes(training: Trace, evaluation: Trace) -> None:
         for name, line in model.needed(name for name, _ in ends[k]).items()
         if meanings[k][name] not in meanings[1 - k].values()
     ]
-    raise Unsupported(f"forward depends on self.training or on the batch size: {[*odd, ''][0]}")
+    raise TracesDiffer(f"forward depends on self.training or on the batch size: {[*odd, ''][0]}")
 
 
 def compare_gradients(eager: dict[str, Tensor], traced: dict[str, Tensor]) -> None:
@@ -296,11 +301,23 @@ def convert_for_prediction(module: nn.Module, request: Request) -> Conversion:
     return conversion
 
 
+def convert_task(module: nn.Module, request: Request, trains: bool) -> Conversion:
+    attempt = convert_for_training if trains else convert_for_prediction
+    try:
+        return attempt(module, request)
+    except TracesDiffer as reason:
+        try:
+            return attempt(module, replace(request, counts=True))
+        except (Unsupported, ConversionError):
+            raise reason from None
+
+
 def sample_shape(module: nn.Module, given: Sequence[int]) -> Sequence[int]:
     """A matrix is an image of one channel, unless the module takes it otherwise."""
     if len(given) != 2:
         return given
-    x, results = torch.linspace(0, 1, 2 * given[0] * given[1]), []
+    x = torch.linspace(0, 1, 2 * given[0] * given[1])
+    results: list[Any] = []
     for shape in given, (1, *given):
         try:
             with borrowed(module), torch.no_grad():
@@ -333,9 +350,7 @@ def convert(
     request = Request(task, examples, f"mean={mean}, std={std}", augment)
     try:
         with borrowed(task):
-            conversion = (convert_for_training if trains else convert_for_prediction)(
-                module, request
-            )
+            conversion = convert_task(module, request, trains)
     except ConversionError as error:
         raise ConversionError(subject, problems + error.problems) from None
     except Unsupported as reason:

@@ -19,6 +19,7 @@ from fusec.torch._aten import integers
 from fusec.torch._aten.arithmetic import combine
 from fusec.torch._aten.layers import Updated
 from fusec.torch._aten.registry import CONVERTERS, DEFINITIONS, key_in, name_of
+from fusec.torch._counts import Counts, is_on_numbers
 from fusec.torch._model import Model, Stored
 from fusec.torch._values import AcrossBatch, Batch, Unsupported, Value, name_axes, require
 
@@ -91,7 +92,7 @@ class Writer:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.meanings: dict[Tensor, Any] = {}
-        self.aliases = Aliases()
+        self.aliases, self.counts = Aliases(), Counts(model)
         self.kept: dict[int, str] = {}  # The names of what outlives the call, by its memory.
         self.counters: list[str] = []  # Each num_batches_tracked that counts.
         self.problems: list[str] = []
@@ -138,6 +139,12 @@ class Writer:
                 return args[0]
             elif node.target in (operator.getitem, torch._C._set_grad_enabled):
                 results[node] = node.target(*args)
+            elif is_on_numbers(node):
+                results[node] = node.target(*args)
+                if isinstance(args[0], Tensor):
+                    self.counts.note_size(node, self.meanings.get(args[0]), args[1])
+                else:
+                    self.counts.note_arithmetic(node, args)
             elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
                 with torch.set_grad_enabled(args[0]):
                     results[node] = self.run(args[1], args[2:])
@@ -153,6 +160,9 @@ class Writer:
                 require(hasattr(node.target, "_schema"), f"{self.model.place}: {UNKNOWN}")
                 reads_all = any(user.args[1:] != (0,) and user.users for user in node.users)
                 operands = in_schema_order(node.target, args, kwargs)
+                for k, count in self.counts.factors(node).items():
+                    operands[k] = torch.tensor(operands[k])
+                    self.bind(operands[k], count)
                 results[node] = self.call(node.target, operands, reads_all)
 
     def locate(self, node: fx.Node) -> None:
@@ -334,7 +344,7 @@ class Writer:
             return True
         source = self.meanings.get(operands[1]) if name == "copy" else None
         known = isinstance(source, Updated) and source.statistic.name == buffer
-        require(known, f"it changes {buffer}, as only a normalization may")
+        require(known, f"it changes {buffer} in place, as only a normalization may")
         return True
 
     def spread_change(self, op: Any, changed: Tensor) -> None:

@@ -7,7 +7,7 @@ import itertools
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,17 +20,18 @@ from fusec.torch._graph import source_line, tensors_in
 # A graph of ATen operators would not show these.
 AUTOGRAD_METHODS = "backward", "register_hook", "requires_grad_", "retain_grad"
 CHECKPOINT = "tag_activation_checkpoint"
-PRODUCT = re.compile("conv|linear|matmul|mm$|einsum|attention|^forward")
+PRODUCT = re.compile("conv|linear|matmul|mm$|einsum|attention")
+IN_PLACE = re.compile(r"[a-z]\w*_|i(add|sub|mul|truediv)|setitem")
 COPIES = "clone", "contiguous"
 
 
 class Cut(Exception):
     """`left` has the reason for each node that PyTorch must run, or "" if that loses nothing. A new
-    part starts at the node `start`."""
+    part starts at each of `starts`."""
 
-    def __init__(self, left: Mapping[Any, str], start: fx.Node | None = None) -> None:
+    def __init__(self, left: Mapping[Any, str], starts: Collection[fx.Node] = ()) -> None:
         super().__init__()
-        self.left, self.start = dict(left), start
+        self.left, self.starts = dict(left), starts
 
 
 def example(node: Any) -> Any:
@@ -50,24 +51,26 @@ def place_of(node: fx.Node) -> str:
     return callee(node) + f" at {source}" * bool(source)
 
 
+def is_product(node: fx.Node) -> bool:
+    return bool(PRODUCT.search(callee(node)) and tensors_in(example(node)))
+
+
 def is_item(node: fx.Node) -> bool:
     """Whether it takes a result from the tuple of an operator that has several."""
     return node.target is operator.getitem and isinstance(example(node.args[0]), tuple | list)
 
 
+def is_new(node: fx.Node) -> bool:
+    """Whether it gives a tensor in memory of its own."""
+    read = tensors_in([*map(example, node.all_input_nodes)])
+    old = {memory(x) for x in read if x.layout == torch.strided}
+    return any(y.layout != torch.strided or memory(y) not in old for y in tensors_in(example(node)))
+
+
 def computing(graph: fx.Graph) -> list[fx.Node]:
     """The calls that write a tensor, other than as a copy."""
-
-    def writes(node: fx.Node) -> bool:
-        read = tensors_in([*map(example, node.all_input_nodes)])
-        old = {memory(x) for x in read if x.layout == torch.strided}
-        made = tensors_in(example(node))
-        is_new = any(y.layout != torch.strided or memory(y) not in old for y in made)
-        return is_new or bool(
-            re.fullmatch(r"[a-z]\w*_|i(add|sub|mul|truediv)|setitem", callee(node))
-        )
-
-    return [node for node in calls(graph) if writes(node) and callee(node) not in COPIES]
+    writing = (node for node in calls(graph) if is_new(node) or IN_PLACE.fullmatch(callee(node)))
+    return [node for node in writing if callee(node) not in COPIES]
 
 
 def opaque(graph: fx.Graph) -> dict[fx.Node, str]:
@@ -101,19 +104,25 @@ def returned_views(graph: fx.Graph) -> dict[fx.Node, str]:
     return {node: "" for node in found if node.op != "placeholder"}
 
 
-def narrowest(
-    graph: fx.Graph, values: Mapping[fx.Node, Any], after: fx.Node, last: fx.Node
-) -> fx.Node:
-    """The node between the two before which the fewest elements are alive."""
+def elements(node: fx.Node) -> int:
+    counts: list[Any] = [x.numel() for x in tensors_in(example(node))]
+    return sum(count if isinstance(count, int) else count.node.hint or 0 for count in counts)
+
+
+def narrowest(graph: fx.Graph, spans: Iterable[tuple[fx.Node, fx.Node]]) -> set[fx.Node]:
+    """Between the two of each pair, the node before which the least is alive."""
     nodes = [*graph.nodes]
     order, growth = {node: k for k, node in enumerate(nodes)}, [0] * (len(nodes) + 1)
     for node in calls(graph):
-        size = sum(map(Tensor.numel, tensors_in(values[node])))
-        growth[order[node] + 1] += size
-        growth[max(map(order.__getitem__, [node, *node.users])) + 1] -= size
-    alive = [*itertools.accumulate(growth)]
-    candidates = [n for n in nodes[order[after] + 1 : order[last] + 1] if not is_item(n)]
-    return min((n for n in candidates if n.op.startswith("call_")), key=lambda n: alive[order[n]])
+        growth[order[node] + 1] += elements(node)
+        growth[max(map(order.__getitem__, [node, *node.users])) + 1] -= elements(node)
+    alive, found = [*itertools.accumulate(growth)], set()
+    for after, last in spans:
+        between = nodes[order[after] + 1 : order[last]]
+        # A part cannot change its input in place.
+        candidates = [node for node in between if node.op.startswith("call_") and is_new(node)]
+        found.add(min([*candidates, last], key=lambda node: alive[order[node]]))
+    return found
 
 
 def assign(graph: fx.Graph, cut: Cut) -> list[tuple[list[fx.Node], bool]]:
@@ -126,7 +135,7 @@ def assign(graph: fx.Graph, cut: Cut) -> list[tuple[list[fx.Node], bool]]:
         follows = is_item(node) or not (is_left or has_tensor)
         stands_alone = parts and CHECKPOINT in (callee(node), callee(parts[-1][0][0]))
         if parts and (
-            follows or is_left == parts[-1][1] and node is not cut.start and not stands_alone
+            follows or is_left == parts[-1][1] and node not in cut.starts and not stands_alone
         ):
             parts[-1][0].append(node)
         else:
@@ -136,7 +145,9 @@ def assign(graph: fx.Graph, cut: Cut) -> list[tuple[list[fx.Node], bool]]:
     # Inductor fuses a part without a product as well as fusec does, and that saves two cuts.
     merged: list[tuple[list[fx.Node], bool]] = []
     for nodes, is_left in parts:
-        is_left = is_left or not any(PRODUCT.search(callee(node)) for node in nodes)
+        is_left = is_left or not any(
+            is_product(node) or "fusec" in str(node.target) for node in nodes
+        )
         stands_alone = merged and CHECKPOINT in (callee(nodes[0]), callee(merged[-1][0][0]))
         if merged and is_left and merged[-1][1] and not stands_alone:
             merged[-1][0].extend(nodes)

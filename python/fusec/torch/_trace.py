@@ -19,12 +19,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fusec import _core
-from fusec.torch._graph import Writer, memory, source_line
+from fusec.torch._aliases import memory
+from fusec.torch._aten.registry import name_of
+from fusec.torch._graph import Writer, in_schema_order, source_line
 from fusec.torch._model import Model, Stored, Unsupported, Value
 
 Loss = Callable[[Any, Tensor], Tensor]
 # These only compute a weight, which the graph holds.
 WEIGHT_HOOKS = WeightNorm, BasePruningMethod
+# As the converters have them, from the operands. That of whole numbers is their least.
+MEANS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["rand", "rand_like"], lambda *_: 0.5),
+    **dict.fromkeys(["randn", "randn_like"], lambda *_: 0),
+    "uniform": lambda _, low, high, *__: (low + high) / 2,
+    "normal": lambda _, mean, *__: mean,
+    "randint": lambda first, second, *_: first if isinstance(second, int) else 0,
+}
 
 
 class ConversionError(_core.Error):
@@ -54,13 +64,17 @@ class Task(nn.Module):
 
 
 class KeepAll(TorchDispatchMode):
-    """Turns dropout off: its draws give their mean, which it then divides by."""
+    """Leaves chance out: each draw gives its mean, which dropout then divides by."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten.bernoulli_.float:
-            return args[0].fill_(args[1] if len(args) > 1 else 0.5)
-        if op is torch.ops.aten.bernoulli.p:
-            return torch.full_like(args[0], args[1])
+        name = name_of(op)
+        if op in (torch.ops.aten.bernoulli_.float, torch.ops.aten.bernoulli.p):
+            return op(*args, **(kwargs or {})).fill_(args[1] if len(args) > 1 else 0.5)
+        if op is torch.ops.aten.bernoulli.default:
+            return (args[0] > 0.5).to(args[0].dtype)
+        if name in MEANS:
+            operands = in_schema_order(op, args, kwargs or {})
+            return op(*args, **(kwargs or {})).fill_(MEANS[name](*operands))
         return op(*args, **(kwargs or {}))
 
 
@@ -171,13 +185,21 @@ class Trace:
         return [self.writer.model.value(self.writer.meaning(tensor)) for tensor in self.tensors]
 
 
-def trace(task: Task, inputs: Sequence[Tensor], model: Model, sources: Sequence[Value]) -> Trace:
-    """Writes the task into the model, which has the lines `sources` for the inputs."""
+def trace(
+    task: Task, inputs: Sequence[Tensor], model: Model, sources: Sequence[Value], counts: bool
+) -> Trace:
+    """Writes the task into the model, which has the lines `sources` for the inputs. If it `counts`,
+    the batch's size is a symbol, which takes far longer."""
+    examples, shapes = tuple(x.clone() for x in inputs), torch.export.ShapesCollection()
+    for x in examples if counts else ():
+        shapes[x] = {0: torch.export.Dim.DYNAMIC}
     logging.disable(logging.WARNING)  # PyTorch logs at length what the error will say.
     try:
         with blaming("torch.export cannot follow it"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The tensor attribute")  # It is put back.
-            program = torch.export.export(task, tuple(x.clone() for x in inputs), strict=False)
+            program = torch.export.export(
+                task, examples, dynamic_shapes=shapes if counts else None, strict=False
+            )
     finally:
         logging.disable(logging.NOTSET)
     writer, given = Writer(model), iter(zip(inputs, sources, strict=True))
