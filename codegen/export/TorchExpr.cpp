@@ -187,6 +187,8 @@ Code TorchExpressions::primitive(const Node &node) const {
     return {"Clock.number", Code::Atom, Code::Number};
   case Op::SampleNumber:
     return {formatted("sample_number({}, {})", like, batch)};
+  case Op::Stretch:
+    return tensor(node.inputs[0]);
   case Op::StartFrom:
     return {
         formatted("start_from({}, {})", tensor(node.inputs[0]).text, tensor(node.inputs[1]).text)};

@@ -14,14 +14,17 @@ namespace fusec {
 /// Attributes are in braces. Elementwise operators broadcast their inputs by axis name.
 enum class Op {
   // Sources.
-  Input, ///< {data, mean, std, shift, flip}, and `raw` if set.
-  /// {classes}, and `ignore` if set. An Input or Target that is in the Feed's fields has {offset,
+  Input, ///< {data, mean, std, shift, flip}, and `raw` and `cropped` if set.
+  /// {classes}, and `ignore` and `moves` if set. An Input or Target that is in the Feed's fields
+  /// has {offset,
   /// record}: where it starts among a sample's values, and how many those are.
   Target,
   PassNumber,   ///< The epoch, or in evaluation the view.
   SampleNumber, ///< [n]: each sample's place in its data set.
-  Constant,     ///< {value}; has no axes.
-  Stored,       ///< A parameter, statistic, optimizer state or argument: see Node::role.
+  /// [n]: Feed::stretches. Outside a run it is its input, which is all ones.
+  Stretch,
+  Constant, ///< {value}; has no axes.
+  Stored,   ///< A parameter, statistic, optimizer state or argument: see Node::role.
 
   /// A definition that is not expanded yet: Node::callee, with its numbers as attributes.
   Call,

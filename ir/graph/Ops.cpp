@@ -12,6 +12,7 @@ std::span<const OpInfo> allOps() {
       {Op::Target, "target", 0, 0},
       {Op::PassNumber, "pass_number", 0, 0},
       {Op::SampleNumber, "sample_number", 0, 0},
+      {Op::Stretch, "_stretch", 1, 1},
       {Op::Constant, "constant", 0, 0},
       {Op::Stored, "stored", 0, 0},
       {Op::Call, "call", 1, 1000},

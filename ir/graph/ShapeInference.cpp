@@ -108,6 +108,10 @@ Shape shapeOf(const Graph &graph, const Node &node) {
       failAt(node.location, "a tensor of {} cannot start from one of {}", printShape(input),
              printShape(value));
     return input;
+  case Op::Stretch:
+    if (axesOf(input) != batchAxis)
+      failAt(node.location, "a stretch has only the axis n, not {}", printShape(input));
+    return input;
   case Op::Eigenvectors:
     if (input.size() != 2 || input[0].size != input[1].size || input[0].name == batchAxis)
       failAt(node.location, "eigenvectors needs a square matrix, not {}", printShape(input));

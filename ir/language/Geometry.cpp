@@ -279,6 +279,12 @@ void Geometry::checkNothingIsLeftBehind() const {
 void Geometry::check() {
   checkNothingIsLeftBehind();
   checkBlendsAreShared(graph);
+  auto isCrop = [](const Definition &definition) { return definition.name == "_resized_crop"; };
+  for (auto [node, own] : llvm::zip(graph.nodes, facts))
+    if (isMove(node) && calls(*graph.library->definitionOf(node), isCrop))
+      for (NodeId source : own.sources)
+        if (graph[source].op == Op::Input)
+          graph[source].attributes["cropped"] = 1.0;
   auto settings = [&](NodeId id) {
     Attributes attributes = graph[id].attributes;
     attributes.erase("nearest");

@@ -16,7 +16,8 @@ public:
 
   /// Calls `read` while the names in the statement stand for moved tensors.
   void follow(const ModelStatement &statement, Scope &scope, llvm::function_ref<void()> read);
-  /// After the last statement: fails unless everything moves alike.
+  /// After the last statement: fails unless everything moves alike, and marks each input
+  /// that is `cropped`, since photos of any size suit it.
   void check();
   /// On the finished model: gives all calls of one move the same random numbers, and an input's
   /// `flip` and `shift` to the other inputs and targets.

@@ -140,8 +140,10 @@ private:
     require(step.feed.order && step.size > 0 && arg(0) >= 0);
     if (name == "sample_number")
       return sample_number(step, arg(0));
+    if (name == "stretch")
+      return stretch(step, arg(0));
     if (name == "field") {
-      require(step.feed.fields && arg(2) >= 0 && arg(2) < arg(1));
+      require((step.feed.fields || step.feed.fieldBytes) && arg(2) >= 0 && arg(2) < arg(1));
       return field(step, arg(0), arg(1), arg(2));
     }
     if (name == "label") {

@@ -48,6 +48,7 @@ constexpr Function functions[] = {
     {"imin", Type::Int, 2, 1, false, [](double a, double b) { return std::min(a, b); }},
     {"pixel", Type::Float, 3, 6, true},
     {"field", Type::Float, 3, 5, true},
+    {"stretch", Type::Float, 1, 2, true},
     {"sample_number", Type::Int, 1, 1, true},
     {"pass_number", Type::Int, 0, 0, true},
     {"label", Type::Int, 1, 1, true},

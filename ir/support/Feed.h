@@ -28,7 +28,10 @@ struct Feed {
   const float *fields = nullptr; ///< [sample][value]: further inputs and targets.
   /// Beside `order`, the samples' numbers in their data set. Null if they are the same.
   const int *numbers = nullptr;
-  int pass = 0; ///< The epoch, or the view of an evaluation.
+  int pass = 0;                              ///< The epoch, or the view of an evaluation.
+  const unsigned char *fieldBytes = nullptr; ///< In place of `fields`: those times `fieldDivisor`.
+  float fieldDivisor = 1;
+  const float *stretches = nullptr; ///< [sample]: how much wider its photo was. Null if all are 1.
 };
 
 struct Step {
@@ -68,7 +71,14 @@ FUSEC_INLINE float pixel(const Step &step, int n, int size, int offset) {
 /// The same for the `size` values of a sample's fields. Any offset is safe, so it needs no guard.
 FUSEC_INLINE float field(const Step &step, int n, int size, int offset) {
   int inside = offset < 0 ? 0 : offset < size ? offset : size - 1;
-  return step.feed.fields[static_cast<long long>(sampleAt(step, n)) * size + inside];
+  long long at = static_cast<long long>(sampleAt(step, n)) * size + inside;
+  if (step.feed.fieldBytes)
+    return static_cast<float>(step.feed.fieldBytes[at]) / step.feed.fieldDivisor;
+  return step.feed.fields[at];
+}
+
+FUSEC_INLINE float stretch(const Step &step, int n) {
+  return step.feed.stretches ? step.feed.stretches[sampleAt(step, n)] : 1;
 }
 
 FUSEC_INLINE int pass_number(const Step &step) { return step.feed.pass; }

@@ -231,6 +231,8 @@ Stage Lowering::formula(NodeId id) {
     return each(call("float", {call("pass_number", {})}));
   case Op::SampleNumber:
     return each(call("float", {call("sample_number", {variable(batchAxis)})}));
+  case Op::Stretch:
+    return each(call("stretch", {variable(batchAxis)}));
   case Op::Eigenvectors:
     failAt(node.location,
            "eigenvectors are computed once, before the run, so they can only lead to start_from()");

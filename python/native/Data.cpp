@@ -77,8 +77,8 @@ void bindData(nb::module_ &module) {
       .def_ro("notes", &Dataset::notes)
       .def_rw("class_names", &Dataset::classNames)
       .def_prop_ro("has_test", [](const Dataset &data) { return data.test.count > 0; })
-      .def("get",
-           [](const Dataset &data, bool test) { return arraysOf(test ? data.test : data.train); })
+      .def("get", [](const Dataset &data,
+                     bool test) { return arraysOf((test ? data.test : data.train).inMemory()); })
       .def("set_fields", setFields)
       .def("set", [](Dataset &data, bool test, const HostArray<nb::ndim<4>> &images,
                      const HostArray<int32_t> &labels, const HostArray<float> &record) {

@@ -159,7 +159,7 @@ struct NotedPredictor {
   /// The outputs for the test samples, by name.
   nb::dict predict(const Dataset &data) {
     if (data.test.shape != request.shape || data.test.count < 1 ||
-        std::ssize(data.test.fields) != data.test.count * request.recordSize())
+        !data.test.areWhole(request.recordSize()))
       fail("the samples do not fit the model");
     Predictions predictions;
     {

@@ -97,7 +97,7 @@ class Exporter:
             )
         if op in ("constant", "pass_number"):
             return self.constant(attributes.get("value", 0))
-        if op == "start_from":
+        if op in ("start_from", "_stretch"):
             return inputs[0]
         if op == "input":
             value = self.inputs[node["name"]]

@@ -52,6 +52,14 @@ public:
 
   [[nodiscard]] bool isZip() const { return archive_format(handle.get()) == ARCHIVE_FORMAT_ZIP; }
 
+  /// Where in the archive that member lies as it is, as in a tar file that is not compressed.
+  [[nodiscard]] std::optional<uint64_t> plainOffset() const {
+    bool isTar = (archive_format(handle.get()) & ARCHIVE_FORMAT_BASE_MASK) == ARCHIVE_FORMAT_TAR;
+    if (!isTar || archive_filter_count(handle.get()) != 1 || archive_entry_sparse_count(entry) > 0)
+      return std::nullopt;
+    return archive_filter_bytes(handle.get(), 0);
+  }
+
   archive_entry *entry = nullptr;
   std::string name;
 
@@ -72,7 +80,8 @@ private:
 } // namespace
 
 std::vector<Source> listArchive(const Source &archive) {
-  // An archive is read from its start, so members are held in memory, but for a zip's large ones.
+  // An archive is read from its start, so members are held in memory, but for a zip's large ones
+  // and those of a plain tar file.
   constexpr int64_t largeBytes = 1 << 22;
   auto bytes =
       archive.isOnDisk ? nullptr : std::make_shared<std::string>(archive.open().takeRest());
@@ -91,10 +100,14 @@ std::vector<Source> listArchive(const Source &archive) {
     if (archive_entry_hardlink(reader.entry) || archive_entry_symlink(reader.entry))
       members.push_back(
           {.path = path, .name = name, .fault = path + ": it is a link; unpack the archive first"});
+    else if (auto offset = reader.plainOffset(); offset && archive.isOnDisk)
+      members.push_back(
+          rangeSource(archive.path, *offset, archive_entry_size(reader.entry), path, name));
     else if (reader.isZip() && archive_entry_size(reader.entry) > largeBytes)
       members.push_back(identified({path, name, 0, openAgain}));
     else
       members.push_back(memorySource(Stream{std::ref(reader)}.takeRest(), path, name));
+    members.back().stamp = archive.stamp.empty() ? "" : formatted("{} {}", archive.stamp, index);
   }
   std::ranges::sort(members, {}, &Source::name);
   return members;
@@ -118,12 +131,18 @@ std::vector<Source> convertInPython(const std::vector<Source> &files, const Data
                    {std::to_string(request.classes), request.options.labelColumn},
                    files.front().path + ": this format needs Python 3.10 or newer");
   std::vector<Source> converted = listArchive(memorySource(readFile(folder / "converted"), "", ""));
+  std::string stamps; // Shards are joined, so a member may come from any file.
+  for (const Source &file : files)
+    stamps += file.stamp + "\n";
+  bool areStamped = std::ranges::count(files, "", &Source::stamp) == 0;
+  stamps = areStamped ? sha256(stamps) : "";
   for (Source &member : converted) {
     std::string name = member.name.substr(1); // The number of its file, then its name there.
     size_t digits = 0;
     const Source &file = files.at(std::stoul(name, &digits));
     name.erase(0, digits);
     member = identified({file.path + name, file.name + name, member.statedSize, member.open});
+    member.stamp = stamps.empty() ? "" : stamps + " " + member.name;
   }
   return converted;
 }

@@ -19,6 +19,8 @@ struct Array {
   uint64_t headerBytes = 0;
   size_t column = 0;              ///< From 1, if it is one of a table's.
   std::vector<std::string> cells; ///< A column's content, in place of the source's.
+  std::vector<Source> files;      ///< Or an image file for each sample.
+  bool isInOrder = false;         ///< Otherwise, their names pair them with those of other arrays.
   Decimals decimals = Decimals::Point;
 
   [[nodiscard]] int64_t size() const { return arrayBytes(extents, 1).value_or(0); }

@@ -64,8 +64,7 @@ void sortOut(std::vector<Source> sources, const DataRequest &request, Inventory 
       inventory.labelFiles.push_back(source);
     if (name.extension == "cls")
       continue;
-    if (source.format == Format::Png || source.format == Format::Jpeg ||
-        source.format == Format::OtherImage || name.suggestsImage())
+    if (source.isImage())
       inventory.images.push_back(std::move(source));
     else if (source.format == Format::Archive)
       inventory.archives.push_back(std::move(source));

@@ -39,7 +39,14 @@ struct ListedImage {
 /// One for each image, or none if the files do not label these images.
 std::vector<ListedImage> readImageLabels(const std::vector<Source> &images,
                                          const std::vector<Source> &labelFiles,
-                                         const DataRequest &request, Names &notes);
+                                         const DataRequest &request, Purpose purpose, Names &notes);
+/// Whether a table has a column that names most of these images, or as many as it has rows.
+bool namesImages(const Source &table, const std::vector<Source> &images,
+                 const DataOptions &options);
+/// The image that each cell of a column names; none if most name none. `path` is for messages.
+std::vector<Source> findNamedImages(const Names &cells, const std::vector<Source> &images,
+                                    Split split, const DataOptions &options,
+                                    const std::string &path);
 
 /// Whether folders or files are named as the pieces of one set are: "part_2", "set-000017.tar".
 bool areParts(const Names &names);

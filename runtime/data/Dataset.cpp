@@ -104,6 +104,11 @@ StoredSamples extract(StoredSamples &from, Split split) {
   move(from.reals, chosen.reals);
   move(from.labels, chosen.labels);
   move(from.fields, chosen.fields);
+  move(from.fieldBytes, chosen.fieldBytes);
+  move(from.stretches, chosen.stretches);
+  move(from.rows, chosen.rows);
+  chosen.fieldDivisor = from.fieldDivisor;
+  chosen.onDisk = from.onDisk;
   move(from.names, chosen.names);
   move(from.splits, chosen.splits);
   from.count -= chosen.count;
@@ -264,6 +269,18 @@ Dataset loadDataset(const std::string &pathOrName, const DataRequest &request) {
   data.train = std::move(train);
   data.test = std::move(test);
   return data;
+}
+
+Samples loadImageFiles(const Names &paths, std::vector<int32_t> labels,
+                       const DataRequest &request) {
+  if (paths.empty())
+    fail("there are no image files");
+  std::vector<Source> files;
+  for (const std::string &path : paths)
+    files.push_back(fileSource(path, path));
+  Samples samples = readImages(files, {}, request);
+  samples.labels = std::move(labels);
+  return samples;
 }
 
 Samples loadSamples(const std::string &pathOrName, const DataRequest &request) {

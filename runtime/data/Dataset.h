@@ -4,12 +4,18 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <numeric>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 namespace fusec {
+
+namespace data {
+class DecodedImages;
+}
 
 struct ImageShape {
   int64_t channels = 0, height = 0, width = 0;
@@ -60,6 +66,29 @@ struct Samples {
   std::vector<float> fields;           ///< [sample][value]: see Field.
   std::vector<std::string> missing;    ///< From loadSamples(): the targets that were not there.
   DataOptions options;                 ///< From assembleFields(), as in Dataset.
+  /// In place of `fields` where masks or further images are all bytes: those times `fieldDivisor`.
+  std::vector<uint8_t> fieldBytes;
+  float fieldDivisor = 1;
+  /// Each photo's width over its height, as a multiple of that of `shape`. Empty if all are 1.
+  std::vector<float> stretches;
+  /// In place of `pixels` and `reals`, for more than DataRequest::mostImageBytes.
+  std::shared_ptr<const data::DecodedImages> onDisk;
+  std::vector<int32_t> rows; ///< Each sample's place there.
+
+  /// `pixels` or `reals`.
+  [[nodiscard]] std::span<char> imageBytes();
+  /// What they take in memory, or would.
+  [[nodiscard]] int64_t bytes() const;
+  /// Whether each has an image and so many values of fields.
+  [[nodiscard]] bool areWhole(int64_t recordSize) const;
+  /// Room for so many samples like these, in memory.
+  [[nodiscard]] Samples makeWindow(int64_t size) const;
+  /// Copies the samples of these numbers to the start of such a window, on all cores.
+  void gather(std::span<const int> numbers, Samples &window) const;
+  /// A copy that has nothing on the disk.
+  [[nodiscard]] Samples inMemory() const;
+  /// Of their values, wherever and in whatever type those are kept.
+  [[nodiscard]] uint32_t checksum() const;
 };
 
 struct Dataset {
@@ -101,6 +130,10 @@ struct DataRequest {
   DataOptions trainedOptions; ///< Dataset::options of training, to read further samples alike.
   /// Empty for a model of images and perhaps labels. Otherwise, arrays are found by these names.
   std::vector<Field> fields;
+  bool cropsImages = false; ///< It takes photos of any size, and restores their proportions.
+  /// A split of image files that is larger stays on the disk. 0: a quarter of the memory that the
+  /// process may use.
+  int64_t mostImageBytes = 0;
 
   [[nodiscard]] PixelLayout layout() const {
     return options.layout != PixelLayout::Unstated ? options.layout : trainedOptions.layout;
@@ -116,6 +149,10 @@ struct DataRequest {
 
 /// Reads a folder, a file or a named set, and finds the format from the content.
 Dataset loadDataset(const std::string &pathOrName, const DataRequest &request);
+
+/// Image files in the given order, with a label each or none.
+Samples loadImageFiles(const std::vector<std::string> &paths, std::vector<int32_t> labels,
+                       const DataRequest &request);
 
 /// Reads what is to be classified: an image, a folder of images, or a data set's test split.
 Samples loadSamples(const std::string &pathOrName, const DataRequest &request);

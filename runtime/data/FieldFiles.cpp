@@ -1,4 +1,5 @@
 // Finds the splits of a set whose inputs and targets go by name.
+#include "runtime/data/Collection.h"
 #include "runtime/data/Fields.h"
 #include "runtime/data/Readers.h"
 #include "runtime/data/Table.h"
@@ -6,6 +7,7 @@
 #include <llvm/ADT/StringExtras.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace fusec::data {
 namespace {
@@ -47,19 +49,96 @@ bool holdsNamedData(const Source &file) {
   return isOneOf(FileName(file.name).extension, {"npz", "csv", "tsv", "parquet"});
 }
 
+Array imagesAsArray(std::vector<Source> files) {
+  Array array{{fs::path(files[0].path).parent_path()}, {std::ssize(files)}};
+  array.files = std::move(files);
+  return array;
+}
+
+/// A table's column of file names stands for those images: the input of its name, or the only one.
+void addListedImages(FieldFiles &files, const std::vector<Source> &images,
+                     const DataOptions &options) {
+  for (auto &[split, named] : files.splits)
+    for (auto &[key, column] : named.arrays)
+      // Any other column of numbers could name numbered files too.
+      if (column.characters > 0 || lettersAndDigits(key).ends_with("id"))
+        if (auto found = findNamedImages(column.cells, images, split, options, column.source.path);
+            !found.empty()) {
+          column = imagesAsArray(std::move(found));
+          column.isInOrder = true;
+        }
+}
+
+/// A folder is named by its words that are no split, as in train/masks, masks/train or train_masks.
+void addImageFolders(FieldFiles &files, std::vector<Source> images, const std::string &path,
+                     const DataOptions &options) {
+  auto firstFolder = [](const Source &image) {
+    return image.name.substr(0, image.name.find('/') + 1);
+  };
+  auto isWrapped = [&] {
+    std::string outer = firstFolder(images[0]);
+    return !outer.empty() && FileName(outer, options).split == Split::None &&
+           llvm::all_of(images, [&](auto &image) { return firstFolder(image) == outer; });
+  };
+  while (isWrapped())
+    for (size_t length = firstFolder(images[0]).size(); Source & image : images)
+      image.name.erase(0, length);
+  std::ranges::stable_sort(images, naturallyBefore, &Source::name);
+  std::map<std::pair<Split, std::string>, std::vector<Source>> folders;
+  for (Source &image : images) {
+    fs::path folder = fs::path(image.name).parent_path();
+    std::string key;
+    for (auto part = folder.begin(); part != folder.end() && key.empty(); ++part) {
+      Names words = FileName(*part, options).words;
+      std::erase_if(words,
+                    [&](auto &word) { return FileName(word, options).split != Split::None; });
+      key = llvm::join(words, "_");
+    }
+    folders[{FileName(folder, options).split, key.empty() ? "images" : key}].push_back(
+        std::move(image));
+  }
+  bool hasTrainingSplit =
+      llvm::any_of(folders, [](auto &each) { return each.first.first == Split::Train; });
+  for (auto &[place, some] : folders) {
+    if (place.first == Split::None && hasTrainingSplit) {
+      note(files.notes, "left out the images that lie in no split ({}), such as {}", some.size(),
+           some[0].path);
+      continue;
+    }
+    NamedArrays &named = files.splits[place.first == Split::None ? Split::Train : place.first];
+    named.origin = path;
+    named.arrays[place.second] = imagesAsArray(std::move(some));
+  }
+}
+
 void addFolder(FieldFiles &files, const std::string &path, const DataRequest &request) {
   std::vector<Source> listed = listFolder(path);
   auto splitOf = [&](const Source &file) { return FileName(file.name, request.options).split; };
   bool hasTrainingFile = llvm::any_of(listed, [&](const Source &file) {
     return holdsNamedData(file) && splitOf(file) == Split::Train;
   });
+  std::vector<Source> images;
+  llvm::copy_if(listed, std::back_inserter(images), std::mem_fn(&Source::isImage));
+  // Such as a list of the classes' colours.
+  auto isAboutOtherThings = [&](const Source &file) {
+    return file.format == Format::Text && images.size() > 1 && request.shape.height > 1 &&
+           splitOf(file) == Split::None &&
+           std::cmp_less(findHeader(file).width, request.shape.size()) &&
+           !namesImages(file, images, request.options);
+  };
   for (const Source &file : listed) {
     files.paths.push_back(file.path);
-    if (holdsNamedData(file) && hasTrainingFile && splitOf(file) == Split::None)
+    if (holdsNamedData(file) && isAboutOtherThings(file))
+      note(files.notes, "left out {}, which names no images", file.path);
+    else if (holdsNamedData(file) && hasTrainingFile && splitOf(file) == Split::None)
       note(files.notes, "left out {}, which is not named as a split", file.path);
     else if (holdsNamedData(file))
       addFile(files, file.path, splitOf(file), request);
   }
+  if (!images.empty() && files.splits.empty())
+    addImageFolders(files, std::move(images), path, request.options);
+  else if (!images.empty() && request.shape.height > 1)
+    addListedImages(files, images, request.options);
 }
 
 /// A file brings the one beside it that has "test" for "train" in its name, if it is to train on.
@@ -69,6 +148,11 @@ FieldFiles findFields(const std::string &path, const DataRequest &request, bool 
          "input a std, and for --label-column name its target after the column",
          path);
   FieldFiles files;
+  if (FileName(fs::path(path).filename()).suggestsImage() && !fs::is_directory(path)) {
+    files.paths = {path};
+    addImageFolders(files, {fileSource(path, fs::path(path).filename())}, path, request.options);
+    return files;
+  }
   addFile(files, path, Split::None, request);
   if (fs::is_directory(path)) {
     addFolder(files, path, request);
@@ -132,7 +216,7 @@ Dataset loadFieldSet(const std::string &path, const DataRequest &request) {
   const NamedArrays *train = files.firstOf({Split::Train});
   if (!train)
     fail("{} holds no arrays or columns to train on; this model reads them by name from .npz, "
-         ".npy, CSV and Parquet files",
+         ".npy, CSV and Parquet files, and from folders of images",
          path);
   Dataset data{.train = assembleFields(*train, request, true), .files = files.paths};
   DataRequest asTrained = request;
@@ -165,7 +249,9 @@ Samples loadFieldSamples(const std::string &path, const DataRequest &request) {
     fail("{} holds no arrays or columns; this model reads them by name from .npz, .npy, CSV and "
          "Parquet files",
          path);
-  Samples samples = assembleFields(*split, request, false);
+  DataRequest fitting = request;
+  fitting.options.resize = true;
+  Samples samples = assembleFields(*split, fitting, false);
   samples.files = files.paths;
   return samples;
 }

@@ -1,16 +1,13 @@
 #include "runtime/data/Fields.h"
 
 #include "ir/support/Error.h"
-#include "runtime/data/Readers.h"
+#include "runtime/data/FieldWriter.h"
 #include "runtime/data/Table.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
-#include <span>
 
 namespace fusec::data {
 namespace {
@@ -68,6 +65,10 @@ private:
     return keys;
   }
 
+  [[nodiscard]] bool isImageFiles(const std::string &key) const {
+    return !split.arrays.at(key).files.empty();
+  }
+
   [[nodiscard]] bool isAlone(const Field &field) const {
     return std::ranges::count(fields, field.isTarget, &Field::isTarget) == 1;
   }
@@ -75,8 +76,10 @@ private:
   [[nodiscard]] Names named(const Field &field) const {
     if (llvm::is_contained(left, field.name))
       return {field.name};
-    Names keys =
-        among([&](auto &key) { return lettersAndDigits(key) == lettersAndDigits(field.name); });
+    Names keys = among([&](auto &key) {
+      std::string plain = lettersAndDigits(key), wanted = lettersAndDigits(field.name);
+      return plain == wanted || (isImageFiles(key) && plain == wanted + "s");
+    });
     if (keys.size() > 1)
       fail("{}: each of {} could be '{}'", split.origin, listNames(keys), field.name);
     return keys;
@@ -107,8 +110,16 @@ private:
     return isAlone(field) && keys.size() == 1 ? keys : Names();
   }
 
-  /// The only input takes a table's other columns, or the one array that is left.
+  /// The only input takes a table's other columns, or the one array that is left. The only target
+  /// may take the one folder of images that is.
   [[nodiscard]] Names remaining(const Field &field) const {
+    bool hasInputs = llvm::any_of(llvm::zip(fields, found), [](auto both) {
+      return !std::get<0>(both).isTarget && !std::get<1>(both).empty();
+    });
+    if (Names folders = among([&](auto &key) { return isImageFiles(key); });
+        folders.size() == 1 && isAlone(field) && field.shape.size() > 1 &&
+        field.isTarget == hasInputs)
+      return folders;
     Names keys = among([&](const std::string &key) {
       std::string plain = lettersAndDigits(key);
       return !plain.empty() && !plain.starts_with("unnamed") && plain != "id" && plain != "index";
@@ -121,131 +132,30 @@ private:
   const std::vector<Field> &fields;
 };
 
-/// Axes of one element may be missing or added.
-std::vector<int64_t> withoutOnes(std::vector<int64_t> sizes) {
-  std::erase(sizes, 1);
-  return sizes;
-}
-
-/// Whether a sample has its channels last. Fails if it fits in no way.
-bool hasChannelsLast(const Array &array, const Field &field, const DataRequest &request) {
-  std::vector<int64_t> stored = withoutOnes({array.extents.begin() + 1, array.extents.end()});
-  std::vector<int64_t> last = field.shape;
-  if (field.classes == 0 && !last.empty())
-    std::rotate(last.begin(), last.begin() + 1, last.end());
-  bool fitsFirst = stored == withoutOnes(field.shape) || stored == std::vector{field.size()};
-  bool fitsLast = stored == withoutOnes(last);
-  if (!fitsFirst && !fitsLast)
-    fail("{}: the array is {}, but a sample of '{}' is {}", array.source.path,
-         formatExtents(array.extents), field.name,
-         field.shape.empty() ? "one number" : formatExtents(field.shape));
-  return fitsLast && field.classes == 0 && field.shape.size() > 1 &&
-         (!fitsFirst || request.layout() == PixelLayout::ChannelsLast);
-}
-
-void checkValue(double value, const Field &field, const Array &array, int64_t sample) {
-  if (!(std::abs(value) <= std::numeric_limits<float>::max()))
-    fail("{}: sample {} holds {}", array.source.path, sample + 1, value);
-  bool isClass =
-      value >= 0 && value < static_cast<double>(field.classes) && value == std::floor(value);
-  if (field.classes > 0 && !isClass && value != field.ignored)
-    fail("{}: sample {} holds {}, but the {} classes of '{}' are 0 to {}", array.source.path,
-         sample + 1, value, field.classes, field.name, field.classes - 1);
-}
-
-/// Labels that are text, as the classes of training, or else numbered in sorted order.
-void storeNamedLabels(const Array &array, const DataRequest &request, Samples &samples) {
-  setNamedLabels(samples, array.texts());
-  if (samples.classNames.front().empty())
-    fail("{}: the label of sample {} is empty", array.source.path,
-         llvm::find(samples.labels, 0) - samples.labels.begin() + 1);
-  Names classes = request.classNames.empty() ? samples.classNames : request.classNames;
-  if (std::ssize(classes) != request.classes)
-    fail("{}: there are {} classes ({}), but the model has {}", array.source.path, classes.size(),
-         listNames(classes), request.classes);
-  relabel(samples, classes, array.source.path);
-  samples.classNames = classes;
-}
-
-/// Only images and signals can be pixels.
-bool mayBePixels(const Field &field) {
-  return !field.raw && field.classes == 0 && field.shape.size() > 1;
-}
-
-/// What an array's values are divided by: as in training, or else 255 for bytes.
-double settleFieldScale(const Array &array, const Field &field, const ValueRange &range,
-                        const DataRequest &request, Samples &samples) {
-  if (!mayBePixels(field) || array.column > 0)
-    return 1;
-  StoredType type = storedTypeOf(array.type);
-  const auto &trained = request.trainedOptions.encodings;
-  if (auto known = trained.find(field.name); known != trained.end()) {
-    double scale = known->second == Encoding::Integers ? 255 : 1;
-    if (std::optional<double> divisor = scaleAsTrained(known->second, scale, range, type))
-      return *divisor;
-    if (type == StoredType::Float && scale == 1)
-      return 1; // Numbers may leave the range that training happened to have.
-    failOtherScale(array.source.path, known->second, scale, range, "save them alike");
+/// Orders files as `images` are. A mask may have a word more in its name, as "0001_mask.png" has.
+void pairByName(Array &others, const Array &images) {
+  auto stemOf = [](const Source &file) { return std::filesystem::path(file.name).stem().string(); };
+  std::map<std::string, size_t> places;
+  for (size_t i = 0; i < images.files.size(); ++i)
+    if (auto [first, isNew] = places.emplace(stemOf(images.files[i]), i); !isNew)
+      fail("{} and {} have one name, so it is unclear which files belong to each",
+           images.files[first->second].path, images.files[i].path);
+  std::vector<Source> paired(images.files.size());
+  for (Source &file : others.files) {
+    std::string stem = stemOf(file);
+    auto place =
+        places.find(places.contains(stem) ? stem : stem.substr(0, stem.find_last_of("_-.")));
+    if (place == places.end())
+      fail("{} has no image of its name in {}", file.path, images.source.path);
+    if (paired[place->second].open)
+      fail("both {} and {} belong to {}", paired[place->second].path, file.path,
+           images.files[place->second].path);
+    paired[place->second] = std::move(file);
   }
-  // Masks are often bytes of 0 and 1, or booleans.
-  double scale = type == StoredType::Byte && range.highest > 1 ? 255 : 1;
-  if (scale > 1 && field.isTarget && range.highest < 128)
-    fail("{}: these bytes reach only {}, so they could be numbers or dark pixels; give the target "
-         "'{}' its classes, or save the array as float32",
-         array.source.path, range.highest, field.name);
-  if (scale > 1)
-    samples.notes.push_back(array.source.path + ": bytes are scaled so that 255 is 1");
-  samples.options.encodings[field.name] = encodingOf(range, type, scale);
-  return scale;
-}
-
-/// The first input, in a byte for each pixel.
-void storeBytes(const Array &array, const Field &field, const DataRequest &request,
-                Samples &samples) {
-  samples.pixels.reserve(array.size());
-  array.forEachChunk([&](std::string_view chunk) {
-    llvm::append_range(samples.pixels, llvm::arrayRefFromStringRef(chunk));
-  });
-  if (hasChannelsLast(array, field, request))
-    transpose(samples, field.size() / field.shape[0], field.shape[0]);
-  ValueRange range;
-  range.add(std::ranges::min(samples.pixels));
-  range.add(std::ranges::max(samples.pixels));
-  if (settleFieldScale(array, field, range, request, samples) == 1)
-    llvm::append_range(samples.reals, std::exchange(samples.pixels, {}));
-}
-
-/// Sets the `size` elements from `first` of each of the field's samples.
-void store(const Array &array, const Field &field, int64_t first, int64_t size,
-           const DataRequest &request, Samples &samples) {
-  bool isImages = field.place == Field::Place::Images;
-  if (array.characters > 0 && field.place == Field::Place::Labels)
-    return storeNamedLabels(array, request, samples);
-  if (isImages && size == field.size() && array.characters == 0 &&
-      storedTypeOf(array.type) == StoredType::Byte)
-    return storeBytes(array, field, request, samples);
-  if (field.place == Field::Place::Labels)
-    return array.forEachNumber([&](double value) {
-      checkValue(value, field, array, std::ssize(samples.labels));
-      samples.labels.push_back(static_cast<int32_t>(value));
-    });
-  if (isImages)
-    samples.reals.resize(samples.count * field.size());
-  float *values = (isImages ? samples.reals.data() : &samples.fields[field.offset]) + first;
-  int64_t stride = isImages ? field.size() : request.recordSize();
-  int64_t channels = size > 1 && hasChannelsLast(array, field, request) ? field.shape[0] : 1;
-  ValueRange range;
-  array.forEachNumber([&](double value) {
-    int64_t sample = range.count / size, stored = range.count % size;
-    checkValue(value, field, array, sample);
-    values[sample * stride + stored % channels * (size / channels) + stored / channels] =
-        static_cast<float>(value);
-    range.add(value);
-  });
-  if (double scale = settleFieldScale(array, field, range, request, samples); scale != 1)
-    for (int64_t sample = 0; sample < samples.count; ++sample)
-      for (float &value : std::span(values + sample * stride, size))
-        value = static_cast<float>(value / scale);
+  for (auto [file, image] : llvm::zip(paired, images.files))
+    if (!file.open)
+      fail("{} has no file of its name in {}", image.path, others.source.path);
+  others.files = std::move(paired);
 }
 
 void checkArrays(const NamedArrays &split, const Names &keys, const Field &field,
@@ -262,18 +172,12 @@ void checkArrays(const NamedArrays &split, const Names &keys, const Field &field
       fail("{}: there are {} samples, but the other inputs and targets have {}", array.source.path,
            array.extents[0], samples.count);
     samples.count = array.extents[0];
+    if (!array.files.empty())
+      continue;
     if (!areColumns)
       hasChannelsLast(array, field, {});
     array.checkSize(); // Before memory is set aside for what its header announces.
   }
-}
-
-/// The bytes that the samples will take.
-double bytesOf(const NamedArrays &split, const Names &images, const DataRequest &request,
-               int64_t count) {
-  bool areBytes = storedTypeOf(split.arrays.at(images.at(0)).type) == StoredType::Byte;
-  return static_cast<double>(count) *
-         static_cast<double>((areBytes ? 1 : 4) * request.shape.size() + 4 * request.recordSize());
 }
 
 } // namespace
@@ -310,20 +214,25 @@ Samples assembleFields(const NamedArrays &given, const DataRequest &request, boo
     }
   if (!lacking.empty())
     failOtherColumns(split.origin, lacking, others);
+  std::vector<Array *> folders;
+  for (const Names &keys : matcher.found)
+    if (Array *array = keys.empty() ? nullptr : &split.arrays.at(keys[0]);
+        array && !array->files.empty() && !array->isInOrder)
+      folders.push_back(array);
+  for (size_t i = 1; i < folders.size(); ++i)
+    pairByName(*folders[i], *folders[0]);
   for (auto [field, keys] : llvm::zip(request.fields, matcher.found))
     if (!keys.empty())
       checkArrays(split, keys, field, samples);
-  for (auto [field, keys] : llvm::zip(request.fields, matcher.found))
-    if (field.place == Field::Place::Images)
-      checkFitsInMemory(split.origin, bytesOf(split, keys, request, samples.count));
 
-  samples.fields.resize(samples.count * request.recordSize());
+  FieldWriter writer(request, samples);
   for (auto [field, keys] : llvm::zip(request.fields, matcher.found)) {
     for (int64_t i = 0; i < std::ssize(keys); ++i)
-      store(split.arrays.at(keys[i]), field, i, field.size() / std::ssize(keys), request, samples);
+      writer.store(split.arrays.at(keys[i]), field, i, field.size() / std::ssize(keys));
     if (!keys.empty() && !lettersAndDigits(keys[0]).starts_with(lettersAndDigits(field.name)))
       note(samples.notes, "{}: '{}' is {}", split.origin, field.name, listNames(keys));
   }
+  writer.finish();
   std::erase_if(matcher.left, lacks);
   if (llvm::append_range(matcher.left, others); !matcher.left.empty())
     note(samples.notes, "{}: the model does not use {}", split.origin, listNames(matcher.left));

@@ -39,6 +39,7 @@ Split splitOf(llvm::StringRef word) {
 Role roleOf(llvm::StringRef word) {
   return llvm::StringSwitch<Role>(word)
       .Cases("x", "image", "images", "img", "imgs", "features", "inputs", "pixels", Role::Images)
+      .Cases("annot", "annotations", Role::Labels)
       .Cases("y", "label", "labels", "lbl", "lbls", "target", "targets", Role::Labels)
       .Default(Role::None);
 }

@@ -160,6 +160,10 @@ Collection collectImageFolders(Images images, const DataRequest &request, Purpos
       fail("{}: '{}' and '{}' could be classes, or splits with the classes inside; name the splits "
            "with --train-split and --test-split, or give '--train-split .' if they are classes",
            baseOf(images.front()), *folders.begin(), *folders.rbegin());
+    if (purpose == Purpose::Training && request.classes > 1 && folders.size() == 1)
+      fail("{}: all images are in the one folder '{}', and no table beside it names them; training "
+           "needs a folder for each class, or a CSV file of file names and labels",
+           baseOf(images.front()), *folders.begin());
     collection.splits[split] =
         describeImageSplit(std::move(images), request, purpose, collection.notes);
     return collection;
@@ -193,7 +197,7 @@ Collection collectImageFolders(Images images, const DataRequest &request, Purpos
 Collection collectImageFiles(std::vector<Source> files, const std::vector<Source> &labelFiles,
                              const DataRequest &request, Purpose purpose) {
   Names notes;
-  std::vector<ListedImage> listed = readImageLabels(files, labelFiles, request, notes);
+  std::vector<ListedImage> listed = readImageLabels(files, labelFiles, request, purpose, notes);
   Images images;
   for (Source &file : files) {
     std::filesystem::path name = std::filesystem::path(file.name).lexically_normal(),

@@ -212,9 +212,33 @@ std::optional<size_t> chooseLabelColumn(const ImageList &list, const std::vector
 
 } // namespace
 
+bool namesImages(const Source &table, const std::vector<Source> &images,
+                 const DataOptions &options) {
+  return readImageList(table, ImageIndex(images, options), images.size(), options).has_value();
+}
+
+std::vector<Source> findNamedImages(const Names &cells, const std::vector<Source> &images,
+                                    Split split, const DataOptions &options,
+                                    const std::string &path) {
+  ImageIndex index(images, options);
+  std::vector<Source> found;
+  Names strays;
+  for (const std::string &cell : cells)
+    if (std::optional<size_t> image = index.find(cell, split))
+      found.push_back(images[*image]);
+    else
+      strays.push_back(cell);
+  if (strays.size() > found.size())
+    return {};
+  if (!strays.empty())
+    fail("{}: there is no image, or more than one, for {}", path, listNames(strays));
+  return found;
+}
+
 std::vector<ListedImage> readImageLabels(const std::vector<Source> &images,
                                          const std::vector<Source> &labelFiles,
-                                         const DataRequest &request, Names &notes) {
+                                         const DataRequest &request, Purpose purpose,
+                                         Names &notes) {
   const std::string &stated = request.options.labelColumn;
   if (labelFiles.empty() || request.classes == 0 ||
       (stated.empty() ? request.trainedOptions.labelColumn : stated) == "folder")
@@ -223,6 +247,8 @@ std::vector<ListedImage> readImageLabels(const std::vector<Source> &images,
     return listed;
   ImageIndex index(images, request.options);
   std::vector<ListedImage> listed(images.size());
+  std::set<size_t> named;
+  std::string stray; // About a row without an image.
   for (const Source &file : labelFiles) {
     std::optional<ImageList> list = readImageList(file, index, images.size(), request.options);
     if (!list)
@@ -235,6 +261,7 @@ std::vector<ListedImage> readImageLabels(const std::vector<Source> &images,
       if (!image)
         continue;
       ListedImage &entry = listed[*image];
+      named.insert(*image);
       Split split =
           splits == list->header.end()
               ? list->split
@@ -250,9 +277,15 @@ std::vector<ListedImage> readImageLabels(const std::vector<Source> &images,
     }
     if (auto absent = llvm::find(list->images, std::nullopt);
         labels && absent != list->images.end())
-      note(notes, "{}: left out the rows that name no one image here ({}), such as '{}'", file.path,
-           llvm::count(list->images, std::nullopt), keys[absent - list->images.begin()]);
+      stray = formatted("{}: there is no image, or more than one, for {} of its rows, such as '{}'",
+                        file.path, llvm::count(list->images, std::nullopt),
+                        keys[absent - list->images.begin()]);
   }
+  // A table may describe more than was downloaded. With images left over, a name is misspelt.
+  if (!stray.empty() && named.size() < images.size() && purpose == Purpose::Training)
+    fail("{}", stray);
+  if (!stray.empty())
+    notes.push_back(stray);
   bool hasLabels = llvm::any_of(listed, [](auto &entry) { return !entry.label.empty(); });
   return hasLabels ? listed : std::vector<ListedImage>();
 }

@@ -1,261 +1,297 @@
-// Image files, decoded and fitted to the model's input. libpng and libjpeg are linked in, so that
-// these two formats are read on any machine. Their error handlers must not return, and throw.
+// Many image files: decoded once, on all cores, and from then on read from the cache.
+#include "runtime/data/Bitmap.h"
+#include "runtime/data/ImageCache.h"
 #include "runtime/data/Readers.h"
+#include "runtime/device/Parallel.h"
 
-#include <llvm/ADT/ScopeExit.h>
-#include <llvm/Support/Endian.h>
-
-#include <libexif/exif-data.h>
-#include <png.h>
-// jpeglib.h needs the declarations that png.h has included, and jerror.h needs jpeglib.h.
-#include <jpeglib.h>
-
-#include <jerror.h>
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/Process.h>
 
 #include <algorithm>
-#include <cmath>
-#include <map>
-#include <valarray>
+#include <cstring>
+#include <fstream>
+
+#include <sys/resource.h>
+#include <unistd.h>
 
 namespace fusec::data {
 namespace {
 
-/// One channel, [h][w]. The product of two 16-bit values fits.
-using Plane = std::valarray<uint32_t>;
+/// Fewer are decoded faster than an entry is written.
+constexpr size_t fewestCached = 16;
 
-/// Upright, and with the stored values whatever the colour profile.
-struct Bitmap {
-  int64_t width = 0, height = 0;
-  std::vector<Plane> planes; ///< Grey, grey and alpha, RGB, or RGBA.
-  uint32_t white = 255;      ///< Or 65535.
+int64_t quarterOfMemory() {
+  int64_t bytes = availableHostBytes(), pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  for (int resource : {RLIMIT_AS, RLIMIT_DATA})
+    if (rlimit limit = {}; getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+      int64_t mapped =
+          resource == RLIMIT_AS ? pages * llvm::sys::Process::getPageSizeEstimate() : 0;
+      bytes = std::min(bytes, static_cast<int64_t>(limit.rlim_cur) - mapped);
+    }
+  return std::max<int64_t>(bytes / 4, 1);
+}
+
+class ImageReader {
+public:
+  ImageReader(const std::vector<Source> &files, const DataRequest &request, bool areClasses)
+      : files(files),
+        request(request), fit{request.shape, request.options.resize || request.cropsImages,
+                              areClasses},
+        samples{{request.shape, std::ssize(files)}, files.front().path} {}
+
+  StoredSamples read() {
+    std::string entry = cachePath();
+    if (!readFrom(entry) && !decodeInto(entry, /*asReals=*/divisorOf(false) != 255))
+      decodeInto(entry, /*asReals=*/true);
+    for (auto [file, record] : llvm::zip(files, records)) {
+      samples.names.push_back(file.path);
+      samples.stretches.push_back(record.stretch);
+      samples.type = record.changes & Deep ? StoredType::Uint16 : samples.type;
+    }
+    if (std::ranges::count(samples.stretches, 1) == samples.count || !request.cropsImages)
+      samples.stretches.clear();
+    samples.isScaled = true;
+    if (!fit.areClasses)
+      narrowToBytes();
+    noteChanges();
+    return std::move(samples);
+  }
+
+private:
+  /// The stored value that stands for 1, or for class numbers 255, so that they stay bytes.
+  [[nodiscard]] double divisorOf(bool isDeep) const {
+    // The scale of the training data does not carry over to images of another depth.
+    double trained = request.trainedOptions.scale;
+    return fit.areClasses                             ? 255
+           : request.options.scale > 0                ? request.options.scale
+           : trained > 1 && (trained > 255) == isDeep ? trained
+           : isDeep                                   ? 65535
+                                                      : 255;
+  }
+
+  /// Empty if the files are not worth an entry, or could change unnoticed.
+  [[nodiscard]] std::string cachePath() const {
+    if (files.size() < fewestCached ||
+        llvm::any_of(files, [](auto &file) { return file.stamp.empty(); }))
+      return "";
+    std::string key = formatted("{} {} {} {} {}\n", formatImageShape(fit.shape), fit.mayAdapt,
+                                fit.areClasses, divisorOf(false), divisorOf(true));
+    for (const Source &file : files)
+      key += file.stamp + "\n";
+    return imageCachePath(key);
+  }
+
+  [[nodiscard]] bool staysOnDisk(int64_t imageBytes) const {
+    return imageBytes * samples.count > mostBytes;
+  }
+
+  char *allocate(bool asReals) {
+    int64_t values = samples.count * fit.shape.size();
+    checkFitsInMemory(samples.path, static_cast<double>(values) * (asReals ? 4 : 1));
+    samples.pixels = std::vector<uint8_t>(asReals ? 0 : values);
+    samples.reals = std::vector<float>(asReals ? values : 0);
+    return samples.imageBytes().data();
+  }
+
+  bool readFrom(const std::string &entry) {
+    auto images = DecodedImages::open(entry, samples.count, fit.shape.size());
+    if (!images)
+      return false;
+    records = images->records;
+    if (staysOnDisk(images->imageBytes)) {
+      samples.rows.resize(samples.count);
+      std::iota(samples.rows.begin(), samples.rows.end(), 0);
+      samples.onDisk = images;
+      return true;
+    }
+    char *into = allocate(images->holdsReals);
+    try {
+      inParallel(files.size(),
+                 [&](size_t i) { images->read(int64_t(i), into + i * images->imageBytes); });
+    } catch (const Error &) {
+      return false;
+    }
+    return true;
+  }
+
+  /// Identifies those files, and has Python turn the rarer formats into PNG.
+  [[nodiscard]] std::vector<Source> openFiles(size_t first, size_t count) const {
+    std::vector<Source> opened(count), others;
+    inParallel(count, [&](size_t i) {
+      const Source &file = files[first + i];
+      opened[i] = file.format == Format::ImageByName ? identified(file) : file;
+    });
+    llvm::copy_if(opened, std::back_inserter(others),
+                  [](const Source &file) { return file.format == Format::OtherImage; });
+    std::map<std::string, Source> converted;
+    for (const Source &png : convertInPython(others, request))
+      converted[png.path] = png;
+    for (Source &file : opened)
+      if (converted.contains(file.path))
+        file = converted[file.path];
+    return opened;
+  }
+
+  /// Returns whether it fits: 16 bits do not in bytes.
+  bool decodeOne(const Source &file, bool asReals, std::span<char> into,
+                 ImageRecord &record) const {
+    FittedImage image = decodeImage(file, fit);
+    if (!asReals && !image.deep.empty())
+      return false;
+    double divisor = fit.areClasses ? 1 : divisorOf(!image.deep.empty()) / 255;
+    // By way of the 8-bit scale, as arrays go, so that each form of a set gives the same floats.
+    auto scaled = [&](double value) {
+      return static_cast<float>(static_cast<float>(value / divisor) /
+                                (fit.areClasses ? 1.0 : 255.0));
+    };
+    if (!asReals)
+      std::memcpy(into.data(), image.bytes.data(), into.size());
+    else if (image.deep.empty())
+      llvm::transform(image.bytes, reinterpret_cast<float *>(into.data()), scaled);
+    else
+      llvm::transform(image.deep, reinterpret_cast<float *>(into.data()), scaled);
+    record = {0, image.stretch, image.changes};
+    record.checksum = record.checksumWith(into);
+    return true;
+  }
+
+  /// Passes on the images a group at a time, at `place(first)`. Returns whether they fit.
+  bool decodeAll(bool asReals, llvm::function_ref<char *(size_t)> place,
+                 llvm::function_ref<void(std::span<const char>)> use) {
+    constexpr size_t mostNamed = 10;
+    size_t bytes = fit.shape.size() * (asReals ? 4 : 1), group = groupSize(bytes);
+    records.resize(files.size());
+    Names faults;
+    for (size_t first = 0; first < files.size() && faults.size() < mostNamed; first += group) {
+      std::vector<Source> opened = openFiles(first, std::min(group, files.size() - first));
+      std::span<char> pixels(place(first), opened.size() * bytes);
+      Names causes(opened.size());
+      std::atomic<bool> fits = true;
+      inParallel(opened.size(), [&](size_t i) {
+        try {
+          if (fits &&
+              !decodeOne(opened[i], asReals, pixels.subspan(i * bytes, bytes), records[first + i]))
+            fits = false;
+        } catch (const Error &error) {
+          causes[i] = causeOf(error);
+        }
+      });
+      if (!fits)
+        return false;
+      llvm::copy_if(causes, std::back_inserter(faults), [](auto &cause) { return !cause.empty(); });
+      if (faults.empty())
+        use(pixels);
+    }
+    // All that are damaged, to be mended in one go. Images of another size are one fault.
+    if (!faults.empty() && faults[0].find("but the model takes") != std::string::npos)
+      faults.resize(1);
+    if (!faults.empty())
+      fail("{}", llvm::join(llvm::ArrayRef<std::string>(faults).take_front(mostNamed), "\n  and "));
+    return true;
+  }
+
+  /// Starting Python takes as long as converting many images.
+  [[nodiscard]] size_t groupSize(size_t imageBytes) const {
+    size_t most = std::min<int64_t>(mostBytes / 2, 128 << 20);
+    return std::clamp<size_t>(most / imageBytes, 1, 1024);
+  }
+
+  bool decodeInto(const std::string &entry, bool asReals) {
+    int64_t bytes = fit.shape.size() * (asReals ? 4 : 1);
+    bool streams = staysOnDisk(bytes);
+    std::optional<std::string> problem;
+    if (!entry.empty() || streams)
+      problem = makeRoomForImages((bytes + int64_t{sizeof(ImageRecord)}) * samples.count);
+    bool isKept = !entry.empty() && !problem;
+    if (streams) {
+      // What is not kept loses its name as soon as it is open.
+      std::string path = isKept ? entry : imageCachePath(formatted("{}", getpid()));
+      DecodedImagesWriter writer(path);
+      std::vector<char> group(groupSize(bytes) * bytes);
+      if (!decodeAll(
+              asReals, [&](size_t) { return group.data(); },
+              [&](std::span<const char> pixels) { writer.append(pixels); }))
+        return false;
+      writer.commit(records);
+      samples.pixels = std::vector<uint8_t>();
+      if (!readFrom(path))
+        fail("{}: another process has removed these decoded images", path);
+      if (!isKept)
+        unlink(path.c_str());
+    } else {
+      char *all = allocate(asReals);
+      if (!decodeAll(
+              asReals, [&](size_t first) { return all + first * bytes; }, [](auto) {}))
+        return false;
+      if (isKept)
+        problem = keep(entry);
+    }
+    if (problem)
+      note(samples.notes, "the decoded images are not kept for the next run: {}", *problem);
+    return true;
+  }
+
+  /// Returns why not.
+  std::optional<std::string> keep(const std::string &entry) try {
+    DecodedImagesWriter writer(entry);
+    writer.append(samples.imageBytes());
+    writer.commit(records);
+    return std::nullopt;
+  } catch (const Error &error) {
+    return causeOf(error);
+  }
+
+  /// As where 16 bits hold only 8.
+  void narrowToBytes() {
+    auto byteOf = [](float value) {
+      return static_cast<uint8_t>(std::clamp(value * 255 + 0.5F, 0.0F, 255.0F));
+    };
+    auto isByte = [&](float value) { return static_cast<float>(byteOf(value) / 255.0) == value; };
+    if (llvm::all_of(samples.reals, isByte))
+      llvm::transform(std::exchange(samples.reals, {}), std::back_inserter(samples.pixels), byteOf);
+  }
+
+  void noteChanges() {
+    std::pair<uint32_t, std::string> texts[] = {
+        {MadeGrey, "converted from colour to grey"},
+        {MadeRgb, "converted from grey to RGB"},
+        {divisorOf(true) == 65535 && request.options.scale == 0 ? Dark : 0U,
+         "divided by 65535, and came out dark; --scale states another divisor"},
+        {LaidOnBlack, "laid on a black background"},
+        {LaidOnWhite, "laid on a white background"},
+        {request.cropsImages ? 0U : Resized,
+         formatted("resized to {}x{}", fit.shape.height, fit.shape.width)}};
+    for (const auto &[change, text] : texts) {
+      auto has = [change = change](const ImageRecord &record) {
+        return (record.changes & change) != 0;
+      };
+      if (int64_t count = llvm::count_if(records, has))
+        note(samples.notes, "{} {} {}", files[llvm::find_if(records, has) - records.begin()].path,
+             count == 1 ? "was" : formatted("and {} more were", count - 1), text);
+    }
+  }
+
+  const std::vector<Source> &files;
+  const DataRequest &request;
+  int64_t mostBytes = request.mostImageBytes > 0 ? request.mostImageBytes : quarterOfMemory();
+  ImageFit fit;
+  StoredSamples samples;
+  std::vector<ImageRecord> records;
 };
-
-/// Each change, with the files that it was made to.
-using Changes = std::map<std::string, Names>;
-
-void checkPixels(uint64_t pixels, uint64_t mostForFile) {
-  if (pixels > mostForFile)
-    throw std::runtime_error("the file is too small for the size in its header");
-  if (pixels > 1 << 28)
-    throw std::runtime_error("the image is too large");
-}
-
-Bitmap decodePng(std::string_view rest) {
-  png_structp png = png_create_read_struct(
-      PNG_LIBPNG_VER_STRING, nullptr,
-      [](png_structp, const char *text) { throw std::runtime_error(text); },
-      [](png_structp, const char *) {});
-  png_infop info = png_create_info_struct(png);
-  auto destroy = llvm::make_scope_exit([&] { png_destroy_read_struct(&png, &info, nullptr); });
-  png_set_read_fn(png, &rest, [](png_structp png, png_bytep into, size_t size) {
-    auto &rest = *static_cast<std::string_view *>(png_get_io_ptr(png));
-    if (size > rest.size())
-      png_error(png, "the file is cut short");
-    rest.remove_prefix(rest.copy(reinterpret_cast<char *>(into), size));
-  });
-  png_read_info(png, info);
-  int64_t width = png_get_image_width(png, info), height = png_get_image_height(png, info);
-  int bits = png_get_bit_depth(png, info);
-  checkPixels(width * height, rest.size() * 1032 * 8 / bits); // Deflate packs at most 1032 to 1.
-  png_set_expand(png);
-  int passes = png_set_interlace_handling(png);
-  png_read_update_info(png, info);
-  size_t rowBytes = png_get_rowbytes(png, info), channels = png_get_channels(png, info);
-  std::vector<png_byte> bytes(height * rowBytes);
-  for (int64_t row = 0; row < passes * height; ++row)
-    png_read_row(png, &bytes[row % height * rowBytes], nullptr);
-  png_read_end(png, nullptr);
-  Bitmap bitmap{width, height, {channels, Plane(width * height)}, bits == 16 ? 65535U : 255U};
-  for (int64_t pixel = 0, at = 0; pixel < width * height; ++pixel)
-    for (Plane &plane : bitmap.planes)
-      plane[pixel] = bits == 16 ? llvm::support::endian::read16be(&bytes[2 * at++]) : bytes[at++];
-  return bitmap;
-}
-
-void throwJpegError(j_common_ptr jpeg) {
-  char text[JMSG_LENGTH_MAX] = {};
-  jpeg->err->format_message(jpeg, text);
-  throw std::runtime_error(text);
-}
-
-/// Cameras store pictures as the sensor saw them, and an Exif tag from 1 to 8 for how to turn them.
-int orientationOf(jpeg_saved_marker_ptr marker) {
-  for (; marker; marker = marker->next) {
-    std::unique_ptr<ExifData, void (*)(ExifData *)> exif(
-        exif_data_new_from_data(marker->data, marker->data_length), exif_data_unref);
-    if (ExifEntry *tag = exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
-        tag && tag->size >= 2)
-      return exif_get_short(tag->data, exif_data_get_byte_order(exif.get()));
-  }
-  return 1;
-}
-
-Bitmap decodeJpeg(std::string_view bytes) {
-  jpeg_error_mgr errors = {};
-  jpeg_decompress_struct jpeg = {.err = jpeg_std_error(&errors)};
-  errors.error_exit = throwJpegError;
-  errors.emit_message = [](j_common_ptr jpeg, int level) {
-    // After these warnings, libjpeg would make up the rest of the image.
-    if (int code = jpeg->err->msg_code;
-        level < 0 && (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER ||
-                      code == JWRN_HUFF_BAD_CODE || code == JWRN_MUST_RESYNC))
-      throwJpegError(jpeg);
-  };
-  jpeg_create_decompress(&jpeg);
-  auto destroy = llvm::make_scope_exit([&] { jpeg_destroy_decompress(&jpeg); });
-  jpeg_mem_src(&jpeg, reinterpret_cast<const uint8_t *>(bytes.data()), bytes.size());
-  jpeg_save_markers(&jpeg, JPEG_APP0 + 1, 0xffff);
-  jpeg_read_header(&jpeg, TRUE);
-  int64_t width = jpeg.image_width, height = jpeg.image_height;
-  checkPixels(width * height, bytes.size() * 8 * 64); // A block of 8 by 8 takes at least a bit.
-  int turn = orientationOf(jpeg.marker_list);
-  bool transposes = turn >= 5 && turn <= 8, isCmyk = jpeg.out_color_space == JCS_CMYK;
-  bool mirrorsColumns = turn == 2 || turn == 3 || turn == 7 || turn == 8;
-  bool mirrorsRows = turn == 3 || turn == 4 || turn == 6 || turn == 7;
-  jpeg_start_decompress(&jpeg);
-  Bitmap bitmap{transposes ? height : width, transposes ? width : height};
-  bitmap.planes.resize(isCmyk ? 3 : jpeg.output_components, Plane(width * height));
-  std::vector<JSAMPLE> line(width * jpeg.output_components);
-  for (int64_t row = 0; row < height; ++row) {
-    JSAMPROW pixel = line.data();
-    jpeg_read_scanlines(&jpeg, &pixel, 1);
-    for (int64_t column = 0; column < width; ++column, pixel += jpeg.output_components) {
-      int64_t y = mirrorsRows ? height - 1 - row : row;
-      int64_t x = mirrorsColumns ? width - 1 - column : column;
-      int64_t at = transposes ? x * height + y : y * width + x;
-      for (size_t c = 0; c < bitmap.planes.size(); ++c) // CMYK is stored inverted.
-        bitmap.planes[c][at] = isCmyk ? (pixel[c] * pixel[3] + 127) / 255 : pixel[c];
-    }
-  }
-  jpeg_finish_decompress(&jpeg);
-  return bitmap;
-}
-
-Bitmap decodeImage(const Source &source) {
-  if (!source.fault.empty())
-    fail("{}", source.fault);
-  if (source.format != Format::Png && source.format != Format::Jpeg)
-    fail("{}: the content is not PNG, JPEG, BMP, WebP, TIFF, GIF or PGM", source.path);
-  std::string bytes = source.open().takeRest();
-  try {
-    return source.format == Format::Png ? decodePng(bytes) : decodeJpeg(bytes);
-  } catch (const std::runtime_error &error) {
-    fail("{}: cannot decode this {}: {}", source.path,
-         source.format == Format::Png ? "PNG" : "JPEG", error.what());
-  }
-}
-
-/// Lays the colours on the background that they show up against, which it returns.
-const char *layOnBackground(std::vector<Plane> &colours, const Plane &alpha, uint32_t white) {
-  int64_t brightness = 0;
-  for (const Plane &colour : colours)
-    for (size_t i = 0; i < alpha.size(); ++i)
-      brightness += (int64_t{colour[i]} - (white + 1) / 2) * alpha[i];
-  uint32_t background = brightness < 0 ? white : 0;
-  for (Plane &colour : colours)
-    colour = (colour * alpha + background * (white - alpha) + white / 2) / white;
-  return background ? "laid on a white background" : "laid on a black background";
-}
-
-/// Resamples the rows to `width` with a triangle filter that widens when shrinking, and transposes
-/// the result, so that a second call does the columns.
-Plane resampleAndTranspose(const Plane &from, size_t rows, size_t width) {
-  Plane to(rows * width);
-  size_t columns = from.size() / rows;
-  double scale = static_cast<double>(columns) / static_cast<double>(width);
-  double radius = std::max(scale, 1.0);
-  for (size_t at = 0; at < to.size(); ++at) {
-    size_t x = at / rows, y = at % rows;
-    double centre = (static_cast<double>(x) + 0.5) * scale - 0.5, sum = 0, total = 0;
-    auto first = static_cast<size_t>(std::max(0.0, std::ceil(centre - radius)));
-    for (size_t i = first; i < columns && static_cast<double>(i) < centre + radius; ++i) {
-      double weight = 1 - std::abs(static_cast<double>(i) - centre) / radius;
-      sum += weight * from[y * columns + i];
-      total += weight;
-    }
-    to[at] = std::lround(sum / total);
-  }
-  return to;
-}
-
-void fit(Bitmap &bitmap, const std::string &path, ImageShape shape, bool mayAdapt,
-         Changes &changes) {
-  std::vector<Plane> &planes = bitmap.planes;
-  if (planes.size() % 2 == 0 && std::ssize(planes) != shape.channels) {
-    Plane alpha = std::move(planes.back());
-    planes.pop_back();
-    if (alpha.min() < bitmap.white)
-      changes[layOnBackground(planes, alpha, bitmap.white)].push_back(path);
-  }
-  int64_t channels = std::ssize(planes);
-  bool needsGrey = channels == 3 && shape.channels == 1;
-  bool losesColour = needsGrey && (planes[0] != planes[1] || planes[0] != planes[2]).max();
-  bool needsResizing = bitmap.height != shape.height || bitmap.width != shape.width;
-  bool isConvertible = channels == shape.channels || shape.channels == 1 || shape.channels == 3;
-  if (!isConvertible || (!mayAdapt && (losesColour || needsResizing)))
-    fail("{}: the image is {}, but the model takes {}; {}change the shape of its input", path,
-         formatImageShape({channels, bitmap.height, bitmap.width}), formatImageShape(shape),
-         isConvertible ? "give --resize to fit the images to it, or " : "");
-
-  if (losesColour)
-    changes["converted from colour to grey"].push_back(path);
-  if (needsGrey) // ITU-R BT.601's luma.
-    planes[0] = (299U * planes[0] + 587U * planes[1] + 114U * planes[2] + 500U) / 1000U;
-  if (channels < shape.channels)
-    changes["converted from grey to RGB"].push_back(path);
-  planes.resize(shape.channels, planes[0]);
-  if (needsResizing) {
-    changes[formatted("resized to {}x{}", shape.height, shape.width)].push_back(path);
-    for (Plane &plane : planes)
-      plane = resampleAndTranspose(resampleAndTranspose(plane, bitmap.height, shape.width),
-                                   shape.width, shape.height);
-  }
-}
 
 } // namespace
 
 StoredSamples readImages(const std::vector<Source> &files, const Names &classes,
                          const DataRequest &request) {
-  constexpr size_t filesAtOnce = 1000; // Starting Python takes as long as converting many images.
-  StoredSamples samples{{request.shape, std::ssize(files)}, files.front().path};
-  samples.isScaled = true;
-  samples.reserve();
+  StoredSamples samples = ImageReader(files, request, /*areClasses=*/false).read();
   setNamedLabels(samples, classes);
-  Changes changes;
-  std::map<std::string, Source> converted;
-  for (size_t i = 0; i < files.size(); ++i) {
-    if (i % filesAtOnce == 0) {
-      std::vector<Source> others;
-      for (size_t next = i; next < std::min(i + filesAtOnce, files.size()); ++next)
-        if (files[next].format == Format::OtherImage)
-          others.push_back(files[next]);
-      converted.clear();
-      for (const Source &png : convertInPython(others, request))
-        converted[png.path] = png;
-    }
-    const std::string &path = samples.names.emplace_back(files[i].path);
-    Bitmap bitmap = decodeImage(converted.contains(path) ? converted[path] : files[i]);
-    if (bitmap.white > 255)
-      samples.type = StoredType::Uint16;
-    // The scale of the training data does not carry over to images of another depth.
-    double trained = request.trainedOptions.scale, scale = request.options.scale;
-    if (scale == 0 && trained > 1 && (trained > 255) == (bitmap.white > 255))
-      scale = trained;
-    auto isDark = [](const Plane &plane) { return plane.max() < 16384; };
-    if (scale == 0 && bitmap.white > 255 && std::ranges::all_of(bitmap.planes, isDark))
-      changes["divided by 65535, and came out dark; --scale states another divisor"].push_back(
-          path);
-    scale = scale > 0 ? scale : bitmap.white;
-    fit(bitmap, path, request.shape, request.options.resize, changes);
-    for (const Plane &plane : bitmap.planes)
-      for (uint32_t value : plane)
-        samples.add(value * 255.0 / scale);
-  }
-  rescale(samples, 255);
-  for (const auto &[change, changed] : changes)
-    note(samples.notes, "{} {} {}", changed.front(),
-         changed.size() == 1 ? "was" : formatted("and {} more were", changed.size() - 1), change);
   return samples;
+}
+
+StoredSamples readMasks(const std::vector<Source> &files, const DataRequest &request) {
+  return ImageReader(files, request, /*areClasses=*/true).read();
 }
 
 } // namespace fusec::data

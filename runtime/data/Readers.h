@@ -50,6 +50,8 @@ StoredSamples readTable(const Source &source, const DataRequest &request);
 /// Image files, with the class of each or of none.
 StoredSamples readImages(const std::vector<Source> &files, const Names &classes,
                          const DataRequest &request);
+/// Those whose pixels are class numbers. These come as they are, in `pixels` or `reals`.
+StoredSamples readMasks(const std::vector<Source> &files, const DataRequest &request);
 
 struct ValueRange {
   double lowest = INFINITY, highest = -INFINITY;

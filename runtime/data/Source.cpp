@@ -11,21 +11,32 @@
 #include <cstring>
 #include <regex>
 
+#include <sys/stat.h>
+
 namespace fusec::data {
 namespace {
 
 namespace fs = std::filesystem;
 
-Stream openFile(const std::string &path) {
+Stream openFile(const std::string &path, uint64_t offset, uint64_t left) {
   std::unique_ptr<FILE, int (*)(FILE *)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
-  if (!file)
+  if (!file || (offset > 0 && fseeko(file.get(), static_cast<off_t>(offset), SEEK_SET) != 0))
     fail("{}: {}", path, std::strerror(errno));
-  return {[path, file = std::move(file)](char *into, size_t size) {
-    size_t got = std::fread(into, 1, size, file.get());
+  return {[path, left, file = std::move(file)](char *into, size_t size) mutable {
+    size_t got = std::fread(into, 1, std::min<uint64_t>(size, left), file.get());
     if (std::ferror(file.get()))
       fail("{}: {}", path, std::strerror(errno));
+    left -= got;
     return got;
   }};
+}
+
+/// Most images come from the cache, and are never opened.
+Source identifiedUnlessImage(Source source) {
+  if (!FileName(fs::path(source.name).filename()).suggestsImage())
+    return identified(std::move(source));
+  source.format = Format::ImageByName;
+  return source;
 }
 
 /// libarchive would not compare the checksum.
@@ -99,6 +110,8 @@ Format findFormat(const Source &source, const std::string &head) {
       return format;
   if (startsLikeCifar(head, source.statedSize))
     return Format::Cifar;
+  if (isOneOf(name.extension, {"csv", "tsv"}))
+    fail("{}: the file is damaged: there are zero bytes or control codes in the text", source.path);
   fail("{}: the content is not a whole array, table, CIFAR batch or image", source.path);
 }
 
@@ -131,6 +144,11 @@ std::string Stream::take(uint64_t size) {
   return bytes;
 }
 
+bool Source::isImage() const {
+  return format == Format::Png || format == Format::Jpeg || format == Format::OtherImage ||
+         format == Format::ImageByName || FileName(name).suggestsImage();
+}
+
 uint64_t Source::size() const {
   uint64_t total = statedSize;
   if (total == 0)
@@ -141,11 +159,13 @@ uint64_t Source::size() const {
 
 Source identified(Source source) {
   constexpr size_t headBytes = 512;
+  source.format = Format::Unknown;
   try {
     std::string head = source.open().take(headBytes);
     // Some servers compress a .gz file once more.
     for (int layer = 0; layer < 2 && head.starts_with("\x1f\x8b\x08"); ++layer) {
-      source = {source.path, source.name, 0, std::bind_front(openGzip, source)};
+      source = {source.path, source.name,     0,  std::bind_front(openGzip, source),
+                false,       Format::Unknown, "", source.stamp};
       head = source.open().take(headBytes);
     }
     source.format = findFormat(source, head);
@@ -156,11 +176,22 @@ Source identified(Source source) {
 }
 
 Source fileSource(const std::string &path, const std::string &name) {
-  std::error_code error;
-  if (fs::is_fifo(path, error))
+  struct stat file = {};
+  bool isRegular = stat(path.c_str(), &file) == 0 && S_ISREG(file.st_mode);
+  if (S_ISFIFO(file.st_mode))
     return memorySource(readFile(path), path, name);
-  uint64_t size = fs::file_size(path, error);
-  return identified({path, name, error ? 0 : size, std::bind_front(openFile, path), !error});
+  Source source{path, name, isRegular ? static_cast<uint64_t>(file.st_size) : 0,
+                std::bind_front(openFile, path, 0, UINT64_MAX), isRegular};
+  // No program can set back the time of the last change of status.
+  if (isRegular)
+    source.stamp = formatted("{} {} {}.{} {}.{}", file.st_ino, file.st_size, file.st_mtim.tv_sec,
+                             file.st_mtim.tv_nsec, file.st_ctim.tv_sec, file.st_ctim.tv_nsec);
+  return identifiedUnlessImage(std::move(source));
+}
+
+Source rangeSource(const std::string &file, uint64_t offset, uint64_t size, const std::string &path,
+                   const std::string &name) {
+  return identifiedUnlessImage({path, name, size, std::bind_front(openFile, file, offset, size)});
 }
 
 Source memorySource(std::string bytes, const std::string &path, const std::string &name) {

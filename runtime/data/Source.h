@@ -19,8 +19,20 @@ struct Stream {
   std::string takeRest() { return take(UINT64_MAX); }
 };
 
-/// Python's libraries read Foreign data and an OtherImage.
-enum class Format { Unknown, Idx, Npy, Cifar, Text, Png, Jpeg, Archive, Foreign, OtherImage };
+/// Python's libraries read Foreign data and an OtherImage. An ImageByName has not been opened yet.
+enum class Format {
+  Unknown,
+  Idx,
+  Npy,
+  Cifar,
+  Text,
+  Png,
+  Jpeg,
+  Archive,
+  Foreign,
+  OtherImage,
+  ImageByName
+};
 
 struct Source {
   std::string path;        ///< For messages: "sets/mnist.npz/x_train.npy".
@@ -30,14 +42,20 @@ struct Source {
   bool isOnDisk = false; ///< Whether `path` can be opened for the same bytes.
   Format format = Format::Unknown;
   std::string fault; ///< With Format::Unknown: why it cannot be read, starting with the path.
+  std::string stamp; ///< Changes whenever the content does. Empty if nothing tells.
+
+  [[nodiscard]] bool isImage() const;
 
   /// It is counted unless the container states it.
   [[nodiscard]] uint64_t size() const;
 };
 
-/// These look through gzip and find the format.
+/// These look through gzip and find the format, but only the last opens an image by its name.
 Source fileSource(const std::string &path, const std::string &name);
 Source memorySource(std::string bytes, const std::string &path, const std::string &name);
+/// `size` bytes of a file on the disk.
+Source rangeSource(const std::string &file, uint64_t offset, uint64_t size, const std::string &path,
+                   const std::string &name);
 Source identified(Source source);
 
 /// What a folder holds directly; nothing if it cannot be listed.

@@ -102,6 +102,8 @@ public:
 
   /// `from` may be reused as soon as this returns.
   virtual void upload(void *to, const void *from, int64_t bytes);
+  /// The same beside what is queued, which must not use `to`. It is done when this returns.
+  virtual void uploadAside(void *to, const void *from, int64_t bytes) { upload(to, from, bytes); }
   /// Waits for all that is queued.
   virtual void download(void *to, const void *from, int64_t bytes);
   virtual void wait() {}

@@ -98,6 +98,9 @@ void fields(Is<Samples> auto &samples, auto &&field) {
   field("reals", Bytes{samples.reals});
   field("labels", Bytes{samples.labels});
   field("fields", Bytes{samples.fields});
+  field("field_bytes", Bytes{samples.fieldBytes});
+  field("field_divisor", samples.fieldDivisor);
+  field("stretches", Bytes{samples.stretches});
 }
 
 void fields(Is<Dataset> auto &data, auto &&field) {
@@ -320,7 +323,14 @@ std::optional<Record> parseRecord(const std::string &text, const std::string &pa
   return record;
 }
 
-std::string pack(const Dataset &data) { return packed(data); }
+std::string pack(const Dataset &data) {
+  if (!data.train.onDisk && !data.test.onDisk)
+    return packed(data);
+  return packed(Dataset{.train = data.train.inMemory(),
+                        .test = data.test.inMemory(),
+                        .classNames = data.classNames,
+                        .options = data.options});
+}
 std::string pack(const Wave &wave) { return packed(wave); }
 std::string pack(const Delivery &delivery) { return packed(delivery); }
 Dataset unpackDataset(std::string_view message) { return unpacked<Dataset>(message); }

@@ -192,9 +192,12 @@ private:
       common += formatted(" rates {} {}", options.ratesByStep, hashOfArray(options.rateFactors));
     if (options.loadedPart)
       common += " part " + llvm::join(*options.loadedPart, " ");
-    for (const Samples *samples : {&data.train, &data.test})
+    for (const Samples *samples : {&data.train, &data.test}) {
       common += formatted(" {} {} {} {}", hashOfArray(samples->pixels), hashOfArray(samples->reals),
                           hashOfArray(samples->labels), hashOfArray(samples->fields));
+      if (samples->onDisk || !samples->fieldBytes.empty() || !samples->stretches.empty())
+        common += formatted(" {}", samples->checksum());
+    }
     std::map<const SavedTensors *, uint64_t> starts{{nullptr, 0}};
     for (const auto &start : request.start)
       starts[start.get()] = hashOfArray(serializeSafetensors(*start));

@@ -99,7 +99,8 @@ void Worker::placeData(int64_t budget) {
     return;
   if (budget == 0)
     budget = Feeder::defaultBudget(*device);
-  if (Feeder::bytesOf(data.train) + Feeder::bytesOf(data.test) > budget) {
+  if (Feeder::bytesOf(data.train) + Feeder::bytesOf(data.test) > budget || data.train.onDisk ||
+      data.test.onDisk) {
     dataBytes = std::min(budget, windowBytes);
     return;
   }
@@ -115,6 +116,7 @@ void Worker::placeData(int64_t budget) {
     place(samples->pixels);
     place(samples->reals);
     place(samples->fields);
+    place(samples->fieldBytes);
   }
 }
 

@@ -17,11 +17,8 @@ namespace fusec {
 /// Version 2 adds the best epoch. A run without one still writes version 1.
 constexpr int checkpointVersion = 2;
 
-template <typename Range> static uint32_t checksum(const Range &values, uint32_t before = 0) {
-  if (values.empty())
-    return before;
-  return llvm::crc32(before, {reinterpret_cast<const uint8_t *>(values.data()),
-                              values.size() * sizeof(values[0])});
+static uint32_t checksum(const std::string &text) {
+  return llvm::crc32({reinterpret_cast<const uint8_t *>(text.data()), text.size()});
 }
 
 /// What the model computes, without its comments, its recipe or the name of its data.
@@ -64,14 +61,9 @@ const std::map<std::string, std::string> &Trainer::identity() {
     identityParts = {
         {"model", formatted("{:08x}", checksum(modelText))},
         {"definitions", formatted("{:08x}", checksum(detailText))},
-        {"data",
-         formatted("{} samples{}, {:08x}", train.count,
-                   heldOut.empty() ? "" : formatted(" ({} for validation)", heldOut.size()),
-                   options.redrawsSamples
-                       ? 0
-                       : checksum(train.fields,
-                                  checksum(train.labels,
-                                           checksum(train.reals, checksum(train.pixels)))))},
+        {"data", formatted("{} samples{}, {:08x}", train.count,
+                           heldOut.empty() ? "" : formatted(" ({} for validation)", heldOut.size()),
+                           options.redrawsSamples ? 0 : train.checksum())},
         {"batch", formatted("{}", schedule.recipe.batch)},
         {"seed", formatted("{}", options.seed)},
         {"shuffle", options.shuffle ? "on" : "off"}};
@@ -140,8 +132,16 @@ std::vector<std::string> Trainer::resume(const SavedTensors &saved, const std::s
          version, checkpointVersion);
 
   std::string differences;
+  // A checkpoint without encodings has images that were resized with other rounding.
+  auto compared = [&](const std::string &key, const std::string &text) {
+    bool onlyCounts =
+        key == "data" && data.options.resize && !saved.metadata.contains("data.encoding");
+    return onlyCounts && data.options.encodings.contains("") ? text.substr(0, text.find(','))
+                                                             : text;
+  };
   for (const auto &[key, now] : identity())
-    if ((key != "definitions" || saved.metadata.contains(key)) && entry(key) != now)
+    if ((key != "definitions" || saved.metadata.contains(key)) &&
+        compared(key, entry(key)) != compared(key, now))
       differences += formatted("\n  {}: {} there, {} now", key, entry(key), now);
   // A checkpoint that has no checksum of its definitions may have their text.
   if (auto other = compareNetworks(networkText, saved.metadata, "it");

@@ -118,6 +118,7 @@ DataRequest dataRequest(const Graph &model, uint64_t seed) {
                        size(node.shape, "w")};
     else if (field.place == Field::Place::Labels)
       request.classes = field.classes;
+    request.cropsImages |= node.attributes.contains("cropped");
     goesByName |= field.place == Field::Place::Record || field.raw || field.shape.size() == 2 ||
                   field.shape.size() == 4;
   }

@@ -8,8 +8,7 @@
 namespace fusec {
 
 int64_t Feeder::bytesOf(const Samples &samples) {
-  return std::ssize(samples.pixels) +
-         4 * (std::ssize(samples.reals) + std::ssize(samples.fields) + samples.count);
+  return samples.bytes() + (samples.labels.empty() ? 4 * samples.count : 0);
 }
 
 int64_t Feeder::defaultBudget(Device &device) {
@@ -19,36 +18,20 @@ int64_t Feeder::defaultBudget(Device &device) {
 }
 
 /// Room for whole batches, or no room if no window is needed.
-static Samples makeWindow(const Samples &samples, int batch, int64_t budget) {
-  // The host fills the next window while the device works on this one, so small ones do well.
-  constexpr int64_t largestWindow = int64_t{64} << 20;
-  if (Feeder::bytesOf(samples) <= budget || samples.count <= batch)
+static Samples windowFor(Device &device, const Samples &samples, int batch, int64_t budget) {
+  // What is on the disk does not fit in the host's memory.
+  bool fits = Feeder::bytesOf(samples) <= budget && (device.isDiscrete() || !samples.onDisk);
+  if (fits || samples.count <= batch)
     return {};
   int64_t batchBytes = Feeder::bytesOf(samples) / samples.count * batch;
-  Samples window{samples.shape,
-                 std::max<int64_t>(std::min(budget, largestWindow) / batchBytes, 1) * batch};
-  window.pixels.resize(samples.pixels.empty() ? 0 : window.count * samples.shape.size());
-  window.reals.resize(samples.reals.empty() ? 0 : window.count * samples.shape.size());
-  window.labels.resize(samples.labels.empty() ? 0 : window.count);
-  window.fields.resize(std::ssize(samples.fields) / samples.count * window.count);
-  return window;
+  int64_t batches = std::min(budget / 2, ResidentSamples::windowBytes) / batchBytes;
+  return samples.makeWindow(std::max<int64_t>(batches, 1) * batch);
 }
 
 Feeder::Feeder(Device &device, const Samples &samples, int batch, int64_t budget)
-    : samples(samples), window(makeWindow(samples, batch, budget)),
-      resident(device, streams() ? window : samples) {}
-
-void Feeder::fillWindow(std::span<const int> order) {
-  auto gather = [&](const auto &from, auto &to, int64_t size) {
-    for (size_t i = 0; i < order.size() && !from.empty(); ++i)
-      std::copy_n(&from[order[i] * size], size, &to[i * size]);
-  };
-  gather(samples.pixels, window.pixels, samples.shape.size());
-  gather(samples.reals, window.reals, samples.shape.size());
-  gather(samples.labels, window.labels, 1);
-  gather(samples.fields, window.fields, std::ssize(samples.fields) / samples.count);
-  resident.replace(window);
-}
+    : samples(samples), device(device), window(windowFor(device, samples, batch, budget)),
+      resident(streams() ? ResidentSamples(device, window, 2 * window.count)
+                         : ResidentSamples(device, samples)) {}
 
 void Feeder::run(LoadedStep &step, const DataPass &pass, int first, int count) {
   if (!streams()) {
@@ -56,20 +39,24 @@ void Feeder::run(LoadedStep &step, const DataPass &pass, int first, int count) {
     step.run(first, count);
     return checkSubscripts(step, pass, first, count);
   }
-  // The kernels see the same pass, whose samples are found by their place in the window.
+  // The kernels see the same pass, whose samples are found by their place in the two windows.
   DataPass windowed = pass;
   windowed.numbers = pass.order;
   int64_t start = int64_t{first} * pass.batch, total = std::ssize(pass.order);
   for (int64_t i = start; i < total; ++i)
-    windowed.order[i] = static_cast<int>((i - start) % window.count);
+    windowed.order[i] = static_cast<int>((i - start) % (2 * window.count));
   step.beginPass(resident, windowed);
-  for (int done = 0; done < count;) {
-    int steps = std::min(count - done, static_cast<int>(window.count / pass.batch));
-    int64_t from = start + int64_t{done} * pass.batch;
-    fillWindow(
-        std::span(pass.order).subspan(from, std::min(int64_t{steps} * pass.batch, total - from)));
+  device.wait(); // Earlier steps may read either window.
+  auto stepsAtOnce = static_cast<int>(window.count / pass.batch);
+  for (int done = 0; done < count; done += stepsAtOnce) {
+    // One window is filled while the device works on the other.
+    int steps = std::min(count - done, stepsAtOnce);
+    int64_t offset = int64_t{done} * pass.batch;
+    int64_t size = std::min(int64_t{steps} * pass.batch, total - start - offset);
+    samples.gather(std::span(pass.order).subspan(start + offset, size), window);
+    resident.write(window, size, offset % (2 * window.count));
+    device.wait();
     step.run(first + done, steps);
-    done += steps;
   }
   checkSubscripts(step, pass, first, count);
 }

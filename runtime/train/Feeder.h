@@ -7,7 +7,8 @@ namespace fusec {
 
 class Feeder {
 public:
-  /// Holds at most `budget` bytes on the device, but at least one batch. `samples` must outlive it.
+  /// Holds at most `budget` bytes on the device, but at least two batches. `samples` must outlive
+  /// it.
   Feeder(Device &device, const Samples &samples, int batch, int64_t budget);
 
   /// Sets the step's Feed and queues `count` steps of the pass from `first`. The results are the
@@ -24,10 +25,9 @@ public:
   const Samples &samples;
 
 private:
-  void fillWindow(std::span<const int> order);
-
+  Device &device;
   Samples window;
-  ResidentSamples resident;
+  ResidentSamples resident; ///< When streaming, two windows.
 };
 
 } // namespace fusec

@@ -8,42 +8,6 @@ template <typename Range> static int64_t bytesOf(const Range &values) {
   return static_cast<int64_t>(values.size() * sizeof(values[0]));
 }
 
-static const void *imagesOf(const Samples &samples) {
-  return samples.pixels.empty() ? static_cast<const void *>(samples.reals.data())
-                                : static_cast<const void *>(samples.pixels.data());
-}
-
-ResidentSamples::ResidentSamples(Device &device, const Samples &samples) : device(device) {
-  if (device.isDiscrete() && !device.copyOf(imagesOf(samples)))
-    imageMemory = Memory(device, bytesOf(samples.pixels) + bytesOf(samples.reals), "the images");
-  if (device.isDiscrete() && !samples.fields.empty() && !device.copyOf(samples.fields.data()))
-    fieldMemory = Memory(device, bytesOf(samples.fields), "the inputs and targets");
-  labelMemory = Memory(device, samples.count * int64_t{sizeof(int)}, "the labels");
-  labels = labelMemory.as<int>();
-  replace(samples);
-}
-
-void ResidentSamples::replace(const Samples &samples) {
-  bool isReal = samples.pixels.empty();
-  auto place = [&](const void *values, int64_t bytes, const Memory &memory) {
-    if (const void *copy = device.copyOf(values); copy || !device.isDiscrete())
-      return copy ? copy : values;
-    device.upload(memory.as<void>(), values, bytes);
-    return memory.as<const void>();
-  };
-  const void *images =
-      place(imagesOf(samples), bytesOf(samples.pixels) + bytesOf(samples.reals), imageMemory);
-  if (!samples.fields.empty())
-    fields = static_cast<const float *>(
-        place(samples.fields.data(), bytesOf(samples.fields), fieldMemory));
-  pixels = isReal ? nullptr : static_cast<const unsigned char *>(images);
-  reals = isReal ? static_cast<const float *>(images) : nullptr;
-
-  std::vector<int32_t> zeros(samples.labels.empty() ? samples.count : 0);
-  const std::vector<int32_t> &source = samples.labels.empty() ? zeros : samples.labels;
-  device.upload(labelMemory.as<void>(), source.data(), bytesOf(source));
-}
-
 static int64_t elementsOf(const Buffer &buffer, int steps) {
   return buffer.elements * (buffer.role == Role::Log ? steps : 1);
 }
@@ -163,7 +127,8 @@ void LoadedStep::beginPass(const ResidentSamples &samples, const DataPass &pass)
   setFeed({samples.pixels, samples.reals, samples.labels, orderMemory.as<int>(),
            settingsMemory.as<float>(), 0, static_cast<int>(pass.order.size()), pass.batch,
            pass.seed, pass.stepsBefore, pass.settingsStride, samples.fields,
-           pass.numbers.empty() ? nullptr : numbersMemory.as<int>(), pass.number});
+           pass.numbers.empty() ? nullptr : numbersMemory.as<int>(), pass.number,
+           samples.fieldBytes, samples.fieldDivisor, samples.stretches});
 }
 
 void LoadedStep::reserveBatch(int batch) {

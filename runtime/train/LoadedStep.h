@@ -1,30 +1,11 @@
 // A module with its buffers on a device: the same on every kind of device.
 #pragma once
 
-#include "runtime/data/Dataset.h"
-#include "runtime/device/Device.h"
+#include "runtime/train/ResidentSamples.h"
 
 #include <map>
 
 namespace fusec {
-
-/// Samples where a device's kernels can read them.
-class ResidentSamples {
-public:
-  /// A device that is not discrete reads `samples` in place, so they must outlive this.
-  ResidentSamples(Device &device, const Samples &samples);
-  /// Takes other samples of the same type and shape, and no more of them.
-  void replace(const Samples &samples);
-
-  const unsigned char *pixels = nullptr;
-  const float *reals = nullptr;
-  const int *labels = nullptr; ///< Zeros, for samples that have none.
-  const float *fields = nullptr;
-
-private:
-  Device &device;
-  Memory imageMemory, labelMemory, fieldMemory;
-};
 
 /// The host's side of a Feed.
 struct DataPass {

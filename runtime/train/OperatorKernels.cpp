@@ -20,7 +20,7 @@ static StageProgram buildOperator(Graph graph, bool training) {
     op.group = 0;
   graph = expandDefinitions(graph);
   for (const Node &node : graph.nodes)
-    if (node.op == Op::PassNumber || node.op == Op::SampleNumber)
+    if (node.op == Op::PassNumber || node.op == Op::SampleNumber || node.op == Op::Stretch)
       failAt(node.location, "an operator that runs on its own knows no epochs and no data set");
     else if (node.op == Op::Uniform)
       failAt(node.location,

@@ -23,12 +23,12 @@ static void checkSamples(const Samples &samples, const DataRequest &request, con
   if (have != want)
     fail("the {} samples are {}x{}x{}, but the model takes {}x{}x{}", split, have.channels,
          have.height, have.width, want.channels, want.height, want.width);
-  if (std::ssize(samples.pixels) + std::ssize(samples.reals) != samples.count * have.size() ||
+  if (!samples.areWhole(request.recordSize()) ||
       (request.classes > 0 && std::ssize(samples.labels) != samples.count))
-    fail("each of the {} {} samples needs one image and one label", samples.count, split);
-  if (std::ssize(samples.fields) != samples.count * request.recordSize())
-    fail("each of the {} {} samples needs {} values of further inputs and targets", samples.count,
-         split, request.recordSize());
+    fail("each of the {} {} samples needs one image and one label{}", samples.count, split,
+         request.recordSize() == 0
+             ? ""
+             : formatted(", and {} values of further inputs and targets", request.recordSize()));
   for (int32_t label : samples.labels)
     if (request.classes > 0 && (label < 0 || label >= request.classes))
       fail("a {} sample has label {}, but the model has {} classes", split, label, request.classes);

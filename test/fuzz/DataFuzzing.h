@@ -32,7 +32,8 @@ inline void checkSizes(const Samples &samples, const DataRequest &request) {
   auto values = static_cast<int64_t>(samples.pixels.size() + samples.reals.size());
   if (samples.count < 1 || (values != 0 && values != samples.count * samples.shape.size()) ||
       (!samples.labels.empty() && std::ssize(samples.labels) != samples.count) ||
-      std::ssize(samples.fields) != samples.count * request.recordSize())
+      std::ssize(samples.fields) + std::ssize(samples.fieldBytes) !=
+          samples.count * request.recordSize())
     std::abort();
 }
 

@@ -118,6 +118,8 @@ private:
     guardUploaded("the images", feed.pixels);
     guardUploaded("the images", feed.reals);
     guardUploaded("the fields", feed.fields);
+    guardUploaded("the fields", feed.fieldBytes);
+    guardUploaded("the stretches", feed.stretches);
     guardUploaded("the numbers of the samples", feed.numbers);
     guardUploaded("the labels", feed.labels);
     guardUploaded("the order of the samples", feed.order);

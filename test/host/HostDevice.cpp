@@ -184,6 +184,8 @@ private:
                                  {"the images", feed->reals},
                                  {"the labels", feed->labels},
                                  {"the fields", feed->fields},
+                                 {"the fields' bytes", feed->fieldBytes},
+                                 {"the stretches", feed->stretches},
                                  {"the numbers", feed->numbers},
                                  {"the order", feed->order},
                                  {"the settings", feed->settings}})

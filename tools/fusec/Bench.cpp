@@ -346,8 +346,8 @@ int benchCommand(const Invocation &invocation) {
   checkUsage(flags);
   if (flags.saveData.given()) {
     Dataset data = loadData(flags, Networks(flags).written);
-    saveSamples(*flags.saveData + "/train", data.train);
-    saveSamples(*flags.saveData + "/test", data.test);
+    saveSamples(*flags.saveData + "/train", data.train.inMemory());
+    saveSamples(*flags.saveData + "/test", data.test.inMemory());
     return 0;
   }
 
