@@ -29,6 +29,8 @@ constexpr const char *persistentChoice = "persistent";
 constexpr const char *recomputeChoice = "recompute";
 /// Products are tiled, and the tensors around them blocked: see passes/tile.
 constexpr const char *tilesChoice = "tiles";
+/// Blocked maps are cut into slabs, which fill the lanes that a small batch leaves empty.
+constexpr const char *slabsChoice = "slabs";
 
 /// What the kernels would have to share as the phases of one, if the device can hold each at once.
 std::optional<Constraints> persistentConstraints(const Fusion &fusion, const Dataflow &dataflow,
@@ -140,7 +142,7 @@ ScheduledProgram scheduleWithoutTiles(StageProgram program, const PlanOptions &o
 
 const std::vector<TuningChoice> &tuningChoices() {
   static const std::vector<TuningChoice> choices{
-      {persistentChoice, 3}, {recomputeChoice, 3}, {tilesChoice, 3}};
+      {persistentChoice, 3}, {recomputeChoice, 3}, {tilesChoice, 3}, {slabsChoice, 3}};
   return choices;
 }
 
@@ -162,7 +164,8 @@ ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options
   if (tiling::hasTiles(options.target)) {
     products = tiling::untiledProductCycles(Dataflow(program), options.target);
     if (asked.value_or(products > fewestTiledKernels * coefficientsFor(options.target).tiledLaunch))
-      tiled = tiling::scheduleTiles(program, options, asked.has_value());
+      tiled = tiling::scheduleTiles(program, options, asked.has_value(),
+                                    answer(options.tuning, slabsChoice));
   }
   if (tiled && (asked || tiling::estimatedCycles(*tiled) < clearLead * products))
     return std::move(*tiled);

@@ -198,6 +198,8 @@ private:
           failAt(entry.location, "'{}' outlives the step, so it must be stored", entry.name);
         continue;
       }
+      if (stage.layout.isBlocked())
+        failAt(entry.location, "'{}' is blocked, so only a tiled part can store it", entry.name);
       if (!stores.try_emplace(entry.name, Writer{&kernel, &part}).second)
         failAt(entry.location, "'{}' is stored twice", entry.name);
       if (!stage.updates.empty())
@@ -216,15 +218,13 @@ private:
              .second)
       failAt(part.location, "'{}' is multiplied twice", part.product.stage);
     for (const TiledOutput &output : part.outputs) {
-      const Stage &stage = find({.name = output.stage, .location = part.location});
+      std::ignore = find({.name = output.stage, .location = part.location});
       for (const std::string &table : output.tables)
         if (!tables.contains(table))
           failAt(part.location, "there is no table '{}'", table);
       for (const std::string &name : output.written())
         if (!stores.try_emplace(name, Writer{&kernel, nullptr}).second)
           failAt(part.location, "'{}' is stored twice", name);
-      if (output.kind == TiledOutput::Kind::Blocked)
-        blocked.insert(stage.name);
     }
   }
 
@@ -249,7 +249,7 @@ private:
   void verifyInput(const Writer &here, const StageSchedule &reader,
                    const std::string &input) const {
     auto stored = stores.find(input);
-    if (blocked.contains(input))
+    if (stages.contains(input) && stages.at(input)->layout.isBlocked())
       failAt(reader.location, "'{}' reads '{}', which only a tiled part can", reader.name, input);
     if ((stages.contains(input) || tables.contains(input)) &&
         (stored == stores.end() || stored->second.kernel == here.kernel))
@@ -279,7 +279,7 @@ private:
 
   const ScheduledProgram &program;
   std::map<std::string, const Stage *> stages;
-  std::set<std::string> tables, blocked, multiplied;
+  std::set<std::string> tables, multiplied;
   std::map<std::string, const KernelSchedule *> packedBy;
   std::map<std::string, Writer> stores;                               ///< By stage.
   std::map<std::string, std::pair<Writer, const Stage *>> overwrites; ///< By source.

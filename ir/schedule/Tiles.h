@@ -1,4 +1,4 @@
-// The schedule of a kernel that works on blocked tensors: see passes/tile/Layout.h.
+// The schedule of a kernel that works on blocked tensors: see ir/stage/Layout.h.
 #pragma once
 
 #include "ir/support/Error.h"
@@ -52,12 +52,11 @@ struct ThreadSchedule {
 
 struct TiledOutput {
   enum class Kind {
-    Blocked, ///< Stored in the blocked layout.
-    Plain,   ///< Stored as floats in row-major order, for other kinds of kernel.
-    Sum,     ///< Of a sum over pixels or samples, the partial sums go to a table.
+    Store,   ///< In the stage's layout.
+    Sum,     ///< Of a sum or a maximum over pixels, each chunk's goes to a table.
     Moments, ///< Each chunk's mean goes to one table, and its squared deviations' sum to another.
   };
-  Kind kind = Kind::Blocked;
+  Kind kind = Kind::Store;
   std::string stage;
   std::vector<std::string> tables; ///< Sources that are temporaries.
 

@@ -5,7 +5,7 @@
 namespace fusec {
 namespace {
 
-constexpr std::string_view outputWords[] = {"block", "store", "sum", "moments"};
+constexpr std::string_view outputWords[] = {"store", "sum", "moments"};
 
 std::string printSizes(const TileSizes &sizes) {
   std::vector<std::string> words;
@@ -58,7 +58,7 @@ TiledPart TilesParser::tiledPart(const Location &at) {
       reader.expect(";");
       part.outputs.push_back(std::move(output));
     } else {
-      reader.failExpecting("'multiply', 'threads', 'block', 'store', 'sum', 'moments' or '}'");
+      reader.failExpecting("'multiply', 'threads', 'store', 'sum', 'moments' or '}'");
     }
   }
   return part;

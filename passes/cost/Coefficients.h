@@ -126,6 +126,7 @@ namespace fusec::planning {
   X(copyCycles,            24.2,     0, "cycles per 16 bytes that a thread copies to a slot")      \
   X(slotLatency,            494,     0, "cycles until a load or a copy arrives")                   \
   X(stepLatency,            118,     0, "cycles per step, for its barriers")                       \
+  X(slabBorder,               1,     0, "rows that a slab's halo is charged as")                   \
   X(epilogueLatency,        301,     0, "cycles per burst of loads in an epilogue")                \
   /* A tile of the CPU, in cycles */                                                               \
   X(nearLoad,                0,   0.5, "per scalar, or vector from the nearest cache")             \

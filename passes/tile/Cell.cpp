@@ -9,36 +9,19 @@ namespace {
 
 using OutputKind = TiledOutput::Kind;
 
-/// Each element of a sum's window takes a register.
-constexpr int64_t mostWindowSums = 64;
-
-/// The frame of a load that reads every axis of its tensor by an axis of the reader.
-std::optional<Frame> frameOfLoad(const Expr &load, const Stage &reader, const Dataflow &dataflow) {
-  Shape shape = shapeOf(load->name, dataflow);
-  if (!hasFrame(shape) || !isUniformLoad(load))
-    return {};
-  Extents extents = extentsOf(reader);
-  Frame frame(shape);
-  std::vector<Axis *> axes{&frame.channel, &frame.pixel[0], &frame.pixel[1]};
-  for (Axis &axis : frame.outer)
-    axes.push_back(&axis);
-  for (Axis *axis : axes) {
-    if (axis->name.empty())
-      continue;
-    Expr index = simplify(load->args[findAxis(shape, axis->name)], extents);
-    if (index->prim == Prim::Var && extents.contains(index->name))
-      *axis = {index->name, extents.extract(index->name).mapped()};
-    else if (isInteger(index, 0))
-      *axis = {};
-    else
-      return {};
+void widen(Halos &halos, const Stored &tensor, const std::vector<Expr> &indices,
+           const Extents &extents) {
+  const Layout &layout = tensor.layout;
+  if (layout.cut < 0)
+    return;
+  IndexRange rows = rangeOf(indices[layout.cut], extents);
+  std::array<double, 2> beyond{-rows.low,
+                               rows.high + 1 - static_cast<double>(layout.rows(tensor.shape))};
+  for (int side : {0, 1}) { // Further out, no slab has a neighbour.
+    int64_t &halo = halos[tensor.name][side];
+    halo = std::max(
+        halo, std::min(static_cast<int64_t>(beyond[side]), (layout.slabs - 1) * layout.pitch));
   }
-  return frame;
-}
-
-bool hasAxis(const Frame &frame, const std::string &name) {
-  return name == "n" || name == frame.channel.name || name == frame.pixel[0].name ||
-         name == frame.pixel[1].name || findAxis(frame.outer, name) >= 0;
 }
 
 bool readsSamples(const Expr &e) {
@@ -58,28 +41,9 @@ void forEachIndex(const Shape &shape, llvm::function_ref<void(const std::vector<
   }
 }
 
-std::optional<PixelSum> asPixelSum(const Stage &stage, const Dataflow &dataflow) {
-  if (stage.combiner != Combiner::Sum)
-    return {};
-  for (const Access &access : dataflow[dataflow.ids.at(stage.name)].accesses) {
-    std::optional<Frame> frame = frameOfLoad(access.load, stage, dataflow);
-    if (access.inFinish || !frame || frame->pixels() == 1 ||
-        findAxis(stage.shape, frame->pixel[0].name) >= 0 ||
-        findAxis(stage.shape, frame->pixel[1].name) >= 0)
-      continue;
-    auto isExtra = [&](const Axis &axis) { return axis.size > 1 && !hasAxis(*frame, axis.name); };
-    PixelSum sum{*frame, {}, findAxis(stage.reduction, "n") >= 0};
-    llvm::copy_if(stage.shape, std::back_inserter(sum.window), isExtra);
-    if (llvm::none_of(stage.reduction, isExtra) &&
-        elementCount(sum.window) <= (sum.overSamples ? mostWindowSums : 1))
-      return sum;
-  }
-  return {};
-}
-
 Frame PartContext::frameOf(const TiledOutput &output) const {
   const Stage &of = stage(output.stage);
-  return output.tables.empty() ? Frame(of.shape) : asPixelSum(of, dataflow)->frame;
+  return output.tables.empty() ? *frameOfStage(of, dataflow) : asPixelSum(of, dataflow)->frame;
 }
 
 Group PartContext::group() const {
@@ -109,7 +73,7 @@ Grid::Grid(const PartContext &context, Patch cell)
     frames.push_back(context.frameOf(output));
   for (int axis : {0, 1}) {
     smallest[axis] = context.part.multiplies()
-                         ? Frame(context.stage(context.part.product.stage).shape).pixel[axis].size
+                         ? Frame(context.stage(context.part.product.stage)).pixel[axis].size
                          : INT64_MAX;
     for (const Frame &of : frames)
       smallest[axis] = std::min(smallest[axis], of.pixel[axis].size);
@@ -129,10 +93,12 @@ Shape Grid::tableShape(const PixelSum &sum, const ThreadSchedule &threads) const
   channels.push_back({"c", sum.frame.channel.size});
   if (!sum.overSamples) { // A thread writes its samples together, and a block reads one channel.
     channels.append(chunks);
-    channels.push_back(sum.frame.samples);
+    channels.push_back({"n", sum.frame.vector.size});
+    if (sum.frame.slabs > 1)
+      channels.push_back({"slab", sum.frame.slabs});
     return channels;
   }
-  chunks.insert(chunks.begin(), {"chunk_n", sum.frame.groups() * octet / threads.lanes});
+  chunks.insert(chunks.begin(), {"chunk_n", sum.frame.vectors() * vectorLength / threads.lanes});
   for (const Axis &axis : sum.window)
     chunks.push_back({formatted("window{}", chunks.size() - 3), axis.size});
   chunks.append(channels);
@@ -147,7 +113,7 @@ const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide) 
     frames.push_back(context.frameOf(output));
   if (part.multiplies()) {
     const Stage &product = context.stage(part.product.stage);
-    const Frame &frame = frames.emplace_back(product.shape);
+    const Frame &frame = frames.emplace_back(product);
     auto form = productForm(product, context.dataflow, context.isStored, false);
     for (int axis : {0, 1}) {
       if (form->extent(hAxis + axis) == frame.pixel[axis].size)
@@ -160,7 +126,8 @@ const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide) 
     }
   }
   for (const Frame &frame : frames) {
-    if (frame.samples != grid.frame.samples || frame.channel.size != grid.frame.channel.size ||
+    if (frame.vector.size != grid.frame.vector.size || frame.slabs != grid.frame.slabs ||
+        frame.channel.size != grid.frame.channel.size ||
         !std::ranges::equal(frame.outer, grid.frame.outer, {}, &Axis::size, &Axis::size))
       return "the outputs of a part may differ only in their pixels";
     if (std::max(grid.scale(frame, 0), grid.scale(frame, 1)) > mostSide)
@@ -175,22 +142,38 @@ std::optional<ProductForm> formOf(const PartContext &context, bool gathersTaps) 
   if (!form || form->overSamples)
     return form;
   Grid grid(context, {1, 1});
-  Frame frame(product.shape);
+  Frame frame(product);
   for (int axis : {0, 1})
     if (form->extent(hAxis + axis) == frame.pixel[axis].size)
       form->axes[hAxis + axis].size = grid.cells[axis] * grid.scale(frame, axis);
   return form;
 }
 
+void addHalos(const PartContext &context, Halos &halos) {
+  std::optional<ProductForm> form =
+      context.part.multiplies() ? formOf(context, false) : std::nullopt;
+  if (form) {
+    widen(halos, form->moving.tensor, form->moving.indices, extentsOf(form->axes));
+    if (form->overSamples)
+      return widen(halos, form->left.tensor, form->left.indices, extentsOf(form->axes));
+  }
+  if (context.frameOf(context.part.outputs[0]).slabs > 1)
+    for (const auto &[tensor, halo] : Cell(context, {1, 1}).halos)
+      for (int side : {0, 1})
+        halos[tensor][side] = std::max(halos[tensor][side], halo[side]);
+}
+
 Cell::Cell(const PartContext &context, Patch cell) : grid(context, cell), context(context) {
-  extents = {{group->name, grid.frame.groups()},
-             {n->name, grid.frame.groups() * octet},
+  extents = {{group->name, grid.frame.vectors()},
+             {n->name, grid.frame.vectors() * vectorLength / grid.frame.slabs},
+             {slabVariable->name, grid.frame.slabs},
              {c->name, grid.frame.channel.size},
              // How far the last chunks overhang is not known yet.
              {position[0]->name, maxTensorElements},
              {position[1]->name, maxTensorElements}};
   for (size_t axis = 0; axis < grid.frame.outer.size(); ++axis)
     extents[outer(axis)->name] = grid.frame.outer[axis].size;
+  own = simplify(grid.frame.slabs == vectorLength ? group : n, extents);
   for (size_t output = 0; output < context.part.outputs.size(); ++output)
     traceOutput(output);
 }
@@ -202,12 +185,13 @@ void Cell::traceOutput(size_t index) {
   Bindings at;
   for (const auto &[name, extent] : extentsOf(stage))
     at[name] = integer(0);
-  at["n"] = n;
+  at[frame.vector.name] = own;
   at[frame.channel.name] = c;
   for (size_t axis = 0; axis < frame.outer.size(); ++axis)
     at[frame.outer[axis].name] = outer(axis);
 
-  Shape window = output.tables.empty() ? Shape() : asPixelSum(stage, context.dataflow)->window;
+  std::optional<PixelSum> sum =
+      output.tables.empty() ? std::nullopt : asPixelSum(stage, context.dataflow);
   Shape pixels{{"", grid.scale(frame, 0)}, {"", grid.scale(frame, 1)}};
   forEachIndex(pixels, [&](const std::vector<Expr> &pixel) {
     Expr inside = boolean(true);
@@ -216,17 +200,32 @@ void Cell::traceOutput(size_t index) {
       at[frame.pixel[axis].name] = along;
       inside = both(inside, less(along, integer(frame.pixel[axis].size)));
     }
-    if (output.tables.empty()) {
-      std::vector<Expr> indices;
-      for (const Axis &axis : stage.shape)
-        indices.push_back(at[axis.name]);
-      results.push_back({index, indices, inside, element(stage.name, indices)});
+    // A sum for each lane is only stored for those that have an element.
+    Expr inLane = sum && !sum->overSamples ? boolean(true) : less(own, integer(frame.vector.size));
+    Bindings place = at;
+    if (frame.slabs > 1) {
+      const Expr &row = at[frame.cut.name];
+      place[frame.cut.name] = frame.alongCut(row);
+      if (frame.cut.size < frame.slabs * frame.pitch)
+        inLane = both(inLane, less(frame.alongCut(row), integer(frame.cut.size)));
+      if (frame.slabsOverlap() && !sum && !stage.layout.isBlocked()) // One lane stores it.
+        inLane = both(inLane, either(less(row, integer(frame.pitch)),
+                                     equal(slabVariable, integer(frame.slabs - 1))));
+    }
+    if (!sum) {
+      std::vector<Expr> indices, ofVector;
+      for (const Axis &axis : stage.shape) {
+        indices.push_back(place[axis.name]);
+        ofVector.push_back(axis.name == frame.vector.name ? group : at[axis.name]);
+      }
+      results.push_back({index, stage.layout.isBlocked() ? ofVector : indices, inside,
+                         element(stage.name, indices), inLane});
       return;
     }
-    forEachIndex(window, [&](const std::vector<Expr> &tap) {
-      for (size_t axis = 0; axis < window.size(); ++axis)
-        at[window[axis].name] = tap[axis];
-      results.push_back({index, tap, inside, evaluate(stage.body, at)});
+    forEachIndex(sum->window, [&](const std::vector<Expr> &tap) {
+      for (size_t axis = 0; axis < tap.size(); ++axis)
+        place[sum->window[axis].name] = tap[axis];
+      results.push_back({index, tap, inside, evaluate(stage.body, place), inLane});
     });
   });
 }
@@ -266,8 +265,9 @@ Expr Cell::evaluate(const Expr &e, const Bindings &bindings) {
       return evaluate(e->args[condition->integer != 0 ? 1 : 2], bindings);
     const Expr &taken = e->args[1];
     if (taken->prim == Prim::Load && isFetched(taken->name) && sameExpr(e->args[2], real(0)) &&
-        !readsData(e->args[0]) && !uses(condition, n->name))
-      return fetch(taken->name, evaluateIndices(taken, bindings), condition);
+        !readsData(e->args[0]))
+      if (Expr vector = fetch(taken->name, evaluateIndices(taken, bindings), condition))
+        return vector;
     Expr ifTrue = evaluate(taken, bindings);
     return select(condition, ifTrue, evaluate(e->args[2], bindings));
   }
@@ -286,13 +286,25 @@ Expr Cell::add(Value value) {
   return valueNumber(values.size() - 1);
 }
 
-Expr Cell::fetch(const std::string &tensor, std::vector<Expr> indices, const Expr &guard) {
-  Shape shape = shapeOf(tensor, context.dataflow);
-  indices[0] = group;
-  Expr wanted = withoutRepeats(both(guard, simplify(withinShape(indices, shape), extents)));
+/// Null if the lanes do not read one vector, under one condition.
+Expr Cell::fetch(const std::string &tensor, std::vector<Expr> indices, Expr guard) {
+  Stored stored(tensor, context.dataflow);
+  if (int cut = stored.layout.cut; cut >= 0) // The halo has zeros there.
+    guard = withoutBounds(guard, indices[cut], stored.shape[cut].size);
+  auto at = stored.vectorAt(std::move(indices), grid.frame, own, extents);
+  if (!at || differsByLane(guard))
+    return {};
+  (*at)[stored.layout.vector] = group;
+  if (stored.layout.cut >= 0) {
+    Extents within = extents;
+    for (int axis : {0, 1})
+      within[position[axis]->name] = grid.cells[axis];
+    widen(halos, stored, *at, within);
+  }
+  Expr wanted = withoutRepeats(both(guard, simplify(stored.hasVector(*at), extents)));
   if (isInteger(wanted, 0))
     return real(0);
-  Expr index = simplify(vectorIndex(indices, shape), extents);
+  Expr index = simplify(stored.vectorIndex(*at), extents);
   Expr &value = known[formatted("{}[{}] if {}", tensor, printExpr(index), printExpr(wanted))];
   if (!value)
     value = add({Value::Kind::Fetch, tensor, index, wanted});
@@ -300,10 +312,10 @@ Expr Cell::fetch(const std::string &tensor, std::vector<Expr> indices, const Exp
 }
 
 Expr Cell::element(const std::string &tensor, std::vector<Expr> indices) {
-  if (isFetched(tensor))
-    return fetch(tensor, std::move(indices), boolean(true));
   for (Expr &index : indices)
     index = simplify(index, extents);
+  if (Expr vector = isFetched(tensor) ? fetch(tensor, indices, boolean(true)) : Expr())
+    return vector;
   std::string key = printExpr(load(tensor, indices));
   if (auto found = known.find(key); found != known.end())
     return found->second;
@@ -312,22 +324,24 @@ Expr Cell::element(const std::string &tensor, std::vector<Expr> indices) {
     return known[key] = compute(*info.stage, indices);
 
   // All values are computed before the choices between them, so each load has a guard of its own.
-  Shape shape = shapeOf(tensor, context.dataflow);
-  Expr read = simplify(
-      select(withinShape(indices, shape), load(tensor, {rowMajorIndex(indices, shape)}), real(0)),
-      extents);
+  Stored stored(tensor, context.dataflow);
+  Expr read = simplify(stored.element(indices, withinShape(indices, stored.shape)), extents);
   bool varies = uses(read, position[0]->name) || uses(read, position[1]->name);
   visit(read, [&](const Expr &e) { varies |= e->prim == Prim::Var && e->type == Type::Float; });
   return known[key] = add({varies ? Value::Kind::Formula : Value::Kind::Lookup, tensor, read});
 }
 
 Patch Cell::pixelInCell(const Stage &stage, const std::vector<Expr> &indices) {
-  Frame frame(stage.shape);
+  Frame frame = *frameOfStage(stage, context.dataflow);
   Bindings at = bindAxes(stage.shape, indices);
-  auto equals = [&](const Axis &axis, const Expr &own) {
-    return axis.size == 1 || sameExpr(at[axis.name], own);
+  if (frame.slabs > 1)
+    at[frame.cut.name] = simplify(at[frame.cut.name] - frame.alongCut(integer(0)), extents);
+  auto equals = [&](const Axis &axis, const Expr &index) {
+    return (axis.size == 1 && axis.name != frame.cut.name) ||
+           sameExpr(at[axis.name], simplify(index, extents));
   };
-  isLocal &= equals(frame.channel, c) && frame.outer.size() == grid.frame.outer.size();
+  isLocal &= equals(frame.vector, own) && equals(frame.channel, c) &&
+             frame.outer.size() == grid.frame.outer.size();
   for (size_t axis = 0; axis < frame.outer.size(); ++axis)
     isLocal &= equals(frame.outer[axis], outer(axis));
   Patch pixel{};

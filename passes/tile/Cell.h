@@ -2,6 +2,7 @@
 #pragma once
 
 #include "passes/fuse/Fusion.h"
+#include "passes/tile/PixelSum.h"
 #include "passes/tile/Product.h"
 
 #include <functional>
@@ -13,24 +14,17 @@ constexpr int64_t mostWindowTerms = 81;
 /// Of the arithmetic that a thread unrolls for one sample. NVRTC takes minutes on much more.
 constexpr int64_t mostUnrolled = 1000;
 
-/// A sum over all the pixels of a map, and perhaps over its channels and samples too.
-struct PixelSum {
-  Frame frame;  ///< In the stage's axes.
-  Shape window; ///< Further axes of the result, such as a depthwise filter's.
-  bool overSamples;
-};
-
-std::optional<PixelSum> asPixelSum(const Stage &stage, const Dataflow &dataflow);
-
 /// A tiled part among the tensors of its step.
 struct PartContext {
   const TiledPart &part;
   const Dataflow &dataflow;
   std::function<bool(const std::string &)> isStored; ///< Before the part runs.
-  std::function<bool(const std::string &)> isBlocked;
 
   [[nodiscard]] const Stage &stage(const std::string &name) const {
     return *dataflow[dataflow.ids.at(name)].stage;
+  }
+  [[nodiscard]] bool isBlocked(const std::string &name) const {
+    return dataflow[dataflow.ids.at(name)].layout().isBlocked();
   }
   [[nodiscard]] Frame frameOf(const TiledOutput &output) const;
   /// The stages that it computes.
@@ -59,21 +53,28 @@ const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide);
 /// The form of a part's product, with as many pixels as its outputs need.
 std::optional<ProductForm> formOf(const PartContext &context, bool gathersTaps);
 
+/// By tensor: the rows before and after its slabs that are read.
+using Halos = std::map<std::string, std::array<int64_t, 2>>;
+void addHalos(const PartContext &context, Halos &halos);
+
 /// Its expressions use the variables below and the values before them.
 class Cell {
 public:
   Cell(const PartContext &context, Patch cell);
 
-  /// `h` and `w` count cells, and `n` is the only one that differs between a thread's lanes.
+  /// `h` and `w` count cells. Only `n`, along the vector's axis, and the slab differ between lanes.
   static inline const Expr group = variable("#group"), n = variable("#n"), c = variable("#c");
   static inline const std::array<Expr, 2> position{variable("#h"), variable("#w")};
+  static bool differsByLane(const Expr &e) {
+    return uses(e, n->name) || uses(e, slabVariable->name);
+  }
   static Expr outer(size_t axis) { return variable(formatted("#outer{}", axis)); }
   static Expr valueNumber(size_t number) { return variable(formatted("#{}", number), Type::Float); }
 
   struct Value {
     enum class Kind {
       Fetch,   ///< Vector `expr` of a blocked tensor, or zeros unless `wanted`.
-      Lookup,  ///< `expr` reads a tensor of floats, and is the same in all cells.
+      Lookup,  ///< `expr` reads one element, and is the same in all cells.
       Product, ///< The sum that the tensor cores left for `pixel` of the cell.
       Formula, ///< `expr`.
     };
@@ -86,8 +87,10 @@ public:
   /// An element of an output, or a term of its sum.
   struct Result {
     size_t output;
-    std::vector<Expr> indices; ///< Of the element; of a term, in the sum's window.
+    /// Of the vector if it is blocked, and else of the element. Of a term, in the sum's window.
+    std::vector<Expr> indices;
     Expr inside, value;
+    Expr inLane; ///< Whether the lane has an element. One that it has not is zero, or left out.
   };
 
   [[nodiscard]] int64_t count(Value::Kind kind) const;
@@ -101,6 +104,7 @@ public:
   bool isLocal = true;
   /// A cell this many times as large would turn its subscripts' remainders into constants.
   Patch divisors{1, 1};
+  Halos halos;
 
 private:
   void traceOutput(size_t output);
@@ -108,7 +112,7 @@ private:
   Expr element(const std::string &tensor, std::vector<Expr> indices);
   Expr compute(const Stage &stage, const std::vector<Expr> &indices);
   Expr reduce(const Stage &stage, Bindings bindings);
-  Expr fetch(const std::string &tensor, std::vector<Expr> indices, const Expr &guard);
+  Expr fetch(const std::string &tensor, std::vector<Expr> indices, Expr guard);
   Patch pixelInCell(const Stage &stage, const std::vector<Expr> &indices);
   Expr add(Value value);
   [[nodiscard]] bool isOwn(const std::string &tensor) const;
@@ -117,6 +121,7 @@ private:
 
   const PartContext &context;
   Extents extents;
+  Expr own;                          ///< A lane's index along the axis of its vector.
   std::map<std::string, Expr> known; ///< By the text of what was asked for.
 };
 

@@ -15,11 +15,14 @@ bool isReadOnTiles(int id, const Classified &classified, const Dataflow &dataflo
 
 bool isHandedOver(int id, const Classified &classified, const Dataflow &dataflow) {
   const Stage &stage = *dataflow[id].stage;
-  if (!hasFrame(stage.shape) || outlivesStep(stage) || classified.finalSums.contains(stage.name))
+  auto layout = classified.wanted.find(stage.name);
+  if (layout == classified.wanted.end() || outlivesStep(stage) ||
+      classified.finalSums.contains(stage.name))
     return false;
-  Frame frame(stage.shape);
+  Frame frame(stage.shape, layout->second);
   StageKind kind = classified.kindOf(stage.name);
-  return frame.channel.name == "c" && frame.channel.size >= octet && frame.pixels() > 1 &&
+  return frame.channel != stage.shape.back() && frame.channel.size >= vectorLength &&
+         frame.pixels() > 1 &&
          (kind == StageKind::Export ||
           (kind == StageKind::Ordinary && isReadOnTiles(id, classified, dataflow)));
 }
@@ -42,7 +45,7 @@ void putChannelsLast(Classified &classified) {
       // `fusec verify` compares buffers with the interpreter's tensors of the same name.
       const std::string &name = dataflow[id].name;
       StageKind kind = classified.kindOf(name);
-      moved[name] = {channelPosition(dataflow[id].stage->shape),
+      moved[name] = {classified.wanted.at(name).channel,
                      kind == StageKind::Export ? name : freshName(name + ".by_pixel", dataflow)};
       classified.kinds[moved[name].name] = kind;
     }

@@ -12,8 +12,6 @@ namespace {
 /// Instructions that a thread may spend on a value in place of one load.
 constexpr int cheapCost = 8;
 
-bool neverStored(const std::string &) { return false; }
-
 /// If `e` is zero where `test` holds and another value elsewhere: that value.
 Expr maskedBy(const Expr &e, const Expr &test) {
   if (e->prim == Prim::Select && sameExpr(e->args[0], test) && sameExpr(e->args[1], real(0)))
@@ -27,15 +25,28 @@ Expr maskedBy(const Expr &e, const Expr &test) {
 /// Builds the new program stage by stage, since a stage's kind follows from those of its inputs.
 class Classifier {
 public:
-  Classifier(const StageProgram &original, LeastProduct least)
-      : original(original), dataflow(original), least(least) {
+  Classifier(StageProgram program, const Target &target, LeastProduct least,
+             std::optional<bool> slabs)
+      : original(std::move(program)), dataflow(original), element(target), least(least) {
     result.program.sources = original.sources;
     result.program.operators = original.operators;
+    std::vector<Layout> layouts = chooseLayouts(dataflow, target, {least.flops, slabs});
+    for (int id = 0; id < dataflow.size(); ++id)
+      if (layouts[id].isBlocked())
+        result.wanted[dataflow[id].name] = layouts[id];
   }
 
   Classified run() {
-    for (int id = 0; id < dataflow.stageCount; ++id)
-      place(original.stages[id], kindOf(dataflow[id]));
+    for (int id = 0; id < dataflow.stageCount; ++id) {
+      Stage &stage = original.stages[id];
+      std::optional<ProductForm> form = productForm(
+          stage, dataflow, [](const std::string &) { return true; }, false,
+          [&](const std::string &name) { return wantedFor(name); });
+      StageKind kind = kindOf(dataflow[id], form);
+      if (isBlocked(kind))
+        stage.layout = wantedFor(stage.name);
+      place(stage, kind, form);
+    }
     step::removeDeadStages(result.program, StepKind::Train);
     return std::move(result);
   }
@@ -45,50 +56,58 @@ private:
     return isBlocked(result.kindOf(renamed(dataflow[access.tensor].name)));
   }
 
-  [[nodiscard]] bool readsMap(const TensorInfo &tensor) const {
-    return llvm::any_of(tensor.accesses, [&](const Access &access) {
-      return readsBlocked(access) && Frame(shapeOf(access.load->name, dataflow)).pixels() > 1;
-    });
+  [[nodiscard]] Layout wantedFor(const std::string &tensor) const {
+    auto found = result.wanted.find(tensor);
+    return found == result.wanted.end() ? Layout() : found->second;
   }
 
-  [[nodiscard]] StageKind kindOf(const TensorInfo &tensor) const {
-    const Stage &stage = *tensor.stage;
-    bool uniform = llvm::all_of(tensor.accesses, [&](const Access &access) {
-      return !readsBlocked(access) || isUniformLoad(access.load);
-    });
-    if (!uniform)
+  [[nodiscard]] bool isMap(const std::string &tensor) const {
+    return Frame(shapeOf(tensor, dataflow), wantedFor(tensor)).pixels() > 1;
+  }
+
+  [[nodiscard]] StageKind reductionKind(const TensorInfo &tensor) const {
+    if (llvm::none_of(tensor.accesses, [&](const Access &access) {
+          return readsBlocked(access) && isMap(access.load->name);
+        }))
+      return StageKind::Ordinary;
+    std::optional<PixelSum> sum = asPixelSum(*tensor.stage, dataflow);
+    int64_t terms = elementCount(tensor.stage->reduction);
+    bool isWindow = wantedFor(tensor.name).isBlocked() && terms <= mostWindowTerms &&
+                    terms * tensor.bodyCost <= mostUnrolled;
+    if (sum && !(isWindow && (sum->isRearranged || tensor.stage->combiner == Combiner::Max)))
+      return elementCount(sum->window) * tensor.bodyCost <= mostUnrolled ? StageKind::PixelSum
+                                                                         : StageKind::Ordinary;
+    return isWindow ? StageKind::Window : StageKind::Ordinary;
+  }
+
+  [[nodiscard]] StageKind kindOf(const TensorInfo &tensor,
+                                 const std::optional<ProductForm> &form) const {
+    if (llvm::any_of(tensor.accesses, [&](const Access &access) {
+          return readsBlocked(access) && llvm::any_of(access.load->args, readsData);
+        }))
       return StageKind::Ordinary;
     if (!tensor.reduces())
-      return hasFrame(stage.shape) ? elementwiseKind(tensor) : StageKind::Ordinary;
-    StageKind onThreads = StageKind::Ordinary;
-    std::optional<PixelSum> sum = asPixelSum(stage, dataflow);
-    int64_t terms = elementCount(sum ? sum->window : stage.reduction);
-    if (readsMap(tensor) && terms * tensor.bodyCost <= mostUnrolled) {
-      if (sum)
-        onThreads = StageKind::PixelSum;
-      else if (hasFrame(stage.shape) && terms <= mostWindowTerms)
-        onThreads = StageKind::Window;
-    }
-
-    auto form = productForm(stage, dataflow, neverStored, false);
-    if (!form || (form->extent(rowAxis) < octet && onThreads != StageKind::Ordinary))
+      return wantedFor(tensor.name).isBlocked() ? elementwiseKind(tensor) : StageKind::Ordinary;
+    StageKind onThreads = reductionKind(tensor);
+    if (!form || (form->extent(rowAxis) < vectorLength && onThreads != StageKind::Ordinary))
       return onThreads;
     if (form->extent(hAxis) * form->extent(wAxis) == 1 &&
-        (2 * tensor.iterations < least.flops || (form->overSamples && terms < least.samples)))
+        (2 * tensor.iterations < least.flops ||
+         (form->overSamples && elementCount(tensor.stage->reduction) < least.samples)))
       return StageKind::Ordinary;
     return form->overSamples ? StageKind::BatchProduct : StageKind::Product;
   }
 
   [[nodiscard]] StageKind elementwiseKind(const TensorInfo &tensor) const {
-    bool isMap = Frame(tensor.stage->shape).pixels() > 1;
     auto tables = llvm::count_if(tensor.accesses, [&](const Access &access) {
       const Stage *read = dataflow[access.tensor].stage;
       return read && isPerSample(*read) && !readsBlocked(access);
     });
     if (llvm::any_of(tensor.accesses, [&](const Access &access) { return readsBlocked(access); }))
       // Such as a softmax: it would only go back and forth between the layouts.
-      return isMap || tables == 0 ? StageKind::Elementwise : StageKind::Ordinary;
-    bool cheap = isMap || (tensor.bodyCost <= cheapCost && tablesBehind(*tensor.stage).size() <= 1);
+      return isMap(tensor.name) || tables == 0 ? StageKind::Elementwise : StageKind::Ordinary;
+    bool cheap = isMap(tensor.name) ||
+                 (tensor.bodyCost <= cheapCost && tablesBehind(*tensor.stage).size() <= 1);
     return cheap && !outlivesStep(*tensor.stage) ? StageKind::Cheap : StageKind::Ordinary;
   }
 
@@ -116,18 +135,20 @@ private:
 
   void append(Stage stage, StageKind kind) {
     result.kinds[stage.name] = kind;
+    if (isBlocked(kind))
+      stage.type = element.type;
     positions[stage.name] = result.program.stages.size();
     result.program.stages.push_back(std::move(stage));
   }
 
-  void place(Stage stage, StageKind kind) {
+  void place(Stage stage, StageKind kind, const std::optional<ProductForm> &form) {
     if (kind == StageKind::Elementwise)
       testRectifiedValues(stage);
     redirectLoads(stage, [&](const std::string &name) { return renamed(name); });
+    if (kind == StageKind::Product || kind == StageKind::BatchProduct)
+      readStoredOperands(stage, *form);
     if (kind == StageKind::PixelSum || kind == StageKind::BatchProduct)
       return placeSum(std::move(stage), kind);
-    if (kind == StageKind::Product)
-      stage.body = withBlockedOperands(stage.body);
     if (kind == StageKind::Ordinary)
       readExports(stage);
     if (!isBlocked(kind) || !outlivesStep(stage))
@@ -138,6 +159,7 @@ private:
     Stage copy = copyOf(value, stage.shape, std::exchange(stage.name, value),
                         std::exchange(stage.role, Role::Temporary), stage.origin);
     copy.updates = std::exchange(stage.updates, {});
+    result.wanted[value] = stage.layout;
     append(std::move(stage), kind);
     bool direct = copy.role == Role::Result;
     if (!direct)
@@ -145,59 +167,80 @@ private:
     append(std::move(copy), direct ? StageKind::Export : StageKind::Ordinary);
   }
 
-  /// Returns the copy's name. Each tensor gets one of a kind.
-  std::string addCopy(const std::string &tensor, const char *suffix, StageKind kind,
-                      Origin origin) {
-    std::string name = freshName(tensor + suffix, dataflow);
+  /// Null for a source. Appending a stage moves it.
+  [[nodiscard]] const Stage *placed(const std::string &tensor) const {
     auto position = positions.find(tensor);
-    const Stage *stage =
-        position == positions.end() ? nullptr : &result.program.stages[position->second];
-    if (!result.kinds.contains(name))
-      append(copyOf(tensor, stage ? stage->shape : shapeOf(tensor, dataflow), name, Role::Temporary,
-                    stage && kind == StageKind::Export ? stage->origin : origin),
-             kind);
-    return name;
+    return position == positions.end() ? nullptr : &result.program.stages[position->second];
   }
 
   void readExports(Stage &stage) {
-    redirectLoads(stage, [&](const std::string &name) {
-      return isBlocked(result.kindOf(name)) ? addCopy(name, ".floats", StageKind::Export, {})
-                                            : name;
+    redirectLoads(stage, [&](const std::string &tensor) {
+      if (!isBlocked(result.kindOf(tensor)))
+        return tensor;
+      std::string name = freshName(tensor + ".floats", dataflow);
+      const Stage &blocked = *placed(tensor);
+      if (result.wanted.try_emplace(name, blocked.layout).second)
+        append(copyOf(tensor, blocked.shape, name, Role::Temporary, blocked.origin),
+               StageKind::Export);
+      return name;
     });
   }
 
-  Expr withBlockedOperands(const Expr &body) {
-    return rewrite(body, [&](const Expr &e) {
-      return e->prim == Prim::Load && isUniformLoad(e) ? load(blockedVersion(e->name), e->args) : e;
-    });
-  }
-
-  /// A product reads through padding and the like. What lies behind that must be blocked.
-  std::string blockedVersion(const std::string &tensor) {
-    auto position = positions.find(tensor);
-    Stage stage = position == positions.end() ? Stage() : result.program.stages[position->second];
-    bool isView = stage.body && isGuardedCopy(stage) && !outlivesStep(stage) &&
-                  result.kindOf(tensor) != StageKind::Export;
-    if (isView)
-      visit(stage.body, [&](const Expr &e) {
-        isView &= e->prim == Prim::Load ? isUniformLoad(e)
-                                        : e->prim != Prim::Select || !uses(e->args[0], "n");
-      });
-    if (!isView) {
-      std::string name = isBlocked(result.kindOf(tensor))
-                             ? tensor
-                             : addCopy(tensor, ".blocked", StageKind::Elementwise, stage.origin);
-      return *result.operands.insert(name).first;
+  void readStoredOperands(Stage &product, const ProductForm &form) {
+    std::vector<Expr> factors = product.body->args;
+    for (const Operand *operand : {&form.left, &form.moving}) {
+      Expr &factor = factors[operand->side];
+      if (operand == &form.moving || form.overSamples)
+        factor = load(withLanes(factor->name, operand->tensor.layout), factor->args);
+      else
+        keepForPacking(factor->name);
     }
-    Expr body = withBlockedOperands(stage.body);
-    if (sameExpr(body, stage.body))
-      return tensor;
-    std::string name = stage.name = freshName(tensor + ".blocked", dataflow);
-    stage.body = body;
-    stage.boundary = false;
-    if (!result.kinds.contains(name))
-      append(std::move(stage), StageKind::Elementwise);
-    return name;
+    product.body = withArguments(product.body, factors);
+  }
+
+  /// Weights are packed from any layout, and through any guarded copy.
+  void keepForPacking(const std::string &tensor) {
+    if (!isBlocked(result.kindOf(tensor)))
+      return;
+    if (isGuardedCopy(*placed(tensor)))
+      visitLoads(*placed(tensor), [&](const Expr &behind) { keepForPacking(behind->name); });
+    else
+      result.operands.insert(tensor);
+  }
+
+  /// The tensor itself if it has the lanes of `layout`, and else a copy that has. A product reads
+  /// through padding and the like, so there it is what lies behind that is copied.
+  std::string withLanes(const std::string &tensor, const Layout &layout) {
+    auto behind = [&](const std::string &name) {
+      return Stored(name, placed(name) ? placed(name)->shape : shapeOf(name, dataflow),
+                    wantedFor(name));
+    };
+    Stage copy = placed(tensor) ? *placed(tensor) : Stage();
+    bool suits = isBlocked(result.kindOf(tensor)) && copy.layout.hasLanesOf(layout);
+    std::optional<View> view = copy.body && result.kindOf(tensor) != StageKind::Export
+                                   ? asView(copy, layout, behind)
+                                   : std::nullopt;
+    if (view) {
+      std::string inner = withLanes(view->load->name, view->layout);
+      suits &= inner == view->load->name;
+      redirectLoads(copy, [&](const std::string &) { return inner; });
+    } else {
+      copy = copyOf(tensor, behind(tensor).shape, "", Role::Temporary, copy.origin);
+    }
+    copy.name = tensor;
+    for (int number = 1; !suits; ++number) {
+      copy.name =
+          freshName(tensor + (number > 1 ? formatted(".blocked{}", number) : ".blocked"), dataflow);
+      if (result.wanted.try_emplace(copy.name, layout).second) {
+        copy.layout = layout;
+        copy.boundary = false;
+        append(copy, StageKind::Elementwise);
+      }
+      suits = wantedFor(copy.name).hasLanesOf(layout);
+    }
+    if (!view)
+      result.operands.insert(copy.name);
+    return copy.name;
   }
 
   /// x <= 0 exactly where relu(x) <= 0. A product keeps the latter in memory anyway.
@@ -260,7 +303,7 @@ private:
 
   /// If the terms are (x - centre)^2 with one centre for all pixels: x - centre.
   [[nodiscard]] Expr deviationIn(const Stage &sum, const PixelSum &over) const {
-    if (over.overSamples || sum.body->prim != Prim::Mul ||
+    if (over.overSamples || sum.combiner != Combiner::Sum || sum.body->prim != Prim::Mul ||
         !sameExpr(sum.body->args[0], sum.body->args[1]))
       return {};
     Expr deviation = sum.body->args[0];
@@ -273,30 +316,33 @@ private:
     const Expr &x = deviation->args[0], &centre = deviation->args[1];
     // It must give the sum the same frame.
     bool alike = sum.body->args[0]->prim != Prim::Load ||
-                 std::ranges::equal(x->args, sum.body->args[0]->args, sameExpr);
+                 (std::ranges::equal(x->args, sum.body->args[0]->args, sameExpr) &&
+                  wantedFor(x->name) == wantedFor(sum.body->args[0]->name));
     return alike && isBlocked(result.kindOf(x->name)) && !uses(centre, over.frame.pixel[0].name) &&
-                   !uses(centre, over.frame.pixel[1].name)
+                   !uses(centre, over.frame.pixel[1].name) &&
+                   (findAxis(sum.reduction, over.frame.cut.name) < 0 ||
+                    !uses(centre, over.frame.cut.name))
                ? deviation
                : Expr();
   }
 
   void placeSum(Stage stage, StageKind kind) {
     Stage terms{freshName(stage.name + ".terms", dataflow), stage.shape, stage.reduction,
-                Combiner::Sum, stage.body};
+                stage.combiner, stage.body};
     terms.origin = stage.origin;
     FinalSum final;
-    if (kind == StageKind::BatchProduct) {
-      terms.body = withBlockedOperands(terms.body);
-    } else if (Expr deviation = deviationIn(
-                   stage, *asPixelSum(*dataflow[dataflow.ids.at(stage.name)].stage, dataflow))) {
+    const Stage &whole = *dataflow[dataflow.ids.at(stage.name)].stage;
+    if (Expr deviation = kind == StageKind::PixelSum
+                             ? deviationIn(stage, *asPixelSum(whole, dataflow))
+                             : Expr()) {
       terms.body = deviation->args[0];
       final.centre = deviation->args[1];
     }
     // A mean and a variance share their terms.
     auto same = llvm::find_if(result.program.stages, [&](const Stage &other) {
       return other.origin == terms.origin && result.kindOf(other.name) == kind &&
-             other.shape == terms.shape && other.reduction == terms.reduction &&
-             sameExpr(other.body, terms.body);
+             other.combiner == terms.combiner && other.shape == terms.shape &&
+             other.reduction == terms.reduction && sameExpr(other.body, terms.body);
     });
     final.terms = same == result.program.stages.end() ? terms.name : same->name;
     if (final.terms == terms.name)
@@ -311,8 +357,9 @@ private:
     append(std::move(stage), StageKind::Ordinary);
   }
 
-  const StageProgram &original;
+  StageProgram original; ///< Its stages get their layouts as they are placed.
   Dataflow dataflow;
+  Element element;
   LeastProduct least;
   Classified result;
   std::map<std::string, size_t> positions;
@@ -321,8 +368,9 @@ private:
 
 } // namespace
 
-Classified classify(const StageProgram &program, LeastProduct least) {
-  return Classifier(program, least).run();
+Classified classify(StageProgram program, const Target &target, LeastProduct least,
+                    std::optional<bool> slabs) {
+  return Classifier(std::move(program), target, least, slabs).run();
 }
 
 } // namespace fusec::tiling

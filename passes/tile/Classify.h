@@ -2,6 +2,7 @@
 #pragma once
 
 #include "passes/tile/Cell.h"
+#include "passes/tile/LayoutPass.h"
 
 #include <set>
 
@@ -24,6 +25,10 @@ inline bool isBlocked(StageKind kind) {
   return kind == StageKind::Product || kind == StageKind::Elementwise || kind == StageKind::Window;
 }
 
+inline bool isTiled(StageKind kind) {
+  return kind != StageKind::Ordinary && kind != StageKind::Cheap;
+}
+
 /// An ordinary stage that adds up the partial sums of `terms`. Until their tables have a shape, its
 /// body only says what it depends on.
 struct FinalSum {
@@ -37,6 +42,8 @@ struct Classified {
   std::map<std::string, StageKind> kinds; ///< Of the stages.
   std::set<std::string> operands;         ///< Of products, which read them from memory.
   std::map<std::string, FinalSum> finalSums;
+  /// The layouts that tensors would have on tiles, also of those that are row-major.
+  std::map<std::string, Layout> wanted;
 
   [[nodiscard]] StageKind kindOf(const std::string &tensor) const {
     auto found = kinds.find(tensor);
@@ -50,6 +57,8 @@ struct LeastProduct {
   int64_t samples = 0; ///< If it is a sum over them.
 };
 
-Classified classify(const StageProgram &program, LeastProduct least);
+/// For `slabs`, see LayoutOptions.
+Classified classify(StageProgram program, const Target &target, LeastProduct least,
+                    std::optional<bool> slabs);
 
 } // namespace fusec::tiling

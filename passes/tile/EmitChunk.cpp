@@ -3,6 +3,8 @@
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
+#include <cmath>
+
 namespace fusec::tiling {
 namespace {
 
@@ -27,7 +29,7 @@ Bindings bindPlace(const ChunkPlace &place) {
 int64_t wordsOf(const Cell::Value &value, const ThreadSchedule &threads, Element element) {
   if (value.kind == ValueKind::Fetch)
     return threads.burst[0] * threads.burst[1] * element.words(threads.lanes);
-  return uses(value.expr, Cell::n->name) ? threads.lanes : 1;
+  return Cell::differsByLane(value.expr) ? threads.lanes : 1;
 }
 
 class ChunkEmitter {
@@ -89,8 +91,8 @@ private:
 
   void nameFirstSample() {
     if (!firstSample)
-      firstSample = out.let("first_sample", place.group * octet + place.firstLane,
-                            cell.grid.frame.groups() * octet - threads.lanes + 1);
+      firstSample = out.let("first_sample", place.group * vectorLength + place.firstLane,
+                            cell.grid.frame.vectors() * vectorLength - threads.lanes + 1);
   }
 
   /// Early loads have registers for each of the thread's chunks.
@@ -122,19 +124,23 @@ private:
 
   void forEachLane(llvm::function_ref<void(const Expr &)> body) {
     out.loop("lane", threads.lanes, Loop::Unrolled, [&](const Expr &lane) {
-      bindings[Cell::n->name] = firstSample + lane;
+      int64_t slabs = cell.grid.frame.slabs;
+      Expr number =
+          slabs == 1 ? firstSample + lane : place.group * vectorLength + place.firstLane + lane;
+      bindings[Cell::n->name] = number / slabs;
+      bindings[slabVariable->name] = number % slabs;
       body(lane);
     });
   }
 
   [[nodiscard]] Expr isRealSample() const {
-    return less(bound(Cell::n), integer(cell.grid.frame.samples.size));
+    return less(bound(Cell::n), integer(cell.grid.frame.vector.size));
   }
 
   void lookUp(Time time) {
     for (size_t i : valuesOf(ValueKind::Lookup, time)) {
       const Cell::Value &value = cell.values[i];
-      if (uses(value.expr, Cell::n->name)) {
+      if (Cell::differsByLane(value.expr)) {
         if (early[i].empty())
           arrays[i] = out.registers(value.tensor + ".held", threads.lanes);
         forEachLane([&](const Expr &lane) { out.store(registerOf(i, lane), bound(value.expr)); });
@@ -146,11 +152,15 @@ private:
     }
   }
 
-  std::string zeros(const std::string &name, int64_t count) {
+  std::string filled(const std::string &name, int64_t count, double value = 0) {
     std::string array = out.registers(name, count);
     out.loop("i", count, Loop::Unrolled,
-             [&](const Expr &i) { out.store(load(array, {i}), real(0)); });
+             [&](const Expr &i) { out.store(load(array, {i}), real(value)); });
     return array;
+  }
+
+  [[nodiscard]] bool isMaximum(size_t output) const {
+    return context.stage(outputs[output].stage).combiner == Combiner::Max;
   }
 
   void startSums() {
@@ -159,18 +169,19 @@ private:
         continue;
       const std::string &name = outputs[i].stage;
       Sums &made = sums[i].emplace(Sums{*asPixelSum(context.stage(name), context.dataflow)});
-      made.total = zeros(name + ".total",
-                         made.of.overSamples ? elementCount(made.of.window) : threads.lanes);
+      made.total = filled(name + ".total",
+                          made.of.overSamples ? elementCount(made.of.window) : threads.lanes,
+                          isMaximum(i) ? -INFINITY : 0);
       if (outputs[i].kind == TiledOutput::Kind::Moments) {
-        made.squares = zeros(name + ".squared", threads.lanes);
-        made.first = zeros(name + ".first", threads.lanes);
+        made.squares = filled(name + ".squared", threads.lanes);
+        made.first = filled(name + ".first", threads.lanes);
       }
     }
   }
 
   [[nodiscard]] Expr wordOf(const std::string &tensor, const Expr &vector) const {
-    return load(tensor,
-                {vector * element.words(octet) + place.firstLane / (element.isHalf ? 2 : 1)});
+    return load(tensor, {vector * element.words(vectorLength) +
+                         place.firstLane / (element.isHalf ? 2 : 1)});
   }
 
   void fetch(Time time, const Position &burst) {
@@ -204,9 +215,9 @@ private:
     }
     case ValueKind::Lookup:
       return arrays[i].empty() ? bound(Cell::valueNumber(i))
-                               : registerOf(i, uses(value.expr, Cell::n->name) ? lane : integer(0));
+                               : registerOf(i, Cell::differsByLane(value.expr) ? lane : integer(0));
     case ValueKind::Product: {
-      Frame frame(context.stage(value.tensor).shape);
+      Frame frame(context.stage(value.tensor));
       Expr sum = place.product({inChunk[0] * cell.grid.scale(frame, 0) + value.pixel[0],
                                 inChunk[1] * cell.grid.scale(frame, 1) + value.pixel[1]},
                                lane);
@@ -222,8 +233,8 @@ private:
   Expr asStored(const std::string &tensor, const Expr &value) {
     bool isStored = false, isMeasured = false;
     for (const TiledOutput &output : outputs) {
-      isStored |= output.stage == tensor && output.kind == TiledOutput::Kind::Blocked;
-      isMeasured |= output.kind != TiledOutput::Kind::Blocked &&
+      isStored |= output.stage == tensor && context.isBlocked(output.stage);
+      isMeasured |= !context.isBlocked(output.stage) &&
                     context.stage(output.stage).origin.direction == Direction::Forward;
     }
     return element.isHalf && isStored && isMeasured
@@ -234,7 +245,7 @@ private:
   void compute(const Position &inChunk, const Expr &inBurst) {
     std::vector<std::string> held;
     for (const Cell::Result &result : cell.results)
-      held.push_back(outputs[result.output].kind == TiledOutput::Kind::Blocked
+      held.push_back(context.isBlocked(outputs[result.output].stage)
                          ? out.registers(outputs[result.output].stage + ".new", threads.lanes)
                          : "");
     forEachLane([&](const Expr &lane) {
@@ -244,7 +255,8 @@ private:
         const Cell::Result &result = cell.results[i];
         bool isFirst = i == 0 || cell.results[i - 1].output != result.output;
         if (!held[i].empty())
-          out.store(load(held[i], {lane}), select(isRealSample(), bound(result.value), real(0)));
+          out.store(load(held[i], {lane}),
+                    select(bound(result.inLane), bound(result.value), real(0)));
         else if (sums[result.output])
           add(result, lane, both(boolean(isFirst), equal(inChunk[0] + inChunk[1], integer(0))));
         else
@@ -258,39 +270,76 @@ private:
 
   void add(const Cell::Result &result, const Expr &lane, const Expr &startsChunk) {
     const Sums &to = *sums[result.output];
-    Expr term = bound(result.value), counts = bound(result.inside);
-    if (to.of.overSamples)
-      counts = both(counts, isRealSample());
+    Expr term = bound(result.value), counts = bound(both(result.inside, result.inLane));
     if (!to.first.empty()) {
       Expr first = load(to.first, {lane});
-      out.store(first, select(startsChunk, term, first));
+      out.store(first, select(startsChunk, select(bound(result.inLane), term, real(0)), first));
       term = out.let("distance", select(counts, term - first, real(0)));
       out.store(load(to.squares, {lane}), load(to.squares, {lane}) + term * term);
       counts = boolean(true);
     }
     Expr total =
         load(to.total, {to.of.overSamples ? rowMajorIndex(result.indices, to.of.window) : lane});
-    out.store(total, total + select(counts, term, real(0)));
+    out.store(total, isMaximum(result.output) ? call("max", {total, select(counts, term, total)})
+                                              : total + select(counts, term, real(0)));
   }
 
   void storeFloat(const Cell::Result &result) {
     const Stage &stage = context.stage(outputs[result.output].stage);
-    out.when(both(bound(result.inside), isRealSample()), [&] {
+    out.when(bound(both(result.inside, result.inLane)), [&] {
       out.store(load(stage.name, {bound(rowMajorIndex(result.indices, stage.shape))}),
                 bound(result.value));
     });
   }
 
+  void storeLanesAt(const Stored &tensor, const std::vector<Expr> &indices,
+                    const std::string &from) {
+    out.intrinsic(element.isHalf ? "store_halves" : "store_vector",
+                  {integer(threads.lanes), wordOf(tensor.name, bound(tensor.vectorIndex(indices))),
+                   load(from, {integer(0)})});
+  }
+
   void storeVector(const Cell::Result &result, const std::string &held) {
-    const Stage &stage = context.stage(outputs[result.output].stage);
-    std::vector<Expr> indices = result.indices;
-    indices[0] = Cell::group;
+    Stored tensor(outputs[result.output].stage, context.dataflow);
+    const Layout &layout = tensor.layout;
     out.when(bound(result.inside), [&] {
-      out.intrinsic(element.isHalf ? "store_halves" : "store_vector",
-                    {integer(threads.lanes),
-                     wordOf(stage.name, bound(vectorIndex(indices, stage.shape))),
-                     load(held, {integer(0)})});
+      storeLanesAt(tensor, result.indices, held);
+      for (int side : {0, 1})
+        for (int64_t away = 1; (away - 1) * layout.pitch < layout.halo[side]; ++away) {
+          int64_t shift = side == 0 ? away : -away, rows = layout.rows(tensor.shape);
+          std::vector<Expr> indices = result.indices;
+          Expr row = indices[layout.cut], to = indices[layout.cut] = row - shift * layout.pitch;
+          out.when(bound(side == 0 ? both(less(row, integer(layout.pitch)),
+                                          lessEqual(integer(-layout.halo[0]), to))
+                                   : both(lessEqual(integer(rows - layout.pitch), row),
+                                          less(to, integer(rows + layout.halo[1])))),
+                   [&] { storeHalo(tensor, indices, held, shift); });
+        }
     });
+  }
+
+  /// Each lane goes to the slab that is `shift` further. Those that pass the last or the first come
+  /// round as the zeros of the slabs that have no such neighbour.
+  void storeHalo(const Stored &tensor, const std::vector<Expr> &indices, const std::string &held,
+                 int64_t shift) {
+    int64_t slabs = tensor.layout.slabs;
+    bool staysInThread = threads.lanes >= slabs;
+    std::string moved = staysInThread ? out.registers(tensor.name + ".halo", threads.lanes) : "";
+    out.loop("lane", threads.lanes, Loop::Unrolled, [&](const Expr &lane) {
+      Expr from = staysInThread ? lane : place.firstLane + lane, slab = from % slabs + shift;
+      Expr to = from / slabs * slabs + (slab + slabs * slabs) % slabs;
+      Expr value = select(both(lessEqual(integer(0), slab), less(slab, integer(slabs))),
+                          load(held, {lane}), real(0));
+      if (staysInThread)
+        return out.store(load(moved, {to}), value);
+      Expr first = bound(tensor.vectorIndex(indices)) * element.words(vectorLength);
+      if (element.isHalf)
+        out.intrinsic("store_half", {load(tensor.name, {first + to / 2}), to % 2, value});
+      else
+        out.store(load(tensor.name, {first + to}), value);
+    });
+    if (staysInThread)
+      storeLanesAt(tensor, indices, moved);
   }
 
   void storeSums(size_t output) {
@@ -299,12 +348,12 @@ private:
     Shape shape = shapeOf(tables[0], context.dataflow);
     std::vector<Expr> channels = place.outer;
     channels.push_back(place.channel);
-    Expr exists = boolean(true), count = integer(1);
+    Expr exists = boolean(true);
+    Patch lengths{};
     for (int axis : {0, 1}) {
-      int64_t size = from.of.frame.pixel[axis].size;
-      int64_t length = threads.chunk[axis] * cell.grid.scale(from.of.frame, axis);
-      exists = both(exists, less(place.chunk[axis] * length, integer(size)));
-      count = count * call("imin", {integer(length), integer(size) - place.chunk[axis] * length});
+      lengths[axis] = threads.chunk[axis] * cell.grid.scale(from.of.frame, axis);
+      exists = both(
+          exists, less(place.chunk[axis] * lengths[axis], integer(from.of.frame.pixel[axis].size)));
     }
     out.when(exists, [&] {
       if (from.of.overSamples)
@@ -316,18 +365,22 @@ private:
                     load(from.total, {rowMajorIndex(tap, from.of.window)}));
         });
       if (!from.first.empty())
-        centre(from, out.let("count", call("float", {count})));
-      channels.insert(channels.end(), {place.chunk[0], place.chunk[1], firstSample});
+        centre(from, from.of.termsIn(place.chunk, lengths, place.outer, slabVariable));
+      channels.insert(channels.end(), {place.chunk[0], place.chunk[1]});
+      channels.resize(shape.size(), integer(0));
       for (size_t i = 0; i < tables.size(); ++i)
-        storeLanes(tables[i], rowMajorIndex(channels, shape), i == 0 ? from.total : from.squares);
+        storeLanes(tables[i], rowMajorIndex(channels, shape) + firstSample,
+                   i == 0 ? from.total : from.squares);
     });
   }
 
   /// Leaves the chunk's mean, and the sum of its squared distances from that.
-  void centre(const Sums &of, const Expr &count) {
+  void centre(const Sums &of, const Expr &terms) {
+    Expr count =
+        Cell::differsByLane(terms) ? call("max", {terms, real(1)}) : out.let("count", terms);
     forEachLane([&](const Expr &lane) {
       Expr total = load(of.total, {lane}), squares = load(of.squares, {lane});
-      Expr shift = out.let("shift", total / count);
+      Expr shift = out.let("shift", total / bound(count));
       out.store(squares, squares - total * shift);
       out.store(total, load(of.first, {lane}) + shift);
     });
@@ -335,7 +388,7 @@ private:
 
   void storeLanes(const std::string &table, const Expr &first, const std::string &from) {
     int64_t width = std::min<int64_t>(threads.lanes, 4);
-    if (cell.grid.frame.samples.size % octet == 0)
+    if (cell.grid.frame.vector.size * cell.grid.frame.slabs % vectorLength == 0)
       return out.loop("part", threads.lanes / width, Loop::Unrolled, [&](const Expr &part) {
         out.intrinsic("store_vector", {integer(width), load(table, {first + part * width}),
                                        load(from, {part * width})});
@@ -412,7 +465,7 @@ void prefetchChunk(const Cell &cell, const PartContext &context, Element element
       if (value.kind == ValueKind::Fetch)
         out.when(substitute(value.wanted, bindings), [&] {
           out.intrinsic("prefetch", {load(value.tensor, {substitute(value.expr, bindings) *
-                                                         element.words(octet)})});
+                                                         element.words(vectorLength)})});
         });
   });
 }
@@ -421,7 +474,7 @@ int64_t streamingThreadCount(const PartContext &context) {
   const ThreadSchedule &threads = context.part.threads;
   Grid grid(context, threads.cell);
   Patch chunks = chunkCounts(grid, threads);
-  return grid.frame.groups() * octet / threads.lanes * grid.frame.channel.size *
+  return grid.frame.vectors() * vectorLength / threads.lanes * grid.frame.channel.size *
          elementCount(grid.frame.outer) * chunks[0] * chunks[1];
 }
 
@@ -441,13 +494,13 @@ void emitStream(const PartContext &context, Element element, const Expr &thread,
     Digits digits(out, out.let("index", thread, count));
     ChunkPlace place;
     place.chunks = chunkCounts(cell.grid, threads);
-    place.firstLane = digits.next("share", octet / threads.lanes) * threads.lanes;
+    place.firstLane = digits.next("share", vectorLength / threads.lanes) * threads.lanes;
     place.channel = digits.next("c", frame.channel.size);
     place.chunk[1] = digits.next("chunk_w", place.chunks[1]);
     place.chunk[0] = digits.next("chunk_h", place.chunks[0]);
     for (const Axis &axis : frame.outer)
       place.outer.push_back(digits.next("outer", axis.size));
-    place.group = digits.next("group", frame.groups());
+    place.group = digits.next("group", frame.vectors());
     EarlyLoads early = declareLoads(cell, threads, element, 1, isEarly, out);
     ChunkEmitter emitter(cell, context, element, place, early, out);
     emitter.emitEarly();

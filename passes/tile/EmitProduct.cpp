@@ -12,8 +12,8 @@ const Expr threadIndex = variable("thread"), laneIndex = threadIndex % 32;
 /// How many of `threads` go along each dimension of a box, so that each makes the fewest copies.
 llvm::SmallVector<int64_t, 8> spreadThreads(const Box &box, int64_t threads) {
   llvm::SmallVector<int64_t, 8> ways(box.dimensions.size(), 1);
-  ways.back() = octet;
-  for (threads /= octet; threads > 1; threads /= 2) {
+  ways.back() = vectorLength;
+  for (threads /= vectorLength; threads > 1; threads /= 2) {
     auto merit = [&](size_t d) {
       const Box::Dimension &dimension = box.dimensions[d];
       double gain = static_cast<double>(ceilDiv(dimension.extent, ways[d])) /
@@ -34,7 +34,7 @@ std::vector<int> packingOrder(const ProductForm &form) {
     Bindings axes;
     for (int axis = 0; axis < static_cast<int>(form.axes.size()); ++axis)
       axes[form.axes[axis].name] = integer(axis == moved ? 1 : 0);
-    return simplify(substitute(rowMajorIndex(form.left.indices, form.left.shape), axes), {})
+    return simplify(substitute(rowMajorIndex(form.left.indices, form.left.tensor.shape), axes), {})
         ->integer;
   };
   std::vector<int> order;
@@ -125,7 +125,7 @@ void ProductEmitter::forEachStep(
 }
 
 Expr ProductEmitter::wordInSlot(const Expr &slot, const Expr &vector) const {
-  return (slot * tiling.slotVectors() + vector) * element.words(octet);
+  return (slot * tiling.slotVectors() + vector) * element.words(vectorLength);
 }
 
 Expr ProductEmitter::packedTile(const std::vector<Expr> &tile) const {
@@ -138,7 +138,7 @@ Expr ProductEmitter::packedTile(const std::vector<Expr> &tile) const {
 
 void ProductEmitter::copyBox(const Box &box, const Operand &operand, const Progress &at,
                              const Expr &slot, int64_t firstVector, Builder &out) const {
-  int64_t pieces = element.words(octet) / 4; // A copy moves four words.
+  int64_t pieces = element.words(vectorLength) / 4; // A copy moves four words.
   llvm::SmallVector<int64_t, 8> ways = spreadThreads(box, copyingThreads / pieces);
   Digits digits(out, threadIndex);
   Expr piece = digits.next("piece", pieces);
@@ -152,19 +152,17 @@ void ProductEmitter::copyBox(const Box &box, const Operand &operand, const Progr
   for (int axis = 0; axis < static_cast<int>(form.axes.size()); ++axis)
     axes[form.axes[axis].name] = at.tile[axis] * tiling.tile(axis);
   auto copy = [&](const Expr &vector) {
-    Shape shape = operand.shape;
-    shape[0].size = form.extent(groupAxis);
-    Expr wanted = both(operand.inside, withinShape(operand.indices, shape));
+    Expr wanted = both(operand.inside, operand.tensor.hasVector(operand.indices));
     for (const Box::Dimension &dimension : box.dimensions)
       if (llvm::none_of(box.overlaps, [&](const Box::Overlap &overlap) {
             return overlap.from == dimension.axis || overlap.to == dimension.axis;
           }))
         wanted = both(wanted, less(variable(form.axes[dimension.axis].name),
                                    integer(form.extent(dimension.axis))));
-    Expr from = vectorIndex(operand.indices, operand.shape) * element.words(octet);
+    Expr from = operand.tensor.vectorIndex(operand.indices) * element.words(vectorLength);
     out.intrinsic("copy_or_clear",
                   {load(slots, {wordInSlot(slot, vector + firstVector) + piece * 4}),
-                   load(operand.tensor, {substitute(from, axes) + piece * 4}),
+                   load(operand.tensor.name, {substitute(from, axes) + piece * 4}),
                    withoutRepeats(out.simplified(substitute(wanted, axes)))});
   };
   std::function<void(size_t, const Expr &)> descend = [&](size_t d, const Expr &vector) {
@@ -184,7 +182,7 @@ void ProductEmitter::copyBox(const Box &box, const Operand &operand, const Progr
 }
 
 void ProductEmitter::copyWeightsInBulk(const Progress &at, const Expr &slot, Builder &out) const {
-  int64_t words = element.words(tiling.left.vectors() * octet);
+  int64_t words = element.words(tiling.left.vectors() * vectorLength);
   out.intrinsic("copy_to_slot",
                 {integer(words), load(slots, {wordInSlot(slot, integer(0))}),
                  load(packed, {packedTile(at.tile) * words}), load(full, {slot * 2})});
@@ -193,7 +191,7 @@ void ProductEmitter::copyWeightsInBulk(const Progress &at, const Expr &slot, Bui
 void ProductEmitter::copyWeights(const Progress &at, const Expr &slot, Builder &out) const {
   if (target.arch >= 90)
     return out.when(equal(threadIndex, integer(0)), [&] { copyWeightsInBulk(at, slot, out); });
-  int64_t words = element.words(tiling.left.vectors() * octet);
+  int64_t words = element.words(tiling.left.vectors() * vectorLength);
   Expr to = wordInSlot(slot, integer(0)), from = packedTile(at.tile) * words;
   out.loop(
       "round", ceilDiv(words / 4, copyingThreads), Unrolling::Unrolled, [&](const Expr &round) {
@@ -228,7 +226,7 @@ void ProductEmitter::emitCopies(const Expr &block, Builder &out) {
 }
 
 void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &out) const {
-  int64_t words = element.words(octet);
+  int64_t words = element.words(vectorLength);
   int64_t lineStride = tiling.moving.strideOf(form.overSamples ? yAxis : hAxis, 1);
   const MatrixInstruction &instruction = tiling.instruction(target);
   // An instruction takes two core matrices along the sum.
@@ -250,7 +248,7 @@ void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &
       for (int axis : {acrossAxis, xAxis, yAxis, wAxis, hAxis, groupAxis}) {
         if (!form.summed[axis])
           continue;
-        int64_t step = axis == acrossAxis ? octet : 1, count = schedule.tile(axis) / step;
+        int64_t step = axis == acrossAxis ? vectorLength : 1, count = schedule.tile(axis) / step;
         // Spelt so that the distance between the two is a constant wherever it can be.
         pair[half][axis] = count % 2 == 0 && within == 1 ? (k % (count / 2) * 2 + half) * step
                            : within % 2 == 0             ? k / (within / 2) % count * step
@@ -281,7 +279,7 @@ void ProductEmitter::forEachRow(
   out.loop("row_group", tiling.rowTiles, Unrolling::Unrolled, [&](const Expr &rowTile) {
     out.loop("half", 2, Unrolling::Unrolled, [&](const Expr &half) {
       Expr row = at.tile[rowAxis] * schedule.tile(rowAxis) + unit[rowAxis] +
-                 (warpInUnit + rowTile) * 16 + half * octet + laneIndex / 4;
+                 (warpInUnit + rowTile) * 16 + half * vectorLength + laneIndex / 4;
       out.when(less(row, integer(form.extent(rowAxis))), [&] {
         body(out.let("row", row, form.extent(rowAxis)), rowTile * 2 + half,
              rowTile * (tiling.lines * tiling.columnTiles * 4) + half * 2);
@@ -295,7 +293,7 @@ void ProductEmitter::forEachChunk(const Cell &cell, const Progress &at, const Di
                                   Builder &out,
                                   llvm::function_ref<void(const ChunkPlace &)> body) const {
   const Shape &shape = context.stage(schedule.stage).shape;
-  Frame frame(shape);
+  Frame frame(context.stage(schedule.stage));
   int64_t groups = schedule.perUnit[groupAxis];
   forEachRow(at, unit, out, [&](const Expr &row, const Expr &number, const Expr &firstSum) {
     Bindings axes;
@@ -320,8 +318,8 @@ void ProductEmitter::forEachChunk(const Cell &cell, const Progress &at, const Di
     }
     out.loop("own_group", groups, Unrolling::Unrolled, [&](const Expr &own) {
       Expr group = axes[form.axes[groupAxis].name] * groups + own;
-      out.when(less(group, integer(frame.groups())), [&] {
-        place.group = out.let("group", group, frame.groups());
+      out.when(less(group, integer(frame.vectors())), [&] {
+        place.group = out.let("group", group, frame.vectors());
         place.number = number * groups + own;
         place.product = [&](const std::array<Expr, 2> &pixel, const Expr &lane) {
           Expr columnTile = pixel[0] * tiling.columnTiles + pixel[1] * groups + own;
@@ -337,12 +335,12 @@ void ProductEmitter::storePartialSums(const Progress &at, const Distances &unit,
                                       Builder &out) const {
   const std::string &table = context.part.outputs[0].tables[0];
   Shape shape = form.tableShape(schedule.splits);
-  int64_t perTap = schedule.perUnit[acrossAxis] / octet, columns = form.extent(acrossAxis);
+  int64_t perTap = schedule.perUnit[acrossAxis] / vectorLength, columns = form.extent(acrossAxis);
   auto corner = [&](int axis) { return at.tile[axis] * schedule.tile(axis) + unit[axis]; };
   forEachRow(at, unit, out, [&](const Expr &row, const Expr &, const Expr &firstSum) {
     out.loop("line", tiling.lines, Unrolling::Unrolled, [&](const Expr &line) {
       out.loop("j", tiling.columnTiles, Unrolling::Unrolled, [&](const Expr &j) {
-        Expr column = corner(acrossAxis) + j % perTap * octet + laneIndex % 4 * 2;
+        Expr column = corner(acrossAxis) + j % perTap * vectorLength + laneIndex % 4 * 2;
         std::vector<Expr> indices{at.split};
         for (size_t axis = tileAxisCount; axis < form.axes.size(); ++axis)
           if (!form.summed[axis])
@@ -414,9 +412,9 @@ void ProductEmitter::emitPacking(const Expr &thread, Builder &out) const {
   std::vector<Expr> tile(form.axes.size());
   Distances within;
   within.fill(integer(0));
-  Expr rowInMatrix = digits.next("matrix_row", octet);
+  Expr rowInMatrix = digits.next("matrix_row", vectorLength);
   for (int axis : packingOrder(form)) {
-    int64_t step = axis == acrossAxis || axis == rowAxis ? octet : 1,
+    int64_t step = axis == acrossAxis || axis == rowAxis ? vectorLength : 1,
             size = tiling.tile(axis) / step;
     Expr digit = digits.next(form.axes[axis].name, tiling.count(axis) * size);
     axes[form.axes[axis].name] = digit * step;
@@ -426,23 +424,23 @@ void ProductEmitter::emitPacking(const Expr &thread, Builder &out) const {
   }
   axes[form.axes[rowAxis].name] = axes[form.axes[rowAxis].name] + rowInMatrix;
   within[rowAxis] = within[rowAxis] + rowInMatrix;
-  std::string values = out.registers("values", octet);
-  out.loop("k", octet, Unrolling::Unrolled, [&](const Expr &k) {
+  std::string values = out.registers("values", vectorLength);
+  out.loop("k", vectorLength, Unrolling::Unrolled, [&](const Expr &k) {
     // A thread that needs terms t and t + 4 then finds them side by side.
     bool isApart = tiling.instruction(target).order == MatrixInstruction::Terms::FourApart;
     Expr &term = axes[form.axes[acrossAxis].name];
     term = term + (isApart ? k / 2 + k % 2 * 4 : k);
-    Expr wanted = boolean(true);
+    Expr wanted = form.left.inside;
     for (int axis : {rowAxis, acrossAxis})
       wanted = both(wanted, less(variable(form.axes[axis].name), integer(form.extent(axis))));
-    Expr weight = load(form.left.tensor, {rowMajorIndex(form.left.indices, form.left.shape)});
-    out.store(load(values, {k}), substitute(select(wanted, weight, real(0)), axes));
+    out.store(load(values, {k}),
+              substitute(form.left.tensor.element(form.left.indices, wanted), axes));
   });
   Expr to = (packedTile(tile) * tiling.left.vectors() + tiling.left.indexOf(within)) *
-            element.words(octet);
+            element.words(vectorLength);
   if (element.isHalf)
     return out.intrinsic("store_halves",
-                         {integer(octet), load(packed, {to}), load(values, {integer(0)})});
+                         {integer(vectorLength), load(packed, {to}), load(values, {integer(0)})});
   for (int64_t first : {0, 4})
     out.intrinsic("store_vector",
                   {integer(4), load(packed, {to + first}), load(values, {integer(first)})});

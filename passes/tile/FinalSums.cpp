@@ -33,29 +33,37 @@ void addChunks(Stage &stage, const PartContext &context, const TiledOutput &outp
   const ThreadSchedule &threads = context.part.threads;
   PixelSum sum = *asPixelSum(context.stage(output.stage), context.dataflow);
   Grid grid(context, threads.cell);
+  const Frame &frame = sum.frame;
   Shape shape = grid.tableShape(sum, threads), summed;
   Shape own = sum.window;
-  own.append(sum.frame.outer);
-  own.push_back(sum.frame.channel);
-  std::vector<Expr> indices;
+  own.append(frame.outer);
+  own.append({frame.channel, frame.vector, {"chunk_slab", frame.slabs}});
+  // Where the cut axis is kept, it says which slab and row to read.
+  bool keepsCut = frame.slabs > 1 && findAxis(stage.shape, frame.cut.name) >= 0;
+  Expr slab = keepsCut ? slabOf(variable(frame.cut.name), frame.slabs, frame.pitch)
+                       : variable(own.back().name);
+  auto indexOf = [&](const Axis &axis) {
+    return axis.name.empty()                         ? integer(0)
+           : axis == own.back()                      ? slab
+           : keepsCut && axis.name == frame.cut.name ? variable(axis.name) - slab * frame.pitch
+                                                     : variable(axis.name);
+  };
+  std::vector<Expr> indices, outer;
   const auto *next = own.begin();
   for (const Axis &axis : shape) {
     bool isChunk = axis.name.starts_with("chunk_");
-    const Axis &read = isChunk || next == own.end() ? axis : *next++;
-    indices.push_back(read.name.empty() ? integer(0) : variable(read.name));
-    if (isChunk || findAxis(stage.reduction, read.name) >= 0)
+    const Axis &read = isChunk ? axis : *next++;
+    indices.push_back(indexOf(read));
+    if (isChunk || findAxis(stage.reduction, read.name) >= 0 || (read == own.back() && !keepsCut))
       summed.push_back(read);
   }
   Expr term = load(output.tables[0], indices);
   if (output.kind == TiledOutput::Kind::Moments) {
-    Expr count = real(1);
-    for (int axis : {0, 1}) {
-      int64_t size = sum.frame.pixel[axis].size;
-      int64_t length = std::min(threads.chunk[axis] * grid.scale(sum.frame, axis), size);
-      Expr left = integer(size) - variable(axis == 0 ? "chunk_h" : "chunk_w") * length;
-      count = count * call("float", {size % length == 0 ? integer(length)
-                                                        : call("imin", {integer(length), left})});
-    }
+    llvm::transform(frame.outer, std::back_inserter(outer), indexOf);
+    Expr count = sum.termsIn(
+        {variable("chunk_h"), variable("chunk_w")},
+        {threads.chunk[0] * grid.scale(frame, 0), threads.chunk[1] * grid.scale(frame, 1)}, outer,
+        slab);
     // The squared distances from another centre, by the parallel axis theorem.
     term = centre ? load(output.tables[1], indices) + (term - centre) * (term - centre) * count
                   : term * count;

@@ -120,7 +120,7 @@ private:
     for (int id = 0; id < dataflow.stageCount; ++id) {
       const TensorInfo &info = dataflow[id];
       if (!isBlocked(kinds[id])) {
-        anchored[id] = kinds[id] != StageKind::Ordinary && kinds[id] != StageKind::Cheap;
+        anchored[id] = isTiled(kinds[id]);
         continue;
       }
       bool crosses = llvm::any_of(info.readers, [&](int reader) {
@@ -170,7 +170,7 @@ private:
   [[nodiscard]] TiledOutput outputFor(int id) const {
     const std::string &name = dataflow[id].name;
     if (isBlocked(kinds[id]) || kinds[id] == StageKind::Export)
-      return {isBlocked(kinds[id]) ? TiledOutput::Kind::Blocked : TiledOutput::Kind::Plain, name};
+      return {TiledOutput::Kind::Store, name};
     bool centred = llvm::any_of(dataflow[id].readers, [&](int reader) {
       return bool(classified.finalSums.at(dataflow[reader].name).centre);
     });
@@ -188,13 +188,10 @@ private:
       return false;
     TiledPart part = draft.part;
     part.outputs.push_back(outputFor(id));
-    PartContext context{
-        part, dataflow,
-        [&](const std::string &name) {
-          int read = dataflow.ids.at(name);
-          return anchored[read] || kinds[read] == StageKind::Ordinary;
-        },
-        [&](const std::string &name) { return isBlocked(classified.kindOf(name)); }};
+    PartContext context{part, dataflow, [&](const std::string &name) {
+                          int read = dataflow.ids.at(name);
+                          return anchored[read] || kinds[read] == StageKind::Ordinary;
+                        }};
     if (whyMisfit(context, {1, 1}, mostCellSide))
       return false;
     Cell cell(context, {1, 1});
@@ -202,11 +199,11 @@ private:
       return cell.isLocal;
     // An epilogue's few warps move data at half a pass's speed. That is worth a launch, and a pass
     // over the product's own size, but not one over a map several times as large.
-    CellLoad load(cell, context, Element(target));
+    CellLoad load(cell, context);
     const Coefficients &cost = coefficientsFor(target);
     return load.fetches <= mostFetchesPerSum * cell.count(Cell::Value::Kind::Product) &&
            (context.frameOf(part.outputs.back()).pixels() <=
-                Frame(context.stage(part.product.stage).shape).pixels() ||
+                Frame(context.stage(part.product.stage)).pixels() ||
             TileCost(target, cost).moving(load.uniqueBytes) < 3 * cost.shortKernel);
   }
 

@@ -1,6 +1,6 @@
 #include "passes/tile/NarrowGroups.h"
 
-#include "passes/tile/Product.h"
+#include "passes/tile/Frame.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -26,12 +26,10 @@ struct GroupedRead {
   [[nodiscard]] Expr ownGroup() const { return variable(outer.name) / members % joined(); }
 };
 
-std::optional<GroupedRead> groupedRead(const Stage &stage, int side, const Dataflow &dataflow) {
+std::optional<GroupedRead> groupedRead(const Stage &stage, int side, int position) {
   const Expr &factor = stage.body->args[side];
-  Shape shape = shapeOf(factor->name, dataflow);
-  if (!isUniformLoad(factor) || !hasFrame(shape))
+  if (!uses(factor, "n") || llvm::any_of(factor->args, readsData))
     return {};
-  auto position = static_cast<int>(channelPosition(shape));
   LinearForm form = linearForm(factor->args[position], {});
   if (form.terms.size() != 2)
     return {};
@@ -101,7 +99,9 @@ Stage widenResult(Stage &product, const GroupedRead &read, const Dataflow &dataf
 /// Rewrites `stage` if it is a product of narrow groups, and returns the stage that it then needs.
 std::optional<Stage> joinGroupsOf(Stage &stage, const Dataflow &dataflow) {
   for (int side : {0, 1}) {
-    std::optional<GroupedRead> read = groupedRead(stage, side, dataflow);
+    std::optional<GroupedRead> read;
+    for (int position = 0; position < std::ssize(stage.body->args[side]->args) && !read; ++position)
+      read = groupedRead(stage, side, position);
     if (!read || read->joined() == 1)
       continue;
     const Expr &other = stage.body->args[1 - side];

@@ -5,22 +5,35 @@
 namespace fusec::tiling {
 namespace {
 
-/// Sorts the axes of a contraction into the roles of a ProductForm.
+/// Of a guarded copy: its load, and the condition under which it is not zero.
+std::pair<Expr, Expr> guardedLoad(const Stage &copy) {
+  Expr inner = copy.body, inside = boolean(true);
+  for (; inner->prim == Prim::Select; inner = inner->args[1])
+    inside = both(inside, inner->args[0]);
+  return {inner, inside};
+}
+
+/// Gives the axes of a contraction the roles of a ProductForm.
 class FormBuilder {
 public:
-  FormBuilder(const Stage &stage, const Dataflow &dataflow)
-      : stage(stage), dataflow(dataflow), outputs(stage.shape),
+  FormBuilder(const Stage &stage, const Dataflow &dataflow, LayoutOf layoutOf)
+      : stage(stage), dataflow(dataflow), layoutOf(layoutOf), outputs(stage.shape),
         sums(stage.reduction), factors{stage.body->args[0], stage.body->args[1]},
         result(ownIndices(stage.shape)) {
     for (const Axis &axis : outputs)
       fromResult[axis.name] = variable(axis.name);
-    normalize({});
   }
 
   std::optional<ProductForm> build(IsStored isStored, bool gathersTaps) {
+    if (!findLanes())
+      return {};
+    normalize({});
     splitGroups();
-    overSamples = findAxis(sums, "n") >= 0;
-    if (!(overSamples ? assignOverSamples() : assignWithWeights()))
+    for (int side : {0, 1})
+      layouts[side] = layoutUnder(factors[side], shapeOf(factors[side]->name, dataflow),
+                                  layoutOf(factors[side]->name).channel, lanes, extents());
+    Contraction product(factors, outputs, sums);
+    if (!(overSamples ? assignOverSamples(product) : assignWithWeights(product)))
       return {};
     if (gathersTaps && !gatherTaps())
       return {};
@@ -28,12 +41,43 @@ public:
   }
 
 private:
+  /// The lanes of a factor, if its vector is summed. Beyond the cut axis's end they must be zeros.
+  [[nodiscard]] std::optional<Lanes> summedLanes(const Expr &factor) const {
+    Layout layout = layoutOf(factor->name);
+    Shape shape = shapeOf(factor->name, dataflow);
+    auto summedAt = [&](int d) {
+      int axis =
+          d < 0 || factor->args[d]->prim != Prim::Var ? -1 : findAxis(sums, factor->args[d]->name);
+      return axis >= 0 && sums[axis].size == shape[d].size ? sums[axis] : Axis();
+    };
+    Lanes found{summedAt(layout.vector), summedAt(layout.cut), layout.slabs, layout.pitch};
+    if (found.vector.name.empty())
+      return {};
+    return found.cut.name.empty() || found.slabsOverlap() ? Lanes{found.vector} : found;
+  }
+
+  bool findLanes() {
+    std::array summed{summedLanes(factors[0]), summedLanes(factors[1])};
+    Layout own = layoutOf(stage.name);
+    bool agree = summed[0] && summed[1] && summed[0]->vector == summed[1]->vector;
+    overSamples = agree || (!own.isBlocked() && (summed[0] || summed[1]));
+    if (overSamples)
+      lanes = *summed[!summed[0] || (agree && summed[1]->slabs > summed[0]->slabs) ? 1 : 0];
+    else if (own.isBlocked())
+      lanes = frame.emplace(stage.shape, own);
+    return overSamples || frame;
+  }
+
+  [[nodiscard]] Extents extents() const {
+    Extents all = extentsOf(outputs);
+    all.merge(extentsOf(sums));
+    all.erase(lanes.vector.name);
+    return all;
+  }
+
   void normalize(const Bindings &bindings) {
-    Extents extents = extentsOf(outputs);
-    extents.merge(extentsOf(sums));
-    extents.erase("n");
     for (Expr &factor : factors)
-      factor = simplify(substitute(factor, bindings), extents);
+      factor = simplify(substitute(factor, bindings), extents());
     for (Expr &index : result)
       index = substitute(index, bindings);
   }
@@ -43,7 +87,8 @@ private:
     Expr quotient;
     for (const Expr &factor : factors)
       visit(factor, [&](const Expr &e) {
-        if (e->prim == Prim::Div && e->args[0]->prim == Prim::Var && e->args[1]->prim == Prim::Int)
+        if (e->prim == Prim::Div && e->args[0]->prim == Prim::Var &&
+            e->args[1]->prim == Prim::Int && !runsAlongLanes(e))
           quotient = e;
       });
     int axis = quotient ? findAxis(outputs, quotient->args[0]->name) : -1;
@@ -58,91 +103,88 @@ private:
     normalize({{name, variable(group) * members + variable(name)}});
   }
 
-  [[nodiscard]] bool isBatched(const Expr &factor) const {
-    return isUniformLoad(factor) && hasFrame(shapeOf(factor->name, dataflow));
+  [[nodiscard]] bool runsAlongLanes(const Expr &e) const {
+    return uses(e, lanes.vector.name) || uses(e, lanes.cut.name);
   }
 
-  [[nodiscard]] const Expr &channelIndex(const Expr &factor) const {
-    return factor->args[channelPosition(shapeOf(factor->name, dataflow))];
+  [[nodiscard]] const Axis &axisAt(int number) const {
+    return number < std::ssize(outputs) ? outputs[number] : sums[number - outputs.size()];
   }
 
-  /// The longest of `axes` that `accepts`, or "".
-  static std::string longest(const Shape &axes,
-                             llvm::function_ref<bool(const std::string &)> accepts) {
-    Axis best;
-    for (const Axis &axis : axes)
-      if (axis.size > best.size && axis.name != "n" && accepts(axis.name))
-        best = axis;
-    return best.name;
+  /// The longest of `axes` along a factor's channel, where its vectors are neighbours. If there is
+  /// none, the longest that is in no window.
+  [[nodiscard]] std::string channelAmong(const Contraction::Axes &axes, int side,
+                                         const Contraction &product) const {
+    std::pair<bool, int64_t> best{false, 1};
+    std::string name;
+    for (int number : axes) {
+      const Axis &axis = axisAt(number);
+      bool isChannel = uses(factors[side]->args[layouts[side]->channel], axis.name);
+      bool isTap = llvm::any_of(product.windows, [&](const Contraction::Window &window) {
+        return window.outer == number || window.summed == number;
+      });
+      if (std::pair merit{isChannel, axis.size}; axis.size > 1 && axis != lanes.vector &&
+                                                 merit > best && (isChannel || !isTap) &&
+                                                 uses(factors[side], axis.name)) {
+        best = merit;
+        name = axis.name;
+      }
+    }
+    return name;
   }
 
   [[nodiscard]] bool hasRole(const std::string &axis) const {
     return llvm::is_contained(roles, axis);
   }
 
-  bool assignWithWeights() {
-    if (isBatched(factors[0]))
-      std::swap(factors[0], factors[1]);
-    if (!hasFrame(stage.shape) || !isBatched(factors[1]) || uses(factors[0], "n") ||
-        llvm::any_of(factors[0]->args, readsData))
+  bool assignWithWeights(const Contraction &product) {
+    moving = product.sideOf(findAxis(outputs, lanes.vector.name));
+    if (moving == Contraction::batchSide || !layouts[moving])
       return false;
-    Frame frame(stage.shape);
-    if (!uses(factors[0], frame.channel.name) || uses(factors[1], frame.channel.name))
+    const Expr &left = factors[1 - moving];
+    if (runsAlongLanes(left) || llvm::any_of(left->args, readsData) ||
+        product.sideOf(findAxis(outputs, frame->channel.name)) != 1 - moving)
       return false;
-    roles[rowAxis] = frame.channel.name;
-    roles[acrossAxis] =
-        longest(sums, [&](const auto &axis) { return uses(channelIndex(factors[1]), axis); });
+    roles[rowAxis] = frame->channel.name;
+    roles[acrossAxis] = channelAmong(product.summed, moving, product);
     for (int i : {0, 1}) // An axis that was split in two stays a loop.
-      if (llvm::is_contained(outputs, frame.pixel[i]) && !uses(factors[0], frame.pixel[i].name)) {
-        roles[hAxis + i] = frame.pixel[i].name;
-        findWindow(i, sums);
+      if (const std::string &pixel = frame->pixel[i].name;
+          !pixel.empty() && findAxis(outputs, pixel + "#group") < 0 && !uses(left, pixel)) {
+        roles[hAxis + i] = pixel;
+        findWindow(i, product);
       }
     return true;
   }
 
-  bool assignOverSamples() {
-    if (!isBatched(factors[0]) || !isBatched(factors[1]))
+  bool assignOverSamples(const Contraction &product) {
+    if (!layouts[0] || !layouts[1])
       return false;
-    auto outputsUsed = [&](const Expr &factor) {
-      return llvm::count_if(outputs, [&](const Axis &axis) { return uses(factor, axis.name); });
-    };
-    if (outputsUsed(factors[0]) > outputsUsed(factors[1]))
-      std::swap(factors[0], factors[1]);
-    for (int side : {0, 1})
-      roles[side == 0 ? rowAxis : acrossAxis] = longest(outputs, [&](const auto &axis) {
-        return uses(channelIndex(factors[side]), axis) && !uses(factors[1 - side], axis);
-      });
+    moving = product.sides[0].size() > product.sides[1].size() ? 0 : 1;
+    roles[rowAxis] = channelAmong(product.sides[1 - moving], 1 - moving, product);
+    roles[acrossAxis] = channelAmong(product.sides[moving], moving, product);
     if (roles[rowAxis].empty())
       return false;
     int pixel = 1;
     for (const Axis &axis : llvm::reverse(sums))
-      if (axis.name != "n" && pixel >= 0) {
+      if (axis != lanes.vector && pixel >= 0) {
         roles[hAxis + pixel] = axis.name;
-        findWindow(pixel--, outputs);
+        findWindow(pixel--, product);
       }
     return true;
   }
 
-  /// Looks among `candidates` for the tap that goes with a pixel axis.
-  void findWindow(int i, const Shape &candidates) {
-    const std::string &pixel = roles[hAxis + i];
-    auto subscriptsWith = [&](const std::string &axis) {
-      return llvm::count_if(factors[1]->args, [&](const Expr &e) { return uses(e, axis); });
-    };
-    for (const Expr &index : factors[1]->args) {
-      LinearForm form = linearForm(index, {});
-      if (form.terms.size() != 2 || llvm::any_of(form.terms, [&](const auto &term) {
-            return term.atom->prim != Prim::Var || term.factor < 1 ||
-                   subscriptsWith(term.atom->name) > 1;
-          }))
-        continue;
-      if (form.terms[1].atom->name == pixel)
-        std::swap(form.terms[0], form.terms[1]);
-      const std::string &tap = form.terms[1].atom->name;
-      if (form.terms[0].atom->name == pixel && findAxis(candidates, tap) >= 0 && !hasRole(tap) &&
-          !(overSamples && uses(factors[0], tap))) {
+  /// Looks for the tap that goes with a pixel axis.
+  void findWindow(int i, const Contraction &product) {
+    for (Contraction::Window window : product.windows) {
+      if (overSamples) {
+        std::swap(window.outer, window.summed);
+        std::swap(window.outerStep, window.summedStep);
+      }
+      const std::string &tap = axisAt(window.summed).name;
+      if (window.side == moving && axisAt(window.outer).name == roles[hAxis + i] && !hasRole(tap) &&
+          !(overSamples && uses(factors[1 - moving], tap))) {
         roles[yAxis + i] = tap;
-        windows[i] = {form.terms[0].factor, form.terms[1].factor};
+        windows[i] = {window.outerStep, window.summedStep};
       }
     }
   }
@@ -152,7 +194,8 @@ private:
     Shape &axes = overSamples ? outputs : sums;
     std::vector<std::string> names{roles[acrossAxis], roles[xAxis], roles[yAxis]};
     for (const Axis &axis : llvm::reverse(axes))
-      if (axis.size > 1 && !hasRole(axis.name) && !(overSamples && uses(factors[0], axis.name)))
+      if (axis.size > 1 && !hasRole(axis.name) &&
+          !(overSamples && uses(factors[1 - moving], axis.name)))
         names.push_back(axis.name);
     if (llvm::all_of(llvm::drop_begin(names), [](const auto &name) { return name.empty(); }))
       return false;
@@ -178,29 +221,61 @@ private:
     return true;
   }
 
-  /// Reads through padding and the like, to the tensor that is stored.
-  [[nodiscard]] Operand resolve(Expr element, IsStored isStored) const {
-    Expr inside = boolean(true);
-    while (isBatched(element) && !isStored(element->name)) {
-      const Stage *copy = dataflow[dataflow.ids.at(element->name)].stage;
-      if (!copy || !isGuardedCopy(*copy))
-        break;
-      Bindings axes = bindAxes(copy->shape, element->args);
-      Expr inner = copy->body, guard = inside;
-      for (; inner->prim == Prim::Select; inner = inner->args[1])
-        guard = both(guard, substitute(inner->args[0], axes));
-      inner = substitute(inner, axes);
-      if (inner->prim != Prim::Load || !isBatched(inner) || uses(guard, "n"))
-        break;
-      element = inner;
-      inside = guard;
-    }
-    return {element->name, shapeOf(element->name, dataflow), element->args, inside};
+  /// The stage that computes a blocked tensor which is not in memory, or null.
+  [[nodiscard]] const Stage *unstored(const Expr &load, IsStored isStored) const {
+    const TensorInfo &tensor = dataflow[dataflow.ids.at(load->name)];
+    return tensor.layout().isBlocked() && !isStored(load->name) ? tensor.stage : nullptr;
   }
 
-  ProductForm finish(IsStored isStored) {
-    ProductForm form{overSamples};
+  /// Reads through padding and the like, to the tensor that is stored.
+  [[nodiscard]] Operand packedOperand(int side, IsStored isStored) const {
+    Expr element = factors[side], inside = boolean(true);
+    for (const Stage *copy = nullptr;
+         (copy = unstored(element, isStored)) && isGuardedCopy(*copy);) {
+      Bindings axes = bindAxes(copy->shape, element->args);
+      auto [inner, guard] = guardedLoad(*copy);
+      element = substitute(inner, axes);
+      inside = both(inside, substitute(guard, axes));
+    }
+    return {Stored(element->name, dataflow), element->args, inside, side};
+  }
+
+  [[nodiscard]] std::optional<Operand> operandOfVectors(int side, IsStored isStored) const {
+    Expr element = factors[side], inside = boolean(true);
+    Layout layout = *layouts[side];
+    auto stored = [&](const std::string &name) { return Stored(name, dataflow); };
+    for (const Stage *copy = nullptr; (copy = unstored(element, isStored));) {
+      std::optional<View> view = asView(*copy, layout, stored);
+      if (!view)
+        break;
+      Bindings axes = bindAxes(copy->shape, element->args);
+      element = substitute(view->load, axes);
+      inside = both(inside, substitute(view->inside, axes));
+      layout = view->layout;
+    }
+    Stored tensor = stored(element->name);
+    if (!tensor.layout.hasLanesOf(layout))
+      tensor.layout = layout;
+    Extents rows = extents();
+    rows[slabVariable->name] = lanes.slabs;
+    auto indices = tensor.vectorAt(lanes.inSlabs(element, extents())->args, lanes,
+                                   variable(lanes.vector.name), rows);
+    if (!indices)
+      return {};
+    return Operand{tensor, *indices, lanes.inSlabs(inside, extents()), side};
+  }
+
+  std::optional<ProductForm> finish(IsStored isStored) {
+    std::optional<Operand> right = operandOfVectors(moving, isStored);
+    std::optional<Operand> left =
+        overSamples ? operandOfVectors(1 - moving, isStored) : packedOperand(1 - moving, isStored);
+    if (!left || !right)
+      return {};
+    ProductForm form{overSamples, *left, *right};
     form.windows = windows;
+    if (Shape &axes = overSamples ? sums : outputs; lanes.slabs > 1)
+      axes[findAxis(axes, lanes.cut.name)].size =
+          overSamples ? lanes.pitch : layoutOf(stage.name).rows(stage.shape);
     Bindings renamed;
     auto add = [&](const std::string &name, const std::string &original, bool summed) {
       const Shape &axes = summed ? sums : outputs;
@@ -211,20 +286,18 @@ private:
       if (!summed)
         form.fromResult[name] = axis < 0 ? integer(0) : fromResult[original];
     };
-    roles[groupAxis] = "n";
+    roles[groupAxis] = lanes.vector.name;
     for (int role = 0; role < tileAxisCount; ++role) {
       bool ofSamples = role == groupAxis || role == hAxis || role == wAxis;
       add(std::string(tileAxisNames[role]), roles[role],
           role != rowAxis && ofSamples == overSamples);
     }
-    form.axes[groupAxis].size = ceilDiv(form.extent(groupAxis), octet);
+    form.axes[groupAxis].size = lanes.vectors();
     for (bool summed : {false, true})
       for (const Axis &axis : summed ? sums : outputs)
         if (!hasRole(axis.name))
           add(formatted("loop{}", form.axes.size() - tileAxisCount), axis.name, summed);
 
-    form.left = resolve(factors[0], isStored);
-    form.moving = resolve(factors[1], isStored);
     for (Operand *operand : {&form.left, &form.moving}) {
       operand->inside = substitute(operand->inside, renamed);
       for (Expr &index : operand->indices)
@@ -237,11 +310,16 @@ private:
 
   const Stage &stage;
   const Dataflow &dataflow;
+  LayoutOf layoutOf;
   Shape outputs, sums;
-  std::array<Expr, 2> factors; ///< In the end: left, moving.
+  std::array<Expr, 2> factors;
+  std::array<std::optional<Layout>, 2> layouts; ///< Of the factors that can be read by vectors.
   std::vector<Expr> result;
   Bindings fromResult;
   bool overSamples = false;
+  int moving = 1; ///< Among the factors.
+  Lanes lanes;
+  std::optional<Frame> frame;                   ///< Of the result, unless its vectors are summed.
   std::array<std::string, tileAxisCount> roles; ///< The axis that has each, or "".
   std::array<Window, 2> windows;
 };
@@ -258,17 +336,37 @@ Shape ProductForm::tableShape(int64_t splits) const {
   return shape;
 }
 
-bool isUniformLoad(const Expr &load) {
-  return load->args.size() >= 2 && sameExpr(load->args[0], variable("n")) &&
-         std::none_of(load->args.begin() + 1, load->args.end(),
-                      [](const Expr &index) { return uses(index, "n") || readsData(index); });
+std::optional<View> asView(const Stage &stage, const Layout &layout,
+                           llvm::function_ref<Stored(const std::string &)> behind) {
+  if (!isGuardedCopy(stage) || outlivesStep(stage))
+    return {};
+  auto [load, inside] = guardedLoad(stage);
+  Frame frame(stage.shape, layout);
+  Stored tensor = behind(load->name);
+  Extents extents = extentsOf(stage.shape);
+  std::optional<Layout> needed =
+      layoutUnder(load, tensor.shape, tensor.layout.channel, frame, extents);
+  if (!needed)
+    return {};
+  if (needed->cut >= 0) { // The lanes cannot be told apart, so the halo has to supply the zeros.
+    const Expr &row = load->args[needed->cut];
+    int64_t size = tensor.shape[needed->cut].size;
+    inside = withoutBounds(inside, row, size);
+    if (rangeOf(substitute(row, {{frame.cut.name, integer(frame.cut.size)}}), extents).low <
+        static_cast<double>(size))
+      return {};
+  }
+  if (uses(inside, frame.vector.name) || uses(inside, frame.cut.name))
+    return {};
+  return View{load, inside, *needed};
 }
 
 std::optional<ProductForm> productForm(const Stage &stage, const Dataflow &dataflow,
-                                       IsStored isStored, bool gathersTaps) {
+                                       IsStored isStored, bool gathersTaps, LayoutOf layoutOf) {
   if (!dataflow[dataflow.ids.at(stage.name)].contraction)
     return {};
-  return FormBuilder(stage, dataflow).build(isStored, gathersTaps);
+  auto own = [&](const std::string &name) { return dataflow[dataflow.ids.at(name)].layout(); };
+  return FormBuilder(stage, dataflow, layoutOf ? layoutOf : own).build(isStored, gathersTaps);
 }
 
 } // namespace fusec::tiling

@@ -1,8 +1,8 @@
-// A contraction, read off its subscripts as a loop nest of matrix products.
+// A contraction as a loop nest of matrix products, for the layouts of its tensors.
 #pragma once
 
 #include "ir/schedule/Tiles.h"
-#include "passes/tile/Layout.h"
+#include "passes/tile/Frame.h"
 
 #include <optional>
 
@@ -10,13 +10,14 @@ namespace fusec::tiling {
 
 /// Whether a tensor is in memory, so that it is read and not computed where it is needed.
 using IsStored = llvm::function_ref<bool(const std::string &)>;
+using LayoutOf = llvm::function_ref<Layout(const std::string &)>;
 
 /// A factor: `inside ? tensor[indices] : 0`, in the form's axes.
 struct Operand {
-  std::string tensor;
-  Shape shape;
-  std::vector<Expr> indices; ///< Of a blocked tensor, the first is the group.
+  Stored tensor;             ///< If it is read by vectors, with the layout that it needs for that.
+  std::vector<Expr> indices; ///< Of such a vector, and else of an element.
   Expr inside;
+  int side; ///< Among the stage's factors.
 };
 
 /// The moving operand depends on a pixel axis and its tap only as pixel * stride + tap * dilation.
@@ -24,30 +25,40 @@ struct Window {
   int64_t stride = 1, dilation = 1;
 };
 
-/// One of two forms. With weights, the samples are an axis of the result:
+/// One of two forms. In the first, vectors are an axis of the result, and the left operand, which
+/// is usually a layer's weights, is packed ahead from any layout:
 ///   result[group, row, h, w] = sum[across, y, x] left[row, across, y, x] * moving[group, ...]
-/// Over samples, they are summed:
+/// In the second, they are summed:
 ///   result[row, across, y, x] = sum[group, h, w] left[group, row, h, w] * moving[group, ...]
-/// Any further axis, such as a group of channels, is a plain loop around these.
+/// Any further axis, such as a depth, a head or a group of channels, is a plain loop around these.
 struct ProductForm {
   bool overSamples = false;
+  Operand left, moving;
   Shape axes;               ///< Those of TileAxis, then the further ones.
   std::vector<bool> summed; ///< Per axis.
-  Operand left, moving;
   std::array<Window, 2> windows;
   std::vector<Expr> resultIndices; ///< The stage's output axes, from the form's.
   Bindings fromResult;             ///< The form's axes that are not summed, from the stage's.
 
   [[nodiscard]] int64_t extent(int axis) const { return axes[axis].size; }
-  /// Of the table of a sum over samples: the partial sum, the further axes, row, y, x and across.
+  /// Of the table of a sum over vectors: the partial sum, the further axes, row, y, x and across.
   [[nodiscard]] Shape tableShape(int64_t splits) const;
 };
 
-/// Whether a load takes the reader's own sample, at a place that is the same for all samples.
-bool isUniformLoad(const Expr &load);
+/// A stage that is `inside ? load : 0`, such as padding, which a product can read through.
+struct View {
+  Expr load, inside;
+  Layout layout; ///< That the tensor behind it needs, for the view to have its own.
+};
 
-/// Nothing if the stage is no such product, or has no taps to gather.
+/// `behind` gives the shape of a tensor, and the channel that it would rather have.
+std::optional<View> asView(const Stage &stage, const Layout &layout,
+                           llvm::function_ref<Stored(const std::string &)> behind);
+
+/// Nothing if the stage is no such product, or has no taps to gather. Without `layoutOf`, the
+/// layouts are the stages' own.
 std::optional<ProductForm> productForm(const Stage &stage, const Dataflow &dataflow,
-                                       IsStored isStored, bool gathersTaps);
+                                       IsStored isStored, bool gathersTaps,
+                                       LayoutOf layoutOf = nullptr);
 
 } // namespace fusec::tiling

@@ -10,16 +10,16 @@ namespace {
 Box weightsBox(const ProductSchedule &schedule) {
   return {{{yAxis, schedule.tile(yAxis)},
            {xAxis, schedule.tile(xAxis)},
-           {acrossAxis, schedule.tile(acrossAxis) / octet, octet},
-           {rowAxis, schedule.tile(rowAxis) / octet, octet},
-           {rowAxis, octet}}};
+           {acrossAxis, schedule.tile(acrossAxis) / vectorLength, vectorLength},
+           {rowAxis, schedule.tile(rowAxis) / vectorLength, vectorLength},
+           {rowAxis, vectorLength}}};
 }
 
 /// A unit's columns are neighbours in w and in the group. With a stride, the pixels that one tap
 /// reads are therefore set apart from those of the next.
 Box samplesBox(const ProductForm &form, const ProductSchedule &schedule) {
   Box box{{{groupAxis, schedule.units[groupAxis], schedule.perUnit[groupAxis]},
-           {acrossAxis, schedule.tile(acrossAxis) / octet, octet}}};
+           {acrossAxis, schedule.tile(acrossAxis) / vectorLength, vectorLength}}};
   for (int i : {0, 1}) {
     auto [stride, dilation] = form.windows[i];
     int64_t taps = schedule.tile(yAxis + i), period = stride / std::gcd(stride, dilation);
@@ -29,7 +29,7 @@ Box samplesBox(const ProductForm &form, const ProductSchedule &schedule) {
     if (taps > 1)
       box.overlaps.push_back({yAxis + i, hAxis + i, period, shift});
   }
-  box.dimensions.append({{groupAxis, schedule.perUnit[groupAxis]}, {acrossAxis, octet}});
+  box.dimensions.append({{groupAxis, schedule.perUnit[groupAxis]}, {acrossAxis, vectorLength}});
   return box;
 }
 
@@ -37,8 +37,8 @@ Box gradientBox(const ProductSchedule &schedule) {
   return {{{groupAxis, schedule.tile(groupAxis)},
            {hAxis, schedule.tile(hAxis)},
            {wAxis, schedule.tile(wAxis)},
-           {rowAxis, schedule.tile(rowAxis) / octet, octet},
-           {rowAxis, octet}}};
+           {rowAxis, schedule.tile(rowAxis) / vectorLength, vectorLength},
+           {rowAxis, vectorLength}}};
 }
 
 /// A unit's columns are neighbours in the channel and in x.
@@ -54,8 +54,8 @@ Box windowsBox(const ProductForm &form, const ProductSchedule &schedule) {
     box.dimensions.push_back({yAxis + i, (pixels - 1) * form.windows[i].stride + taps});
     box.overlaps.push_back({hAxis + i, yAxis + i, 1, form.windows[i].stride});
   }
-  box.dimensions.append(
-      {{acrossAxis, schedule.perUnit[acrossAxis] / octet, octet}, {acrossAxis, octet}});
+  box.dimensions.append({{acrossAxis, schedule.perUnit[acrossAxis] / vectorLength, vectorLength},
+                         {acrossAxis, vectorLength}});
   return box;
 }
 
@@ -64,7 +64,7 @@ int64_t coreMatricesDeep(const ProductForm &form, const ProductSchedule &schedul
   int64_t count = 1;
   for (int axis = 0; axis < tileAxisCount; ++axis)
     count *= form.summed[axis] ? schedule.tile(axis) : 1;
-  return form.overSamples ? count : count / octet;
+  return form.overSamples ? count : count / vectorLength;
 }
 
 } // namespace
@@ -102,8 +102,9 @@ Tiling::Tiling(const ProductForm &form, const ProductSchedule &schedule)
       moving(form.overSamples ? windowsBox(form, schedule) : samplesBox(form, schedule)),
       rowTiles(schedule.warpgroups ? 1 : schedule.perUnit[rowAxis] / 16),
       lines(schedule.perUnit[form.overSamples ? yAxis : hAxis]),
-      columnTiles(form.overSamples ? schedule.perUnit[xAxis] * schedule.perUnit[acrossAxis] / octet
-                                   : schedule.perUnit[wAxis] * schedule.perUnit[groupAxis]),
+      columnTiles(form.overSamples
+                      ? schedule.perUnit[xAxis] * schedule.perUnit[acrossAxis] / vectorLength
+                      : schedule.perUnit[wAxis] * schedule.perUnit[groupAxis]),
       depth(coreMatricesDeep(form, schedule) / 2) {
   for (size_t axis = 0; axis < form.axes.size(); ++axis)
     (form.summed[axis] ? steps : tiles) *= count(static_cast<int>(axis));
@@ -142,9 +143,9 @@ const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,
     return "at most 12 warps multiply";
   if (schedule.warpgroups ? schedule.perUnit[rowAxis] != 64 : schedule.perUnit[rowAxis] % 16 != 0)
     return "a warpgroup has 64 rows, and a warp a multiple of 16";
-  if (form.overSamples
-          ? schedule.perUnit[acrossAxis] % octet != 0 || coreMatricesDeep(form, schedule) % 2 != 0
-          : schedule.perUnit[acrossAxis] % 16 != 0)
+  if (form.overSamples ? schedule.perUnit[acrossAxis] % vectorLength != 0 ||
+                             coreMatricesDeep(form, schedule) % 2 != 0
+                       : schedule.perUnit[acrossAxis] % 16 != 0)
     return "columns come in eights, and the terms of a step in sixteens";
   for (int i : {0, 1}) {
     int64_t taps = schedule.tile(yAxis + i);

@@ -46,7 +46,7 @@ struct Tiling {
   }
   [[nodiscard]] int64_t slotVectors() const { return left.vectors() + moving.vectors(); }
   [[nodiscard]] int64_t sharedBytes(Element element) const {
-    return 4 * (barrierWords + schedule.slots * element.words(slotVectors() * octet));
+    return 4 * (barrierWords + schedule.slots * element.words(slotVectors() * vectorLength));
   }
   [[nodiscard]] int64_t stepsPerSplit() const { return ceilDiv(steps, schedule.splits); }
   /// Of a block: its tiles, and how often it fills a slot.

@@ -39,6 +39,7 @@ public:
       checkCells();
     if (form)
       requireNo(whyIllegal(*formOf(context, part.product.gathersTaps), part.product, target));
+    checkHalos();
     for (const TiledOutput &output : part.outputs)
       for (const std::string &table : output.tables)
         require(shapeOf(table, context.dataflow) == tableShape(context, output),
@@ -56,20 +57,34 @@ private:
   void requireNo(const char *objection) const { require(!objection, "{}", objection); }
 
   void checkOperand(const Operand &operand) const {
-    require(context.isStored(operand.tensor) && context.isBlocked(operand.tensor),
-            "'{}' multiplies '{}', which no earlier kernel stores in blocks", part.product.stage,
-            operand.tensor);
+    const Stored &needed = operand.tensor;
+    require(context.isStored(needed.name) &&
+                Stored(needed.name, context.dataflow).layout == needed.layout,
+            "'{}' multiplies '{}', which no earlier kernel stores with the lanes of {}",
+            part.product.stage, needed.name, needed.describe());
+  }
+
+  void checkHalos() const {
+    Halos halos;
+    addHalos(context, halos);
+    for (const auto &[tensor, needed] : halos) {
+      const auto &halo = context.stage(tensor).layout.halo;
+      require(halo[0] >= needed[0] && halo[1] >= needed[1],
+              "'{}' needs a halo of {} rows before and {} after", tensor, needed[0], needed[1]);
+    }
   }
 
   void checkOutput(const TiledOutput &output) const {
     const Stage &stage = context.stage(output.stage);
     if (output.tables.empty())
-      return require(hasFrame(stage.shape) && stage.updates.empty() && stage.role != Role::Log &&
-                         (output.kind == TiledOutput::Kind::Plain || !outlivesStep(stage)),
+      return require(frameOfStage(stage, context.dataflow) && stage.updates.empty() &&
+                         stage.role != Role::Log &&
+                         (!stage.layout.isBlocked() || stage.type == Element(target).type),
                      "'{}' cannot be stored in this way", stage.name);
     auto sum = asPixelSum(stage, context.dataflow);
     require(sum && !stage.finish && output.stage != part.product.stage &&
-                (output.kind == TiledOutput::Kind::Sum || !sum->overSamples),
+                (output.kind == TiledOutput::Kind::Sum ||
+                 (!sum->overSamples && stage.combiner == Combiner::Sum)),
             "'{}' is not such a sum over pixels", stage.name);
   }
 
@@ -82,10 +97,6 @@ private:
                            elementCount(tensor.stage->reduction) <= mostWindowTerms,
             "'{}' is too long a reduction for a thread, and no earlier kernel stores it",
             tensor.name);
-    for (const Access &access : tensor.accesses)
-      require(!context.isBlocked(access.load->name) || isUniformLoad(access.load),
-              "'{}' reads other samples of '{}', which is stored in blocks", tensor.name,
-              access.load->name);
   }
 
   void checkCells() const {
@@ -95,7 +106,7 @@ private:
     for (int stage : context.group().stages)
       checkComputed(context.dataflow[stage]);
     require(threads.lanes == 2 || (!part.multiplies() && threads.lanes == 4) ||
-                (!part.multiplies() && threads.lanes == octet && Element(target).isHalf),
+                (!part.multiplies() && threads.lanes == vectorLength && Element(target).isHalf),
             "a thread has 2 lanes; without a product also 4, or in bf16 8");
     for (int axis : {0, 1})
       require(threads.cell[axis] >= 1 && threads.cell[axis] <= (part.multiplies() ? 1 : 4) &&
@@ -117,7 +128,7 @@ private:
             part.product.stage);
     for (int axis : {0, 1})
       require(threads.chunk[axis] *
-                      cell.grid.scale(Frame(context.stage(part.product.stage).shape), axis) ==
+                      cell.grid.scale(Frame(context.stage(part.product.stage)), axis) ==
                   part.product.perUnit[hAxis + axis],
               "a thread's chunk must cover just its unit's pixels");
   }

@@ -18,15 +18,15 @@ double area(const Patch &patch) { return static_cast<double>(patch[0] * patch[1]
 
 } // namespace
 
-CellLoad::CellLoad(const Cell &cell, const PartContext &context, Element element)
+CellLoad::CellLoad(const Cell &cell, const PartContext &context)
     : instructions(static_cast<double>(cell.cost())), fetches(cell.count(Cell::Value::Kind::Fetch)),
       cells(cell.grid.cells),
       planes(cell.grid.frame.channel.size * elementCount(cell.grid.frame.outer)),
-      groups(cell.grid.frame.groups()) {
+      groups(cell.grid.frame.vectors()) {
   std::set<std::string> moved;
   for (const Cell::Value &value : cell.values) {
     if (value.kind == Cell::Value::Kind::Lookup)
-      ++(uses(value.expr, Cell::n->name) ? sampleLookups : scalarLookups);
+      ++(Cell::differsByLane(value.expr) ? sampleLookups : scalarLookups);
     if (value.kind == Cell::Value::Kind::Fetch)
       moved.insert(value.tensor);
   }
@@ -42,11 +42,9 @@ CellLoad::CellLoad(const Cell &cell, const PartContext &context, Element element
         elementCount(sum.window) * static_cast<int64_t>(output.tables.size());
   }
   for (const std::string &tensor : moved)
-    uniqueBytes += 4.0 * static_cast<double>(
-                             element.words(blockedElements(shapeOf(tensor, context.dataflow))));
+    uniqueBytes += 4.0 * static_cast<double>(Stored(tensor, context.dataflow).words());
   for (int axis = 0; axis < 2 && context.part.multiplies(); ++axis)
-    productScale[axis] =
-        cell.grid.scale(Frame(context.stage(context.part.product.stage).shape), axis);
+    productScale[axis] = cell.grid.scale(Frame(context.stage(context.part.product.stage)), axis);
 }
 
 int64_t streamingRegisters(const CellLoad &load, const ThreadSchedule &threads, Element element) {
@@ -75,7 +73,7 @@ double TileCost::chunkBytes(const CellLoad &load, const ThreadSchedule &threads)
 
 double TileCost::streaming(const CellLoad &load, const ThreadSchedule &threads) const {
   constexpr int64_t mostBlocks = 8;
-  int64_t chunks = load.groups * octet / threads.lanes * load.planes *
+  int64_t chunks = load.groups * vectorLength / threads.lanes * load.planes *
                    ceilDiv(load.cells[0], threads.chunk[0]) *
                    ceilDiv(load.cells[1], threads.chunk[1]);
   int64_t blocks = ceilDiv(chunks, streamingThreads * target.processors);
@@ -97,11 +95,11 @@ TileCost::Block TileCost::block(const Tiling &tiling, const CellLoad &epilogue,
                                 const ThreadSchedule &threads, double busy) const {
   constexpr double tensorCores = 4, copyBytes = 16;
   const ProductSchedule &schedule = tiling.schedule;
-  double vectorBytes = 4.0 * static_cast<double>(element.words(octet));
+  double vectorBytes = 4.0 * static_cast<double>(element.words(vectorLength));
   double warps = schedule.warps(), depth = static_cast<double>(tiling.depth);
   auto sums = static_cast<double>(tiling.accumulators() * warpSize);
   auto lines = static_cast<double>(tiling.lines);
-  auto columns = static_cast<double>(tiling.columnTiles * octet);
+  auto columns = static_cast<double>(tiling.columnTiles * vectorLength);
   // Each tensor core serves its own warps.
   const MatrixInstruction &instruction = tiling.instruction(target);
   bool isExact = !instruction.usesTensorCores();

@@ -13,7 +13,7 @@ constexpr int64_t streamingThreads = 256;
 /// What a cell asks of a thread.
 struct CellLoad {
   CellLoad() = default;
-  CellLoad(const Cell &cell, const PartContext &context, Element element);
+  CellLoad(const Cell &cell, const PartContext &context);
 
   double instructions = 0; ///< Per sample.
   int64_t fetches = 0, stores = 0;

@@ -102,7 +102,7 @@ void forEachTile(const ProductForm &form, const Patch &scale, ProductSchedule sc
       if (x == 1 && form.extent(xAxis) > 1 && schedule.tile(yAxis) > 1)
         continue;
       Sizes across = form.overSamples
-                         ? evenTiles(share(acrossAxis), octet, room * octet / (x * y))
+                         ? evenTiles(share(acrossAxis), vectorLength, room * vectorLength / (x * y))
                          : evenTiles(form.extent(acrossAxis), 16, x * y > 1 ? 32 : 128);
       for (int64_t channels : llvm::ArrayRef<int64_t>(across).take_back(4))
         for (int64_t h : evenTiles(share(hAxis), scale[0], form.overSamples ? 8 : 4))
@@ -146,12 +146,12 @@ TileSearch::Candidates TileSearch::streamCandidates(const TiledPart &part) const
     Patch size{least[0] * times[0], least[1] * times[1]};
     if (size != least && whyMisfit(context, size, mostSide))
       continue;
-    CellLoad load(Cell(context, size), context, element);
+    CellLoad load(Cell(context, size), context);
     if (size == least)
       fetches = load.fetches;
     else if (load.fetches >= fetches * times[0] * times[1] || load.instructions > mostUnrolled)
       break; // Its pixels share no loads, or are too much code.
-    for (int64_t lanes = element.isHalf ? octet : octet / 2; lanes >= 2; lanes /= 2)
+    for (int64_t lanes = element.isHalf ? vectorLength : vectorLength / 2; lanes >= 2; lanes /= 2)
       for (int64_t h : evenTiles(load.cells[0], 1, mostChunkSide))
         for (int64_t w : evenTiles(load.cells[1], 1, mostChunkSide))
           for (int64_t most = 1; most <= mostBurst; most *= 2)
@@ -172,8 +172,7 @@ const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &par
   PartContext context = contextOf(part);
   Element element(target);
   ProductForm plain = *formOf(context, false);
-  CellLoad load =
-      plain.overSamples ? CellLoad() : CellLoad(Cell(context, {1, 1}), context, element);
+  CellLoad load = plain.overSamples ? CellLoad() : CellLoad(Cell(context, {1, 1}), context);
   std::string key =
       formatted("{} {} {} {} {} {} {} {} {} {} {}", plain.overSamples, processors, mostWarps,
                 load.instructions, load.fetches, load.stores, load.sampleSums, load.sampleLookups,

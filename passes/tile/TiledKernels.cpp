@@ -41,7 +41,7 @@ std::string describeProduct(const Tiling &tiling, const Target &target) {
   for (int axis = 0; axis < tileAxisCount; ++axis)
     if (int64_t size = schedule.tile(axis); size > 1 || axis == groupAxis)
       (tiling.form.summed[axis] ? sum : result)
-          .push_back(axis == groupAxis    ? formatted("{} samples", size * octet)
+          .push_back(axis == groupAxis    ? formatted("{} samples", size * vectorLength)
                      : axis == rowAxis    ? formatted("{} rows", size)
                      : axis == acrossAxis ? formatted("{} channels", size)
                                           : formatted("{} in {}", size, tileAxisNames[axis]));
@@ -69,24 +69,19 @@ TiledKernels::TiledKernels(const ScheduledProgram &program, const Dataflow &data
     for (const TiledPart &part : kernel.tiledParts) {
       checkPart(contextOf(part, k), program.target, packedBy.contains(part.product.stage));
       products[part.product.stage] = {&part, k};
-      for (const TiledOutput &output : part.outputs) {
+      for (const TiledOutput &output : part.outputs)
         for (const std::string &name : output.written())
           storedBy[name] = k;
-        if (output.kind == TiledOutput::Kind::Blocked)
-          blocked.insert(output.stage);
-      }
     }
   }
 }
 
 PartContext TiledKernels::contextOf(const TiledPart &part, size_t k) const {
-  return {part, dataflow,
-          [this, k](const std::string &name) {
+  return {part, dataflow, [this, k](const std::string &name) {
             auto found = storedBy.find(name);
             return found != storedBy.end() ? found->second < k
                                            : !dataflow[dataflow.ids.at(name)].stage;
-          },
-          [this](const std::string &name) { return blocked.contains(name); }};
+          }};
 }
 
 std::string TiledKernels::packedName(const std::string &product) const {
@@ -94,8 +89,7 @@ std::string TiledKernels::packedName(const std::string &product) const {
 }
 
 int64_t TiledKernels::wordsOf(const std::string &tensor) const {
-  Shape shape = shapeOf(tensor, dataflow);
-  return blocked.contains(tensor) ? element.words(blockedElements(shape)) : elementCount(shape);
+  return Stored(tensor, dataflow).words();
 }
 
 std::function<double(const Coefficients &)> TiledKernels::estimatorOf(size_t k) const {
@@ -106,7 +100,7 @@ std::function<double(const Coefficients &)> TiledKernels::estimatorOf(size_t k) 
   if (part.multiplies())
     form = formOf(context, part.product.gathersTaps);
   if (!form || !form->overSamples)
-    load = {Cell(context, part.threads.cell), context, element};
+    load = {Cell(context, part.threads.cell), context};
   return [this, &part, form, load](const Coefficients &cost) {
     return TileCost(program.target, cost).kernel(part, form, load);
   };
@@ -132,10 +126,10 @@ void TiledKernels::describe(const PartContext &context, Kernel &kernel, KernelRe
     hasCells = !product.form.overSamples;
     if (hasCells)
       addArgument(kernel, packedName(part.product.stage),
-                  element.words(product.packedVectors() * octet));
+                  element.words(product.packedVectors() * vectorLength));
     else
-      addArgument(kernel, product.form.left.tensor, wordsOf(product.form.left.tensor));
-    addArgument(kernel, product.form.moving.tensor, wordsOf(product.form.moving.tensor));
+      addArgument(kernel, product.form.left.tensor.name, wordsOf(product.form.left.tensor.name));
+    addArgument(kernel, product.form.moving.tensor.name, wordsOf(product.form.moving.tensor.name));
     text = describeProduct(product.tiling, program.target);
   } else {
     text = formatted("{} threads, each with one channel of {} samples over {} x {} cells",
@@ -151,16 +145,13 @@ void TiledKernels::describe(const PartContext &context, Kernel &kernel, KernelRe
   for (const TiledOutput &output : part.outputs)
     for (const std::string &name : output.written()) {
       addArgument(kernel, name, wordsOf(name));
-      Shape shape = shapeOf(name, dataflow);
       if (output.tables.empty())
         made.push_back({name,
                         wordsOf(name),
                         context.stage(name).role,
                         {},
                         0,
-                        blocked.contains(name)
-                            ? formatted("{} {}", typeName(element.type), describeLayout(shape))
-                            : ""});
+                        context.isBlocked(name) ? Stored(name, dataflow).describe() : ""});
       report.values.push_back(
           {name, "global", 4 * wordsOf(name), output.tables.empty() ? made.back().layout : ""});
     }
@@ -186,9 +177,9 @@ void TiledKernels::lowerStreams(size_t k, const std::set<std::string> &pending, 
     auto [part, user] = products.at(name);
     const ProductEmitter &product = emitters.emplace_back(
         contexts.emplace_back(contextOf(*part, user)), program.target, packedName(name));
-    if (product.form.overSamples || !contextOf(*part, k).isStored(product.form.left.tensor))
+    if (product.form.overSamples || !contextOf(*part, k).isStored(product.form.left.tensor.name))
       failAt(program.kernels[k].location, "'{}' has no weights that are in memory by now", name);
-    int64_t words = element.words(product.packedVectors() * octet);
+    int64_t words = element.words(product.packedVectors() * vectorLength);
     made.push_back({packedName(name),
                     words,
                     Role::Temporary,
@@ -196,7 +187,7 @@ void TiledKernels::lowerStreams(size_t k, const std::set<std::string> &pending, 
                     0,
                     formatted("{} in the order of its tiles", typeName(element.type))});
     report.values.push_back({made.back().name, "global", 4 * words, made.back().layout});
-    addArgument(kernel, product.form.left.tensor, wordsOf(product.form.left.tensor));
+    addArgument(kernel, product.form.left.tensor.name, wordsOf(product.form.left.tensor.name));
     addArgument(kernel, made.back().name, words);
     kernel.blocks += blocks.emplace_back(ceilDiv(product.packedVectors(), kernel.threads));
   }
@@ -207,7 +198,7 @@ void TiledKernels::lowerStreams(size_t k, const std::set<std::string> &pending, 
   int64_t registers = 0;
   for (const TiledPart &part : parts) {
     PartContext context = contextOf(part, k);
-    CellLoad load(Cell(context, part.threads.cell), context, element);
+    CellLoad load(Cell(context, part.threads.cell), context);
     registers = std::max(registers, streamingRegisters(load, part.threads, element));
     kernel.blocks += blocks.emplace_back(ceilDiv(streamingThreadCount(context), kernel.threads));
   }

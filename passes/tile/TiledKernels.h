@@ -37,7 +37,6 @@ private:
   Element element;
   std::map<std::string, size_t> storedBy; ///< The kernel that writes a stage or a table.
   std::map<std::string, size_t> packedBy; ///< The kernel that packs a product's weights.
-  std::set<std::string> blocked;
   std::map<std::string, std::pair<const TiledPart *, size_t>> products; ///< With their kernels.
 };
 

@@ -20,29 +20,41 @@ struct TiledKernel {
   std::set<std::string> inputs;
 };
 
-std::vector<TiledKernel> scheduleLaunches(const Classified &classified, const Dataflow &dataflow,
-                                          const PlanOptions &options) {
-  std::vector<Launch> launches = groupStages(classified, dataflow, options);
+/// The stages that tiled parts store, and the ordinary ones.
+std::function<bool(const std::string &)> inMemory(const std::vector<Launch> &launches,
+                                                  const Classified &classified) {
   std::set<std::string> stored;
   for (const Launch &launch : launches)
     for (const TiledPart &part : launch.parts)
       for (const TiledOutput &output : part.outputs)
         stored.insert(output.stage);
-  auto contextOf = [&](const TiledPart &part) {
-    return PartContext{part, dataflow,
-                       [&](const std::string &name) {
-                         return stored.contains(name) ||
-                                classified.kindOf(name) == StageKind::Ordinary;
-                       },
-                       [&](const std::string &name) { return isBlocked(classified.kindOf(name)); }};
+  return [stored = std::make_shared<std::set<std::string>>(stored),
+          &classified](const std::string &name) {
+    return stored->contains(name) || classified.kindOf(name) == StageKind::Ordinary;
   };
+}
+
+void setHalos(const std::vector<Launch> &launches, const TileSearch::ContextOf &contextOf,
+              StageProgram &program) {
+  Halos halos;
+  for (const Launch &launch : launches)
+    for (const TiledPart &part : launch.parts)
+      addHalos(contextOf(part), halos);
+  for (Stage &stage : program.stages)
+    stage.layout.halo = halos[stage.name];
+}
+
+std::vector<TiledKernel> scheduleLaunches(std::vector<Launch> launches,
+                                          const TileSearch::ContextOf &contextOf,
+                                          const StageProgram &program, const Dataflow &dataflow,
+                                          const PlanOptions &options) {
   std::vector<KernelGroups> groups;
   for (const Launch &launch : launches) {
     groups.emplace_back();
     for (const TiledPart &part : launch.parts)
       groups.back().push_back(contextOf(part).group());
   }
-  std::vector<std::string> names = nameKernels(classified.program, findContents(dataflow, groups));
+  std::vector<std::string> names = nameKernels(program, findContents(dataflow, groups));
 
   TileSearch search(options.target, contextOf);
   std::vector<TiledKernel> kernels;
@@ -61,11 +73,12 @@ std::vector<TiledKernel> scheduleLaunches(const Classified &classified, const Da
 }
 
 /// Weights that do not depend on the samples are packed together, before anything else.
-void addPacking(std::vector<TiledKernel> &kernels, const Classified &classified,
-                const Dataflow &dataflow) {
+void addPacking(std::vector<TiledKernel> &kernels, const TileSearch::ContextOf &contextOf,
+                const Classified &classified, const Dataflow &dataflow) {
   std::vector<bool> early(dataflow.size(), true);
   for (int id = 0; id < dataflow.stageCount; ++id)
     early[id] = !isPerSample(*dataflow[id].stage) &&
+                !isTiled(classified.kindOf(dataflow[id].name)) &&
                 llvm::all_of(dataflow[id].accesses, [&](auto &read) { return early[read.tensor]; });
   std::vector<TiledKernel> all{{{"pack_weights"}}};
   std::map<std::string, int> weightsOf; // By product.
@@ -75,13 +88,11 @@ void addPacking(std::vector<TiledKernel> &kernels, const Classified &classified,
     for (const TiledPart &part : kernel.schedule.tiledParts) {
       if (classified.kindOf(part.product.stage) != StageKind::Product)
         continue;
-      for (const Access &access : dataflow[dataflow.ids.at(part.product.stage)].accesses)
-        if (!access.inFinish && !isUniformLoad(access.load)) {
-          TiledKernel &packer = early[access.tensor] ? all[0] : late;
-          packer.schedule.packs.push_back(part.product.stage);
-          packer.inputs.insert(access.load->name);
-          weightsOf[part.product.stage] = access.tensor;
-        }
+      std::string weights = formOf(contextOf(part), false)->left.tensor.name;
+      TiledKernel &packer =
+          early[weightsOf[part.product.stage] = dataflow.ids.at(weights)] ? all[0] : late;
+      packer.schedule.packs.push_back(part.product.stage);
+      packer.inputs.insert(weights);
     }
     all.push_back(std::move(late));
     all.push_back(std::move(kernel));
@@ -140,8 +151,7 @@ public:
 
 private:
   [[nodiscard]] bool isOrdinary(int id) const {
-    StageKind kind = classified.kindOf(dataflow[id].name);
-    return id < dataflow.stageCount && (kind == StageKind::Ordinary || kind == StageKind::Cheap);
+    return id < dataflow.stageCount && !isTiled(classified.kindOf(dataflow[id].name));
   }
 
   void assign(int id, int segment) {
@@ -257,19 +267,26 @@ double estimatedCycles(const ScheduledProgram &program) {
 }
 
 std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOptions &options,
-                                              bool everyProduct) {
+                                              bool everyProduct, std::optional<bool> slabs) {
   joinNarrowGroups(program);
   Classified classified =
-      classify(program, everyProduct ? LeastProduct{} : leastProduct(options.target));
+      classify(std::move(program), options.target,
+               everyProduct ? LeastProduct{} : leastProduct(options.target), slabs);
   putChannelsLast(classified);
   std::vector<TiledKernel> kernels;
   {
     StageProgram before = classified.program;
     Dataflow dataflow(before);
-    kernels = scheduleLaunches(classified, dataflow, options);
-    if (kernels.empty())
+    std::vector<Launch> launches = groupStages(classified, dataflow, options);
+    if (launches.empty())
       return {};
-    addPacking(kernels, classified, dataflow);
+    auto contextOf = [&, isStored = inMemory(launches, classified)](const TiledPart &part) {
+      return PartContext{part, dataflow, isStored};
+    };
+    setHalos(launches, contextOf, before);
+    classified.program = before;
+    kernels = scheduleLaunches(std::move(launches), contextOf, before, dataflow, options);
+    addPacking(kernels, contextOf, classified, dataflow);
     for (const TiledKernel &kernel : kernels)
       for (const TiledPart &part : kernel.schedule.tiledParts)
         readTables(part, dataflow, classified);

@@ -3,7 +3,7 @@
 
 #include "passes/Planner.h"
 #include "passes/fuse/Dataflow.h"
-#include "passes/tile/Layout.h"
+#include "passes/tile/Frame.h"
 
 #include <optional>
 
@@ -18,6 +18,6 @@ double estimatedCycles(const ScheduledProgram &program);
 /// Nothing if no product suits tiles. With `everyProduct`, however small they are. The stages
 /// between tiled kernels, such as a normalization's sums over the batch, go to passes/fuse.
 std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOptions &options,
-                                              bool everyProduct);
+                                              bool everyProduct, std::optional<bool> slabs = {});
 
 } // namespace fusec::tiling

@@ -1,0 +1,189 @@
+#include "passes/tile/Frame.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::tiling {
+namespace {
+
+/// The sizes of the indices of a vector.
+Shape shapeInVectors(const Stored &tensor) {
+  const Layout &layout = tensor.layout;
+  Shape shape = tensor.shape;
+  shape[layout.vector].size = Frame(tensor.shape, layout).vectors();
+  if (layout.cut >= 0)
+    shape[layout.cut].size = layout.halo[0] + layout.rows(tensor.shape) + layout.halo[1];
+  return shape;
+}
+
+std::vector<Expr> pastHalo(std::vector<Expr> indices, const Layout &layout) {
+  if (layout.cut >= 0)
+    indices[layout.cut] = indices[layout.cut] + layout.halo[0];
+  return indices;
+}
+
+/// From the slowest axis to the fastest.
+std::vector<int> orderInMemory(const Stored &tensor) {
+  std::vector<int> order{tensor.layout.vector};
+  for (int axis = 0; axis < std::ssize(tensor.shape); ++axis)
+    if (axis != tensor.layout.vector && axis != tensor.layout.channel)
+      order.push_back(axis);
+  order.push_back(tensor.layout.channel);
+  return order;
+}
+
+bool usesFloats(const Expr &e) {
+  return e->type == Type::Float || llvm::any_of(e->args, usesFloats);
+}
+
+} // namespace
+
+Expr Lanes::inSlabs(const Expr &e, Extents extents) const {
+  if (slabs == 1)
+    return e;
+  extents.erase(vector.name);
+  extents[slabVariable->name] = slabs;
+  extents[cut.name] = maxTensorElements; // The last tiles overhang.
+  return simplify(substitute(e, {{cut.name, alongCut(variable(cut.name))}}), extents);
+}
+
+Frame::Frame(const Shape &shape, const Layout &layout)
+    : Lanes{shape[layout.vector], layout.cut < 0 ? Axis() : shape[layout.cut], layout.slabs,
+            layout.pitch},
+      channel(shape[layout.channel]) {
+  for (int axis = 0; axis < std::ssize(shape); ++axis)
+    if (axis != layout.vector && axis != layout.channel)
+      outer.push_back(axis == layout.cut ? Axis{cut.name, layout.rows(shape)} : shape[axis]);
+  for (int axis = 1; axis >= 0 && !outer.empty(); --axis)
+    pixel[axis] = outer.pop_back_val();
+}
+
+Stored::Stored(const std::string &tensor, const Dataflow &dataflow)
+    : Stored(tensor, shapeOf(tensor, dataflow), dataflow[dataflow.ids.at(tensor)].layout()) {
+  if (layout.isBlocked())
+    type = dataflow[dataflow.ids.at(tensor)].stage->type;
+}
+
+int64_t Stored::words() const {
+  return layout.isBlocked()
+             ? Element(type).words(elementCount(shapeInVectors(*this)) * vectorLength)
+             : elementCount(shape);
+}
+
+Expr Stored::vectorIndex(const std::vector<Expr> &indices) const {
+  Shape sizes = shapeInVectors(*this);
+  std::vector<Expr> at = pastHalo(indices, layout);
+  Expr index = integer(0);
+  for (int axis : orderInMemory(*this))
+    index = index * sizes[axis].size + at[axis];
+  return index;
+}
+
+Expr Stored::hasVector(const std::vector<Expr> &indices) const {
+  return withinShape(pastHalo(indices, layout), shapeInVectors(*this));
+}
+
+Expr Stored::element(std::vector<Expr> indices, const Expr &wanted) const {
+  if (!layout.isBlocked())
+    return select(wanted, load(name, {rowMajorIndex(indices, shape)}), real(0));
+  Expr lane = indices[layout.vector] * layout.slabs;
+  if (layout.cut >= 0) {
+    Expr slab = slabOf(indices[layout.cut], layout.slabs, layout.pitch);
+    lane = lane + slab;
+    indices[layout.cut] = indices[layout.cut] - slab * layout.pitch;
+  }
+  indices[layout.vector] = lane / vectorLength;
+  Element held(type);
+  Expr word = select(wanted,
+                     load(name, {vectorIndex(indices) * held.words(vectorLength) +
+                                 lane % vectorLength / (held.isHalf ? 2 : 1)}),
+                     real(0));
+  return held.isHalf ? call("unpack_half", {word, select(wanted, lane % 2, integer(0))}) : word;
+}
+
+std::optional<std::vector<Expr>> Stored::vectorAt(std::vector<Expr> indices, const Lanes &lanes,
+                                                  const Expr &own, const Extents &extents) const {
+  if (!layout.isBlocked() || layout.slabs != lanes.slabs ||
+      shape[layout.vector].size != lanes.vector.size ||
+      (lanes.vector.size > 1 && !sameExpr(indices[layout.vector], own)))
+    return {};
+  if (layout.cut >= 0) {
+    Expr &row = indices[layout.cut];
+    row = simplify(row - slabVariable * layout.pitch, extents);
+    if (!rangeOf(row, extents).isKnown())
+      return {};
+  }
+  for (int axis = 0; axis < std::ssize(indices); ++axis)
+    if (const Expr &index = indices[axis];
+        axis != layout.vector && (uses(index, slabVariable->name) || uses(index, own->name) ||
+                                  readsData(index) || usesFloats(index)))
+      return {};
+  return indices;
+}
+
+std::string Stored::describe() const {
+  const std::string &vector = shape[layout.vector].name;
+  int64_t inVector = vectorLength / layout.slabs;
+  std::string text = formatted("{} ", typeName(type));
+  for (int axis : orderInMemory(*this))
+    if (axis == layout.vector && inVector > 1)
+      text += formatted("[{}/{}]", vector, inVector);
+    else if (axis == layout.cut)
+      text += formatted("[{}%{}]", shape[axis].name, layout.pitch);
+    else
+      text += formatted("[{}]", shape[axis].name);
+  if (inVector > 1)
+    text += formatted("[{}%{}]", vector, inVector);
+  return layout.cut < 0 ? text : text + formatted("[{}/{}]", shape[layout.cut].name, layout.pitch);
+}
+
+Expr slabOf(const Expr &index, int64_t slabs, int64_t pitch) {
+  return call("imin", {index / pitch, integer(slabs - 1)});
+}
+
+std::optional<Layout> layoutUnder(const Expr &load, const Shape &shape, int channel,
+                                  const Lanes &lanes, const Extents &extents) {
+  Expr own = variable(lanes.vector.name);
+  Layout layout{.slabs = lanes.slabs};
+  std::vector<Expr> indices;
+  for (const Expr &index : load->args) {
+    auto axis = static_cast<int>(indices.size());
+    indices.push_back(lanes.inSlabs(index, extents));
+    if (sameExpr(index, own))
+      layout.vector = axis;
+    for (const LinearForm::Term &term : linearForm(indices.back(), {}).terms)
+      if (sameExpr(term.atom, slabVariable) && term.factor > 0) {
+        layout.cut = axis;
+        layout.pitch = term.factor;
+      }
+  }
+  auto isFree = [&](int axis) { return axis != layout.vector && axis != layout.cut; };
+  if (channel < 0 || !isFree(channel))
+    for (channel = static_cast<int>(shape.size()) - 1; channel >= 0 && !isFree(channel);)
+      --channel;
+  layout.channel = channel;
+  Extents rows = extents;
+  rows[slabVariable->name] = lanes.slabs;
+  if (channel < 0 || (lanes.slabs > 1 && layout.cut < 0) ||
+      !Stored(load->name, shape, layout).vectorAt(indices, lanes, own, rows))
+    return {};
+  return layout;
+}
+
+Expr withoutBounds(const Expr &condition, const Expr &index, int64_t size) {
+  Expr kept = boolean(true);
+  for (const Expr &test : conjuncts(condition)) {
+    bool follows = false;
+    if ((test->prim == Prim::Less || test->prim == Prim::LessEqual) &&
+        test->args[0]->type == Type::Int) {
+      Expr excess = test->args[0] - test->args[1] + (test->prim == Prim::Less ? 1 : 0);
+      for (const Expr &bound : {-index, index - (size - 1)}) {
+        LinearForm gap = linearForm(excess - bound, {});
+        follows |= gap.terms.empty() && gap.constant <= 0;
+      }
+    }
+    kept = follows ? kept : both(kept, test);
+  }
+  return kept;
+}
+
+} // namespace fusec::tiling
