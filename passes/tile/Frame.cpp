@@ -55,6 +55,8 @@ Frame::Frame(const Shape &shape, const Layout &layout)
       outer.push_back(axis == layout.cut ? Axis{cut.name, layout.rows(shape)} : shape[axis]);
   for (int axis = 1; axis >= 0 && !outer.empty(); --axis)
     pixel[axis] = outer.pop_back_val();
+  if (pixel[1].size == 1 && pixel[0].size > 1) // As if it lacked that axis, as its neighbours may.
+    std::swap(pixel[0], pixel[1]);
 }
 
 Stored::Stored(const std::string &tensor, const Dataflow &dataflow)

@@ -78,7 +78,8 @@ private:
         dice.pick({&Writer::convolution, &Writer::convolution, &Writer::convolution,
                    &Writer::convolution, &Writer::convolution, &Writer::pool, &Writer::pool,
                    &Writer::indexFormula, &Writer::indexFormula, &Writer::indexFormula,
-                   &Writer::residual, &Writer::gate, &Writer::leaveImage});
+                   &Writer::residual, &Writer::gate, &Writer::leaveImage, &Writer::volume,
+                   &Writer::signal, &Writer::attend, &Writer::channelsLast});
     (this->*(dice.oneIn(2) ? onAny : x.isImage ? onImage : &Writer::linear))();
   }
 
@@ -230,6 +231,70 @@ private:
                   x.channels));
   }
 
+  /// The rows become planes of a volume, and the result an image again.
+  void volume() {
+    int rows = divisorOf(x.height), depth = x.height / rows, stride = dice.pick({1, 1, 2});
+    int channels = affordable(x.channels * 27, dice.pick({3, 8, 16}));
+    std::string body =
+        formatted("  v[n, c, d={}, h={}, w] = x[n, c, d * {} + h, w]\n", depth, rows, rows);
+    body += formatted("  conv = conv3d(v, {}, kernel=3, stride={}, padding=1)\n", channels, stride);
+    body +=
+        formatted("  norm = {}\n", dice.pick({"batchnorm(conv)", "groupnorm(conv, 1)", "conv"}));
+    body += formatted("  z = {}\n",
+                      dice.pick({"maxpool3d(norm, 3, stride=1, padding=1)", "tanh(norm)"}));
+    auto strided = [&](int size) { return (size - 1) / stride + 1; };
+    body += formatted("  y[n, c, h={0}, w] = z[n, c, floor(h / {1}), h % {1}, w]\n  return y\n",
+                      strided(depth) * strided(rows), strided(rows));
+    std::string call = define(body);
+    x = {x.name, channels, strided(depth) * strided(rows), strided(x.width)};
+    add(call);
+  }
+
+  void signal() {
+    int channels = affordable(x.channels * 5, dice.pick({2, 8, 24})), dilation = dice.between(1, 4);
+    std::string call =
+        define(formatted("  s[n, c, w={0}] = x[n, c, floor(w / {1}), w % {1}]\n"
+                         "  conv = conv1d(s, {2}, kernel=5, padding={3}, dilation={4})\n"
+                         "  y[n, c, h={5}, w={1}] = conv[n, c, h * {1} + w]\n  return y\n",
+                         x.height * x.width, x.width, channels, 2 * dilation, dilation, x.height));
+    x.channels = channels;
+    add(call);
+  }
+
+  /// Products of two activations, over the pixels as tokens.
+  void attend() {
+    int tokens = x.height * x.width, heads = dice.pick({1, 2});
+    int channels = heads * dice.pick({3, 8, 16});
+    if (model.batch * tokens * std::max(heads * tokens, 3 * channels) > 2 * maxElements)
+      return channelsLast();
+    std::string call =
+        define(formatted("  wide = linear(tokens(x), {})\n  norm = token_layernorm(wide)\n"
+                         "  mix = wide + attention(norm, {}, causal={})\n"
+                         "  y[n, c, h={}, w={}] = mix[n, h * {} + w, c]\n  return y\n",
+                         channels, heads, dice.oneIn(3), x.height, x.width, x.width));
+    x.channels = channels;
+    add(call);
+  }
+
+  /// A layer for each pixel, whose axes have other names and places than the library's.
+  void channelsLast() {
+    int channels = affordable(x.channels, dice.pick({5, 16, 96}));
+    std::string call = define(formatted(
+        "  param weight[i={0}, o={1}] = uniform({2})\n  p[n, c={3}, u={4}, k={0}] = x[n, k, c, u]\n"
+        "  q[n, c, u, k={1}] = sum[i] p[n, c, u, i] * weight[i, k]\n"
+        "  r = (q - mean(q, over=[k])) * rsqrt(var(q, over=[k]) + 0.1)\n"
+        "  y[n, c={1}, h={3}, w={4}] = r[n, h, w, c]\n  return y\n",
+        x.channels, channels, 1.0 / x.channels, x.height, x.width));
+    x.channels = channels;
+    add(call);
+  }
+
+  /// As many of the `wanted` channels as the interpreter has time for, with so many terms each.
+  [[nodiscard]] int affordable(int terms, int wanted) const {
+    return std::clamp(
+        std::min(maxElements, maxProducts / terms) / (model.batch * x.height * x.width), 1, wanted);
+  }
+
   std::string recipe() {
     // Adam's eps is large so that a gradient that is all rounding error does not get a full step.
     std::string text = formatted(
@@ -255,7 +320,7 @@ private:
 
 RandomModel::RandomModel(uint64_t seed) {
   Dice dice(seed, "model");
-  batch = dice.pick({1, 2, 3, 4, 5, 7, 8, 8, 13, 16, 32, 37, 64, 150});
+  batch = dice.pick({1, 1, 2, 3, 4, 5, 7, 8, 8, 13, 16, 32, 37, 64, 150});
   samples = dice.oneIn(2) ? batch : dice.between(1, batch);
   channels = dice.pick({1, 1, 2, 3, 3, 4, 8});
   height = dice.pick({1, 3, 4, 5, 6, 7, 7, 8, 9, 11, 12, 14, 16, 19, 28});

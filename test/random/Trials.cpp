@@ -2,6 +2,7 @@
 
 #include "codegen/Printers.h"
 #include "ir/language/Model.h"
+#include "ir/support/SettingsText.h"
 #include "test/host/HostDevice.h"
 
 namespace fusec {
@@ -22,9 +23,9 @@ void addCudaTrials(std::vector<Trial> &trials, const std::string &device, uint64
       if (every || arch == (seed + level) % 3 ||
           (archs[arch] == 90 && levels[level] == FuseLevel::All))
         add({device, archs[arch], levels[level]});
-  for (Precision precision : {Precision::Tf32, Precision::Bf16})
-    if (every || (precision == Precision::Tf32) == (seed % 2 == 0))
-      add({device, dice.pick({80, 90}),
+  for (Precision precision : {Precision::Tf32, Precision::Bf16, Precision::F16})
+    if (every || static_cast<uint64_t>(precision) == seed % 3 + 1)
+      add({device, dice.pick({precision == Precision::F16 ? 75 : 80, 90}),
            dice.pick({FuseLevel::None, FuseLevel::All, FuseLevel::All}), precision});
   for (size_t kind = 0; kind < 4; ++kind) // wgmma, mma.sync in each precision, and plain f32.
     if (every || kind == seed % 4)
@@ -36,10 +37,11 @@ void addCudaTrials(std::vector<Trial> &trials, const std::string &device, uint64
                {FuseLevel::None, FuseLevel::Rules, FuseLevel::All, FuseLevel::All, FuseLevel::All}),
            .precision = kind == 3   ? Precision::F32
                         : kind == 2 ? Precision::Tf32
-                                    : Precision::Bf16,
+                                    : dice.pick({Precision::Bf16, Precision::Bf16, Precision::F16}),
            .step = dice.oneIn(6) ? StepKind::Evaluate : StepKind::Train,
            .retuned = dice.oneIn(2),
-           .tiled = true});
+           .tiled = true,
+           .slabs = dice.oneIn(2)});
   add({.device = device, .arch = dice.pick({75, 80, 90, 90}), .retuned = true});
   add({.device = device, .arch = dice.pick({75, 80, 90, 90}), .step = StepKind::Evaluate});
 }
@@ -73,7 +75,7 @@ Mismatch runTrial(StepCheck &check, const Trial &trial, uint64_t seed) {
   PlanOptions options{device->target, trial.fuse};
   options.target.precision = trial.precision;
   if (trial.tiled)
-    options.tuning.choices["tiles"] = 1;
+    options.tuning.choices = {{"tiles", 1}, {"slabs", trial.slabs ? 1 : 0}};
   ScheduledProgram schedule = parseSchedule(
       makeSource("printed.schedule", printSchedule(scheduleStages(check.program(), options))));
   verifySchedule(schedule);
@@ -100,11 +102,10 @@ Mismatch runTrial(StepCheck &check, const Trial &trial, uint64_t seed) {
 
 std::string Trial::description() const {
   constexpr const char *levelNames[] = {"none", "rules", "all"};
-  constexpr const char *precisionNames[] = {"f32", "tf32", "bf16"};
   return formatted("--device {}{}{} --fuse {} --precision {}{}{}{}", device,
                    reverse ? "-reverse" : "", arch == 0 ? "" : formatted(" --arch sm_{}", arch),
-                   levelNames[static_cast<int>(fuse)], precisionNames[static_cast<int>(precision)],
-                   tiled ? " --schedule tiles=1" : "",
+                   levelNames[static_cast<int>(fuse)], wordFor(precisionWords, precision),
+                   tiled ? formatted(" --schedule tiles=1,slabs={:d}", slabs) : "",
                    step == StepKind::Evaluate ? ", in evaluation" : "",
                    retuned ? ", with random schedules" : "");
 }

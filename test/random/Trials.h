@@ -15,6 +15,7 @@ struct Trial {
   bool reverse = false; ///< The order of the host's threads.
   bool retuned = false; ///< With random schedules in place of the cost model's.
   bool tiled = false;   ///< Every product on tiles, however small.
+  bool slabs = false;   ///< On tiles, every map is cut into slabs.
 
   /// As options of fusec-host, where there are any.
   [[nodiscard]] std::string description() const;

@@ -16,7 +16,7 @@ namespace {
 
 constexpr double secondsPerMeasurement = 0.004;
 constexpr int rounds = 3;
-constexpr int64_t sampleCount = 1024;
+constexpr int64_t mostSamples = 1024, mostValues = 1 << 24;
 
 struct Job {
   Graph model;
@@ -33,7 +33,9 @@ Job compileJob(Device &device, const char *modelPath, const char *schedulePath) 
 }
 
 void withTimer(Device &device, const Job &job, llvm::function_ref<void(StepTimer &)> use) {
-  Samples samples = syntheticSamples(dataRequest(job.model), sampleCount, 0);
+  DataRequest request = dataRequest(job.model);
+  int64_t count = std::min(mostValues / (request.shape.size() + request.recordSize()), mostSamples);
+  Samples samples = syntheticSamples(request, std::max(count, job.model.recipe.batch), 0);
   SampleStream stream(device, samples);
   StepTimer timer(device, job.plan, nullptr, stream, static_cast<int>(job.model.recipe.batch),
                   secondsPerMeasurement);
