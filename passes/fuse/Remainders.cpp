@@ -51,20 +51,51 @@ std::vector<Phase> phasesOf(const StuffedDimension &stuffed) {
   return phases;
 }
 
-/// `test` is one of the conditions under which `operand`, a load in `product`, is not zero.
+/// A dimension of a guarded copy that is zero unless its index plus `shift` is a multiple of
+/// `stride`.
+struct Stuffing {
+  size_t dimension;
+  int64_t stride, shift;
+};
+
+std::vector<Stuffing> stuffingOf(const Stage *copy) {
+  std::vector<Stuffing> found;
+  if (!copy || !isGuardedCopy(*copy) || copy->body->prim != Prim::Select ||
+      copy->body->args[1]->prim != Prim::Load)
+    return found;
+  for (const Expr &test : conjuncts(copy->body->args[0])) {
+    if (test->prim != Prim::Equal || !isInteger(test->args[1], 0) ||
+        test->args[0]->prim != Prim::Mod || test->args[0]->args[1]->prim != Prim::Int)
+      continue;
+    LinearForm tested = linearForm(test->args[0]->args[0], {});
+    if (tested.terms.size() != 1 || tested.terms[0].factor != 1 ||
+        tested.terms[0].atom->prim != Prim::Var)
+      continue;
+    Stuffing stuffing{static_cast<size_t>(findAxis(copy->shape, tested.terms[0].atom->name)),
+                      test->args[0]->args[1]->integer, tested.constant};
+    if (stuffing.stride > 1 &&
+        std::ranges::count(found, stuffing.dimension, &Stuffing::dimension) == 0)
+      found.push_back(stuffing);
+  }
+  return found;
+}
+
+/// A guarded copy's value, with other indices along some of its axes.
+Expr movedCopy(const Stage &copy, const Bindings &positions, const Shape &shape,
+               const Dataflow &dataflow) {
+  Extents extents = extentsOf(shape);
+  Expr element = simplify(substitute(copy.body->args[1], positions), extents);
+  Expr inside = both(withinShape(element->args, shapeOf(element->name, dataflow)),
+                     substitute(copy.body->args[0], positions));
+  return select(withoutRepeats(simplify(inside, extents)), element, real(0));
+}
+
+/// `operand` is a load in `product` of the copy that has the stuffing.
 std::optional<StuffedDimension> asStuffed(const Stage &product, const Expr &operand,
-                                          const Shape &operandShape, const Expr &test) {
-  if (test->prim != Prim::Equal || !isInteger(test->args[1], 0) ||
-      test->args[0]->prim != Prim::Mod || test->args[0]->args[1]->prim != Prim::Int)
-    return {};
-  LinearForm tested = linearForm(test->args[0]->args[0], {});
-  if (tested.terms.size() != 1 || tested.terms[0].factor != 1 ||
-      tested.terms[0].atom->prim != Prim::Var)
-    return {};
-  size_t dimension = findAxis(operandShape, tested.terms[0].atom->name);
+                                          const Stuffing &stuffing) {
+  size_t dimension = stuffing.dimension;
   LinearForm index = linearForm(operand->args[dimension], {});
-  StuffedDimension stuffed{dimension,      {}, {}, test->args[0]->args[1]->integer, index.constant,
-                           tested.constant};
+  StuffedDimension stuffed{dimension, {}, {}, stuffing.stride, index.constant, stuffing.shift};
   for (const LinearForm::Term &term : index.terms) {
     const Expr &atom = term.atom;
     if (atom->prim != Prim::Var || term.factor != 1 || index.terms.size() > 2 ||
@@ -76,7 +107,7 @@ std::optional<StuffedDimension> asStuffed(const Stage &product, const Expr &oper
       stuffed.tap = product.reduction[findAxis(product.reduction, atom->name)];
   }
   if (stuffed.pixel.name.empty() || (index.terms.size() == 2 && stuffed.tap.name.empty()) ||
-      stuffed.stride < 2 || phasesOf(stuffed).empty())
+      phasesOf(stuffed).empty())
     return {};
   return stuffed;
 }
@@ -87,13 +118,9 @@ public:
       : dataflow(dataflow), product(product), operand(product.body->args[side]),
         other(product.body->args[1 - side]), side(side),
         copy(dataflow[dataflow.ids.at(operand->name)].stage) {
-    if (!copy || !isGuardedCopy(*copy) || copy->body->prim != Prim::Select ||
-        copy->body->args[1]->prim != Prim::Load)
-      return;
-    for (const Expr &test : conjuncts(copy->body->args[0]))
-      if (auto found = asStuffed(product, operand, copy->shape, test);
-          found && !uses(other, found->pixel.name) &&
-          llvm::none_of(stuffed, [&](auto &known) { return known.dimension == found->dimension; }))
+    for (const Stuffing &stuffing : stuffingOf(copy))
+      if (auto found = asStuffed(product, operand, stuffing);
+          found && !uses(other, found->pixel.name))
         stuffed.push_back(*found);
   }
 
@@ -127,11 +154,7 @@ private:
         axis.size = std::max(axis.size, phase.highest + phase.taps - first);
       positions[axis.name] = (variable(axis.name) + first) * along.stride - along.shift;
     }
-    Extents extents = extentsOf(made.shape);
-    Expr element = simplify(substitute(copy->body->args[1], positions), extents);
-    Expr inside = both(withinShape(element->args, shapeOf(element->name, dataflow)),
-                       substitute(copy->body->args[0], positions));
-    made.body = select(withoutRepeats(simplify(inside, extents)), element, real(0));
+    made.body = movedCopy(*copy, positions, made.shape, dataflow);
     return made;
   }
 
@@ -208,6 +231,61 @@ private:
   int count = 0;
 };
 
+/// Where it is the sum that runs along the stuffed dimensions, as in the filter's gradient of a
+/// transposed convolution, it takes only the elements, and strides over the other factor.
+void sumOverElements(const Dataflow &dataflow, Stage product, int side,
+                     std::vector<Stage> &stages) {
+  Expr operand = product.body->args[side], other = product.body->args[1 - side];
+  const Stage *copy = dataflow[dataflow.ids.at(operand->name)].stage;
+  std::vector<Stuffing> stuffings = stuffingOf(copy);
+  if (stuffings.empty())
+    return;
+  Shape shape = shapeOf(other->name, dataflow);
+  Stage dense{freshName(product.name + ".dense", dataflow), copy->shape};
+  Stage padded{freshName(product.name + ".padded", dataflow), shape};
+  std::vector<Expr> inDense = operand->args, inPadded = other->args, behind = ownIndices(shape);
+  Bindings positions;
+  for (auto [dimension, stride, shift] : stuffings) {
+    const Expr &index = operand->args[dimension];
+    auto *pixel =
+        llvm::find_if(product.reduction, [&](const Axis &axis) { return uses(index, axis.name); });
+    if (pixel == product.reduction.end())
+      continue;
+    Expr own = variable(pixel->name), tap = simplify(index - own, {});
+    auto isAlong = [&](const Expr &e) { return uses(e, pixel->name); };
+    size_t along = llvm::find_if(other->args, isAlong) - other->args.begin();
+    if (llvm::any_of(product.reduction, [&](const Axis &axis) { return uses(tap, axis.name); }) ||
+        llvm::count_if(operand->args, isAlong) != 1 || llvm::count_if(other->args, isAlong) != 1 ||
+        !sameExpr(other->args[along], own) || shape[along].size != pixel->size)
+      continue;
+    // The places of the copy that hold an element are stride * j - shift, from `first` on.
+    Axis &axis = dense.shape[dimension];
+    int64_t first = floorDiv(shift + stride - 1, stride);
+    int64_t count = floorDiv(axis.size - 1 + shift, stride) - first + 1;
+    Expr place = (own + first) * stride - shift - tap;
+    Extents extents = extentsOf(product.shape);
+    extents[pixel->name] = count;
+    IndexRange range = rangeOf(place, extents);
+    if (count < 1 || !range.isKnown())
+      continue;
+    auto lowest = static_cast<int64_t>(range.low);
+    positions[axis.name] = (variable(axis.name) + first) * stride - shift;
+    axis.size = pixel->size = count;
+    inDense[dimension] = own;
+    inPadded[along] = simplify(place - lowest, extents);
+    behind[along] = offsetBy(behind[along], lowest);
+    padded.shape[along].size = static_cast<int64_t>(range.high) - lowest + 1;
+  }
+  if (positions.empty())
+    return;
+  dense.body = movedCopy(*copy, positions, dense.shape, dataflow);
+  padded.body = simplify(select(withinShape(behind, shape), load(other->name, behind), real(0)),
+                         extentsOf(padded.shape));
+  dense.origin = padded.origin = product.origin;
+  product.body = load(dense.name, inDense) * load(padded.name, inPadded);
+  stages.insert(stages.end(), {dense, padded, product});
+}
+
 } // namespace
 
 void splitByRemainder(StageProgram &program) {
@@ -218,6 +296,8 @@ void splitByRemainder(StageProgram &program) {
     for (int side = 0; side < 2 && dataflow[id].contraction && stages.size() == before; ++side)
       if (RemainderSplit split(dataflow, program.stages[id], side); split.applies())
         split.appendStages(stages);
+      else
+        sumOverElements(dataflow, program.stages[id], side, stages);
     if (stages.size() == before)
       stages.push_back(program.stages[id]);
   }

@@ -177,10 +177,14 @@ Expr withoutBounds(const Expr &condition, const Expr &index, int64_t size) {
     bool follows = false;
     if ((test->prim == Prim::Less || test->prim == Prim::LessEqual) &&
         test->args[0]->type == Type::Int) {
+      // The test is excess <= 0. If that is linear in the index, both ends settle it.
       Expr excess = test->args[0] - test->args[1] + (test->prim == Prim::Less ? 1 : 0);
-      for (const Expr &bound : {-index, index - (size - 1)}) {
-        LinearForm gap = linearForm(excess - bound, {});
-        follows |= gap.terms.empty() && gap.constant <= 0;
+      LinearForm tested = linearForm(excess, {}), along = linearForm(index, {});
+      if (!tested.terms.empty() && !along.terms.empty()) {
+        int64_t slope = tested.terms[0].factor / along.terms[0].factor;
+        LinearForm rest = linearForm(excess - index * slope, {});
+        follows =
+            rest.terms.empty() && rest.constant + std::max<int64_t>(slope * (size - 1), 0) <= 0;
       }
     }
     kept = follows ? kept : both(kept, test);

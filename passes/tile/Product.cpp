@@ -356,7 +356,7 @@ std::optional<View> asView(const Stage &stage, const Layout &layout,
         static_cast<double>(size))
       return {};
   }
-  if (uses(inside, frame.vector.name) || uses(inside, frame.cut.name))
+  if (uses(inside, frame.vector.name) || uses(frame.inSlabs(inside, extents), slabVariable->name))
     return {};
   return View{load, inside, *needed};
 }
