@@ -14,3 +14,6 @@ add_custom_command(
 target_sources(fusec_passes PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/Fingerprint.cpp)
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/Fingerprint.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+# The search for a schedule spends half of its time in the loops over a warp's lanes.
+set_source_files_properties(cost/Lanes.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

@@ -1,5 +1,6 @@
 #include "passes/schedule/Scheduler.h"
 
+#include "ir/support/Parallel.h"
 #include "passes/cost/Coefficients.h"
 #include "passes/fuse/Signature.h"
 #include "passes/schedule/Contents.h"
@@ -77,12 +78,22 @@ public:
       : dataflow(dataflow), signatures(dataflow), options(options), target(options.target),
         persistent(persistent) {}
 
+  /// Searches ahead, side by side, for the groups that do not follow a leader.
+  void searchAhead(const Fusion &fusion, const std::vector<KernelSchedule> &kernels) {
+    std::vector<Search *> pending;
+    for (size_t k = 0; k < kernels.size() && !persistent; ++k)
+      for (const Group &group : fusion.kernels[k]) {
+        Search search = searchFor(fusion.kernels[k], group, kernels[k]);
+        if (auto [known, added] = searches.try_emplace(keyOf(search), search); added)
+          pending.push_back(&known->second);
+      }
+    onThreads(pending.size(), [&](size_t i) { pending[i]->found = choose(*pending[i]); });
+  }
+
   void schedule(const KernelGroups &groups, KernelSchedule &kernel) {
-    auto rank = options.tuning.ranks.find(kernel.name);
     for (const Group &group : groups) {
-      const auto &[part, candidates] =
-          chooseOnce(group, constraintsOf(groups, group), groups.size() == 1,
-                     rank == options.tuning.ranks.end() ? -1 : std::max(rank->second, 0));
+      Search search = searchFor(groups, group, kernel);
+      const auto &[part, candidates] = persistent ? choose(search) : foundFor(search);
       kernel.parts.push_back(part);
       kernel.candidates = std::max(kernel.candidates, candidates);
     }
@@ -95,6 +106,30 @@ private:
     PartSchedule part;
     int candidates = 1;
   };
+
+  struct Search {
+    Group group;
+    Constraints constraints;
+    bool alone; ///< It has its kernel to itself.
+    int rank;   ///< The tuner's, or -1. With 0 the candidates are counted.
+    Choice found = {};
+  };
+  using Key = std::tuple<Signature, bool, int>;
+
+  [[nodiscard]] Search searchFor(const KernelGroups &groups, const Group &group,
+                                 const KernelSchedule &kernel) const {
+    auto rank = options.tuning.ranks.find(kernel.name);
+    Search search{group, constraintsOf(groups, group), groups.size() == 1,
+                  rank == options.tuning.ranks.end() ? -1 : std::max(rank->second, 0)};
+    search.group.repeatsQuotients =
+        !target.cuda || !hasRegistersToSpare({dataflow, group.stages}, group.partition, target);
+    return search;
+  }
+
+  [[nodiscard]] Key keyOf(const Search &search) const {
+    return {signatures.of({dataflow, search.group.stages}, search.group.ownership), search.alone,
+            search.rank};
+  }
 
   [[nodiscard]] Constraints constraintsOf(const KernelGroups &groups, const Group &group) const {
     if (groups.size() == 1)
@@ -111,27 +146,17 @@ private:
   }
 
   /// A group that is an earlier one under other names takes that one's schedule.
-  Choice chooseOnce(Group group, const Constraints &constraints, bool alone, int rank) {
-    Subgraph subgraph(dataflow, group.stages);
-    group.repeatsQuotients =
-        !target.cuda || !hasRegistersToSpare(subgraph, group.partition, target);
-    if (persistent)
-      return choose(group, constraints, alone, rank);
-    auto [known, added] =
-        chosen.try_emplace({signatures.of(subgraph, group.ownership), alone, rank});
-    auto &[tensors, choice] = known->second;
-    if (added) {
-      tensors = subgraph.tensors;
-      choice = choose(group, constraints, alone, rank);
-    }
+  [[nodiscard]] Choice foundFor(const Search &search) const {
+    const Search &first = searches.at(keyOf(search));
+    Subgraph from(dataflow, first.group.stages), to(dataflow, search.group.stages);
     Renaming names;
-    for (int i = 0; i < subgraph.size(); ++i)
-      names[dataflow[tensors[i]].name] = subgraph[i].name;
-    return {renamed(choice.part, names), choice.candidates};
+    for (int i = 0; i < to.size(); ++i)
+      names[from[i].name] = to[i].name;
+    return {renamed(first.found.part, names), first.found.candidates};
   }
 
-  /// `rank` is the tuner's, or -1. With 0 the candidates are counted.
-  Choice choose(const Group &group, Constraints constraints, bool alone, int rank) {
+  Choice choose(Search search) {
+    auto &[group, constraints, alone, rank, found] = search;
     auto part = std::make_unique<Part>(dataflow, group, target);
     if (!target.cuda) {
       BlockSchedule schedule =
@@ -148,7 +173,7 @@ private:
         blocks < schedule.blocks && !persistent) {
       constraints.cluster = 1;
       if (schedule.partition.cluster() > 1) // Its mailboxes would serve only the first turn.
-        return choose(group, constraints, alone, rank);
+        return choose(search);
       schedule.blocks = blocks;
     }
     Choice choice{stateSchedule(*part, group, schedule), static_cast<int>(candidates.size())};
@@ -163,8 +188,7 @@ private:
   const Target &target;
   const std::optional<Constraints> &persistent;
   std::optional<ScheduledPart> leader; ///< The phase that the others share out their work like.
-  /// By signature, whether it has its kernel to itself, and rank: whose it was, and the result.
-  std::map<std::tuple<Signature, bool, int>, std::pair<std::vector<int>, Choice>> chosen;
+  std::map<Key, Search> searches;
 };
 
 } // namespace
@@ -181,6 +205,7 @@ std::vector<KernelSchedule> scheduleKernels(const StageProgram &program, const D
   std::ranges::stable_sort(order, std::greater(),
                            [&](size_t k) { return fusion.kernels[k][0].partition.cycles; });
   Scheduler scheduler(dataflow, options, persistent);
+  scheduler.searchAhead(fusion, kernels);
   for (size_t k : order) {
     const KernelGroups &groups = fusion.kernels[k];
     scheduler.schedule(groups, kernels[k]);

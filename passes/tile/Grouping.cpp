@@ -5,14 +5,16 @@
 
 #include <llvm/ADT/STLExtras.h>
 
+#include <cmath>
+
 namespace fusec::tiling {
 namespace {
 
 /// Bounds on a thread's registers and on a kernel's time to compile.
 constexpr size_t mostOutputs = 8, mostPartsSideBySide = 12;
 constexpr int64_t mostCellSide = 4, mostFetchesPerSum = 16;
-/// Overlapping windows compute an element several times, which may cost this many instructions.
-constexpr int cheapToRepeat = 6;
+/// Each reader that computes a value again has the code for all of its inputs.
+constexpr size_t mostRepeatedInputs = 4;
 
 class Grouper {
 public:
@@ -78,33 +80,54 @@ private:
     return fusionLabel(classified.program, dataflow[id].stage->origin, level);
   }
 
-  /// Whether overlapping windows read it, perhaps through padding.
-  [[nodiscard]] bool isReadRepeatedly(int id) const {
-    return llvm::any_of(dataflow[id].readers, [&](int reader) {
+  /// How often threads would compute each element for windows that read it, perhaps through
+  /// padding. A cell of 2 x 2 pixels shares what its windows have in common.
+  [[nodiscard]] double repeatsOf(int id) const {
+    double most = 1;
+    for (int reader : dataflow[id].readers) {
       const TensorInfo &info = dataflow[reader];
-      if (isGuardedCopy(*info.stage))
-        return isBlocked(kinds[reader]) && isReadRepeatedly(reader);
-      return kinds[reader] == StageKind::Window && 2 * info.iterations > 3 * dataflow[id].elements;
-    });
+      double overlap =
+          static_cast<double>(info.iterations) / static_cast<double>(dataflow[id].elements);
+      if (isGuardedCopy(*info.stage) && isBlocked(kinds[reader]))
+        most = std::max(most, repeatsOf(reader));
+      else if (kinds[reader] == StageKind::Window)
+        most = std::max(most, std::pow((std::sqrt(overlap) + 1) / 2, 2));
+    }
+    return most;
+  }
+
+  /// Per element. What varies with neither the pixel nor the lane is computed ahead.
+  [[nodiscard]] double instructionsFor(int id, const Cone &cone) const {
+    double count = 0;
+    for (int stage : cone.computed)
+      count += dataflow[stage].elements < dataflow[id].elements ? 0 : dataflow[stage].bodyCost;
+    for (int input : cone.ordinary)
+      if (classified.wanted.contains(dataflow[input].name) && dataflow[input].rank > 2)
+        count += coefficientsFor(target).vectorAccess;
+    return count;
   }
 
   [[nodiscard]] bool paysToStore(int id) const {
     if (isGuardedCopy(*dataflow[id].stage))
       return false;
     Cone cone = coneOf(id);
-    int64_t read = 0, cost = 0;
+    int64_t read = 0;
     for (int anchor : cone.anchors)
       read += dataflow[anchor].elements;
-    for (int stage : cone.computed)
-      cost += dataflow[stage].elements < dataflow[id].elements ? 0 : dataflow[stage].bodyCost;
-    if (isReadRepeatedly(id))
-      return 2 * read > 3 * dataflow[id].elements || cost > cheapToRepeat;
+    if (double repeats = repeatsOf(id); repeats > 1.25) {
+      const Coefficients &cost = coefficientsFor(target);
+      double bytes = 2.0 * elementBytes(Element(target).type);
+      return 2 * read > 3 * dataflow[id].elements ||
+             repeats * instructionsFor(id, cone) / cost.chunkIssueRate >
+                 bytes / cost.streamBytesPerCycle;
+    }
     // Stored, it is computed and written once and read by each part. Sums share their part.
     const std::vector<int> &readers = dataflow[id].readers;
     int64_t sums =
         llvm::count_if(readers, [&](int reader) { return kinds[reader] == StageKind::PixelSum; });
     int64_t parts = std::ssize(readers) - std::max<int64_t>(sums - 1, 0);
-    return parts * read >= read + (1 + parts) * dataflow[id].elements;
+    return (parts > 1 && cone.anchors.size() > mostRepeatedInputs) ||
+           parts * read >= read + (1 + parts) * dataflow[id].elements;
   }
 
   /// A window's reduction is computed once: by itself, or with the only stage that reads it.

@@ -13,6 +13,9 @@ namespace {
 /// A pitch that all usual strides divide, many times over.
 constexpr int64_t trialPitch = int64_t{256} * 27 * 25 * 49;
 
+/// The results that keep the tensor cores of one multiprocessor busy.
+constexpr int64_t warpgroupTile = int64_t{64} * 64;
+
 /// The axis of a stage or a source that has a role. Of a stage, it may be one of the sum's.
 struct Mark {
   int axis = -1;
@@ -85,6 +88,20 @@ private:
         batch >= tensor.rank ||
         (batch >= 0 && tensor.contraction->sideOf(batch) != Contraction::batchSide))
       return -1;
+    // A result of few tiles leaves the device idle, and only a sum over vectors can be split.
+    auto lengthOf = [&](const Contraction::Axes &axes) {
+      return std::accumulate(axes.begin(), axes.end(), int64_t{1}, [&](int64_t length, int axis) {
+        return length * tensor.axes[axis].size;
+      });
+    };
+    const auto &[sides, summed, windows] = *tensor.contraction;
+    if (tensor.elements < target.processors * warpgroupTile &&
+        lengthOf(summed) > lengthOf(sides[0]) + lengthOf(sides[1]))
+      for (int axis : llvm::reverse(summed))
+        if (tensor.axes[axis].size % vectorLength == 0 &&
+            dimensionThatIs(tensor, tensor.accesses[0], axis) >= 0 &&
+            dimensionThatIs(tensor, tensor.accesses[1], axis) >= 0)
+          return axis;
     auto filled = [&](int axis) {
       int64_t size = tensor.axes[axis].size;
       return static_cast<double>(size) / static_cast<double>(roundUp(size, vectorLength));
@@ -129,12 +146,13 @@ private:
           return accepted(reader, isWhole ? axis : -1);
         }};
     for (int id = 0; id < dataflow.stageCount; ++id)
-      if (Mark anchor = accepted(id, anchorOfVector(dataflow[id])); anchor.axis >= 0)
-        spread(vectors, {{id, anchor}}, rule);
+      if (int axis = anchorOfVector(dataflow[id]); axis >= 0 && !isUpdate[id])
+        spread(vectors, {{id, {axis}}}, rule);
     for (int id = 0; id < dataflow.size(); ++id) {
       int axis = vectors[id].axis;
       if (axis < 0 || axis >= dataflow[id].rank)
-        axis = batchAxisOf(dataflow[id]) == 0 ? 0 : -1;
+        axis = batchAxisOf(dataflow[id]) == 0 && (axis < 0 || !dataflow[id].isMatrixProduct()) ? 0
+                                                                                               : -1;
       layouts[id].vector = dataflow[id].rank >= 2 ? axis : -1;
     }
   }

@@ -58,7 +58,8 @@ Expr widenedFactor(const Stage &stage, const GroupedRead &read) {
   Expr group = variable(read.outer.name) / (read.members * read.joined());
   indices[read.position] =
       offsetBy(group * (read.inner.size * read.joined()) + variable(read.inner.name), read.offset);
-  return simplify(load(factor->name, indices), extentsOf(stage.shape));
+  indices[read.position] = simplify(indices[read.position], extentsOf(stage.shape));
+  return load(factor->name, indices);
 }
 
 /// Returns the weights with zeros between the groups, which `product` reads from now on.

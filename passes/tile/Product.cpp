@@ -29,9 +29,13 @@ public:
       return {};
     normalize({});
     splitGroups();
-    for (int side : {0, 1})
-      layouts[side] = layoutUnder(factors[side], shapeOf(factors[side]->name, dataflow),
-                                  layoutOf(factors[side]->name).channel, lanes, extents());
+    for (int side : {0, 1}) {
+      const Expr &factor = factors[side];
+      Layout own = layoutOf(factor->name);
+      bool keepsVector = own.isBlocked() && uses(factor->args[own.vector], lanes.vector.name);
+      layouts[side] = layoutUnder(factor, shapeOf(factor->name, dataflow),
+                                  keepsVector ? own.channel : -1, lanes, extents());
+    }
     Contraction product(factors, outputs, sums);
     if (!(overSamples ? assignOverSamples(product) : assignWithWeights(product)))
       return {};

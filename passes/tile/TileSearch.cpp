@@ -170,7 +170,6 @@ TileSearch::Candidates TileSearch::streamCandidates(const TiledPart &part) const
 const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &part,
                                                             int64_t processors, int mostWarps) {
   PartContext context = contextOf(part);
-  Element element(target);
   ProductForm plain = *formOf(context, false);
   CellLoad load = plain.overSamples ? CellLoad() : CellLoad(Cell(context, {1, 1}), context);
   std::string key =
@@ -181,11 +180,19 @@ const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &par
     key += formatted(" {}{}", plain.extent(static_cast<int>(axis)), plain.summed[axis] ? "+" : "");
   for (const Window &window : plain.windows)
     key += formatted(" {} {}", window.stride, window.dilation);
-  auto [found, isNew] = searched.try_emplace(key);
-  if (!isNew)
-    return found->second;
+  std::unique_lock lock(mutex);
+  auto &entry = searched[key];
+  lock.unlock();
+  std::call_once(entry.first,
+                 [&] { entry.second = searchProduct(context, load, processors, mostWarps); });
+  return entry.second;
+}
 
-  auto consider = [&, &best = found->second](const ProductForm &form, ProductSchedule &schedule) {
+TileSearch::Candidates TileSearch::searchProduct(const PartContext &context, const CellLoad &load,
+                                                 int64_t processors, int mostWarps) const {
+  Element element(target);
+  Candidates best;
+  auto consider = [&](const ProductForm &form, ProductSchedule &schedule) {
     schedule.slots = 1;
     schedule.blocks = 1;
     if (whyIllegal(form, schedule, target))
@@ -219,11 +226,11 @@ const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &par
     offer(best, made);
   };
   for (bool gathers : {false, true}) {
-    if (gathers && plain.extent(acrossAxis) >= 16)
+    if (gathers && formOf(context, false)->extent(acrossAxis) >= 16)
       break;
     std::optional<ProductForm> form = formOf(context, gathers);
     for (bool warpgroups : {true, false}) {
-      ProductSchedule schedule{part.product.stage, warpgroups, gathers};
+      ProductSchedule schedule{context.part.product.stage, warpgroups, gathers};
       if (form && findInstruction(target, schedule.warpsPerUnit()))
         forEachUnitLayout(*form, schedule, mostWarps, [&](const ProductSchedule &units) {
           forEachTile(*form, load.productScale, units,
@@ -231,7 +238,7 @@ const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &par
         });
     }
   }
-  return found->second;
+  return best;
 }
 
 /// Tries lengths for the blocks of sums over samples. Short ones share out the device evenly, and

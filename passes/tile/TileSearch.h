@@ -3,6 +3,8 @@
 
 #include "passes/tile/TileCost.h"
 
+#include <mutex>
+
 namespace fusec::tiling {
 
 class TileSearch {
@@ -12,7 +14,8 @@ public:
   TileSearch(const Target &target, ContextOf contextOf)
       : target(target), cost(target, coefficientsFor(target)), contextOf(std::move(contextOf)) {}
 
-  /// Takes the schedules of this `rank` by time, and returns how many ranks there are.
+  /// Takes the schedules of this `rank` by time, and returns how many ranks there are. Several
+  /// threads may call it at once.
   int schedule(std::vector<TiledPart> &parts, int rank);
 
 private:
@@ -31,6 +34,8 @@ private:
   [[nodiscard]] Candidates streamCandidates(const TiledPart &part) const;
   /// For a part that has so many multiprocessors, and at most so many warps that multiply.
   const Candidates &productCandidates(const TiledPart &part, int64_t processors, int mostWarps);
+  [[nodiscard]] Candidates searchProduct(const PartContext &context, const CellLoad &load,
+                                         int64_t processors, int mostWarps) const;
   std::vector<Candidates> shareDevice(const std::vector<TiledPart> &parts, bool overSamples);
   /// Returns the cycles of the kernel, and of moving its partial sums.
   double splitSums(std::vector<TiledPart> &parts, const Candidates &chosen) const;
@@ -38,7 +43,9 @@ private:
   const Target &target;
   TileCost cost;
   ContextOf contextOf;
-  std::map<std::string, Candidates> searched; ///< Equal layers are searched once.
+  std::mutex mutex;
+  /// Equal layers are searched once.
+  std::map<std::string, std::pair<std::once_flag, Candidates>> searched;
 };
 
 } // namespace fusec::tiling

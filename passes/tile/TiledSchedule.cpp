@@ -1,5 +1,6 @@
 #include "passes/tile/TiledSchedule.h"
 
+#include "ir/support/Parallel.h"
 #include "passes/fuse/Prepare.h"
 #include "passes/schedule/Contents.h"
 #include "passes/schedule/Scheduler.h"
@@ -13,6 +14,26 @@
 
 namespace fusec::tiling {
 namespace {
+
+/// Each takes two of a kernel's arguments, of which NVRTC 12.0 allows 512.
+constexpr size_t mostPacks = 128;
+
+/// Along a batch of one, subscripts have been simplified to 0. Layouts go by the subscripts.
+void nameTheBatch(StageProgram &program) {
+  Dataflow dataflow(program);
+  for (Stage &stage : program.stages)
+    for (Expr *formula : {&stage.body, &stage.finish})
+      if (Extents axes = formula == &stage.body ? extentsOf(stage) : extentsOf(stage.shape);
+          *formula && axes["n"] == 1)
+        *formula = rewrite(*formula, [&](const Expr &e) {
+          if (e->prim != Prim::Load || e->args.empty() || !isInteger(e->args[0], 0) ||
+              dataflow[dataflow.ids.at(e->name)].axes[0] != Axis{"n", 1})
+            return e;
+          std::vector<Expr> indices = e->args;
+          indices[0] = variable("n");
+          return load(e->name, indices);
+        });
+}
 
 /// A kernel on tiles, and the ordinary stages that it reads.
 struct TiledKernel {
@@ -57,18 +78,18 @@ std::vector<TiledKernel> scheduleLaunches(std::vector<Launch> launches,
   std::vector<std::string> names = nameKernels(program, findContents(dataflow, groups));
 
   TileSearch search(options.target, contextOf);
-  std::vector<TiledKernel> kernels;
-  for (Launch &launch : launches) {
-    KernelSchedule kernel{"tiled_" + names[kernels.size()]};
+  std::vector<TiledKernel> kernels(launches.size());
+  onThreads(launches.size(), [&](size_t k) {
+    Launch &launch = launches[k];
+    KernelSchedule &kernel = kernels[k].schedule = {"tiled_" + names[k]};
     auto rank = options.tuning.ranks.find(kernel.name);
     kernel.candidates = search.schedule(
         launch.parts, rank == options.tuning.ranks.end() ? 0 : std::max(rank->second, 0));
     kernel.tiledParts = std::move(launch.parts);
     kernel.cut = launch.cut;
-    kernels.push_back({std::move(kernel)});
     for (int input : launch.ordinaryInputs)
-      kernels.back().inputs.insert(dataflow[input].name);
-  }
+      kernels[k].inputs.insert(dataflow[input].name);
+  });
   return kernels;
 }
 
@@ -100,6 +121,14 @@ void addPacking(std::vector<TiledKernel> &kernels, const TileSearch::ContextOf &
   // A layer's input gradient then finds the weights in the cache.
   std::ranges::stable_sort(all[0].schedule.packs, {},
                            [&](const std::string &product) { return weightsOf[product]; });
+  while (all[0].schedule.packs.size() > mostPacks) {
+    std::vector<std::string> &packs = all[0].schedule.packs;
+    TiledKernel more{{formatted("pack_weights_{}", ceilDiv(std::ssize(packs), mostPacks))}};
+    more.schedule.packs.assign(packs.end() - mostPacks, packs.end());
+    more.schedule.cut = formatted("a kernel packs at most {} weights", mostPacks);
+    packs.resize(packs.size() - mostPacks);
+    all.insert(all.begin() + 1, std::move(more));
+  }
   std::erase_if(all, [](const TiledKernel &kernel) { return !kernel.schedule.isTiled(); });
   if (all.size() > 1 && !all[0].schedule.packs.empty() && all[1].inputs.empty() &&
       all[1].schedule.packs.empty() && !all[1].schedule.tiledParts[0].multiplies()) {
@@ -268,6 +297,7 @@ double estimatedCycles(const ScheduledProgram &program) {
 
 std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOptions &options,
                                               bool everyProduct, std::optional<bool> slabs) {
+  nameTheBatch(program);
   joinNarrowGroups(program);
   Classified classified =
       classify(std::move(program), options.target,
