@@ -25,8 +25,8 @@ from numpy.typing import NDArray
 
 SHAPES = ((1, 20, 20), (1, 28, 28), (3, 24, 24), (3, 32, 32))
 CLASSES = 10
-BATCHES = (32, 64, 64, 128, 256)
-RANKS = (range(1, 4), range(4, 8), range(8, 12), range(12, 18))
+BATCHES = (4, 32, 64, 64, 128, 256)
+RANKS = (range(1, 3), range(3, 6), range(6, 9), range(9, 12))
 # What a coefficient's moving by a factor of e counts as, in the mean squared error of a logarithm.
 STIFFNESS = 0.002
 # The weight of an error in how two schedules of one kernel differ.
@@ -87,13 +87,42 @@ train optimizer=sgd(lr=0.001), batch={dice.choice((192, 384))}
 """
 
 
+def full_size_model(dice: random.Random) -> str:
+    """A few layers from the middle of a network on photos, at any batch."""
+    size, batch = dice.choice((7, 14, 14, 28, 28, 56, 112)), dice.choice((1, 2, 4, 32, 64, 64, 128))
+    size *= 2 if batch <= 4 else 1
+    width = max(dice.choice((2688, 3584, 5376, 7168)) // size // 8 * 8, 16)
+    lines = [f"x0 = input(shape=[8, {size}, {size}])", f"x1 = conv2d(x0, {width}, kernel=1)"]
+    for _ in range(2):
+        x, name = f"x{len(lines) - 1}", f"x{len(lines)}"
+        norm = dice.choice(("relu(batchnorm({}))", "swish(batchnorm({}))", "exact_gelu({})"))
+        kernel = dice.choice((3, 3, 5, 7))
+        first, second = dice.choice(
+            (
+                (f"{width}, 3, padding=1", f"{width}, 3, padding=1"),
+                (f"{width * dice.choice((3, 4))}, 1", f"{width}, 1"),
+                (f"{width}, {kernel}, padding={kernel // 2}, groups={width}", f"{width}, 1"),
+            )
+        )
+        lines.append(f"{name} = conv2d({x}, {first})")
+        lines.append(f"x{len(lines)} = {norm.format(name)}")
+        lines.append(f"x{len(lines)} = {x} + conv2d(x{len(lines) - 1}, {second})")
+    lines.append(f"output softmax(linear(mean(x{len(lines) - 1}, over=[h, w]), {CLASSES}))")
+    lines.append(f"train optimizer=sgd(lr=0.001), batch={batch}")
+    return "\n".join(lines) + "\n"
+
+
 def plan(options: argparse.Namespace, seed: int) -> tuple[str, list[str]]:
     """A random model, its untuned schedule, and some in which every kernel has a later rank."""
     dice = random.Random(seed)
     on_gpu = options.device == "cuda"
-    wide = on_gpu and seed % 4 == 3
-    model = random_model(dice, wide)
-    precision = dice.choice(("f32", "tf32", "bf16", "bf16")) if on_gpu else "f32"
+    full_size = on_gpu and seed % 4 == 2
+    wide = full_size or (on_gpu and seed % 4 == 3)
+    if options.tiled and not wide:
+        return "", []
+    model = full_size_model(dice) if full_size else random_model(dice, wide)
+    precisions = ("f32", "tf32", *["bf16"] * (6 if full_size else 2))
+    precision = dice.choice(precisions) if on_gpu else "f32"
     fuse = dice.choice(("none", "all", "all", "all"))
     if on_gpu and seed % 8 == 5:
         model, fuse = streaming_model(dice), "none"
@@ -250,6 +279,7 @@ def main() -> None:
     measuring.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     measuring.add_argument("--models", type=int, default=60)
     measuring.add_argument("--first", type=int, default=0, help="the first model's seed")
+    measuring.add_argument("--tiled", action="store_true", help="leave out the other models")
     measuring.add_argument("--arch", default="sm_90", help="the GPU's")
     measuring.set_defaults(command=measure)
     fitting = commands.add_parser("fit", help="print the errors and the fitted coefficients")

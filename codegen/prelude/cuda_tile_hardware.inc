@@ -3,6 +3,11 @@
 // Through a shuffle, so that ptxas knows it to be uniform. Otherwise it serializes wgmma.
 FUSEC_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+FUSEC_INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Buffers are arrays of words, and a word may hold two halves.
 FUSEC_INLINE float unpack_half(float word, int half) {
 #ifdef FUSEC_F16

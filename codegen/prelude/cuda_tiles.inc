@@ -1,3 +1,11 @@
+// Good to 3e-5 of its value, which is far finer than a half, in half the instructions of erff. The
+// polynomial is a minimax fit to -log2(1 - erf(a)) / a.
+FUSEC_INLINE float coarse_erf(float x) {
+  const float a = fabsf(x);
+  const float p = (((0.00299608433f * a - 0.0297972047f) * a + 0.148936876f) * a + 0.918376522f) * a + 1.6279082f;
+  return a < 0.0078125f ? x * 1.12837917f : copysignf(1.0f - fast_exp2(-a * p), x);
+}
+
 // Products of tiles in shared memory: sums += a * b, over 16 terms. Both are made of 8x8 core
 // matrices, which follow each other along the rows of a and along each line of b's columns. The
 // second eight terms are `a_deep` and `b_deep` words further. A core matrix has the terms innermost,

@@ -45,6 +45,9 @@ struct ThreadSchedule {
   Patch cell{1, 1};  ///< Pixels of the smallest map. Their loads are shared.
   Patch burst{1, 1}; ///< Cells whose loads are in flight together.
   Patch chunk{1, 1}; ///< Cells.
+  /// The chunks of a row take its cells in turn. That suits a sum along what is innermost in
+  /// memory.
+  bool interleaved = false;
   /// What an epilogue loads before its tile's products, so that it need not wait for it after them.
   bool earlyLookups = false; ///< The values per channel or sample.
   bool earlyFetches = false; ///< The blocked tensors. A chunk is then one burst.

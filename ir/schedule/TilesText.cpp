@@ -18,7 +18,7 @@ std::string printSizes(const TileSizes &sizes) {
 } // namespace
 
 std::string printTiledPart(const TiledPart &part) {
-  const auto &[lanes, cell, burst, chunk, earlyLookups, earlyFetches] = part.threads;
+  const auto &[lanes, cell, burst, chunk, interleaved, earlyLookups, earlyFetches] = part.threads;
   const ProductSchedule &product = part.product;
   std::string text = formatted("  tiled cycles={} {{\n", part.cycles);
   if (part.multiplies())
@@ -26,9 +26,10 @@ std::string printTiledPart(const TiledPart &part) {
                       product.stage, product.warpgroups ? " warpgroups" : "",
                       product.gathersTaps ? " gather_taps" : "", printSizes(product.perUnit),
                       printSizes(product.units), product.slots, product.splits, product.blocks);
-  text += formatted("    threads lanes={} cell=[{}, {}] burst=[{}, {}] chunk=[{}, {}]{}{};\n",
+  text += formatted("    threads lanes={} cell=[{}, {}] burst=[{}, {}] chunk=[{}, {}]{}{}{};\n",
                     lanes, cell[0], cell[1], burst[0], burst[1], chunk[0], chunk[1],
-                    earlyLookups ? " early_lookups" : "", earlyFetches ? " early_fetches" : "");
+                    interleaved ? " interleaved" : "", earlyLookups ? " early_lookups" : "",
+                    earlyFetches ? " early_fetches" : "");
   for (const TiledOutput &output : part.outputs)
     text += formatted("    {} {}{}{};\n", wordFor(outputWords, output.kind), output.stage,
                       output.tables.empty() ? "" : " into ", llvm::join(output.tables, ", "));
@@ -82,10 +83,10 @@ void TilesParser::threads(ThreadSchedule &threads) {
   while (!reader.accept(";"))
     if (!setting("lanes", threads.lanes) && !patch("cell", threads.cell) &&
         !patch("burst", threads.burst) && !patch("chunk", threads.chunk) &&
-        !flag("early_lookups", threads.earlyLookups) &&
+        !flag("interleaved", threads.interleaved) && !flag("early_lookups", threads.earlyLookups) &&
         !flag("early_fetches", threads.earlyFetches))
-      reader.failExpecting(
-          "'lanes', 'cell', 'burst', 'chunk', 'early_lookups', 'early_fetches' or ';'");
+      reader.failExpecting("'lanes', 'cell', 'burst', 'chunk', 'interleaved', 'early_lookups', "
+                           "'early_fetches' or ';'");
 }
 
 void TilesParser::sizes(TileSizes &sizes) {

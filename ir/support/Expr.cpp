@@ -60,6 +60,7 @@ constexpr Function functions[] = {
     {"lane_value", Type::Float, 2, 2, false}, // (value, lane): what that lane of the warp holds.
     {"warp_index", Type::Int, 0, 1, false},
     {"unpack_half", Type::Float, 2, 1, false}, // (word, half): one of the two values in a word.
+    {"coarse_erf", Type::Float, 1, 12, false},
     {"round_half", Type::Float, 1, 2, false},
     {"cycle_count", Type::Int, 0, 1, false},
     // (k): whether the block lacks what it left in Module::keptFloats, k steps before this one.

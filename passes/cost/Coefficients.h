@@ -114,6 +114,8 @@ namespace fusec::planning {
   X(warpgroupProducts,     2260,     0, "multiply-adds a cycle with wgmma")                        \
   X(warpProducts,          1040,     0, "the same with mma.sync in bf16; half of it in tf32")      \
   X(exactProducts,         90.8,     0, "the same in f32, without tensor cores")                   \
+  X(exactRowReads,            4,     0, "times that a row is read without them, by several lanes") \
+  X(exactColumnReads,         8,     0, "the same for a column")                                   \
   X(loneWarp,              1.54,     0, "factor on that time with one warp for each scheduler")    \
   X(sharedBytesPerCycle,    149,     0, "bytes a cycle that copies and products move on chip")     \
   X(tileBytesPerCycle,     38.8,     0, "bytes a cycle from the last cache, if all ask at once")   \
@@ -125,6 +127,9 @@ namespace fusec::planning {
   X(partialSumByte,        3.41,     0, "bytes moved per byte of partial sums")                    \
   X(copyCycles,            24.2,     0, "cycles per 16 bytes that a thread copies to a slot")      \
   X(slotLatency,            494,     0, "cycles until a load or a copy arrives")                   \
+  X(refillLatency,          494,     0, "cycles from a slot's release until it is full again")     \
+  X(refillShare,            0.8,     0, "share of the time of its copies that adds to that")       \
+  X(productTraffic,         1.1,     0, "factor on the time that a product's tensors take to move") \
   X(stepLatency,            118,     0, "cycles per step, for its barriers")                       \
   X(slabBorder,               1,     0, "rows that a slab's halo is charged as")                   \
   X(epilogueLatency,        301,     0, "cycles per burst of loads in an epilogue")                \

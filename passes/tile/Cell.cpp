@@ -136,6 +136,15 @@ const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide) 
   return nullptr;
 }
 
+bool sumsInnermost(const PartContext &context) {
+  const std::vector<TiledOutput> &outputs = context.part.outputs;
+  return !context.part.multiplies() && llvm::all_of(outputs, [&](const TiledOutput &output) {
+    auto sum = asPixelSum(context.stage(output.stage), context.dataflow);
+    return !output.tables.empty() && sum->sumsChannels &&
+           sum->frame.pixel[1].size == context.frameOf(outputs[0]).pixel[1].size;
+  });
+}
+
 std::optional<ProductForm> formOf(const PartContext &context, bool gathersTaps) {
   const Stage &product = context.stage(context.part.product.stage);
   auto form = productForm(product, context.dataflow, context.isStored, gathersTaps);
@@ -173,6 +182,9 @@ Cell::Cell(const PartContext &context, Patch cell) : grid(context, cell), contex
              {position[1]->name, maxTensorElements}};
   for (size_t axis = 0; axis < grid.frame.outer.size(); ++axis)
     extents[outer(axis)->name] = grid.frame.outer[axis].size;
+  storesHalves = llvm::any_of(context.part.outputs, [&](const TiledOutput &output) {
+    return Element(context.stage(output.stage).type).isHalf;
+  });
   own = simplify(grid.frame.slabs == vectorLength ? group : n, extents);
   for (size_t output = 0; output < context.part.outputs.size(); ++output)
     traceOutput(output);
@@ -276,6 +288,8 @@ Expr Cell::evaluate(const Expr &e, const Bindings &bindings) {
   std::vector<Expr> args;
   for (const Expr &arg : e->args)
     args.push_back(evaluate(arg, bindings));
+  if (e->prim == Prim::Call && e->name == "erf" && storesHalves)
+    return call("coarse_erf", std::move(args));
   return withArguments(e, std::move(args));
 }
 

@@ -50,6 +50,10 @@ struct Grid {
 /// wide, or null.
 const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide);
 
+/// Whether a part only has sums along what is innermost in memory, so that its chunks may
+/// interleave.
+bool sumsInnermost(const PartContext &context);
+
 /// The form of a part's product, with as many pixels as its outputs need.
 std::optional<ProductForm> formOf(const PartContext &context, bool gathersTaps);
 
@@ -121,6 +125,7 @@ private:
 
   const PartContext &context;
   Extents extents;
+  bool storesHalves = false;
   Expr own;                          ///< A lane's index along the axis of its vector.
   std::map<std::string, Expr> known; ///< By the text of what was asked for.
 };

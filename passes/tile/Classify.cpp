@@ -82,7 +82,8 @@ private:
 
   [[nodiscard]] StageKind kindOf(const TensorInfo &tensor,
                                  const std::optional<ProductForm> &form) const {
-    if (llvm::any_of(tensor.accesses, [&](const Access &access) {
+    if (tensor.stage->type == ElementType::I64 ||
+        llvm::any_of(tensor.accesses, [&](const Access &access) {
           return readsBlocked(access) && llvm::any_of(access.load->args, readsData);
         }))
       return StageKind::Ordinary;

@@ -115,7 +115,10 @@ private:
       for (int axis : {0, 1}) {
         inChunk[axis] = burst[axis] * threads.burst[axis] + inBurst[axis];
         bindings[Cell::position[axis]->name] =
-            out.let(axis == 0 ? "h" : "w", place.chunk[axis] * threads.chunk[axis] + inChunk[axis],
+            out.let(axis == 0 ? "h" : "w",
+                    axis == 1 && threads.interleaved
+                        ? inChunk[axis] * place.chunks[axis] + place.chunk[axis]
+                        : place.chunk[axis] * threads.chunk[axis] + inChunk[axis],
                     place.chunks[axis] * threads.chunk[axis]);
       }
       body(inChunk, inBurst[0] * threads.burst[1] + inBurst[1]);
@@ -365,7 +368,8 @@ private:
                     load(from.total, {rowMajorIndex(tap, from.of.window)}));
         });
       if (!from.first.empty())
-        centre(from, from.of.termsIn(place.chunk, lengths, place.outer, slabVariable));
+        centre(from, from.of.termsIn(place.chunk, lengths, threads.interleaved, place.outer,
+                                     slabVariable));
       channels.insert(channels.end(), {place.chunk[0], place.chunk[1]});
       channels.resize(shape.size(), integer(0));
       for (size_t i = 0; i < tables.size(); ++i)
@@ -495,8 +499,11 @@ void emitStream(const PartContext &context, Element element, const Expr &thread,
     ChunkPlace place;
     place.chunks = chunkCounts(cell.grid, threads);
     place.firstLane = digits.next("share", vectorLength / threads.lanes) * threads.lanes;
-    place.channel = digits.next("c", frame.channel.size);
-    place.chunk[1] = digits.next("chunk_w", place.chunks[1]);
+    for (bool isChunk : {threads.interleaved, !threads.interleaved})
+      if (isChunk)
+        place.chunk[1] = digits.next("chunk_w", place.chunks[1]);
+      else
+        place.channel = digits.next("c", frame.channel.size);
     place.chunk[0] = digits.next("chunk_h", place.chunks[0]);
     for (const Axis &axis : frame.outer)
       place.outer.push_back(digits.next("outer", axis.size));

@@ -234,7 +234,7 @@ void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &
     Expr left = tiling.left.indexOf(first), moving = tiling.moving.indexOf(first);
     out.intrinsic(std::string(instruction.onTiles),
                   {integer(tiling.rowTiles), integer(tiling.lines), integer(tiling.columnTiles),
-                   integer(form.overSamples ? 0 : 1), load(sums, {integer(0)}),
+                   integer(form.overSamples || form.isTransposed ? 0 : 1), load(sums, {integer(0)}),
                    load(slots, {wordInSlot(slot, left)}),
                    (tiling.left.indexOf(second) - left) * words,
                    load(slots, {wordInSlot(slot, moving + tiling.left.vectors())}),
@@ -427,7 +427,8 @@ void ProductEmitter::emitPacking(const Expr &thread, Builder &out) const {
   std::string values = out.registers("values", vectorLength);
   out.loop("k", vectorLength, Unrolling::Unrolled, [&](const Expr &k) {
     // A thread that needs terms t and t + 4 then finds them side by side.
-    bool isApart = tiling.instruction(target).order == MatrixInstruction::Terms::FourApart;
+    bool isApart = !form.isTransposed &&
+                   tiling.instruction(target).order == MatrixInstruction::Terms::FourApart;
     Expr &term = axes[form.axes[acrossAxis].name];
     term = term + (isApart ? k / 2 + k % 2 * 4 : k);
     Expr wanted = form.left.inside;

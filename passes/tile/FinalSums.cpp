@@ -62,8 +62,8 @@ void addChunks(Stage &stage, const PartContext &context, const TiledOutput &outp
     llvm::transform(frame.outer, std::back_inserter(outer), indexOf);
     Expr count = sum.termsIn(
         {variable("chunk_h"), variable("chunk_w")},
-        {threads.chunk[0] * grid.scale(frame, 0), threads.chunk[1] * grid.scale(frame, 1)}, outer,
-        slab);
+        {threads.chunk[0] * grid.scale(frame, 0), threads.chunk[1] * grid.scale(frame, 1)},
+        threads.interleaved, outer, slab);
     // The squared distances from another centre, by the parallel axis theorem.
     term = centre ? load(output.tables[1], indices) + (term - centre) * (term - centre) * count
                   : term * count;

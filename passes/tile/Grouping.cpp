@@ -14,7 +14,7 @@ namespace {
 constexpr size_t mostOutputs = 8, mostPartsSideBySide = 12;
 constexpr int64_t mostCellSide = 4, mostFetchesPerSum = 16;
 /// Each reader that computes a value again has the code for all of its inputs.
-constexpr size_t mostRepeatedInputs = 4;
+constexpr size_t mostRepeatedInputs = 12;
 
 class Grouper {
 public:
@@ -83,17 +83,18 @@ private:
   /// How often threads would compute each element for windows that read it, perhaps through
   /// padding. A cell of 2 x 2 pixels shares what its windows have in common.
   [[nodiscard]] double repeatsOf(int id) const {
-    double most = 1;
+    double repeats = 0;
     for (int reader : dataflow[id].readers) {
       const TensorInfo &info = dataflow[reader];
       double overlap =
           static_cast<double>(info.iterations) / static_cast<double>(dataflow[id].elements);
       if (isGuardedCopy(*info.stage) && isBlocked(kinds[reader]))
-        most = std::max(most, repeatsOf(reader));
-      else if (kinds[reader] == StageKind::Window)
-        most = std::max(most, std::pow((std::sqrt(overlap) + 1) / 2, 2));
+        repeats += repeatsOf(reader);
+      else if ((kinds[reader] == StageKind::Window || kinds[reader] == StageKind::PixelSum) &&
+               overlap > 1.5)
+        repeats += std::pow((std::sqrt(overlap) + 1) / 2, 2);
     }
-    return most;
+    return repeats;
   }
 
   /// Per element. What varies with neither the pixel nor the lane is computed ahead.
@@ -114,7 +115,7 @@ private:
     int64_t read = 0;
     for (int anchor : cone.anchors)
       read += dataflow[anchor].elements;
-    if (double repeats = repeatsOf(id); repeats > 1.25) {
+    if (double repeats = repeatsOf(id); repeats > 0) {
       const Coefficients &cost = coefficientsFor(target);
       double bytes = 2.0 * elementBytes(Element(target).type);
       return 2 * read > 3 * dataflow[id].elements ||
@@ -281,13 +282,38 @@ private:
     return computers;
   }
 
-  [[nodiscard]] std::vector<int> readersElsewhere(int id,
+  [[nodiscard]] std::vector<int> readersElsewhere(int id, int own,
                                                   const std::vector<std::set<int>> &by) const {
     std::vector<int> readers;
     llvm::copy_if(dataflow[id].readers, std::back_inserter(readers), [&](int reader) {
-      return llvm::any_of(by[reader], [&](int part) { return part != partOf[id]; });
+      return llvm::any_of(by[reader], [&](int part) { return part != own; });
     });
     return readers;
+  }
+
+  /// The one stage that other parts make from a value, or else the value. On the way there may be
+  /// several that read nothing else, as in the slope of GELU.
+  [[nodiscard]] int onlyUseElsewhere(int id, const std::vector<std::set<int>> &computers) const {
+    std::vector<int> direct = readersElsewhere(id, partOf[id], computers);
+    if (direct.size() == 1)
+      return direct[0];
+    std::set<int> follow{id}, needed;
+    for (int stage : follow)
+      for (int reader : readersElsewhere(stage, partOf[id], computers)) {
+        Cone cone = coneOf(reader);
+        if (!anchored[reader] && kinds[reader] == StageKind::Elementwise &&
+            cone.anchors == std::set{id} && earliestPart(cone) <= partOf[id])
+          follow.insert(reader);
+        else
+          needed.insert(stage);
+      }
+    return needed.size() == 1 ? *needed.begin() : id;
+  }
+
+  /// What lies within an operator, such as an exponential, may be beyond the range of f16.
+  [[nodiscard]] bool mayOverflow(const Stage &stage) const {
+    return stage.type == ElementType::F16 && !stage.boundary &&
+           stage.origin.direction == Direction::Forward;
   }
 
   /// Where other parts need a value only to make one more from it, as a gradient is multiplied by
@@ -298,9 +324,9 @@ private:
     for (int id = dataflow.stageCount - 1; id >= 0; --id) {
       if (!anchored[id] || !isBlocked(kinds[id]) || pinned[id])
         continue;
-      std::vector<int> readers = readersElsewhere(id, computers);
-      int next = readers.size() == 1 ? readers[0] : id;
-      if (anchored[next] || kinds[next] != StageKind::Elementwise ||
+      int next = onlyUseElsewhere(id, computers);
+      if (anchored[next] || mayOverflow(*dataflow[next].stage) ||
+          kinds[next] != StageKind::Elementwise ||
           dataflow[next].elements > dataflow[id].elements ||
           earliestPart(coneOf(next)) > partOf[id] || !fits(drafts[partOf[id]], next))
         continue;
@@ -322,7 +348,8 @@ private:
   void dropUnreadOutputs() {
     std::vector<std::set<int>> computers = findComputers();
     for (int id = 0; id < dataflow.stageCount; ++id)
-      if (anchored[id] && isBlocked(kinds[id]) && readersElsewhere(id, computers).empty())
+      if (anchored[id] && isBlocked(kinds[id]) &&
+          readersElsewhere(id, partOf[id], computers).empty())
         dropOutput(id);
   }
 

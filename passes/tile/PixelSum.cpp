@@ -90,7 +90,7 @@ std::optional<PixelSum> sumOver(const Frame &frame, const Stage &stage, bool isR
 } // namespace
 
 Expr PixelSum::termsIn(const std::array<Expr, 2> &chunk, const std::array<int64_t, 2> &lengths,
-                       const std::vector<Expr> &outer, const Expr &slab) const {
+                       bool interleaved, const std::vector<Expr> &outer, const Expr &slab) const {
   auto along = [&](const Axis &axis, const Expr &first, int64_t length) {
     length = std::min(length, axis.size);
     Expr count = axis.size % length == 0
@@ -102,9 +102,10 @@ Expr PixelSum::termsIn(const std::array<Expr, 2> &chunk, const std::array<int64_
     Expr left = integer(frame.cut.size) - slab * frame.pitch - first;
     return call("max", {call("float", {call("imin", {count, left})}), real(0)});
   };
-  Expr count = real(1);
-  for (int i : {0, 1})
-    count = count * along(frame.pixel[i], chunk[i] * lengths[i], lengths[i]);
+  int64_t width = frame.pixel[1].size, chunks = ceilDiv(width, lengths[1]);
+  Expr count = along(frame.pixel[0], chunk[0] * lengths[0], lengths[0]) *
+               (interleaved ? call("float", {(integer(width + chunks - 1) - chunk[1]) / chunks})
+                            : along(frame.pixel[1], chunk[1] * lengths[1], lengths[1]));
   if (int axis = findAxis(frame.outer, frame.cut.name); frame.slabs > 1 && axis >= 0)
     count = count * along(frame.outer[axis], outer[axis], 1);
   return count;
@@ -116,8 +117,11 @@ std::optional<PixelSum> asPixelSum(const Stage &stage, const Dataflow &dataflow)
   for (auto [throughWindows, rearranges] : {std::pair{false, false}, {true, false}, {false, true}})
     for (const Access &access : dataflow[dataflow.ids.at(stage.name)].accesses)
       if (std::optional<Frame> frame = frameOfLoad(access, stage, throughWindows, dataflow))
-        if (auto sum = sumOver(rearranges ? rearranged(*frame, stage) : *frame, stage, rearranges))
+        if (auto sum =
+                sumOver(rearranges ? rearranged(*frame, stage) : *frame, stage, rearranges)) {
+          sum->sumsChannels = rearranges && sum->frame.pixel[1] == frame->channel;
           return sum;
+        }
   return {};
 }
 

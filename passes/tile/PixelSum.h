@@ -13,11 +13,12 @@ struct PixelSum {
   /// The frame is not that of the tensor that it reads, but has the summed axes as its pixels. That
   /// is how channels are summed. It takes a pass of its own.
   bool isRearranged;
+  bool sumsChannels = false; ///< Its last pixel axis is that tensor's channel.
 
   /// The terms in a chunk of so many rows and columns. `outer` has its place along those axes.
   [[nodiscard]] Expr termsIn(const std::array<Expr, 2> &chunk,
-                             const std::array<int64_t, 2> &lengths, const std::vector<Expr> &outer,
-                             const Expr &slab) const;
+                             const std::array<int64_t, 2> &lengths, bool interleaved,
+                             const std::vector<Expr> &outer, const Expr &slab) const;
 };
 
 std::optional<PixelSum> asPixelSum(const Stage &stage, const Dataflow &dataflow);

@@ -29,17 +29,18 @@ public:
       return {};
     normalize({});
     splitGroups();
+    const Lanes &read = transposed ? *transposed : lanes;
     for (int side : {0, 1}) {
       const Expr &factor = factors[side];
       Layout own = layoutOf(factor->name);
-      bool keepsVector = own.isBlocked() && uses(factor->args[own.vector], lanes.vector.name);
+      bool keepsVector = own.isBlocked() && uses(factor->args[own.vector], read.vector.name);
       layouts[side] = layoutUnder(factor, shapeOf(factor->name, dataflow),
-                                  keepsVector ? own.channel : -1, lanes, extents());
+                                  keepsVector ? own.channel : -1, read, extents());
     }
     Contraction product(factors, outputs, sums);
     if (!(overSamples ? assignOverSamples(product) : assignWithWeights(product)))
       return {};
-    if (gathersTaps && !gatherTaps())
+    if (gathersTaps && (transposed || !gatherTaps()))
       return {};
     return finish(isStored);
   }
@@ -64,7 +65,12 @@ private:
     std::array summed{summedLanes(factors[0]), summedLanes(factors[1])};
     Layout own = layoutOf(stage.name);
     bool agree = summed[0] && summed[1] && summed[0]->vector == summed[1]->vector;
-    overSamples = agree || (!own.isBlocked() && (summed[0] || summed[1]));
+    for (int side = 0; side < 2 && own.isBlocked() && own.slabs == 1; ++side)
+      if (const std::string &vector = outputs[own.vector].name;
+          summed[side] && summed[side]->slabs == 1 && uses(factors[side], vector) &&
+          !uses(factors[1 - side], vector))
+        transposed = summed[side];
+    overSamples = !transposed && (agree || (!own.isBlocked() && (summed[0] || summed[1])));
     if (overSamples)
       lanes = *summed[!summed[0] || (agree && summed[1]->slabs > summed[0]->slabs) ? 1 : 0];
     else if (own.isBlocked())
@@ -76,6 +82,7 @@ private:
     Extents all = extentsOf(outputs);
     all.merge(extentsOf(sums));
     all.erase(lanes.vector.name);
+    all.erase(transposed.value_or(lanes).vector.name);
     return all;
   }
 
@@ -150,7 +157,8 @@ private:
         product.sideOf(findAxis(outputs, frame->channel.name)) != 1 - moving)
       return false;
     roles[rowAxis] = frame->channel.name;
-    roles[acrossAxis] = channelAmong(product.summed, moving, product);
+    roles[acrossAxis] =
+        transposed ? transposed->vector.name : channelAmong(product.summed, moving, product);
     for (int i : {0, 1}) // An axis that was split in two stays a loop.
       if (const std::string &pixel = frame->pixel[i].name;
           !pixel.empty() && findAxis(outputs, pixel + "#group") < 0 && !uses(left, pixel)) {
@@ -262,11 +270,26 @@ private:
       tensor.layout = layout;
     Extents rows = extents();
     rows[slabVariable->name] = lanes.slabs;
-    auto indices = tensor.vectorAt(lanes.inSlabs(element, extents())->args, lanes,
-                                   variable(lanes.vector.name), rows);
+    const Lanes &read = transposed ? *transposed : lanes;
+    auto indices = tensor.vectorAt(lanes.inSlabs(element, extents())->args, read,
+                                   variable(read.vector.name), rows);
     if (!indices)
       return {};
     return Operand{tensor, *indices, lanes.inSlabs(inside, extents()), side};
+  }
+
+  /// A slot has the same core matrices as for any moving operand, each with its two axes exchanged.
+  void transposeCoreMatrices(ProductForm &form) {
+    Axis &sum = sums[findAxis(sums, transposed->vector.name)];
+    Expr term = variable(sum.name), own = variable(lanes.vector.name);
+    Bindings exchanged{{sum.name, term / vectorLength},
+                       {own->name, own * vectorLength + term % vectorLength}};
+    for (Expr &index : form.moving.indices)
+      index = substitute(index, exchanged);
+    form.moving.inside = substitute(form.moving.inside, exchanged);
+    form.left.inside = both(form.left.inside, less(term, integer(sum.size)));
+    form.isTransposed = true;
+    sum.size = roundUp(sum.size, vectorLength);
   }
 
   std::optional<ProductForm> finish(IsStored isStored) {
@@ -280,6 +303,8 @@ private:
     if (Shape &axes = overSamples ? sums : outputs; lanes.slabs > 1)
       axes[findAxis(axes, lanes.cut.name)].size =
           overSamples ? lanes.pitch : layoutOf(stage.name).rows(stage.shape);
+    if (transposed)
+      transposeCoreMatrices(form);
     Bindings renamed;
     auto add = [&](const std::string &name, const std::string &original, bool summed) {
       const Shape &axes = summed ? sums : outputs;
@@ -323,7 +348,8 @@ private:
   bool overSamples = false;
   int moving = 1; ///< Among the factors.
   Lanes lanes;
-  std::optional<Frame> frame;                   ///< Of the result, unless its vectors are summed.
+  std::optional<Lanes> transposed; ///< Those of the moving operand, if they are others.
+  std::optional<Frame> frame;      ///< Of the result, unless its vectors are summed.
   std::array<std::string, tileAxisCount> roles; ///< The axis that has each, or "".
   std::array<Window, 2> windows;
 };

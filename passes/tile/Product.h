@@ -34,6 +34,8 @@ struct Window {
 struct ProductForm {
   bool overSamples = false;
   Operand left, moving;
+  /// In the first form: the moving operand's vectors run along the sum, and not along the result's.
+  bool isTransposed = false;
   Shape axes;               ///< Those of TileAxis, then the further ones.
   std::vector<bool> summed; ///< Per axis.
   std::array<Window, 2> windows;

@@ -119,6 +119,8 @@ private:
     requireNo(whyMisfit(context, threads.cell, longestCell));
     require(part.multiplies() || (!threads.earlyLookups && !threads.earlyFetches),
             "only the epilogue of a product can load early");
+    require(!threads.interleaved || (sumsInnermost(context) && threads.cell[1] == 1),
+            "only sums over channels can be interleaved, in cells of one column");
     require(!threads.earlyFetches || threads.burst == threads.chunk,
             "with early_fetches, a chunk is one burst");
     if (!part.multiplies())

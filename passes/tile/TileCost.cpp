@@ -108,11 +108,11 @@ TileCost::Block TileCost::block(const Tiling &tiling, const CellLoad &epilogue,
   double turns = std::max(std::ceil(warps / tensorCores), isExact ? cost.loneWarp : 1);
   double multiplying = depth * 16 * sums * tensorCores * turns / rate;
   auto rows = static_cast<double>(16 * tiling.rowTiles);
-  // Without them, four lanes read each row, and eight each column.
-  double read = 2 * depth * vectorBytes *
-                (schedule.warpgroups ? warps / 4 * lines * (64 + columns)
-                 : isExact           ? warps * (4 * rows + 8 * lines * columns)
-                                     : warps * (rows + lines * columns));
+  double read =
+      2 * depth * vectorBytes *
+      (schedule.warpgroups ? warps / 4 * lines * (64 + columns)
+       : isExact ? warps * (cost.exactRowReads * rows + cost.exactColumnReads * lines * columns)
+                 : warps * (rows + lines * columns));
   double filled = static_cast<double>(tiling.slotVectors()) * vectorBytes, copied = filled;
   if (tiling.keepsWeights() && schedule.slots < tiling.turns())
     copied -= static_cast<double>(tiling.left.vectors()) * vectorBytes *
@@ -129,8 +129,11 @@ TileCost::Block TileCost::block(const Tiling &tiling, const CellLoad &epilogue,
       cost.slotLatency + warps * sums * 4 / bytesPerCycle};
   // A slot that is used again must be filled in the time that the others last.
   if (schedule.slots < tiling.turns())
-    cycles.step = schedule.slots > 1 ? std::max(cycles.step, cycles.fill / (schedule.slots - 1))
-                                     : cycles.step + cycles.fill;
+    cycles.step = schedule.slots > 1
+                      ? overlapped({cycles.step, (cost.refillLatency +
+                                                  cost.refillShare * copied / bytesPerCycle) /
+                                                     (schedule.slots - 1)})
+                      : cycles.step + cycles.fill;
   if (tiling.form.overSamples)
     return cycles;
   auto chunks = static_cast<double>(tiling.chunks());
@@ -154,9 +157,18 @@ double TileCost::kernel(const TiledPart &part, const std::optional<ProductForm> 
   Block cycles = block(tiling, load, part.threads,
                        static_cast<double>(part.product.blocks) /
                            static_cast<double>(waves * target.processors));
-  return cost.tiledLaunch + static_cast<double>(waves) *
-                                (cycles.fill + static_cast<double>(tiling.turns()) * cycles.step +
-                                 static_cast<double>(tiling.rounds()) * cycles.epilogue);
+  return cost.tiledLaunch +
+         withMemory(static_cast<double>(waves) *
+                        (cycles.fill + static_cast<double>(tiling.turns()) * cycles.step +
+                         static_cast<double>(tiling.rounds()) * cycles.epilogue),
+                    *form, load);
+}
+
+double TileCost::withMemory(double cycles, const ProductForm &form, const CellLoad &load) const {
+  double bytes = load.uniqueBytes + 4.0 * static_cast<double>(form.moving.tensor.words()) +
+                 (form.overSamples ? 4.0 * static_cast<double>(form.left.tensor.words()) : 0);
+  return fitsCache(bytes, target, cost) ? cycles
+                                        : overlapped({cycles, cost.productTraffic * moving(bytes)});
 }
 
 } // namespace fusec::tiling

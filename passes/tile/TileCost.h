@@ -50,6 +50,9 @@ public:
                               const CellLoad &load) const;
 
 private:
+  /// Of a product that would take so many cycles if all its tensors were in the cache.
+  [[nodiscard]] double withMemory(double cycles, const ProductForm &form,
+                                  const CellLoad &load) const;
   [[nodiscard]] double chunkInstructions(const CellLoad &load, const ThreadSchedule &threads) const;
   [[nodiscard]] double chunkBytes(const CellLoad &load, const ThreadSchedule &threads) const;
 

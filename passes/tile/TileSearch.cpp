@@ -120,11 +120,17 @@ void forEachTile(const ProductForm &form, const Patch &scale, ProductSchedule sc
     }
 }
 
+/// Keeps the best, but of those that are much the same only the first.
 template <typename Candidate> void offer(std::vector<Candidate> &best, const Candidate &candidate) {
+  constexpr double alike = 1.01;
   if (best.size() == ranks && candidate.cycles >= best.back().cycles)
     return;
-  auto place = std::ranges::lower_bound(best, candidate.cycles, {}, &Candidate::cycles);
-  if (place == best.end() || place->cycles != candidate.cycles) // Or it is much the same.
+  auto place = std::ranges::upper_bound(best, candidate.cycles, {}, &Candidate::cycles);
+  if (place != best.begin() && candidate.cycles < alike * (place - 1)->cycles)
+    return;
+  if (place != best.end() && place->cycles < alike * candidate.cycles)
+    *place = candidate;
+  else
     best.insert(place, candidate);
   if (best.size() > ranks)
     best.pop_back();
@@ -137,6 +143,7 @@ TileSearch::Candidates TileSearch::streamCandidates(const TiledPart &part) const
   PartContext context = contextOf(part);
   Element element(target);
   Cell unit(context, {1, 1});
+  bool interleaves = sumsInnermost(context);
   Candidates best;
   int64_t fetches = unit.count(Cell::Value::Kind::Fetch);
   Patch least{std::min(unit.divisors[0], mostSide), std::min(unit.divisors[1], mostSide)};
@@ -156,7 +163,7 @@ TileSearch::Candidates TileSearch::streamCandidates(const TiledPart &part) const
         for (int64_t w : evenTiles(load.cells[1], 1, mostChunkSide))
           for (int64_t most = 1; most <= mostBurst; most *= 2)
             for (Patch burst : burstsOf({h, w}, most)) {
-              ThreadSchedule threads{lanes, size, burst, {h, w}};
+              ThreadSchedule threads{lanes, size, burst, {h, w}, interleaves && size[1] == 1};
               int64_t excess = streamingRegisters(load, threads, element) - mostStreamingRegisters;
               double spilling = 1 + static_cast<double>(std::max<int64_t>(excess, 0)) / 32;
               offer(best, {.threads = threads,

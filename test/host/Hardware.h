@@ -75,6 +75,7 @@ float fmaxf(float, float), fminf(float, float), copysignf(float, float), fmaf(fl
 /// Models are launched one by one, each as the second of its launch: see entryFor().
 FUSEC_INLINE int model_index() { return 1; }
 FUSEC_INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
+FUSEC_INLINE float fast_exp2(float x) { return exp2f(x); }
 FUSEC_INLINE float fast_exp(float x) { return expf(x); }
 FUSEC_INLINE float exact_mul(float a, float b) {
   volatile float product = a * b; // Never part of a fused multiply-add.
