@@ -153,6 +153,8 @@ def measure(options: argparse.Namespace) -> None:
                     files[-1].write_text(text)
         lines = run(options.programs / "fusec-time", options.device, *files).splitlines()
     timings = [timing | json.loads(line) for timing, line in zip(timings, lines, strict=True)]
+    for timing in timings if options.tiled else ():
+        timing["us"] = {name: us for name, us in timing["us"].items() if name.startswith("tiled_")}
     options.timings.write_text(json.dumps({"version": 1, "models": timings}))
 
 
@@ -183,6 +185,7 @@ class Estimates:
             for timing, answer in zip(timings, answers, strict=True)
             for kernel, models in answer["kernels"].items()
             for model, said in models.items()
+            if kernel in timing["us"]
         ]
         numbers: dict[object, int] = {}
         self.models = np.array([row[0] for row in rows])
@@ -279,7 +282,7 @@ def main() -> None:
     measuring.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     measuring.add_argument("--models", type=int, default=60)
     measuring.add_argument("--first", type=int, default=0, help="the first model's seed")
-    measuring.add_argument("--tiled", action="store_true", help="leave out the other models")
+    measuring.add_argument("--tiled", action="store_true", help="time only tiled kernels")
     measuring.add_argument("--arch", default="sm_90", help="the GPU's")
     measuring.set_defaults(command=measure)
     fitting = commands.add_parser("fit", help="print the errors and the fitted coefficients")
