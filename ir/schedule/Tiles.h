@@ -9,10 +9,11 @@
 
 namespace fusec {
 
-/// The axes that a product on tiles is brought to. A group is eight samples. `across` runs over the
-/// channels of the operand that taps move over: a sum's axis, or the columns of a sum over samples.
-enum TileAxis { groupAxis, rowAxis, acrossAxis, hAxis, wAxis, yAxis, xAxis, tileAxisCount };
-inline constexpr std::string_view tileAxisNames[] = {"group", "row", "across", "h", "w", "y", "x"};
+/// The axes that a product on tiles is brought to. `channel` is that of the operand that taps move
+/// over: an axis of the sum, or in a sum over vectors the columns.
+enum TileAxis { vectorAxis, rowAxis, channelAxis, hAxis, wAxis, yAxis, xAxis, tileAxisCount };
+inline constexpr std::string_view tileAxisNames[] = {"vector", "row", "channel", "h",
+                                                     "w",      "y",   "x"};
 using TileSizes = std::array<int64_t, tileAxisCount>;
 
 /// A block loops over tiles of the result, and for each over tiles of the sum. Its first four warps
@@ -23,7 +24,7 @@ struct ProductSchedule {
   bool gathersTaps = false; ///< The taps count as further channels, which suits few of those.
   TileSizes perUnit{1, 1, 1, 1, 1, 1, 1}, units{1, 1, 1, 1, 1, 1, 1};
   int slots = 2;
-  int64_t splits = 1; ///< Of a sum over samples: the partial sums, each by blocks of its own.
+  int64_t splits = 1; ///< Of a sum over vectors: the partial sums, each by blocks of its own.
   int64_t blocks = 1;
 
   [[nodiscard]] int64_t tile(int axis) const { return perUnit[axis] * units[axis]; }
@@ -37,20 +38,20 @@ struct ProductSchedule {
 };
 
 /// Rows and columns.
-using Patch = std::array<int64_t, 2>;
+using Size2D = std::array<int64_t, 2>;
 
-/// A thread has one channel of a few samples, and works through a chunk of the map, cell by cell.
+/// A thread has one channel of a few lanes, and works through a chunk of the map, patch by patch.
 struct ThreadSchedule {
-  int64_t lanes = 2; ///< Samples.
-  Patch cell{1, 1};  ///< Pixels of the smallest map. Their loads are shared.
-  Patch burst{1, 1}; ///< Cells whose loads are in flight together.
-  Patch chunk{1, 1}; ///< Cells.
-  /// The chunks of a row take its cells in turn. That suits a sum along what is innermost in
+  int64_t lanes = 2;   ///< Of a vector.
+  Size2D patch{1, 1};  ///< Pixels of the smallest map. Their loads are shared.
+  Size2D unroll{1, 1}; ///< Patches whose loads are in flight together.
+  Size2D chunk{1, 1};  ///< Patches.
+  /// The chunks of a row take its patches in turn. That suits a sum along what is innermost in
   /// memory.
   bool interleaved = false;
   /// What an epilogue loads before its tile's products, so that it need not wait for it after them.
-  bool earlyLookups = false; ///< The values per channel or sample.
-  bool earlyFetches = false; ///< The blocked tensors. A chunk is then one burst.
+  bool earlyLookups = false; ///< The values per channel or lane.
+  bool earlyFetches = false; ///< The blocked tensors. A chunk is then unrolled whole.
 };
 
 struct TiledOutput {

@@ -18,7 +18,7 @@ std::string printSizes(const TileSizes &sizes) {
 } // namespace
 
 std::string printTiledPart(const TiledPart &part) {
-  const auto &[lanes, cell, burst, chunk, interleaved, earlyLookups, earlyFetches] = part.threads;
+  const auto &[lanes, patch, unroll, chunk, interleaved, earlyLookups, earlyFetches] = part.threads;
   const ProductSchedule &product = part.product;
   std::string text = formatted("  tiled cycles={} {{\n", part.cycles);
   if (part.multiplies())
@@ -26,8 +26,8 @@ std::string printTiledPart(const TiledPart &part) {
                       product.stage, product.warpgroups ? " warpgroups" : "",
                       product.gathersTaps ? " gather_taps" : "", printSizes(product.perUnit),
                       printSizes(product.units), product.slots, product.splits, product.blocks);
-  text += formatted("    threads lanes={} cell=[{}, {}] burst=[{}, {}] chunk=[{}, {}]{}{}{};\n",
-                    lanes, cell[0], cell[1], burst[0], burst[1], chunk[0], chunk[1],
+  text += formatted("    threads lanes={} patch=[{}, {}] unroll=[{}, {}] chunk=[{}, {}]{}{}{};\n",
+                    lanes, patch[0], patch[1], unroll[0], unroll[1], chunk[0], chunk[1],
                     interleaved ? " interleaved" : "", earlyLookups ? " early_lookups" : "",
                     earlyFetches ? " early_fetches" : "");
   for (const TiledOutput &output : part.outputs)
@@ -81,11 +81,11 @@ void TilesParser::product(ProductSchedule &product) {
 
 void TilesParser::threads(ThreadSchedule &threads) {
   while (!reader.accept(";"))
-    if (!setting("lanes", threads.lanes) && !patch("cell", threads.cell) &&
-        !patch("burst", threads.burst) && !patch("chunk", threads.chunk) &&
+    if (!setting("lanes", threads.lanes) && !size2D("patch", threads.patch) &&
+        !size2D("unroll", threads.unroll) && !size2D("chunk", threads.chunk) &&
         !flag("interleaved", threads.interleaved) && !flag("early_lookups", threads.earlyLookups) &&
         !flag("early_fetches", threads.earlyFetches))
-      reader.failExpecting("'lanes', 'cell', 'burst', 'chunk', 'interleaved', 'early_lookups', "
+      reader.failExpecting("'lanes', 'patch', 'unroll', 'chunk', 'interleaved', 'early_lookups', "
                            "'early_fetches' or ';'");
 }
 
@@ -98,13 +98,13 @@ void TilesParser::sizes(TileSizes &sizes) {
   });
 }
 
-bool TilesParser::patch(std::string_view key, Patch &patch) {
+bool TilesParser::size2D(std::string_view key, Size2D &size) {
   if (!acceptKey(key))
     return false;
   reader.expect("[");
-  patch[0] = reader.integer();
+  size[0] = reader.integer();
   reader.expect(",");
-  patch[1] = reader.integer();
+  size[1] = reader.integer();
   reader.expect("]");
   return true;
 }

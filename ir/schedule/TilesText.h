@@ -19,7 +19,7 @@ private:
   void product(ProductSchedule &product);
   void threads(ThreadSchedule &threads);
   void sizes(TileSizes &sizes);
-  bool patch(std::string_view key, Patch &patch);
+  bool size2D(std::string_view key, Size2D &size);
 };
 
 } // namespace fusec

@@ -132,7 +132,7 @@ namespace fusec::planning {
   X(productTraffic,         1.1,     0, "factor on the time that a product's tensors take to move") \
   X(stepLatency,            118,     0, "cycles per step, for its barriers")                       \
   X(slabBorder,               1,     0, "rows that a slab's halo is charged as")                   \
-  X(epilogueLatency,        301,     0, "cycles per burst of loads in an epilogue")                \
+  X(epilogueLatency,        301,     0, "cycles per round of loads in an epilogue")                 \
   /* A tile of the CPU, in cycles */                                                               \
   X(nearLoad,                0,   0.5, "per scalar, or vector from the nearest cache")             \
   X(farLoad,                 0,   1.5, "per vector of a packed operand that leaves that cache")    \

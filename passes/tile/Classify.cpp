@@ -94,9 +94,9 @@ private:
       return onThreads;
     if (form->extent(hAxis) * form->extent(wAxis) == 1 &&
         (2 * tensor.iterations < least.flops ||
-         (form->overSamples && elementCount(tensor.stage->reduction) < least.samples)))
+         (form->sumsVectors && elementCount(tensor.stage->reduction) < least.samples)))
       return StageKind::Ordinary;
-    return form->overSamples ? StageKind::BatchProduct : StageKind::Product;
+    return form->sumsVectors ? StageKind::BatchProduct : StageKind::Product;
   }
 
   [[nodiscard]] StageKind elementwiseKind(const TensorInfo &tensor) const {
@@ -189,9 +189,9 @@ private:
 
   void readStoredOperands(Stage &product, const ProductForm &form) {
     std::vector<Expr> factors = product.body->args;
-    for (const Operand *operand : {&form.left, &form.moving}) {
+    for (const Operand *operand : {&form.left, &form.right}) {
       Expr &factor = factors[operand->side];
-      if (operand == &form.moving || form.overSamples)
+      if (operand == &form.right || form.sumsVectors)
         factor = load(withLanes(factor->name, operand->tensor.layout), factor->args);
       else
         keepForPacking(factor->name);
@@ -304,7 +304,7 @@ private:
 
   /// If the terms are (x - centre)^2 with one centre for all pixels: x - centre.
   [[nodiscard]] Expr deviationIn(const Stage &sum, const PixelSum &over) const {
-    if (over.overSamples || sum.combiner != Combiner::Sum || sum.body->prim != Prim::Mul ||
+    if (over.sumsVectors || sum.combiner != Combiner::Sum || sum.body->prim != Prim::Mul ||
         !sameExpr(sum.body->args[0], sum.body->args[1]))
       return {};
     Expr deviation = sum.body->args[0];

@@ -1,8 +1,8 @@
 // Decides which stages work on blocked tensors, and puts copies where the layout changes.
 #pragma once
 
-#include "passes/tile/Cell.h"
 #include "passes/tile/LayoutPass.h"
+#include "passes/tile/Patch.h"
 
 #include <set>
 
@@ -18,7 +18,7 @@ enum class StageKind {
   // These lead back to ordinary stages.
   Export,       ///< A copy.
   PixelSum,     ///< It leaves partial sums.
-  BatchProduct, ///< A product over the samples. It leaves partial sums.
+  BatchProduct, ///< A product that sums over vectors. It leaves partial sums.
 };
 
 inline bool isBlocked(StageKind kind) {

@@ -9,7 +9,7 @@ namespace fusec::tiling {
 namespace {
 
 using Loop = Statement::Loop;
-using ValueKind = Cell::Value::Kind;
+using ValueKind = Patch::Value::Kind;
 using Position = std::array<Expr, 2>;
 
 std::string identifier(std::string name) {
@@ -19,31 +19,31 @@ std::string identifier(std::string name) {
 }
 
 Bindings bindPlace(const ChunkPlace &place) {
-  Bindings bindings{{Cell::group->name, place.group}, {Cell::c->name, place.channel}};
+  Bindings bindings{{Patch::vector->name, place.vector}, {Patch::c->name, place.channel}};
   for (size_t axis = 0; axis < place.outer.size(); ++axis)
-    bindings[Cell::outer(axis)->name] = place.outer[axis];
+    bindings[Patch::outer(axis)->name] = place.outer[axis];
   return bindings;
 }
 
-/// The registers that a fetch takes for one burst, or a lookup for one chunk.
-int64_t wordsOf(const Cell::Value &value, const ThreadSchedule &threads, Element element) {
+/// The registers that a fetch takes for one unrolled loop, or a lookup for one chunk.
+int64_t wordsOf(const Patch::Value &value, const ThreadSchedule &threads, Element element) {
   if (value.kind == ValueKind::Fetch)
-    return threads.burst[0] * threads.burst[1] * element.words(threads.lanes);
-  return Cell::differsByLane(value.expr) ? threads.lanes : 1;
+    return threads.unroll[0] * threads.unroll[1] * element.words(threads.lanes);
+  return Patch::differsByLane(value.expr) ? threads.lanes : 1;
 }
 
 class ChunkEmitter {
 public:
-  ChunkEmitter(const Cell &cell, const PartContext &context, Element element,
+  ChunkEmitter(const Patch &patch, const PartContext &context, Element element,
                const ChunkPlace &place, const EarlyLoads &early, Builder &out)
-      : cell(cell), context(context), outputs(context.part.outputs), threads(context.part.threads),
-        element(element), place(place), out(out), bindings(bindPlace(place)), early(early),
-        arrays(early), sums(outputs.size()) {}
+      : patch(patch), context(context), outputs(context.part.outputs),
+        threads(context.part.threads), element(element), place(place), out(out),
+        bindings(bindPlace(place)), early(early), arrays(early), sums(outputs.size()) {}
 
   void emitEarly() {
     if (llvm::all_of(early, [](const std::string &array) { return array.empty(); }))
       return;
-    nameFirstSample();
+    nameLaneOrigin();
     lookUp(Time::Early);
     fetch(Time::Early, {integer(0), integer(0)});
   }
@@ -53,15 +53,15 @@ public:
       if (const Stage &computed = *context.dataflow[stage].stage;
           computed.name != context.part.product.stage)
         out.comment(printFormula(computed));
-    nameFirstSample();
+    nameLaneOrigin();
     lookUp(Time::Late);
     startSums();
-    Patch bursts{threads.chunk[0] / threads.burst[0], threads.chunk[1] / threads.burst[1]};
-    loopOver("burst", bursts, place.product ? Loop::Unrolled : Loop::Serial,
-             [&](const Position &burst) {
-               fetch(Time::Late, burst);
-               forEachCell(burst, [&](const Position &inChunk, const Expr &inBurst) {
-                 compute(inChunk, inBurst);
+    Size2D unrolls{threads.chunk[0] / threads.unroll[0], threads.chunk[1] / threads.unroll[1]};
+    loopOver("unroll", unrolls, place.product ? Loop::Unrolled : Loop::Serial,
+             [&](const Position &unroll) {
+               fetch(Time::Late, unroll);
+               forEachPatch(unroll, [&](const Position &inChunk, const Expr &inUnroll) {
+                 compute(inChunk, inUnroll);
                });
              });
     for (size_t output = 0; output < outputs.size(); ++output)
@@ -81,74 +81,75 @@ private:
 
   [[nodiscard]] std::vector<size_t> valuesOf(ValueKind kind, Time time) const {
     std::vector<size_t> found;
-    for (size_t i = 0; i < cell.values.size(); ++i)
-      if (cell.values[i].kind == kind && early[i].empty() == (time == Time::Late))
+    for (size_t i = 0; i < patch.values.size(); ++i)
+      if (patch.values[i].kind == kind && early[i].empty() == (time == Time::Late))
         found.push_back(i);
     return found;
   }
 
   [[nodiscard]] Expr bound(const Expr &e) const { return substitute(e, bindings); }
 
-  void nameFirstSample() {
-    if (!firstSample)
-      firstSample = out.let("first_sample", place.group * vectorLength + place.firstLane,
-                            cell.grid.frame.vectors() * vectorLength - threads.lanes + 1);
+  void nameLaneOrigin() {
+    if (!laneOrigin)
+      laneOrigin = out.let("first_lane", place.vector * vectorLength + place.firstLane,
+                           patch.grid.frame.vectors() * vectorLength - threads.lanes + 1);
   }
 
   /// Early loads have registers for each of the thread's chunks.
   [[nodiscard]] Expr registerOf(size_t i, const Expr &word) const {
-    int64_t stride = early[i].empty() ? 0 : wordsOf(cell.values[i], threads, element);
+    int64_t stride = early[i].empty() ? 0 : wordsOf(patch.values[i], threads, element);
     return load(arrays[i], {place.number * stride + word});
   }
 
-  void loopOver(const std::string &name, Patch counts, Loop kind,
+  void loopOver(const std::string &name, Size2D counts, Loop kind,
                 llvm::function_ref<void(const Position &)> body) {
     out.loop(name + "_h", counts[0], kind, [&](const Expr &h) {
       out.loop(name + "_w", counts[1], kind, [&](const Expr &w) { body({h, w}); });
     });
   }
 
-  void forEachCell(const Position &burst,
-                   llvm::function_ref<void(const Position &, const Expr &)> body) {
-    loopOver("cell", threads.burst, Loop::Unrolled, [&](const Position &inBurst) {
+  void forEachPatch(const Position &unroll,
+                    llvm::function_ref<void(const Position &, const Expr &)> body) {
+    loopOver("patch", threads.unroll, Loop::Unrolled, [&](const Position &inUnroll) {
       Position inChunk;
       for (int axis : {0, 1}) {
-        inChunk[axis] = burst[axis] * threads.burst[axis] + inBurst[axis];
-        bindings[Cell::position[axis]->name] =
+        inChunk[axis] = unroll[axis] * threads.unroll[axis] + inUnroll[axis];
+        bindings[Patch::position[axis]->name] =
             out.let(axis == 0 ? "h" : "w",
                     axis == 1 && threads.interleaved
                         ? inChunk[axis] * place.chunks[axis] + place.chunk[axis]
                         : place.chunk[axis] * threads.chunk[axis] + inChunk[axis],
                     place.chunks[axis] * threads.chunk[axis]);
       }
-      body(inChunk, inBurst[0] * threads.burst[1] + inBurst[1]);
+      body(inChunk, inUnroll[0] * threads.unroll[1] + inUnroll[1]);
     });
   }
 
   void forEachLane(llvm::function_ref<void(const Expr &)> body) {
     out.loop("lane", threads.lanes, Loop::Unrolled, [&](const Expr &lane) {
-      int64_t slabs = cell.grid.frame.slabs;
+      int64_t slabs = patch.grid.frame.slabs;
       Expr number =
-          slabs == 1 ? firstSample + lane : place.group * vectorLength + place.firstLane + lane;
-      bindings[Cell::n->name] = number / slabs;
+          slabs == 1 ? laneOrigin + lane : place.vector * vectorLength + place.firstLane + lane;
+      bindings[Patch::n->name] = number / slabs;
       bindings[slabVariable->name] = number % slabs;
       body(lane);
     });
   }
 
-  [[nodiscard]] Expr isRealSample() const {
-    return less(bound(Cell::n), integer(cell.grid.frame.vector.size));
+  [[nodiscard]] Expr isRealLane() const {
+    return less(bound(Patch::n), integer(patch.grid.frame.vector.size));
   }
 
   void lookUp(Time time) {
     for (size_t i : valuesOf(ValueKind::Lookup, time)) {
-      const Cell::Value &value = cell.values[i];
-      if (Cell::differsByLane(value.expr)) {
+      const Patch::Value &value = patch.values[i];
+      if (Patch::differsByLane(value.expr)) {
         if (early[i].empty())
           arrays[i] = out.registers(value.tensor + ".held", threads.lanes);
         forEachLane([&](const Expr &lane) { out.store(registerOf(i, lane), bound(value.expr)); });
       } else if (early[i].empty()) {
-        bindings[Cell::valueNumber(i)->name] = out.let(identifier(value.tensor), bound(value.expr));
+        bindings[Patch::valueNumber(i)->name] =
+            out.let(identifier(value.tensor), bound(value.expr));
       } else {
         out.store(registerOf(i, integer(0)), bound(value.expr));
       }
@@ -173,7 +174,7 @@ private:
       const std::string &name = outputs[i].stage;
       Sums &made = sums[i].emplace(Sums{*asPixelSum(context.stage(name), context.dataflow)});
       made.total = filled(name + ".total",
-                          made.of.overSamples ? elementCount(made.of.window) : threads.lanes,
+                          made.of.sumsVectors ? elementCount(made.of.window) : threads.lanes,
                           isMaximum(i) ? -INFINITY : 0);
       if (outputs[i].kind == TiledOutput::Kind::Moments) {
         made.squares = filled(name + ".squared", threads.lanes);
@@ -187,42 +188,43 @@ private:
                          place.firstLane / (element.isHalf ? 2 : 1)});
   }
 
-  void fetch(Time time, const Position &burst) {
+  void fetch(Time time, const Position &unroll) {
     int64_t words = element.words(threads.lanes);
     std::vector<size_t> fetched = valuesOf(ValueKind::Fetch, time);
     if (fetched.empty())
       return;
     if (time == Time::Late)
       for (size_t i : fetched)
-        arrays[i] = out.registers(cell.values[i].tensor + ".words",
-                                  wordsOf(cell.values[i], threads, element));
-    forEachCell(burst, [&](const Position &, const Expr &inBurst) {
+        arrays[i] = out.registers(patch.values[i].tensor + ".words",
+                                  wordsOf(patch.values[i], threads, element));
+    forEachPatch(unroll, [&](const Position &, const Expr &inUnroll) {
       for (size_t i : fetched) {
-        const Cell::Value &value = cell.values[i];
+        const Patch::Value &value = patch.values[i];
         out.intrinsic(place.product ? "load_constant_words" : "load_words",
-                      {integer(words), registerOf(i, inBurst * words),
+                      {integer(words), registerOf(i, inUnroll * words),
                        wordOf(value.tensor, bound(value.expr)), bound(value.wanted)});
       }
     });
   }
 
-  Expr valueOf(size_t i, const Position &inChunk, const Expr &inBurst, const Expr &lane) {
-    const Cell::Value &value = cell.values[i];
+  Expr valueOf(size_t i, const Position &inChunk, const Expr &inUnroll, const Expr &lane) {
+    const Patch::Value &value = patch.values[i];
     switch (value.kind) {
     case ValueKind::Fetch: {
-      Expr first = inBurst * element.words(threads.lanes);
+      Expr first = inUnroll * element.words(threads.lanes);
       if (!element.isHalf)
         return registerOf(i, first + lane);
       return out.let(identifier(value.tensor),
                      call("unpack_half", {registerOf(i, first + lane / 2), lane % 2}));
     }
     case ValueKind::Lookup:
-      return arrays[i].empty() ? bound(Cell::valueNumber(i))
-                               : registerOf(i, Cell::differsByLane(value.expr) ? lane : integer(0));
+      return arrays[i].empty()
+                 ? bound(Patch::valueNumber(i))
+                 : registerOf(i, Patch::differsByLane(value.expr) ? lane : integer(0));
     case ValueKind::Product: {
       Frame frame(context.stage(value.tensor));
-      Expr sum = place.product({inChunk[0] * cell.grid.scale(frame, 0) + value.pixel[0],
-                                inChunk[1] * cell.grid.scale(frame, 1) + value.pixel[1]},
+      Expr sum = place.product({inChunk[0] * patch.grid.scale(frame, 0) + value.pixel[0],
+                                inChunk[1] * patch.grid.scale(frame, 1) + value.pixel[1]},
                                lane);
       return context.stage(value.tensor).finish ? sum : asStored(value.tensor, sum);
     }
@@ -245,18 +247,18 @@ private:
                : value;
   }
 
-  void compute(const Position &inChunk, const Expr &inBurst) {
+  void compute(const Position &inChunk, const Expr &inUnroll) {
     std::vector<std::string> held;
-    for (const Cell::Result &result : cell.results)
+    for (const Patch::Result &result : patch.results)
       held.push_back(context.isBlocked(outputs[result.output].stage)
                          ? out.registers(outputs[result.output].stage + ".new", threads.lanes)
                          : "");
     forEachLane([&](const Expr &lane) {
-      for (size_t i = 0; i < cell.values.size(); ++i)
-        bindings[Cell::valueNumber(i)->name] = valueOf(i, inChunk, inBurst, lane);
-      for (size_t i = 0; i < cell.results.size(); ++i) {
-        const Cell::Result &result = cell.results[i];
-        bool isFirst = i == 0 || cell.results[i - 1].output != result.output;
+      for (size_t i = 0; i < patch.values.size(); ++i)
+        bindings[Patch::valueNumber(i)->name] = valueOf(i, inChunk, inUnroll, lane);
+      for (size_t i = 0; i < patch.results.size(); ++i) {
+        const Patch::Result &result = patch.results[i];
+        bool isFirst = i == 0 || patch.results[i - 1].output != result.output;
         if (!held[i].empty())
           out.store(load(held[i], {lane}),
                     select(bound(result.inLane), bound(result.value), real(0)));
@@ -266,12 +268,12 @@ private:
           storeFloat(result);
       }
     });
-    for (size_t i = 0; i < cell.results.size(); ++i)
+    for (size_t i = 0; i < patch.results.size(); ++i)
       if (!held[i].empty())
-        storeVector(cell.results[i], held[i]);
+        storeVector(patch.results[i], held[i]);
   }
 
-  void add(const Cell::Result &result, const Expr &lane, const Expr &startsChunk) {
+  void add(const Patch::Result &result, const Expr &lane, const Expr &startsChunk) {
     const Sums &to = *sums[result.output];
     Expr term = bound(result.value), counts = bound(both(result.inside, result.inLane));
     if (!to.first.empty()) {
@@ -282,12 +284,12 @@ private:
       counts = boolean(true);
     }
     Expr total =
-        load(to.total, {to.of.overSamples ? rowMajorIndex(result.indices, to.of.window) : lane});
+        load(to.total, {to.of.sumsVectors ? rowMajorIndex(result.indices, to.of.window) : lane});
     out.store(total, isMaximum(result.output) ? call("max", {total, select(counts, term, total)})
                                               : total + select(counts, term, real(0)));
   }
 
-  void storeFloat(const Cell::Result &result) {
+  void storeFloat(const Patch::Result &result) {
     const Stage &stage = context.stage(outputs[result.output].stage);
     out.when(bound(both(result.inside, result.inLane)), [&] {
       out.store(load(stage.name, {bound(rowMajorIndex(result.indices, stage.shape))}),
@@ -302,7 +304,7 @@ private:
                    load(from, {integer(0)})});
   }
 
-  void storeVector(const Cell::Result &result, const std::string &held) {
+  void storeVector(const Patch::Result &result, const std::string &held) {
     Stored tensor(outputs[result.output].stage, context.dataflow);
     const Layout &layout = tensor.layout;
     out.when(bound(result.inside), [&] {
@@ -352,16 +354,16 @@ private:
     std::vector<Expr> channels = place.outer;
     channels.push_back(place.channel);
     Expr exists = boolean(true);
-    Patch lengths{};
+    Size2D lengths{};
     for (int axis : {0, 1}) {
-      lengths[axis] = threads.chunk[axis] * cell.grid.scale(from.of.frame, axis);
+      lengths[axis] = threads.chunk[axis] * patch.grid.scale(from.of.frame, axis);
       exists = both(
           exists, less(place.chunk[axis] * lengths[axis], integer(from.of.frame.pixel[axis].size)));
     }
     out.when(exists, [&] {
-      if (from.of.overSamples)
+      if (from.of.sumsVectors)
         return forEachIndex(from.of.window, [&](const std::vector<Expr> &tap) {
-          std::vector<Expr> at{firstSample / threads.lanes, place.chunk[0], place.chunk[1]};
+          std::vector<Expr> at{laneOrigin / threads.lanes, place.chunk[0], place.chunk[1]};
           llvm::append_range(at, tap);
           llvm::append_range(at, channels);
           out.store(load(tables[0], {rowMajorIndex(at, shape)}),
@@ -373,7 +375,7 @@ private:
       channels.insert(channels.end(), {place.chunk[0], place.chunk[1]});
       channels.resize(shape.size(), integer(0));
       for (size_t i = 0; i < tables.size(); ++i)
-        storeLanes(tables[i], rowMajorIndex(channels, shape) + firstSample,
+        storeLanes(tables[i], rowMajorIndex(channels, shape) + laneOrigin,
                    i == 0 ? from.total : from.squares);
     });
   }
@@ -381,7 +383,7 @@ private:
   /// Leaves the chunk's mean, and the sum of its squared distances from that.
   void centre(const Sums &of, const Expr &terms) {
     Expr count =
-        Cell::differsByLane(terms) ? call("max", {terms, real(1)}) : out.let("count", terms);
+        Patch::differsByLane(terms) ? call("max", {terms, real(1)}) : out.let("count", terms);
     forEachLane([&](const Expr &lane) {
       Expr total = load(of.total, {lane}), squares = load(of.squares, {lane});
       Expr shift = out.let("shift", total / bound(count));
@@ -392,17 +394,17 @@ private:
 
   void storeLanes(const std::string &table, const Expr &first, const std::string &from) {
     int64_t width = std::min<int64_t>(threads.lanes, 4);
-    if (cell.grid.frame.vector.size * cell.grid.frame.slabs % vectorLength == 0)
+    if (patch.grid.frame.vector.size * patch.grid.frame.slabs % vectorLength == 0)
       return out.loop("part", threads.lanes / width, Loop::Unrolled, [&](const Expr &part) {
         out.intrinsic("store_vector", {integer(width), load(table, {first + part * width}),
                                        load(from, {part * width})});
       });
     forEachLane([&](const Expr &lane) {
-      out.when(isRealSample(), [&] { out.store(load(table, {first + lane}), load(from, {lane})); });
+      out.when(isRealLane(), [&] { out.store(load(table, {first + lane}), load(from, {lane})); });
     });
   }
 
-  const Cell &cell;
+  const Patch &patch;
   const PartContext &context;
   const std::vector<TiledOutput> &outputs;
   const ThreadSchedule &threads;
@@ -410,21 +412,21 @@ private:
   const ChunkPlace &place;
   Builder &out;
   Bindings bindings;
-  Expr firstSample;
+  Expr laneOrigin;
   const EarlyLoads &early;
   std::vector<std::string> arrays;       ///< Per value that has registers.
   std::vector<std::optional<Sums>> sums; ///< Per output.
 };
 
-Patch chunkCounts(const Grid &grid, const ThreadSchedule &threads) {
-  return {ceilDiv(grid.cells[0], threads.chunk[0]), ceilDiv(grid.cells[1], threads.chunk[1])};
+Size2D chunkCounts(const Grid &grid, const ThreadSchedule &threads) {
+  return {ceilDiv(grid.patches[0], threads.chunk[0]), ceilDiv(grid.patches[1], threads.chunk[1])};
 }
 
-EarlyLoads declareLoads(const Cell &cell, const ThreadSchedule &threads, Element element,
-                        int64_t chunks, llvm::function_ref<bool(const Cell::Value &)> isEarly,
+EarlyLoads declareLoads(const Patch &patch, const ThreadSchedule &threads, Element element,
+                        int64_t chunks, llvm::function_ref<bool(const Patch::Value &)> isEarly,
                         Builder &out) {
   EarlyLoads early;
-  for (const Cell::Value &value : cell.values)
+  for (const Patch::Value &value : patch.values)
     early.push_back(isEarly(value) ? out.registers(value.tensor + ".early",
                                                    chunks * wordsOf(value, threads, element))
                                    : "");
@@ -433,39 +435,39 @@ EarlyLoads declareLoads(const Cell &cell, const ThreadSchedule &threads, Element
 
 } // namespace
 
-EarlyLoads declareEarlyLoads(const Cell &cell, const PartContext &context, Element element,
+EarlyLoads declareEarlyLoads(const Patch &patch, const PartContext &context, Element element,
                              int64_t chunks, Builder &out) {
   const ThreadSchedule &threads = context.part.threads;
-  auto isEarly = [&](const Cell::Value &value) {
+  auto isEarly = [&](const Patch::Value &value) {
     return (value.kind == ValueKind::Lookup && threads.earlyLookups) ||
            (value.kind == ValueKind::Fetch && threads.earlyFetches);
   };
-  return declareLoads(cell, threads, element, chunks, isEarly, out);
+  return declareLoads(patch, threads, element, chunks, isEarly, out);
 }
 
-void emitEarlyLoads(const Cell &cell, const PartContext &context, Element element,
+void emitEarlyLoads(const Patch &patch, const PartContext &context, Element element,
                     const ChunkPlace &place, const EarlyLoads &early, Builder &out) {
-  ChunkEmitter(cell, context, element, place, early, out).emitEarly();
+  ChunkEmitter(patch, context, element, place, early, out).emitEarly();
 }
 
-void emitChunk(const Cell &cell, const PartContext &context, Element element,
+void emitChunk(const Patch &patch, const PartContext &context, Element element,
                const ChunkPlace &place, const EarlyLoads &early, Builder &out) {
-  ChunkEmitter(cell, context, element, place, early, out).emit();
+  ChunkEmitter(patch, context, element, place, early, out).emit();
 }
 
-void prefetchChunk(const Cell &cell, const PartContext &context, Element element,
+void prefetchChunk(const Patch &patch, const PartContext &context, Element element,
                    const ChunkPlace &place, const Expr &turn, int64_t ways, Builder &out) {
-  const Patch &size = context.part.threads.chunk;
+  const Size2D &size = context.part.threads.chunk;
   Bindings bindings = bindPlace(place);
-  if (cell.count(ValueKind::Fetch) == 0 || context.part.threads.earlyFetches)
+  if (patch.count(ValueKind::Fetch) == 0 || context.part.threads.earlyFetches)
     return;
-  out.stridedLoop("cell", turn, size[0] * size[1], ways, [&](const Expr &index) {
+  out.stridedLoop("patch", turn, size[0] * size[1], ways, [&](const Expr &index) {
     Position inChunk{index / size[1], index % size[1]};
     for (int axis : {0, 1})
-      bindings[Cell::position[axis]->name] =
+      bindings[Patch::position[axis]->name] =
           out.let(axis == 0 ? "h" : "w", place.chunk[axis] * size[axis] + inChunk[axis],
                   place.chunks[axis] * size[axis]);
-    for (const Cell::Value &value : cell.values)
+    for (const Patch::Value &value : patch.values)
       if (value.kind == ValueKind::Fetch)
         out.when(substitute(value.wanted, bindings), [&] {
           out.intrinsic("prefetch", {load(value.tensor, {substitute(value.expr, bindings) *
@@ -476,8 +478,8 @@ void prefetchChunk(const Cell &cell, const PartContext &context, Element element
 
 int64_t streamingThreadCount(const PartContext &context) {
   const ThreadSchedule &threads = context.part.threads;
-  Grid grid(context, threads.cell);
-  Patch chunks = chunkCounts(grid, threads);
+  Grid grid(context, threads.patch);
+  Size2D chunks = chunkCounts(grid, threads);
   return grid.frame.vectors() * vectorLength / threads.lanes * grid.frame.channel.size *
          elementCount(grid.frame.outer) * chunks[0] * chunks[1];
 }
@@ -485,19 +487,19 @@ int64_t streamingThreadCount(const PartContext &context) {
 void emitStream(const PartContext &context, Element element, const Expr &thread,
                 const std::set<std::string> *pending, Builder &out) {
   const ThreadSchedule &threads = context.part.threads;
-  Cell cell(context, threads.cell);
-  auto isEarly = [&](const Cell::Value &value) {
+  Patch patch(context, threads.patch);
+  auto isEarly = [&](const Patch::Value &value) {
     bool fits = value.kind == ValueKind::Lookup ||
-                (value.kind == ValueKind::Fetch && threads.burst == threads.chunk);
+                (value.kind == ValueKind::Fetch && threads.unroll == threads.chunk);
     return pending && fits &&
            !pending->contains(context.dataflow[context.dataflow.ids.at(value.tensor)].buffer());
   };
-  const Frame &frame = cell.grid.frame;
+  const Frame &frame = patch.grid.frame;
   int64_t count = streamingThreadCount(context);
   out.when(less(thread, integer(count)), [&] {
     Digits digits(out, out.let("index", thread, count));
     ChunkPlace place;
-    place.chunks = chunkCounts(cell.grid, threads);
+    place.chunks = chunkCounts(patch.grid, threads);
     place.firstLane = digits.next("share", vectorLength / threads.lanes) * threads.lanes;
     for (bool isChunk : {threads.interleaved, !threads.interleaved})
       if (isChunk)
@@ -507,9 +509,9 @@ void emitStream(const PartContext &context, Element element, const Expr &thread,
     place.chunk[0] = digits.next("chunk_h", place.chunks[0]);
     for (const Axis &axis : frame.outer)
       place.outer.push_back(digits.next("outer", axis.size));
-    place.group = digits.next("group", frame.vectors());
-    EarlyLoads early = declareLoads(cell, threads, element, 1, isEarly, out);
-    ChunkEmitter emitter(cell, context, element, place, early, out);
+    place.vector = digits.next("vector", frame.vectors());
+    EarlyLoads early = declareLoads(patch, threads, element, 1, isEarly, out);
+    ChunkEmitter emitter(patch, context, element, place, early, out);
     emitter.emitEarly();
     if (pending)
       out.intrinsic("await_previous_kernel");

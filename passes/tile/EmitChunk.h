@@ -3,34 +3,34 @@
 #pragma once
 
 #include "passes/lower/Builder.h"
-#include "passes/tile/Cell.h"
+#include "passes/tile/Patch.h"
 
 namespace fusec::tiling {
 
 struct ChunkPlace {
-  Expr group, firstLane, channel;
+  Expr vector, firstLane, channel;
   std::vector<Expr> outer;
   std::array<Expr, 2> chunk;
-  Patch chunks; ///< How many values `chunk` takes.
+  Size2D chunks; ///< How many values `chunk` takes.
   /// The register with a sum of the product, by its pixel in the chunk and its lane.
   std::function<Expr(const std::array<Expr, 2> &, const Expr &)> product;
   Expr number = integer(0); ///< Among the chunks that the thread has of one tile.
 };
 
-/// Per value of a cell: the registers that it is loaded into ahead of a wait, or "".
+/// Per value of a patch: the registers that it is loaded into ahead of a wait, or "".
 using EarlyLoads = std::vector<std::string>;
 
-EarlyLoads declareEarlyLoads(const Cell &cell, const PartContext &context, Element element,
+EarlyLoads declareEarlyLoads(const Patch &patch, const PartContext &context, Element element,
                              int64_t chunks, Builder &out);
-void emitEarlyLoads(const Cell &cell, const PartContext &context, Element element,
+void emitEarlyLoads(const Patch &patch, const PartContext &context, Element element,
                     const ChunkPlace &place, const EarlyLoads &early, Builder &out);
 
-void emitChunk(const Cell &cell, const PartContext &context, Element element,
+void emitChunk(const Patch &patch, const PartContext &context, Element element,
                const ChunkPlace &place, const EarlyLoads &early, Builder &out);
 
 /// Asks the cache for what emitChunk() will fetch. `ways` threads that would fetch the same vectors
 /// take turns, and this is number `turn`.
-void prefetchChunk(const Cell &cell, const PartContext &context, Element element,
+void prefetchChunk(const Patch &patch, const PartContext &context, Element element,
                    const ChunkPlace &place, const Expr &turn, int64_t ways, Builder &out);
 
 /// A part without a product. `thread` counts from its first block's first. `pending` is null, or

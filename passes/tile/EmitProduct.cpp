@@ -60,7 +60,7 @@ void ProductEmitter::declareRing(Builder &out) {
 
 void ProductEmitter::openRing(const Expr &block, bool hasWeights, Builder &out) {
   declareRing(out);
-  hasFirstWeights = hasWeights && !form.overSamples && target.arch >= 90;
+  hasFirstWeights = hasWeights && !form.sumsVectors && target.arch >= 90;
   out.when(less(threadIndex, integer(schedule.slots)), [&] {
     out.intrinsic("open_barrier", {load(full, {threadIndex * 2}), integer(copyingThreads)});
     out.intrinsic("open_barrier",
@@ -84,10 +84,10 @@ void ProductEmitter::copyFirstWeights(const Expr &block, Builder &out) const {
 
 /// Neighbouring numbers differ first in the axes along which tiles share an operand.
 void ProductEmitter::decode(const Expr &number, bool summed, Progress &at, Builder &out) const {
-  std::vector<int> order{rowAxis, acrossAxis, xAxis, yAxis, wAxis, hAxis};
+  std::vector<int> order{rowAxis, channelAxis, xAxis, yAxis, wAxis, hAxis};
   for (int axis = tileAxisCount; axis < static_cast<int>(form.axes.size()); ++axis)
     order.push_back(axis);
-  order.push_back(groupAxis);
+  order.push_back(vectorAxis);
   Digits digits(out, number);
   for (int axis : order)
     if (form.summed[axis] == summed)
@@ -215,11 +215,11 @@ void ProductEmitter::emitCopies(const Expr &block, Builder &out) {
   forEachTile(block, out, [&](Progress &at) {
     forEachStep(at, out, [&](const Expr &slot, const Expr &parity) {
       out.intrinsic("await_barrier", {load(free, {slot * 2}), integer(1) - parity});
-      if (form.overSamples)
+      if (form.sumsVectors)
         copyBox(tiling.left, form.left, at, slot, 0, out);
       else
         out.when(lacksWeights(at.turn), [&] { copyWeights(at, slot, out); });
-      copyBox(tiling.moving, form.moving, at, slot, tiling.left.vectors(), out);
+      copyBox(tiling.right, form.right, at, slot, tiling.left.vectors(), out);
       out.intrinsic("arrive_after_copies", {load(full, {slot * 2})});
     });
   });
@@ -227,28 +227,28 @@ void ProductEmitter::emitCopies(const Expr &block, Builder &out) {
 
 void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &out) const {
   int64_t words = element.words(vectorLength);
-  int64_t lineStride = tiling.moving.strideOf(form.overSamples ? yAxis : hAxis, 1);
+  int64_t lineStride = tiling.right.strideOf(form.sumsVectors ? yAxis : hAxis, 1);
   const MatrixInstruction &instruction = tiling.instruction(target);
   // An instruction takes two core matrices along the sum.
   auto product = [&](const Distances &first, const Distances &second) {
-    Expr left = tiling.left.indexOf(first), moving = tiling.moving.indexOf(first);
+    Expr left = tiling.left.indexOf(first), right = tiling.right.indexOf(first);
     out.intrinsic(std::string(instruction.onTiles),
                   {integer(tiling.rowTiles), integer(tiling.lines), integer(tiling.columnTiles),
-                   integer(form.overSamples || form.isTransposed ? 0 : 1), load(sums, {integer(0)}),
+                   integer(form.sumsVectors || form.isTransposed ? 0 : 1), load(sums, {integer(0)}),
                    load(slots, {wordInSlot(slot, left)}),
                    (tiling.left.indexOf(second) - left) * words,
-                   load(slots, {wordInSlot(slot, moving + tiling.left.vectors())}),
-                   (tiling.moving.indexOf(second) - moving) * words, integer(lineStride * words)});
+                   load(slots, {wordInSlot(slot, right + tiling.left.vectors())}),
+                   (tiling.right.indexOf(second) - right) * words, integer(lineStride * words)});
   };
   auto multiplyAt = [&](const Expr &k) {
     std::array<Distances, 2> pair{unit, unit};
     for (int half : {0, 1}) {
       Expr rest = k * 2 + half;
       int64_t within = 1;
-      for (int axis : {acrossAxis, xAxis, yAxis, wAxis, hAxis, groupAxis}) {
+      for (int axis : {channelAxis, xAxis, yAxis, wAxis, hAxis, vectorAxis}) {
         if (!form.summed[axis])
           continue;
-        int64_t step = axis == acrossAxis ? vectorLength : 1, count = schedule.tile(axis) / step;
+        int64_t step = axis == channelAxis ? vectorLength : 1, count = schedule.tile(axis) / step;
         // Spelt so that the distance between the two is a constant wherever it can be.
         pair[half][axis] = count % 2 == 0 && within == 1 ? (k % (count / 2) * 2 + half) * step
                            : within % 2 == 0             ? k / (within / 2) % count * step
@@ -288,13 +288,13 @@ void ProductEmitter::forEachRow(
   });
 }
 
-/// A thread has two samples of each group, for all of its unit's pixels.
-void ProductEmitter::forEachChunk(const Cell &cell, const Progress &at, const Distances &unit,
+/// A thread has two lanes of each vector, for all of its unit's pixels.
+void ProductEmitter::forEachChunk(const Patch &patch, const Progress &at, const Distances &unit,
                                   Builder &out,
                                   llvm::function_ref<void(const ChunkPlace &)> body) const {
   const Shape &shape = context.stage(schedule.stage).shape;
   Frame frame(context.stage(schedule.stage));
-  int64_t groups = schedule.perUnit[groupAxis];
+  int64_t vectors = schedule.perUnit[vectorAxis];
   forEachRow(at, unit, out, [&](const Expr &row, const Expr &number, const Expr &firstSum) {
     Bindings axes;
     for (int axis = 0; axis < static_cast<int>(form.axes.size()); ++axis)
@@ -312,17 +312,17 @@ void ProductEmitter::forEachChunk(const Cell &cell, const Progress &at, const Di
       place.outer.push_back(along(axis));
     for (int i : {0, 1}) {
       place.chunks[i] = std::max(tiling.count(hAxis + i) * schedule.units[hAxis + i],
-                                 ceilDiv(cell.grid.cells[i], context.part.threads.chunk[i]));
+                                 ceilDiv(patch.grid.patches[i], context.part.threads.chunk[i]));
       place.chunk[i] =
           frame.pixel[i].name.empty() ? axes[form.axes[hAxis + i].name] : along(frame.pixel[i]);
     }
-    out.loop("own_group", groups, Unrolling::Unrolled, [&](const Expr &own) {
-      Expr group = axes[form.axes[groupAxis].name] * groups + own;
-      out.when(less(group, integer(frame.vectors())), [&] {
-        place.group = out.let("group", group, frame.vectors());
-        place.number = number * groups + own;
+    out.loop("own_vector", vectors, Unrolling::Unrolled, [&](const Expr &own) {
+      Expr vector = axes[form.axes[vectorAxis].name] * vectors + own;
+      out.when(less(vector, integer(frame.vectors())), [&] {
+        place.vector = out.let("vector", vector, frame.vectors());
+        place.number = number * vectors + own;
         place.product = [&](const std::array<Expr, 2> &pixel, const Expr &lane) {
-          Expr columnTile = pixel[0] * tiling.columnTiles + pixel[1] * groups + own;
+          Expr columnTile = pixel[0] * tiling.columnTiles + pixel[1] * vectors + own;
           return load(sums, {firstSum + columnTile * 4 + lane});
         };
         body(place);
@@ -335,12 +335,12 @@ void ProductEmitter::storePartialSums(const Progress &at, const Distances &unit,
                                       Builder &out) const {
   const std::string &table = context.part.outputs[0].tables[0];
   Shape shape = form.tableShape(schedule.splits);
-  int64_t perTap = schedule.perUnit[acrossAxis] / vectorLength, columns = form.extent(acrossAxis);
+  int64_t perTap = schedule.perUnit[channelAxis] / vectorLength, columns = form.extent(channelAxis);
   auto corner = [&](int axis) { return at.tile[axis] * schedule.tile(axis) + unit[axis]; };
   forEachRow(at, unit, out, [&](const Expr &row, const Expr &, const Expr &firstSum) {
     out.loop("line", tiling.lines, Unrolling::Unrolled, [&](const Expr &line) {
       out.loop("j", tiling.columnTiles, Unrolling::Unrolled, [&](const Expr &j) {
-        Expr column = corner(acrossAxis) + j % perTap * vectorLength + laneIndex % 4 * 2;
+        Expr column = corner(channelAxis) + j % perTap * vectorLength + laneIndex % 4 * 2;
         std::vector<Expr> indices{at.split};
         for (size_t axis = tileAxisCount; axis < form.axes.size(); ++axis)
           if (!form.summed[axis])
@@ -369,17 +369,17 @@ void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &
   for (int axis = 0; axis < tileAxisCount; ++axis)
     unit[axis] =
         digits.next(form.axes[axis].name + "_unit", schedule.units[axis]) * schedule.perUnit[axis];
-  std::optional<Cell> cell;
-  if (!form.overSamples)
-    cell.emplace(context, Patch{1, 1});
+  std::optional<Patch> patch;
+  if (!form.sumsVectors)
+    patch.emplace(context, Size2D{1, 1});
   sums = out.registers("sums", tiling.accumulators());
   forEachTile(block, out, [&](Progress &at) {
     EarlyLoads early;
-    if (cell) {
-      early = declareEarlyLoads(*cell, context, element, tiling.chunks(), out);
-      forEachChunk(*cell, at, unit, out, [&](const ChunkPlace &place) {
-        emitEarlyLoads(*cell, context, element, place, early, out);
-        prefetchChunk(*cell, context, element, place, laneIndex % 4, 4, out);
+    if (patch) {
+      early = declareEarlyLoads(*patch, context, element, tiling.chunks(), out);
+      forEachChunk(*patch, at, unit, out, [&](const ChunkPlace &place) {
+        emitEarlyLoads(*patch, context, element, place, early, out);
+        prefetchChunk(*patch, context, element, place, laneIndex % 4, 4, out);
       });
     }
     out.loop("i", tiling.accumulators(), Unrolling::Unrolled,
@@ -392,15 +392,15 @@ void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &
       multiply(unit, slot, out);
       if (schedule.warpgroups)
         out.intrinsic("await_products", all);
-      else if (!form.overSamples && target.arch >= 90 && schedule.slots < tiling.turns())
+      else if (!form.sumsVectors && target.arch >= 90 && schedule.slots < tiling.turns())
         out.intrinsic("finish_reading"); // The next weights come in bulk.
       out.intrinsic("arrive_at_barrier", {load(free, {slot * 2})});
     });
-    if (!cell)
+    if (!patch)
       return storePartialSums(at, unit, out);
     out.comment("The epilogue.");
-    forEachChunk(*cell, at, unit, out, [&](const ChunkPlace &place) {
-      emitChunk(*cell, context, element, place, early, out);
+    forEachChunk(*patch, at, unit, out, [&](const ChunkPlace &place) {
+      emitChunk(*patch, context, element, place, early, out);
     });
   });
 }
@@ -414,7 +414,7 @@ void ProductEmitter::emitPacking(const Expr &thread, Builder &out) const {
   within.fill(integer(0));
   Expr rowInMatrix = digits.next("matrix_row", vectorLength);
   for (int axis : packingOrder(form)) {
-    int64_t step = axis == acrossAxis || axis == rowAxis ? vectorLength : 1,
+    int64_t step = axis == channelAxis || axis == rowAxis ? vectorLength : 1,
             size = tiling.tile(axis) / step;
     Expr digit = digits.next(form.axes[axis].name, tiling.count(axis) * size);
     axes[form.axes[axis].name] = digit * step;
@@ -429,10 +429,10 @@ void ProductEmitter::emitPacking(const Expr &thread, Builder &out) const {
     // A thread that needs terms t and t + 4 then finds them side by side.
     bool isApart = !form.isTransposed &&
                    tiling.instruction(target).order == MatrixInstruction::Terms::FourApart;
-    Expr &term = axes[form.axes[acrossAxis].name];
+    Expr &term = axes[form.axes[channelAxis].name];
     term = term + (isApart ? k / 2 + k % 2 * 4 : k);
     Expr wanted = form.left.inside;
-    for (int axis : {rowAxis, acrossAxis})
+    for (int axis : {rowAxis, channelAxis})
       wanted = both(wanted, less(variable(form.axes[axis].name), integer(form.extent(axis))));
     out.store(load(values, {k}),
               substitute(form.left.tensor.element(form.left.indices, wanted), axes));

@@ -55,7 +55,7 @@ private:
   forEachRow(const Progress &at, const Distances &unit, Builder &out,
              llvm::function_ref<void(const Expr &row, const Expr &number, const Expr &firstSum)>
                  body) const;
-  void forEachChunk(const Cell &cell, const Progress &at, const Distances &unit, Builder &out,
+  void forEachChunk(const Patch &patch, const Progress &at, const Distances &unit, Builder &out,
                     llvm::function_ref<void(const ChunkPlace &)> body) const;
   void storePartialSums(const Progress &at, const Distances &unit, Builder &out) const;
 

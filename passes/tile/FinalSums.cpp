@@ -32,7 +32,7 @@ void addChunks(Stage &stage, const PartContext &context, const TiledOutput &outp
                const Expr &centre) {
   const ThreadSchedule &threads = context.part.threads;
   PixelSum sum = *asPixelSum(context.stage(output.stage), context.dataflow);
-  Grid grid(context, threads.cell);
+  Grid grid(context, threads.patch);
   const Frame &frame = sum.frame;
   Shape shape = grid.tableShape(sum, threads), summed;
   Shape own = sum.window;
@@ -83,7 +83,7 @@ Shape tableShape(const PartContext &context, const TiledOutput &output) {
   const TiledPart &part = context.part;
   if (output.stage == part.product.stage)
     return formOf(context, part.product.gathersTaps)->tableShape(part.product.splits);
-  return Grid(context, part.threads.cell)
+  return Grid(context, part.threads.patch)
       .tableShape(*asPixelSum(context.stage(output.stage), context.dataflow), part.threads);
 }
 

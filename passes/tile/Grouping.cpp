@@ -12,7 +12,7 @@ namespace {
 
 /// Bounds on a thread's registers and on a kernel's time to compile.
 constexpr size_t mostOutputs = 8, mostPartsSideBySide = 12;
-constexpr int64_t mostCellSide = 4, mostFetchesPerSum = 16;
+constexpr int64_t mostPatchSide = 4, mostFetchesPerSum = 16;
 /// Each reader that computes a value again has the code for all of its inputs.
 constexpr size_t mostRepeatedInputs = 12;
 
@@ -81,7 +81,7 @@ private:
   }
 
   /// How often threads would compute each element for windows that read it, perhaps through
-  /// padding. A cell of 2 x 2 pixels shares what its windows have in common.
+  /// padding. A patch of 2 x 2 pixels shares what its windows have in common.
   [[nodiscard]] double repeatsOf(int id) const {
     double repeats = 0;
     for (int reader : dataflow[id].readers) {
@@ -216,16 +216,16 @@ private:
                           int read = dataflow.ids.at(name);
                           return anchored[read] || kinds[read] == StageKind::Ordinary;
                         }};
-    if (whyMisfit(context, {1, 1}, mostCellSide))
+    if (whyMisfit(context, {1, 1}, mostPatchSide))
       return false;
-    Cell cell(context, {1, 1});
-    if (!cell.isLocal || !part.multiplies())
-      return cell.isLocal;
+    Patch patch(context, {1, 1});
+    if (!patch.isLocal || !part.multiplies())
+      return patch.isLocal;
     // An epilogue's few warps move data at half a pass's speed. That is worth a launch, and a pass
     // over the product's own size, but not one over a map several times as large.
-    CellLoad load(cell, context);
+    PatchLoad load(patch, context);
     const Coefficients &cost = coefficientsFor(target);
-    return load.fetches <= mostFetchesPerSum * cell.count(Cell::Value::Kind::Product) &&
+    return load.fetches <= mostFetchesPerSum * patch.count(Patch::Value::Kind::Product) &&
            (context.frameOf(part.outputs.back()).pixels() <=
                 Frame(context.stage(part.product.stage)).pixels() ||
             TileCost(target, cost).moving(load.uniqueBytes) < 3 * cost.shortKernel);

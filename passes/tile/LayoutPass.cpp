@@ -74,7 +74,7 @@ private:
   }
 
   /// The factor whose axes a product's vector runs along, or -1.
-  [[nodiscard]] int movingSide(int id) const {
+  [[nodiscard]] int rightSide(int id) const {
     const std::optional<Contraction> &product = dataflow[id].contraction;
     int side = product && layouts[id].isBlocked() ? product->sideOf(layouts[id].vector) : -1;
     return side == Contraction::batchSide ? -1 : side;
@@ -198,7 +198,7 @@ private:
 
   void chooseChannels() {
     auto accepted = [&](int id, int reader, int axis) {
-      bool isAnchor = movingSide(reader) >= 0;
+      bool isAnchor = rightSide(reader) >= 0;
       return isAnchor || axis == layouts[id].vector || !layouts[id].isBlocked() ? Mark()
                                                                                 : Mark{axis};
     };
@@ -220,7 +220,7 @@ private:
                    }};
     Proposals sure, likely;
     for (int id = 0; id < dataflow.stageCount; ++id)
-      if (int side = movingSide(id); side >= 0)
+      if (int side = rightSide(id); side >= 0)
         anchorChannels(id, side, sure, likely);
     spread(channels, sure, rule);
     spread(channels, likely, rule);
@@ -228,7 +228,7 @@ private:
       Layout &layout = layouts[id];
       if (!layout.isBlocked())
         continue;
-      int last = dataflow[id].rank - 1, side = movingSide(id);
+      int last = dataflow[id].rank - 1, side = rightSide(id);
       layout.channel = channels[id].axis >= 0 ? channels[id].axis : last - (layout.vector == last);
       if (Contraction::Axes rows = side < 0 ? Contraction::Axes() : rowsOf(id, side);
           !rows.empty() && !llvm::is_contained(rows, layout.channel))
@@ -292,7 +292,7 @@ private:
                    }};
     for (int id = 0; id < dataflow.stageCount; ++id) {
       const TensorInfo &tensor = dataflow[id];
-      int side = movingSide(id), longest = -1;
+      int side = rightSide(id), longest = -1;
       if (side < 0 || !followsBatch(id) ||
           !options.slabs.value_or(tensor.axes[0].size % vectorLength != 0))
         continue;

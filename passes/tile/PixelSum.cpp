@@ -73,8 +73,8 @@ std::optional<PixelSum> sumOver(const Frame &frame, const Stage &stage, bool isR
   auto isKept = [&](const Axis &axis) { return findAxis(stage.shape, axis.name) >= 0; };
   PixelSum sum{frame, {}, !isKept(frame.vector), isRearranged};
   if (frame.pixels() == 1 || isKept(frame.pixel[0]) || isKept(frame.pixel[1]) ||
-      (sum.overSamples && stage.combiner == Combiner::Max) ||
-      (frame.slabs > 1 && (isKept(frame.cut) ? sum.overSamples : frame.slabsOverlap())))
+      (sum.sumsVectors && stage.combiner == Combiner::Max) ||
+      (frame.slabs > 1 && (isKept(frame.cut) ? sum.sumsVectors : frame.slabsOverlap())))
     return {};
   Shape own = axesBesideVector(frame);
   auto isExtra = [&](const Axis &axis) {
@@ -82,7 +82,7 @@ std::optional<PixelSum> sumOver(const Frame &frame, const Stage &stage, bool isR
   };
   llvm::copy_if(stage.shape, std::back_inserter(sum.window), isExtra);
   if (llvm::any_of(stage.reduction, isExtra) ||
-      elementCount(sum.window) > (sum.overSamples ? mostWindowSums : 1))
+      elementCount(sum.window) > (sum.sumsVectors ? mostWindowSums : 1))
     return {};
   return sum;
 }

@@ -9,7 +9,7 @@ namespace fusec::tiling {
 struct PixelSum {
   Frame frame;  ///< In the stage's axes.
   Shape window; ///< Further axes of the result, such as a depthwise filter's.
-  bool overSamples;
+  bool sumsVectors;
   /// The frame is not that of the tensor that it reads, but has the summed axes as its pixels. That
   /// is how channels are summed. It takes a pass of its own.
   bool isRearranged;

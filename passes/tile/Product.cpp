@@ -38,7 +38,7 @@ public:
                                   keepsVector ? own.channel : -1, read, extents());
     }
     Contraction product(factors, outputs, sums);
-    if (!(overSamples ? assignOverSamples(product) : assignWithWeights(product)))
+    if (!(sumsVectors ? assignOverVectors(product) : assignWithWeights(product)))
       return {};
     if (gathersTaps && (transposed || !gatherTaps()))
       return {};
@@ -70,12 +70,12 @@ private:
           summed[side] && summed[side]->slabs == 1 && uses(factors[side], vector) &&
           !uses(factors[1 - side], vector))
         transposed = summed[side];
-    overSamples = !transposed && (agree || (!own.isBlocked() && (summed[0] || summed[1])));
-    if (overSamples)
+    sumsVectors = !transposed && (agree || (!own.isBlocked() && (summed[0] || summed[1])));
+    if (sumsVectors)
       lanes = *summed[!summed[0] || (agree && summed[1]->slabs > summed[0]->slabs) ? 1 : 0];
     else if (own.isBlocked())
       lanes = frame.emplace(stage.shape, own);
-    return overSamples || frame;
+    return sumsVectors || frame;
   }
 
   [[nodiscard]] Extents extents() const {
@@ -149,16 +149,16 @@ private:
   }
 
   bool assignWithWeights(const Contraction &product) {
-    moving = product.sideOf(findAxis(outputs, lanes.vector.name));
-    if (moving == Contraction::batchSide || !layouts[moving])
+    right = product.sideOf(findAxis(outputs, lanes.vector.name));
+    if (right == Contraction::batchSide || !layouts[right])
       return false;
-    const Expr &left = factors[1 - moving];
+    const Expr &left = factors[1 - right];
     if (runsAlongLanes(left) || llvm::any_of(left->args, readsData) ||
-        product.sideOf(findAxis(outputs, frame->channel.name)) != 1 - moving)
+        product.sideOf(findAxis(outputs, frame->channel.name)) != 1 - right)
       return false;
     roles[rowAxis] = frame->channel.name;
-    roles[acrossAxis] =
-        transposed ? transposed->vector.name : channelAmong(product.summed, moving, product);
+    roles[channelAxis] =
+        transposed ? transposed->vector.name : channelAmong(product.summed, right, product);
     for (int i : {0, 1}) // An axis that was split in two stays a loop.
       if (const std::string &pixel = frame->pixel[i].name;
           !pixel.empty() && findAxis(outputs, pixel + "#group") < 0 && !uses(left, pixel)) {
@@ -168,12 +168,12 @@ private:
     return true;
   }
 
-  bool assignOverSamples(const Contraction &product) {
+  bool assignOverVectors(const Contraction &product) {
     if (!layouts[0] || !layouts[1])
       return false;
-    moving = product.sides[0].size() > product.sides[1].size() ? 0 : 1;
-    roles[rowAxis] = channelAmong(product.sides[1 - moving], 1 - moving, product);
-    roles[acrossAxis] = channelAmong(product.sides[moving], moving, product);
+    right = product.sides[0].size() > product.sides[1].size() ? 0 : 1;
+    roles[rowAxis] = channelAmong(product.sides[1 - right], 1 - right, product);
+    roles[channelAxis] = channelAmong(product.sides[right], right, product);
     if (roles[rowAxis].empty())
       return false;
     int pixel = 1;
@@ -188,13 +188,13 @@ private:
   /// Looks for the tap that goes with a pixel axis.
   void findWindow(int i, const Contraction &product) {
     for (Contraction::Window window : product.windows) {
-      if (overSamples) {
+      if (sumsVectors) {
         std::swap(window.outer, window.summed);
         std::swap(window.outerStep, window.summedStep);
       }
       const std::string &tap = axisAt(window.summed).name;
-      if (window.side == moving && axisAt(window.outer).name == roles[hAxis + i] && !hasRole(tap) &&
-          !(overSamples && uses(factors[1 - moving], tap))) {
+      if (window.side == right && axisAt(window.outer).name == roles[hAxis + i] && !hasRole(tap) &&
+          !(sumsVectors && uses(factors[1 - right], tap))) {
         roles[yAxis + i] = tap;
         windows[i] = {window.outerStep, window.summedStep};
       }
@@ -203,11 +203,11 @@ private:
 
   /// Merges the channels with the taps, and with what would be loops, such as a flattened map.
   bool gatherTaps() {
-    Shape &axes = overSamples ? outputs : sums;
-    std::vector<std::string> names{roles[acrossAxis], roles[xAxis], roles[yAxis]};
+    Shape &axes = sumsVectors ? outputs : sums;
+    std::vector<std::string> names{roles[channelAxis], roles[xAxis], roles[yAxis]};
     for (const Axis &axis : llvm::reverse(axes))
       if (axis.size > 1 && !hasRole(axis.name) &&
-          !(overSamples && uses(factors[1 - moving], axis.name)))
+          !(sumsVectors && uses(factors[1 - right], axis.name)))
         names.push_back(axis.name);
     if (llvm::all_of(llvm::drop_begin(names), [](const auto &name) { return name.empty(); }))
       return false;
@@ -220,13 +220,13 @@ private:
       if (axis < 0)
         continue;
       parts[axes[axis].name] = variable(merged.name) / merged.size % axes[axis].size;
-      if (overSamples)
+      if (sumsVectors)
         position = position + fromResult[axes[axis].name] * merged.size;
       merged.size *= axes[axis].size;
       axes.erase(axes.begin() + axis);
     }
     axes.push_back(merged);
-    roles[acrossAxis] = merged.name;
+    roles[channelAxis] = merged.name;
     fromResult[merged.name] = position;
     windows = {};
     normalize(parts);
@@ -278,31 +278,31 @@ private:
     return Operand{tensor, *indices, lanes.inSlabs(inside, extents()), side};
   }
 
-  /// A slot has the same core matrices as for any moving operand, each with its two axes exchanged.
+  /// A slot has the same core matrices as for any right operand, each with its two axes exchanged.
   void transposeCoreMatrices(ProductForm &form) {
     Axis &sum = sums[findAxis(sums, transposed->vector.name)];
     Expr term = variable(sum.name), own = variable(lanes.vector.name);
     Bindings exchanged{{sum.name, term / vectorLength},
                        {own->name, own * vectorLength + term % vectorLength}};
-    for (Expr &index : form.moving.indices)
+    for (Expr &index : form.right.indices)
       index = substitute(index, exchanged);
-    form.moving.inside = substitute(form.moving.inside, exchanged);
+    form.right.inside = substitute(form.right.inside, exchanged);
     form.left.inside = both(form.left.inside, less(term, integer(sum.size)));
     form.isTransposed = true;
     sum.size = roundUp(sum.size, vectorLength);
   }
 
   std::optional<ProductForm> finish(IsStored isStored) {
-    std::optional<Operand> right = operandOfVectors(moving, isStored);
+    std::optional<Operand> second = operandOfVectors(right, isStored);
     std::optional<Operand> left =
-        overSamples ? operandOfVectors(1 - moving, isStored) : packedOperand(1 - moving, isStored);
-    if (!left || !right)
+        sumsVectors ? operandOfVectors(1 - right, isStored) : packedOperand(1 - right, isStored);
+    if (!left || !second)
       return {};
-    ProductForm form{overSamples, *left, *right};
+    ProductForm form{sumsVectors, *left, *second};
     form.windows = windows;
-    if (Shape &axes = overSamples ? sums : outputs; lanes.slabs > 1)
+    if (Shape &axes = sumsVectors ? sums : outputs; lanes.slabs > 1)
       axes[findAxis(axes, lanes.cut.name)].size =
-          overSamples ? lanes.pitch : layoutOf(stage.name).rows(stage.shape);
+          sumsVectors ? lanes.pitch : layoutOf(stage.name).rows(stage.shape);
     if (transposed)
       transposeCoreMatrices(form);
     Bindings renamed;
@@ -315,19 +315,19 @@ private:
       if (!summed)
         form.fromResult[name] = axis < 0 ? integer(0) : fromResult[original];
     };
-    roles[groupAxis] = lanes.vector.name;
+    roles[vectorAxis] = lanes.vector.name;
     for (int role = 0; role < tileAxisCount; ++role) {
-      bool ofSamples = role == groupAxis || role == hAxis || role == wAxis;
+      bool ofSamples = role == vectorAxis || role == hAxis || role == wAxis;
       add(std::string(tileAxisNames[role]), roles[role],
-          role != rowAxis && ofSamples == overSamples);
+          role != rowAxis && ofSamples == sumsVectors);
     }
-    form.axes[groupAxis].size = lanes.vectors();
+    form.axes[vectorAxis].size = lanes.vectors();
     for (bool summed : {false, true})
       for (const Axis &axis : summed ? sums : outputs)
         if (!hasRole(axis.name))
           add(formatted("loop{}", form.axes.size() - tileAxisCount), axis.name, summed);
 
-    for (Operand *operand : {&form.left, &form.moving}) {
+    for (Operand *operand : {&form.left, &form.right}) {
       operand->inside = substitute(operand->inside, renamed);
       for (Expr &index : operand->indices)
         index = substitute(index, renamed);
@@ -345,11 +345,11 @@ private:
   std::array<std::optional<Layout>, 2> layouts; ///< Of the factors that can be read by vectors.
   std::vector<Expr> result;
   Bindings fromResult;
-  bool overSamples = false;
-  int moving = 1; ///< Among the factors.
+  bool sumsVectors = false;
+  int right = 1; ///< Among the factors.
   Lanes lanes;
-  std::optional<Lanes> transposed; ///< Those of the moving operand, if they are others.
-  std::optional<Frame> frame;      ///< Of the result, unless its vectors are summed.
+  std::optional<Lanes> transposed;              ///< Those of the right operand, if they are others.
+  std::optional<Frame> frame;                   ///< Of the result, unless its vectors are summed.
   std::array<std::string, tileAxisCount> roles; ///< The axis that has each, or "".
   std::array<Window, 2> windows;
 };
@@ -361,7 +361,7 @@ Shape ProductForm::tableShape(int64_t splits) const {
   for (size_t axis = tileAxisCount; axis < axes.size(); ++axis)
     if (!summed[axis])
       shape.push_back(axes[axis]);
-  for (int axis : {rowAxis, yAxis, xAxis, acrossAxis})
+  for (int axis : {rowAxis, yAxis, xAxis, channelAxis})
     shape.push_back(axes[axis]);
   return shape;
 }

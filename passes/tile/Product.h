@@ -20,21 +20,21 @@ struct Operand {
   int side; ///< Among the stage's factors.
 };
 
-/// The moving operand depends on a pixel axis and its tap only as pixel * stride + tap * dilation.
+/// The right operand depends on a pixel axis and its tap only as pixel * stride + tap * dilation.
 struct Window {
   int64_t stride = 1, dilation = 1;
 };
 
 /// One of two forms. In the first, vectors are an axis of the result, and the left operand, which
 /// is usually a layer's weights, is packed ahead from any layout:
-///   result[group, row, h, w] = sum[across, y, x] left[row, across, y, x] * moving[group, ...]
+///   result[vector, row, h, w] = sum[channel, y, x] left[row, channel, y, x] * right[vector, ...]
 /// In the second, they are summed:
-///   result[row, across, y, x] = sum[group, h, w] left[group, row, h, w] * moving[group, ...]
+///   result[row, channel, y, x] = sum[vector, h, w] left[vector, row, h, w] * right[vector, ...]
 /// Any further axis, such as a depth, a head or a group of channels, is a plain loop around these.
 struct ProductForm {
-  bool overSamples = false;
-  Operand left, moving;
-  /// In the first form: the moving operand's vectors run along the sum, and not along the result's.
+  bool sumsVectors = false;
+  Operand left, right;
+  /// In the first form: the right operand's vectors run along the sum, and not along the result's.
   bool isTransposed = false;
   Shape axes;               ///< Those of TileAxis, then the further ones.
   std::vector<bool> summed; ///< Per axis.
@@ -43,7 +43,7 @@ struct ProductForm {
   Bindings fromResult;             ///< The form's axes that are not summed, from the stage's.
 
   [[nodiscard]] int64_t extent(int axis) const { return axes[axis].size; }
-  /// Of the table of a sum over vectors: the partial sum, the further axes, row, y, x and across.
+  /// Of the table of a sum over vectors: the partial sum, the further axes, row, y, x and channel.
   [[nodiscard]] Shape tableShape(int64_t splits) const;
 };
 

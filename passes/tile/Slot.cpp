@@ -10,16 +10,16 @@ namespace {
 Box weightsBox(const ProductSchedule &schedule) {
   return {{{yAxis, schedule.tile(yAxis)},
            {xAxis, schedule.tile(xAxis)},
-           {acrossAxis, schedule.tile(acrossAxis) / vectorLength, vectorLength},
+           {channelAxis, schedule.tile(channelAxis) / vectorLength, vectorLength},
            {rowAxis, schedule.tile(rowAxis) / vectorLength, vectorLength},
            {rowAxis, vectorLength}}};
 }
 
-/// A unit's columns are neighbours in w and in the group. With a stride, the pixels that one tap
+/// A unit's columns are neighbours in w and in the vector. With a stride, the pixels that one tap
 /// reads are therefore set apart from those of the next.
-Box samplesBox(const ProductForm &form, const ProductSchedule &schedule) {
-  Box box{{{groupAxis, schedule.units[groupAxis], schedule.perUnit[groupAxis]},
-           {acrossAxis, schedule.tile(acrossAxis) / vectorLength, vectorLength}}};
+Box pixelsBox(const ProductForm &form, const ProductSchedule &schedule) {
+  Box box{{{vectorAxis, schedule.units[vectorAxis], schedule.perUnit[vectorAxis]},
+           {channelAxis, schedule.tile(channelAxis) / vectorLength, vectorLength}}};
   for (int i : {0, 1}) {
     auto [stride, dilation] = form.windows[i];
     int64_t taps = schedule.tile(yAxis + i), period = stride / std::gcd(stride, dilation);
@@ -29,12 +29,12 @@ Box samplesBox(const ProductForm &form, const ProductSchedule &schedule) {
     if (taps > 1)
       box.overlaps.push_back({yAxis + i, hAxis + i, period, shift});
   }
-  box.dimensions.append({{groupAxis, schedule.perUnit[groupAxis]}, {acrossAxis, vectorLength}});
+  box.dimensions.append({{vectorAxis, schedule.perUnit[vectorAxis]}, {channelAxis, vectorLength}});
   return box;
 }
 
 Box gradientBox(const ProductSchedule &schedule) {
-  return {{{groupAxis, schedule.tile(groupAxis)},
+  return {{{vectorAxis, schedule.tile(vectorAxis)},
            {hAxis, schedule.tile(hAxis)},
            {wAxis, schedule.tile(wAxis)},
            {rowAxis, schedule.tile(rowAxis) / vectorLength, vectorLength},
@@ -43,8 +43,8 @@ Box gradientBox(const ProductSchedule &schedule) {
 
 /// A unit's columns are neighbours in the channel and in x.
 Box windowsBox(const ProductForm &form, const ProductSchedule &schedule) {
-  Box box{{{groupAxis, schedule.tile(groupAxis)},
-           {acrossAxis, schedule.units[acrossAxis], schedule.perUnit[acrossAxis]}}};
+  Box box{{{vectorAxis, schedule.tile(vectorAxis)},
+           {channelAxis, schedule.units[channelAxis], schedule.perUnit[channelAxis]}}};
   for (int i : {0, 1}) {
     int64_t taps = schedule.tile(yAxis + i), pixels = schedule.tile(hAxis + i);
     if (taps == 1) {
@@ -54,8 +54,8 @@ Box windowsBox(const ProductForm &form, const ProductSchedule &schedule) {
     box.dimensions.push_back({yAxis + i, (pixels - 1) * form.windows[i].stride + taps});
     box.overlaps.push_back({hAxis + i, yAxis + i, 1, form.windows[i].stride});
   }
-  box.dimensions.append({{acrossAxis, schedule.perUnit[acrossAxis] / vectorLength, vectorLength},
-                         {acrossAxis, vectorLength}});
+  box.dimensions.append({{channelAxis, schedule.perUnit[channelAxis] / vectorLength, vectorLength},
+                         {channelAxis, vectorLength}});
   return box;
 }
 
@@ -64,7 +64,7 @@ int64_t coreMatricesDeep(const ProductForm &form, const ProductSchedule &schedul
   int64_t count = 1;
   for (int axis = 0; axis < tileAxisCount; ++axis)
     count *= form.summed[axis] ? schedule.tile(axis) : 1;
-  return form.overSamples ? count : count / vectorLength;
+  return form.sumsVectors ? count : count / vectorLength;
 }
 
 } // namespace
@@ -98,13 +98,13 @@ int64_t Box::strideOf(int axis, int64_t step) const {
 
 Tiling::Tiling(const ProductForm &form, const ProductSchedule &schedule)
     : form(form), schedule(schedule),
-      left(form.overSamples ? gradientBox(schedule) : weightsBox(schedule)),
-      moving(form.overSamples ? windowsBox(form, schedule) : samplesBox(form, schedule)),
+      left(form.sumsVectors ? gradientBox(schedule) : weightsBox(schedule)),
+      right(form.sumsVectors ? windowsBox(form, schedule) : pixelsBox(form, schedule)),
       rowTiles(schedule.warpgroups ? 1 : schedule.perUnit[rowAxis] / 16),
-      lines(schedule.perUnit[form.overSamples ? yAxis : hAxis]),
-      columnTiles(form.overSamples
-                      ? schedule.perUnit[xAxis] * schedule.perUnit[acrossAxis] / vectorLength
-                      : schedule.perUnit[wAxis] * schedule.perUnit[groupAxis]),
+      lines(schedule.perUnit[form.sumsVectors ? yAxis : hAxis]),
+      columnTiles(form.sumsVectors
+                      ? schedule.perUnit[xAxis] * schedule.perUnit[channelAxis] / vectorLength
+                      : schedule.perUnit[wAxis] * schedule.perUnit[vectorAxis]),
       depth(coreMatricesDeep(form, schedule) / 2) {
   for (size_t axis = 0; axis < form.axes.size(); ++axis)
     (form.summed[axis] ? steps : tiles) *= count(static_cast<int>(axis));
@@ -121,7 +121,7 @@ int64_t Tiling::packedTiles() const {
 
 bool Tiling::keepsWeights() const {
   // The rows are the lowest digit of a tile's number.
-  return !form.overSamples && schedule.slots % steps == 0 &&
+  return !form.sumsVectors && schedule.slots % steps == 0 &&
          packedTiles() == steps * count(rowAxis) && schedule.blocks % count(rowAxis) == 0;
 }
 
@@ -143,15 +143,15 @@ const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,
     return "at most 12 warps multiply";
   if (schedule.warpgroups ? schedule.perUnit[rowAxis] != 64 : schedule.perUnit[rowAxis] % 16 != 0)
     return "a warpgroup has 64 rows, and a warp a multiple of 16";
-  if (form.overSamples ? schedule.perUnit[acrossAxis] % vectorLength != 0 ||
+  if (form.sumsVectors ? schedule.perUnit[channelAxis] % vectorLength != 0 ||
                              coreMatricesDeep(form, schedule) % 2 != 0
-                       : schedule.perUnit[acrossAxis] % 16 != 0)
+                       : schedule.perUnit[channelAxis] % 16 != 0)
     return "columns come in eights, and the terms of a step in sixteens";
   for (int i : {0, 1}) {
     int64_t taps = schedule.tile(yAxis + i);
     if (taps > 1 &&
-        (taps != form.extent(yAxis + i) || (form.overSamples && form.windows[i].dilation > 1)))
-      return "a tile has one tap or all, and over samples only one that is dilated";
+        (taps != form.extent(yAxis + i) || (form.sumsVectors && form.windows[i].dilation > 1)))
+      return "a tile has one tap or all, and over vectors only one that is dilated";
   }
   Tiling tiling(form, schedule);
   if (tiling.accumulators() > mostAccumulators(schedule.warps()))
@@ -159,9 +159,9 @@ const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,
   if (schedule.slots < 1 || schedule.slots > mostSlots ||
       tiling.sharedBytes(Element(target)) > target.sharedBytes)
     return "the slots do not fit in shared memory";
-  if (schedule.splits < 1 || (schedule.splits > 1 && !form.overSamples) ||
+  if (schedule.splits < 1 || (schedule.splits > 1 && !form.sumsVectors) ||
       (schedule.splits - 1) * tiling.stepsPerSplit() >= tiling.steps)
-    return "only a sum over samples can be split, and no part of it may be empty";
+    return "only a sum over vectors can be split, and no part of it may be empty";
   if (schedule.blocks < 1 || schedule.blocks > tiling.tiles * schedule.splits)
     return "each block needs a tile";
   return nullptr;

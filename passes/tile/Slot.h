@@ -44,7 +44,7 @@ struct Tiling {
   [[nodiscard]] const MatrixInstruction &instruction(const Target &target) const {
     return *findInstruction(target, schedule.warpsPerUnit());
   }
-  [[nodiscard]] int64_t slotVectors() const { return left.vectors() + moving.vectors(); }
+  [[nodiscard]] int64_t slotVectors() const { return left.vectors() + right.vectors(); }
   [[nodiscard]] int64_t sharedBytes(Element element) const {
     return 4 * (barrierWords + schedule.slots * element.words(slotVectors() * vectorLength));
   }
@@ -54,7 +54,7 @@ struct Tiling {
   [[nodiscard]] int64_t turns() const { return rounds() * stepsPerSplit(); }
   [[nodiscard]] int64_t accumulators() const { return 4 * rowTiles * lines * columnTiles; }
   /// That a thread's epilogue works through.
-  [[nodiscard]] int64_t chunks() const { return 2 * rowTiles * schedule.perUnit[groupAxis]; }
+  [[nodiscard]] int64_t chunks() const { return 2 * rowTiles * schedule.perUnit[vectorAxis]; }
   /// Whether a slot holds the same weights in each of its turns, which are then copied once.
   [[nodiscard]] bool keepsWeights() const;
   /// The tiles of the weights, which are packed ahead as the slots hold them.
@@ -62,7 +62,7 @@ struct Tiling {
 
   const ProductForm &form;
   const ProductSchedule &schedule;
-  Box left, moving;
+  Box left, right;
   int64_t tiles = 1, steps = 1; ///< Of the result, and of the sum.
   /// A warp's share of the result: tiles of 16 rows, by lines of tiles of 8 columns.
   int64_t rowTiles, lines, columnTiles;
@@ -70,7 +70,7 @@ struct Tiling {
 };
 
 /// Whether the weights depend on an axis of a form that has them.
-inline bool movesWeights(int axis) { return axis != groupAxis && axis != hAxis && axis != wAxis; }
+inline bool movesWeights(int axis) { return axis != vectorAxis && axis != hAxis && axis != wAxis; }
 
 /// The sums that a thread can hold in a block with so many warps that multiply.
 inline int64_t mostAccumulators(int warps) { return warps > 8 ? 96 : 128; }

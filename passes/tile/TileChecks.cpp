@@ -9,7 +9,7 @@
 namespace fusec::tiling {
 namespace {
 
-constexpr int64_t longestCell = 16, mostBurst = 64, mostChunkSide = 1 << 16;
+constexpr int64_t longestPatch = 16, mostUnroll = 64, mostChunkSide = 1 << 16;
 
 class PartChecker {
 public:
@@ -24,19 +24,19 @@ public:
                          part.product.gathersTaps);
       require(form.has_value(), "'{}' is not a product that tiles can take in this way",
               part.product.stage);
-      checkOperand(form->moving);
-      if (form->overSamples)
+      checkOperand(form->right);
+      if (form->sumsVectors)
         checkOperand(form->left);
       else
         require(isPacked, "no kernel before this one packs the weights of '{}'",
                 part.product.stage);
     }
-    if (form && form->overSamples)
+    if (form && form->sumsVectors)
       require(part.outputs.size() == 1 && part.outputs[0].stage == part.product.stage &&
                   part.outputs[0].kind == TiledOutput::Kind::Sum,
-              "a product over the samples has one output: its own sum");
+              "a product over vectors has one output: its own sum");
     else
-      checkCells();
+      checkPatches();
     if (form)
       requireNo(whyIllegal(*formOf(context, part.product.gathersTaps), part.product, target));
     checkHalos();
@@ -84,7 +84,7 @@ private:
     auto sum = asPixelSum(stage, context.dataflow);
     require(sum && !stage.finish && output.stage != part.product.stage &&
                 (output.kind == TiledOutput::Kind::Sum ||
-                 (!sum->overSamples && stage.combiner == Combiner::Sum)),
+                 (!sum->sumsVectors && stage.combiner == Combiner::Sum)),
             "'{}' is not such a sum over pixels", stage.name);
   }
 
@@ -99,7 +99,7 @@ private:
             tensor.name);
   }
 
-  void checkCells() const {
+  void checkPatches() const {
     const ThreadSchedule &threads = part.threads;
     for (const TiledOutput &output : part.outputs)
       checkOutput(output);
@@ -109,28 +109,29 @@ private:
                 (!part.multiplies() && threads.lanes == vectorLength && Element(target).isHalf),
             "a thread has 2 lanes; without a product also 4, or in bf16 8");
     for (int axis : {0, 1})
-      require(threads.cell[axis] >= 1 && threads.cell[axis] <= (part.multiplies() ? 1 : 4) &&
-                  threads.burst[axis] >= 1 && threads.burst[axis] <= mostBurst &&
+      require(threads.patch[axis] >= 1 && threads.patch[axis] <= (part.multiplies() ? 1 : 4) &&
+                  threads.unroll[axis] >= 1 && threads.unroll[axis] <= mostUnroll &&
                   threads.chunk[axis] >= 1 && threads.chunk[axis] <= mostChunkSide &&
-                  threads.chunk[axis] % threads.burst[axis] == 0,
-              "a cell is 1 to 4 pixels long (in a product 1), and a chunk is whole bursts of 1 to "
-              "{} cells",
-              mostBurst);
-    requireNo(whyMisfit(context, threads.cell, longestCell));
+                  threads.chunk[axis] % threads.unroll[axis] == 0,
+              "a patch is 1 to 4 pixels long (in a product 1), and a chunk is whole unrolled loops "
+              "of 1 to "
+              "{} patches",
+              mostUnroll);
+    requireNo(whyMisfit(context, threads.patch, longestPatch));
     require(part.multiplies() || (!threads.earlyLookups && !threads.earlyFetches),
             "only the epilogue of a product can load early");
-    require(!threads.interleaved || (sumsInnermost(context) && threads.cell[1] == 1),
-            "only sums over channels can be interleaved, in cells of one column");
-    require(!threads.earlyFetches || threads.burst == threads.chunk,
-            "with early_fetches, a chunk is one burst");
+    require(!threads.interleaved || (sumsInnermost(context) && threads.patch[1] == 1),
+            "only sums over channels can be interleaved, in patches of one column");
+    require(!threads.earlyFetches || threads.unroll == threads.chunk,
+            "with early_fetches, a chunk is unrolled whole");
     if (!part.multiplies())
       return;
-    Cell cell(context, threads.cell);
-    require(cell.isLocal, "an output needs sums of '{}' that other threads hold",
+    Patch patch(context, threads.patch);
+    require(patch.isLocal, "an output needs sums of '{}' that other threads hold",
             part.product.stage);
     for (int axis : {0, 1})
       require(threads.chunk[axis] *
-                      cell.grid.scale(Frame(context.stage(part.product.stage)), axis) ==
+                      patch.grid.scale(Frame(context.stage(part.product.stage)), axis) ==
                   part.product.perUnit[hAxis + axis],
               "a thread's chunk must cover just its unit's pixels");
   }

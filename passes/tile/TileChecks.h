@@ -1,7 +1,7 @@
 // Whether a tiled part of a schedule, which a user may have edited, can be lowered.
 #pragma once
 
-#include "passes/tile/Cell.h"
+#include "passes/tile/Patch.h"
 
 namespace fusec::tiling {
 

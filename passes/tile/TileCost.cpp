@@ -14,23 +14,23 @@ double overlapped(std::initializer_list<double> times) {
   return std::cbrt(sum);
 }
 
-double area(const Patch &patch) { return static_cast<double>(patch[0] * patch[1]); }
+double area(const Size2D &size) { return static_cast<double>(size[0] * size[1]); }
 
 } // namespace
 
-CellLoad::CellLoad(const Cell &cell, const PartContext &context)
-    : instructions(static_cast<double>(cell.cost())), fetches(cell.count(Cell::Value::Kind::Fetch)),
-      cells(cell.grid.cells),
-      planes(cell.grid.frame.channel.size * elementCount(cell.grid.frame.outer)),
-      groups(cell.grid.frame.vectors()) {
+PatchLoad::PatchLoad(const Patch &patch, const PartContext &context)
+    : instructions(static_cast<double>(patch.cost())),
+      fetches(patch.count(Patch::Value::Kind::Fetch)), patches(patch.grid.patches),
+      planes(patch.grid.frame.channel.size * elementCount(patch.grid.frame.outer)),
+      vectors(patch.grid.frame.vectors()) {
   std::set<std::string> moved;
-  for (const Cell::Value &value : cell.values) {
-    if (value.kind == Cell::Value::Kind::Lookup)
-      ++(Cell::differsByLane(value.expr) ? sampleLookups : scalarLookups);
-    if (value.kind == Cell::Value::Kind::Fetch)
+  for (const Patch::Value &value : patch.values) {
+    if (value.kind == Patch::Value::Kind::Lookup)
+      ++(Patch::differsByLane(value.expr) ? laneLookups : scalarLookups);
+    if (value.kind == Patch::Value::Kind::Fetch)
       moved.insert(value.tensor);
   }
-  for (const Cell::Result &result : cell.results)
+  for (const Patch::Result &result : patch.results)
     stores += context.part.outputs[result.output].tables.empty() ? 1 : 0;
   for (const TiledOutput &output : context.part.outputs) {
     if (output.tables.empty()) {
@@ -38,51 +38,51 @@ CellLoad::CellLoad(const Cell &cell, const PartContext &context)
       continue;
     }
     PixelSum sum = *asPixelSum(context.stage(output.stage), context.dataflow);
-    (sum.overSamples ? scalarSums : sampleSums) +=
+    (sum.sumsVectors ? scalarSums : laneSums) +=
         elementCount(sum.window) * static_cast<int64_t>(output.tables.size());
   }
   for (const std::string &tensor : moved)
     uniqueBytes += 4.0 * static_cast<double>(Stored(tensor, context.dataflow).words());
   for (int axis = 0; axis < 2 && context.part.multiplies(); ++axis)
-    productScale[axis] = cell.grid.scale(Frame(context.stage(context.part.product.stage)), axis);
+    productScale[axis] = patch.grid.scale(Frame(context.stage(context.part.product.stage)), axis);
 }
 
-int64_t streamingRegisters(const CellLoad &load, const ThreadSchedule &threads, Element element) {
+int64_t streamingRegisters(const PatchLoad &load, const ThreadSchedule &threads, Element element) {
   constexpr int64_t forAddresses = 24;
   int64_t words = element.words(threads.lanes);
-  return forAddresses + load.fetches * words * threads.burst[0] * threads.burst[1] +
-         load.stores * words + (2 * load.sampleLookups + load.sampleSums * 3 / 2) * threads.lanes +
+  return forAddresses + load.fetches * words * threads.unroll[0] * threads.unroll[1] +
+         load.stores * words + (2 * load.laneLookups + load.laneSums * 3 / 2) * threads.lanes +
          load.scalarLookups + load.scalarSums;
 }
 
-double TileCost::chunkInstructions(const CellLoad &load, const ThreadSchedule &threads) const {
+double TileCost::chunkInstructions(const PatchLoad &load, const ThreadSchedule &threads) const {
   auto lanes = static_cast<double>(threads.lanes);
   auto accesses = static_cast<double>(load.fetches + load.stores);
-  double once = static_cast<double>(load.sampleLookups + load.sampleSums) * lanes +
+  double once = static_cast<double>(load.laneLookups + load.laneSums) * lanes +
                 static_cast<double>(load.scalarLookups + load.scalarSums);
   return area(threads.chunk) * (load.instructions * lanes + cost.vectorAccess * accesses) +
          once * cost.vectorAccess / 2 + cost.chunkStart;
 }
 
-double TileCost::chunkBytes(const CellLoad &load, const ThreadSchedule &threads) const {
+double TileCost::chunkBytes(const PatchLoad &load, const ThreadSchedule &threads) const {
   auto words = static_cast<double>((load.fetches + load.stores) * element.words(threads.lanes));
-  auto sums = static_cast<double>(load.sampleSums * threads.lanes + load.scalarSums);
-  return 4 * (area(threads.chunk) * words +
-              static_cast<double>(load.sampleLookups * threads.lanes) + sums * cost.partialSumByte);
+  auto sums = static_cast<double>(load.laneSums * threads.lanes + load.scalarSums);
+  return 4 * (area(threads.chunk) * words + static_cast<double>(load.laneLookups * threads.lanes) +
+              sums * cost.partialSumByte);
 }
 
-double TileCost::streaming(const CellLoad &load, const ThreadSchedule &threads) const {
+double TileCost::streaming(const PatchLoad &load, const ThreadSchedule &threads) const {
   constexpr int64_t mostBlocks = 8;
-  int64_t chunks = load.groups * vectorLength / threads.lanes * load.planes *
-                   ceilDiv(load.cells[0], threads.chunk[0]) *
-                   ceilDiv(load.cells[1], threads.chunk[1]);
+  int64_t chunks = load.vectors * vectorLength / threads.lanes * load.planes *
+                   ceilDiv(load.patches[0], threads.chunk[0]) *
+                   ceilDiv(load.patches[1], threads.chunk[1]);
   int64_t blocks = ceilDiv(chunks, streamingThreads * target.processors);
   auto perProcessor = static_cast<double>(std::min(blocks * streamingThreads, chunks));
   int64_t resident = std::clamp<int64_t>(registersPerProcessor / streamingThreads /
                                              streamingRegisters(load, threads, element),
                                          1, mostBlocks);
   double waves = std::max(static_cast<double>(blocks) / static_cast<double>(resident), 1.0);
-  double life = (area(threads.chunk) / area(threads.burst) + 0.5) * cost.slotLatency +
+  double life = (area(threads.chunk) / area(threads.unroll) + 0.5) * cost.slotLatency +
                 cost.tiledIssue * chunkInstructions(load, threads);
   double total = overlapped(
       {perProcessor * chunkInstructions(load, threads) / cost.chunkIssueRate,
@@ -91,7 +91,7 @@ double TileCost::streaming(const CellLoad &load, const ThreadSchedule &threads) 
   return total * (1 + 0.15 / waves); // The last blocks leave the device half empty.
 }
 
-TileCost::Block TileCost::block(const Tiling &tiling, const CellLoad &epilogue,
+TileCost::Block TileCost::block(const Tiling &tiling, const PatchLoad &epilogue,
                                 const ThreadSchedule &threads, double busy) const {
   constexpr double tensorCores = 4, copyBytes = 16;
   const ProductSchedule &schedule = tiling.schedule;
@@ -117,9 +117,9 @@ TileCost::Block TileCost::block(const Tiling &tiling, const CellLoad &epilogue,
   if (tiling.keepsWeights() && schedule.slots < tiling.turns())
     copied -= static_cast<double>(tiling.left.vectors()) * vectorBytes *
               (1 - schedule.slots / static_cast<double>(tiling.turns()));
-  double gathered = tiling.form.overSamples || target.arch < 90
+  double gathered = tiling.form.sumsVectors || target.arch < 90
                         ? copied
-                        : static_cast<double>(tiling.moving.vectors()) * vectorBytes;
+                        : static_cast<double>(tiling.right.vectors()) * vectorBytes;
   double bytesPerCycle = std::min(cost.tileBytesPerCycle / busy, cost.loneBytesPerCycle);
   Block cycles{
       cost.slotLatency + filled / bytesPerCycle,
@@ -134,22 +134,22 @@ TileCost::Block TileCost::block(const Tiling &tiling, const CellLoad &epilogue,
                                                   cost.refillShare * copied / bytesPerCycle) /
                                                      (schedule.slots - 1)})
                       : cycles.step + cycles.fill;
-  if (tiling.form.overSamples)
+  if (tiling.form.sumsVectors)
     return cycles;
   auto chunks = static_cast<double>(tiling.chunks());
   bool waits = (epilogue.fetches > 0 && !threads.earlyFetches) ||
-               (epilogue.sampleLookups > 0 && !threads.earlyLookups);
-  double bursts = waits ? chunks * area(threads.chunk) / area(threads.burst) : 0;
+               (epilogue.laneLookups > 0 && !threads.earlyLookups);
+  double unrolls = waits ? chunks * area(threads.chunk) / area(threads.unroll) : 0;
   cycles.epilogue =
       overlapped({chunks * chunkInstructions(epilogue, threads) *
                       std::max(warps * warpSize / cost.chunkIssueRate, cost.tiledIssue),
                   warps * warpSize * chunks * chunkBytes(epilogue, threads) / bytesPerCycle,
-                  bursts * cost.epilogueLatency});
+                  unrolls * cost.epilogueLatency});
   return cycles;
 }
 
 double TileCost::kernel(const TiledPart &part, const std::optional<ProductForm> &form,
-                        const CellLoad &load) const {
+                        const PatchLoad &load) const {
   if (!form)
     return cost.tiledLaunch + streaming(load, part.threads);
   Tiling tiling(*form, part.product);
@@ -164,9 +164,9 @@ double TileCost::kernel(const TiledPart &part, const std::optional<ProductForm> 
                     *form, load);
 }
 
-double TileCost::withMemory(double cycles, const ProductForm &form, const CellLoad &load) const {
-  double bytes = load.uniqueBytes + 4.0 * static_cast<double>(form.moving.tensor.words()) +
-                 (form.overSamples ? 4.0 * static_cast<double>(form.left.tensor.words()) : 0);
+double TileCost::withMemory(double cycles, const ProductForm &form, const PatchLoad &load) const {
+  double bytes = load.uniqueBytes + 4.0 * static_cast<double>(form.right.tensor.words()) +
+                 (form.sumsVectors ? 4.0 * static_cast<double>(form.left.tensor.words()) : 0);
   return fitsCache(bytes, target, cost) ? cycles
                                         : overlapped({cycles, cost.productTraffic * moving(bytes)});
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "passes/cost/Coefficients.h"
-#include "passes/tile/Cell.h"
+#include "passes/tile/Patch.h"
 #include "passes/tile/Slot.h"
 
 namespace fusec::tiling {
@@ -10,36 +10,36 @@ namespace fusec::tiling {
 /// The threads of a block that streams.
 constexpr int64_t streamingThreads = 256;
 
-/// What a cell asks of a thread.
-struct CellLoad {
-  CellLoad() = default;
-  CellLoad(const Cell &cell, const PartContext &context);
+/// What a patch asks of a thread.
+struct PatchLoad {
+  PatchLoad() = default;
+  PatchLoad(const Patch &patch, const PartContext &context);
 
-  double instructions = 0; ///< Per sample.
+  double instructions = 0; ///< Per lane.
   int64_t fetches = 0, stores = 0;
-  int64_t scalarLookups = 0, sampleLookups = 0;
-  int64_t sampleSums = 0, scalarSums = 0; ///< Registers, and floats written per chunk.
-  double uniqueBytes = 0;                 ///< Of the whole part.
-  Patch cells{1, 1}, productScale{1, 1};
+  int64_t scalarLookups = 0, laneLookups = 0;
+  int64_t laneSums = 0, scalarSums = 0; ///< Registers, and floats written per chunk.
+  double uniqueBytes = 0;               ///< Of the whole part.
+  Size2D patches{1, 1}, productScale{1, 1};
   int64_t planes = 1; ///< Channels times outer axes.
-  int64_t groups = 1;
+  int64_t vectors = 1;
 };
 
-int64_t streamingRegisters(const CellLoad &load, const ThreadSchedule &threads, Element element);
+int64_t streamingRegisters(const PatchLoad &load, const ThreadSchedule &threads, Element element);
 
 class TileCost {
 public:
   TileCost(const Target &target, const Coefficients &cost)
       : target(target), cost(cost), element(target) {}
 
-  [[nodiscard]] double streaming(const CellLoad &load, const ThreadSchedule &threads) const;
+  [[nodiscard]] double streaming(const PatchLoad &load, const ThreadSchedule &threads) const;
 
   /// Of one block: until its first product, each step of its loop, and after a tile's last step.
   struct Block {
     double fill, step, epilogue;
   };
   /// `busy` is the share of the multiprocessors that compete for the cache.
-  [[nodiscard]] Block block(const Tiling &tiling, const CellLoad &epilogue,
+  [[nodiscard]] Block block(const Tiling &tiling, const PatchLoad &epilogue,
                             const ThreadSchedule &threads, double busy) const;
   /// For the whole device to move that much to or from its memory.
   [[nodiscard]] double moving(double bytes) const {
@@ -47,14 +47,15 @@ public:
   }
   /// Of a kernel with this part alone.
   [[nodiscard]] double kernel(const TiledPart &part, const std::optional<ProductForm> &form,
-                              const CellLoad &load) const;
+                              const PatchLoad &load) const;
 
 private:
   /// Of a product that would take so many cycles if all its tensors were in the cache.
   [[nodiscard]] double withMemory(double cycles, const ProductForm &form,
-                                  const CellLoad &load) const;
-  [[nodiscard]] double chunkInstructions(const CellLoad &load, const ThreadSchedule &threads) const;
-  [[nodiscard]] double chunkBytes(const CellLoad &load, const ThreadSchedule &threads) const;
+                                  const PatchLoad &load) const;
+  [[nodiscard]] double chunkInstructions(const PatchLoad &load,
+                                         const ThreadSchedule &threads) const;
+  [[nodiscard]] double chunkBytes(const PatchLoad &load, const ThreadSchedule &threads) const;
 
   const Target &target;
   const Coefficients &cost;

@@ -25,21 +25,21 @@ Sizes evenTiles(int64_t extent, int64_t unit, int64_t most) {
   return sizes;
 }
 
-/// The divisors of a chunk, at most `most` cells large, that no other contains.
-std::vector<Patch> burstsOf(Patch chunk, int64_t most) {
-  std::vector<Patch> bursts;
+/// The divisors of a chunk, at most `most` patches large, that no other contains.
+std::vector<Size2D> unrollsOf(Size2D chunk, int64_t most) {
+  std::vector<Size2D> unrolls;
   for (int64_t w = std::min(chunk[1], std::max<int64_t>(most, 1)); w >= 1; --w) {
     int64_t h = std::clamp<int64_t>(most / w, 1, chunk[0]);
     while (chunk[0] % h != 0)
       --h;
-    if (chunk[1] % w == 0 && (bursts.empty() || h > bursts.back()[0]))
-      bursts.push_back({h, w});
+    if (chunk[1] % w == 0 && (unrolls.empty() || h > unrolls.back()[0]))
+      unrolls.push_back({h, w});
   }
-  return bursts;
+  return unrolls;
 }
 
 /// It loads early what there are registers for.
-ThreadSchedule epilogueThreads(const Tiling &tiling, const CellLoad &load, const Target &target) {
+ThreadSchedule epilogueThreads(const Tiling &tiling, const PatchLoad &load, const Target &target) {
   const ProductSchedule &product = tiling.schedule;
   ThreadSchedule threads;
   for (int axis : {0, 1})
@@ -48,15 +48,16 @@ ThreadSchedule epilogueThreads(const Tiling &tiling, const CellLoad &load, const
       (movesRegisters(product.warps(), tiling.accumulators(), target) ? multiplyingRegisters
                                                                       : evenRegisters) -
       tiling.accumulators() - workingRegisters;
-  int64_t perCell = load.fetches * Element(target).words(threads.lanes);
-  int64_t fetched = tiling.chunks() * threads.chunk[0] * threads.chunk[1] * perCell;
-  int64_t lookedUp = 2 * tiling.rowTiles * load.scalarLookups +
-                     tiling.chunks() * load.sampleLookups * threads.lanes;
+  int64_t perPatch = load.fetches * Element(target).words(threads.lanes);
+  int64_t fetched = tiling.chunks() * threads.chunk[0] * threads.chunk[1] * perPatch;
+  int64_t lookedUp =
+      2 * tiling.rowTiles * load.scalarLookups + tiling.chunks() * load.laneLookups * threads.lanes;
   threads.earlyLookups = lookedUp > 0 && lookedUp <= spare;
   threads.earlyFetches = fetched > 0 && lookedUp + fetched <= spare;
-  int64_t most = threads.earlyFetches ? fetched : epilogueRegisters / std::max<int64_t>(perCell, 1);
-  threads.burst = std::ranges::max(burstsOf(threads.chunk, most), {},
-                                   [](const Patch &burst) { return burst[0] * burst[1]; });
+  int64_t most =
+      threads.earlyFetches ? fetched : epilogueRegisters / std::max<int64_t>(perPatch, 1);
+  threads.unroll = std::ranges::max(unrollsOf(threads.chunk, most), {},
+                                    [](const Size2D &unroll) { return unroll[0] * unroll[1]; });
   return threads;
 }
 
@@ -64,15 +65,15 @@ ThreadSchedule epilogueThreads(const Tiling &tiling, const CellLoad &load, const
 void forEachUnitLayout(const ProductForm &form, ProductSchedule schedule, int mostWarps,
                        llvm::function_ref<void(const ProductSchedule &)> visitor) {
   auto rows = schedule.warpgroups ? Sizes{64} : evenTiles(form.extent(rowAxis), 16, 64);
-  std::array axes = form.overSamples ? std::array{rowAxis, yAxis, acrossAxis, groupAxis}
-                                     : std::array{rowAxis, hAxis, wAxis, groupAxis};
+  std::array axes = form.sumsVectors ? std::array{rowAxis, yAxis, channelAxis, vectorAxis}
+                                     : std::array{rowAxis, hAxis, wAxis, vectorAxis};
   Sizes counts{1, 2, 4, 8};
   for (int64_t perUnit : rows) {
     schedule.perUnit[rowAxis] = perUnit;
     for (int64_t a : counts)
-      for (int64_t b : form.overSamples ? Sizes{1, form.extent(yAxis)} : counts)
+      for (int64_t b : form.sumsVectors ? Sizes{1, form.extent(yAxis)} : counts)
         for (int64_t c : counts)
-          for (int64_t d : form.overSamples ? Sizes{1} : counts) {
+          for (int64_t d : form.sumsVectors ? Sizes{1} : counts) {
             std::array<int64_t, 4> units{a, b, c, d};
             bool idle = (a - 1) * perUnit >= form.extent(rowAxis);
             for (size_t i = 0; i < axes.size(); ++i) {
@@ -86,7 +87,7 @@ void forEachUnitLayout(const ProductForm &form, ProductSchedule schedule, int mo
 }
 
 /// Calls `visitor` with each size of a unit's share and of a step.
-void forEachTile(const ProductForm &form, const Patch &scale, ProductSchedule schedule,
+void forEachTile(const ProductForm &form, const Size2D &scale, ProductSchedule schedule,
                  llvm::function_ref<void(ProductSchedule &)> visitor) {
   TileSizes &size = schedule.perUnit;
   auto share = [&](int axis) { return ceilDiv(form.extent(axis), schedule.units[axis]); };
@@ -101,19 +102,20 @@ void forEachTile(const ProductForm &form, const Patch &scale, ProductSchedule sc
       size[yAxis] = y;
       if (x == 1 && form.extent(xAxis) > 1 && schedule.tile(yAxis) > 1)
         continue;
-      Sizes across = form.overSamples
-                         ? evenTiles(share(acrossAxis), vectorLength, room * vectorLength / (x * y))
-                         : evenTiles(form.extent(acrossAxis), 16, x * y > 1 ? 32 : 128);
-      for (int64_t channels : llvm::ArrayRef<int64_t>(across).take_back(4))
-        for (int64_t h : evenTiles(share(hAxis), scale[0], form.overSamples ? 8 : 4))
-          for (int64_t w : evenTiles(share(wAxis), scale[1], form.overSamples ? 16 : room / h)) {
-            Sizes groups = form.overSamples ? Sizes{1, 2, 4, 8}
-                                            : evenTiles(share(groupAxis), 1, room / (h * w));
-            for (int64_t group : llvm::ArrayRef<int64_t>(groups).take_back(4)) {
-              size[acrossAxis] = channels;
+      Sizes depths =
+          form.sumsVectors
+              ? evenTiles(share(channelAxis), vectorLength, room * vectorLength / (x * y))
+              : evenTiles(form.extent(channelAxis), 16, x * y > 1 ? 32 : 128);
+      for (int64_t channels : llvm::ArrayRef<int64_t>(depths).take_back(4))
+        for (int64_t h : evenTiles(share(hAxis), scale[0], form.sumsVectors ? 8 : 4))
+          for (int64_t w : evenTiles(share(wAxis), scale[1], form.sumsVectors ? 16 : room / h)) {
+            Sizes vectors = form.sumsVectors ? Sizes{1, 2, 4, 8}
+                                             : evenTiles(share(vectorAxis), 1, room / (h * w));
+            for (int64_t vector : llvm::ArrayRef<int64_t>(vectors).take_back(4)) {
+              size[channelAxis] = channels;
               size[hAxis] = h;
               size[wAxis] = w;
-              size[groupAxis] = group;
+              size[vectorAxis] = vector;
               visitor(schedule);
             }
           }
@@ -139,31 +141,31 @@ template <typename Candidate> void offer(std::vector<Candidate> &best, const Can
 } // namespace
 
 TileSearch::Candidates TileSearch::streamCandidates(const TiledPart &part) const {
-  constexpr int64_t mostSide = 4, mostChunkSide = 32, mostBurst = 8;
+  constexpr int64_t mostSide = 4, mostChunkSide = 32, mostUnroll = 8;
   PartContext context = contextOf(part);
   Element element(target);
-  Cell unit(context, {1, 1});
+  Patch unit(context, {1, 1});
   bool interleaves = sumsInnermost(context);
   Candidates best;
-  int64_t fetches = unit.count(Cell::Value::Kind::Fetch);
-  Patch least{std::min(unit.divisors[0], mostSide), std::min(unit.divisors[1], mostSide)};
-  if (least != Patch{1, 1} && Cell(context, least).cost() > mostUnrolled)
+  int64_t fetches = unit.count(Patch::Value::Kind::Fetch);
+  Size2D least{std::min(unit.divisors[0], mostSide), std::min(unit.divisors[1], mostSide)};
+  if (least != Size2D{1, 1} && Patch(context, least).cost() > mostUnrolled)
     least = {1, 1};
-  for (Patch times : {Patch{1, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}}) {
-    Patch size{least[0] * times[0], least[1] * times[1]};
+  for (Size2D times : {Size2D{1, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}}) {
+    Size2D size{least[0] * times[0], least[1] * times[1]};
     if (size != least && whyMisfit(context, size, mostSide))
       continue;
-    CellLoad load(Cell(context, size), context);
+    PatchLoad load(Patch(context, size), context);
     if (size == least)
       fetches = load.fetches;
     else if (load.fetches >= fetches * times[0] * times[1] || load.instructions > mostUnrolled)
       break; // Its pixels share no loads, or are too much code.
     for (int64_t lanes = element.isHalf ? vectorLength : vectorLength / 2; lanes >= 2; lanes /= 2)
-      for (int64_t h : evenTiles(load.cells[0], 1, mostChunkSide))
-        for (int64_t w : evenTiles(load.cells[1], 1, mostChunkSide))
-          for (int64_t most = 1; most <= mostBurst; most *= 2)
-            for (Patch burst : burstsOf({h, w}, most)) {
-              ThreadSchedule threads{lanes, size, burst, {h, w}, interleaves && size[1] == 1};
+      for (int64_t h : evenTiles(load.patches[0], 1, mostChunkSide))
+        for (int64_t w : evenTiles(load.patches[1], 1, mostChunkSide))
+          for (int64_t most = 1; most <= mostUnroll; most *= 2)
+            for (Size2D unroll : unrollsOf({h, w}, most)) {
+              ThreadSchedule threads{lanes, size, unroll, {h, w}, interleaves && size[1] == 1};
               int64_t excess = streamingRegisters(load, threads, element) - mostStreamingRegisters;
               double spilling = 1 + static_cast<double>(std::max<int64_t>(excess, 0)) / 32;
               offer(best, {.threads = threads,
@@ -178,10 +180,10 @@ const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &par
                                                             int64_t processors, int mostWarps) {
   PartContext context = contextOf(part);
   ProductForm plain = *formOf(context, false);
-  CellLoad load = plain.overSamples ? CellLoad() : CellLoad(Cell(context, {1, 1}), context);
+  PatchLoad load = plain.sumsVectors ? PatchLoad() : PatchLoad(Patch(context, {1, 1}), context);
   std::string key =
-      formatted("{} {} {} {} {} {} {} {} {} {} {}", plain.overSamples, processors, mostWarps,
-                load.instructions, load.fetches, load.stores, load.sampleSums, load.sampleLookups,
+      formatted("{} {} {} {} {} {} {} {} {} {} {}", plain.sumsVectors, processors, mostWarps,
+                load.instructions, load.fetches, load.stores, load.laneSums, load.laneLookups,
                 load.scalarLookups, load.productScale[0], load.productScale[1]);
   for (size_t axis = 0; axis < plain.axes.size(); ++axis)
     key += formatted(" {}{}", plain.extent(static_cast<int>(axis)), plain.summed[axis] ? "+" : "");
@@ -195,7 +197,7 @@ const TileSearch::Candidates &TileSearch::productCandidates(const TiledPart &par
   return entry.second;
 }
 
-TileSearch::Candidates TileSearch::searchProduct(const PartContext &context, const CellLoad &load,
+TileSearch::Candidates TileSearch::searchProduct(const PartContext &context, const PatchLoad &load,
                                                  int64_t processors, int mostWarps) const {
   Element element(target);
   Candidates best;
@@ -207,12 +209,12 @@ TileSearch::Candidates TileSearch::searchProduct(const PartContext &context, con
     Tiling tiling(form, schedule);
     if (tiling.accumulators() > mostAccumulators(mostWarps)) // Parts beside it may have as many.
       return;
-    if (!form.overSamples)
+    if (!form.sumsVectors)
       schedule.blocks = ceilDiv(tiling.tiles, ceilDiv(tiling.tiles, processors));
     schedule.slots = static_cast<int>(
         std::min({target.sharedBytes / tiling.sharedBytes(element), mostSlots, tiling.turns()}));
     // With a multiple of the steps, each slot could keep its weights.
-    if (!form.overSamples && schedule.slots > tiling.steps) {
+    if (!form.sumsVectors && schedule.slots > tiling.steps) {
       int most = std::exchange(schedule.slots,
                                static_cast<int>(schedule.slots / tiling.steps * tiling.steps));
       if (!tiling.keepsWeights())
@@ -220,7 +222,7 @@ TileSearch::Candidates TileSearch::searchProduct(const PartContext &context, con
     }
     Candidate made{schedule, {}, 0, {}, tiling.tiles, tiling.steps};
     double share = static_cast<double>(tiling.tiles) / static_cast<double>(processors);
-    if (form.overSamples) { // Its sum will be split to fill the device, and then be added up.
+    if (form.sumsVectors) { // Its sum will be split to fill the device, and then be added up.
       made.tile = cost.block(tiling, load, made.threads, 1);
       made.cycles = share * made.tile.step * static_cast<double>(tiling.steps) +
                     std::max(share, 1.0) * (made.tile.fill + 2 * made.tile.epilogue);
@@ -233,7 +235,7 @@ TileSearch::Candidates TileSearch::searchProduct(const PartContext &context, con
     offer(best, made);
   };
   for (bool gathers : {false, true}) {
-    if (gathers && formOf(context, false)->extent(acrossAxis) >= 16)
+    if (gathers && formOf(context, false)->extent(channelAxis) >= 16)
       break;
     std::optional<ProductForm> form = formOf(context, gathers);
     for (bool warpgroups : {true, false}) {
@@ -248,7 +250,7 @@ TileSearch::Candidates TileSearch::searchProduct(const PartContext &context, con
   return best;
 }
 
-/// Tries lengths for the blocks of sums over samples. Short ones share out the device evenly, and
+/// Tries lengths for the blocks of sums over vectors. Short ones share out the device evenly, and
 /// long ones leave few partial sums.
 double TileSearch::splitSums(std::vector<TiledPart> &parts, const Candidates &chosen) const {
   double work = 0, least = INFINITY;
@@ -297,9 +299,9 @@ double TileSearch::splitSums(std::vector<TiledPart> &parts, const Candidates &ch
 
 /// Parts either follow each other on all multiprocessors, or share those out by their times.
 std::vector<TileSearch::Candidates> TileSearch::shareDevice(const std::vector<TiledPart> &parts,
-                                                            bool overSamples) {
+                                                            bool sumsVectors) {
   // Three warpgroups suit the three rows of a filter, but leave mma.sync too few registers.
-  int mostWarps = overSamples && findInstruction(target, 4) ? 12 : 8;
+  int mostWarps = sumsVectors && findInstruction(target, 4) ? 12 : 8;
   std::vector<Candidates> inTurn, atOnce;
   double total = 0, longest = 0;
   for (const TiledPart &part : parts) {
@@ -317,13 +319,13 @@ std::vector<TileSearch::Candidates> TileSearch::shareDevice(const std::vector<Ti
         productCandidates(parts[i], std::max<int64_t>(static_cast<int64_t>(share), 1), mostWarps));
     longest = std::max(longest, atOnce.back()[0].cycles);
   }
-  return overSamples || longest < total ? atOnce : inTurn;
+  return sumsVectors || longest < total ? atOnce : inTurn;
 }
 
 int TileSearch::schedule(std::vector<TiledPart> &parts, int rank) {
-  bool overSamples = parts[0].multiplies() && formOf(contextOf(parts[0]), false)->overSamples;
+  bool sumsVectors = parts[0].multiplies() && formOf(contextOf(parts[0]), false)->sumsVectors;
   std::vector<Candidates> all = parts[0].multiplies()
-                                    ? shareDevice(parts, overSamples)
+                                    ? shareDevice(parts, sumsVectors)
                                     : std::vector<Candidates>(1, streamCandidates(parts[0]));
   size_t count = std::ranges::max_element(all, {}, &Candidates::size)->size();
   std::multimap<double, std::vector<TiledPart>> ranked;
@@ -338,7 +340,7 @@ int TileSearch::schedule(std::vector<TiledPart> &parts, int rank) {
       tried[i].cycles = static_cast<int64_t>(own.cycles / own.spilling);
     }
     // A sum of few long steps cannot be split evenly, which the candidates' order does not know.
-    double key = overSamples ? splitSums(tried, chosen) : static_cast<double>(r);
+    double key = sumsVectors ? splitSums(tried, chosen) : static_cast<double>(r);
     ranked.emplace(key, std::move(tried));
   }
   parts = std::next(ranked.begin(), std::min<int64_t>(rank, std::ssize(ranked) - 1))->second;

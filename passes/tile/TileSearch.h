@@ -34,9 +34,9 @@ private:
   [[nodiscard]] Candidates streamCandidates(const TiledPart &part) const;
   /// For a part that has so many multiprocessors, and at most so many warps that multiply.
   const Candidates &productCandidates(const TiledPart &part, int64_t processors, int mostWarps);
-  [[nodiscard]] Candidates searchProduct(const PartContext &context, const CellLoad &load,
+  [[nodiscard]] Candidates searchProduct(const PartContext &context, const PatchLoad &load,
                                          int64_t processors, int mostWarps) const;
-  std::vector<Candidates> shareDevice(const std::vector<TiledPart> &parts, bool overSamples);
+  std::vector<Candidates> shareDevice(const std::vector<TiledPart> &parts, bool sumsVectors);
   /// Returns the cycles of the kernel, and of moving its partial sums.
   double splitSums(std::vector<TiledPart> &parts, const Candidates &chosen) const;
 

@@ -39,12 +39,12 @@ std::string describeProduct(const Tiling &tiling, const Target &target) {
   const ProductSchedule &schedule = tiling.schedule;
   std::vector<std::string> result, sum;
   for (int axis = 0; axis < tileAxisCount; ++axis)
-    if (int64_t size = schedule.tile(axis); size > 1 || axis == groupAxis)
+    if (int64_t size = schedule.tile(axis); size > 1 || axis == vectorAxis)
       (tiling.form.summed[axis] ? sum : result)
-          .push_back(axis == groupAxis    ? formatted("{} samples", size * vectorLength)
-                     : axis == rowAxis    ? formatted("{} rows", size)
-                     : axis == acrossAxis ? formatted("{} channels", size)
-                                          : formatted("{} in {}", size, tileAxisNames[axis]));
+          .push_back(axis == vectorAxis    ? formatted("{} lanes", size * vectorLength)
+                     : axis == rowAxis     ? formatted("{} rows", size)
+                     : axis == channelAxis ? formatted("{} channels", size)
+                                           : formatted("{} in {}", size, tileAxisNames[axis]));
   return formatted("{} blocks with {} warps {} tensor cores ({}): tiles of {}, in {} steps of {} "
                    "through {} slots{}",
                    schedule.blocks, schedule.warps(),
@@ -96,11 +96,11 @@ std::function<double(const Coefficients &)> TiledKernels::estimatorOf(size_t k) 
   const TiledPart &part = program.kernels[k].tiledParts.at(0);
   PartContext context = contextOf(part, k);
   std::optional<ProductForm> form;
-  CellLoad load;
+  PatchLoad load;
   if (part.multiplies())
     form = formOf(context, part.product.gathersTaps);
-  if (!form || !form->overSamples)
-    load = {Cell(context, part.threads.cell), context};
+  if (!form || !form->sumsVectors)
+    load = {Patch(context, part.threads.patch), context};
   return [this, &part, form, load](const Coefficients &cost) {
     return TileCost(program.target, cost).kernel(part, form, load);
   };
@@ -120,25 +120,25 @@ void TiledKernels::describe(const PartContext &context, Kernel &kernel, KernelRe
                             std::vector<Buffer> &made) const {
   const TiledPart &part = context.part;
   std::string text;
-  bool hasCells = true;
+  bool hasPatches = true;
   if (part.multiplies()) {
     ProductEmitter product(context, program.target, {});
-    hasCells = !product.form.overSamples;
-    if (hasCells)
+    hasPatches = !product.form.sumsVectors;
+    if (hasPatches)
       addArgument(kernel, packedName(part.product.stage),
                   element.words(product.packedVectors() * vectorLength));
     else
       addArgument(kernel, product.form.left.tensor.name, wordsOf(product.form.left.tensor.name));
-    addArgument(kernel, product.form.moving.tensor.name, wordsOf(product.form.moving.tensor.name));
+    addArgument(kernel, product.form.right.tensor.name, wordsOf(product.form.right.tensor.name));
     text = describeProduct(product.tiling, program.target);
   } else {
-    text = formatted("{} threads, each with one channel of {} samples over {} x {} cells",
+    text = formatted("{} threads, each with one channel of {} lanes over {} x {} patches",
                      streamingThreadCount(context), part.threads.lanes, part.threads.chunk[0],
                      part.threads.chunk[1]);
   }
   report.schedule += (report.schedule.empty() ? "" : "; beside ") + text;
-  if (hasCells)
-    for (Cell cell(context, part.threads.cell); const Cell::Value &value : cell.values)
+  if (hasPatches)
+    for (Patch patch(context, part.threads.patch); const Patch::Value &value : patch.values)
       if (dataflow.ids.contains(value.tensor) && context.isStored(value.tensor))
         addArgument(kernel, value.tensor, wordsOf(value.tensor));
 
@@ -177,7 +177,7 @@ void TiledKernels::lowerStreams(size_t k, const std::set<std::string> &pending, 
     auto [part, user] = products.at(name);
     const ProductEmitter &product = emitters.emplace_back(
         contexts.emplace_back(contextOf(*part, user)), program.target, packedName(name));
-    if (product.form.overSamples || !contextOf(*part, k).isStored(product.form.left.tensor.name))
+    if (product.form.sumsVectors || !contextOf(*part, k).isStored(product.form.left.tensor.name))
       failAt(program.kernels[k].location, "'{}' has no weights that are in memory by now", name);
     int64_t words = element.words(product.packedVectors() * vectorLength);
     made.push_back({packedName(name),
@@ -198,7 +198,7 @@ void TiledKernels::lowerStreams(size_t k, const std::set<std::string> &pending, 
   int64_t registers = 0;
   for (const TiledPart &part : parts) {
     PartContext context = contextOf(part, k);
-    CellLoad load(Cell(context, part.threads.cell), context);
+    PatchLoad load(Patch(context, part.threads.patch), context);
     registers = std::max(registers, streamingRegisters(load, part.threads, element));
     kernel.blocks += blocks.emplace_back(ceilDiv(streamingThreadCount(context), kernel.threads));
   }

@@ -3,7 +3,7 @@
 
 #include "passes/Planner.h"
 #include "passes/cost/Coefficients.h"
-#include "passes/tile/Cell.h"
+#include "passes/tile/Patch.h"
 
 #include <set>
 

@@ -2,7 +2,7 @@
 #include "codegen/Printers.h"
 #include "runtime/device/Parallel.h"
 #include "runtime/device/Timing.h"
-#include "runtime/tune/Referee.h"
+#include "runtime/tune/Checker.h"
 #include "runtime/tune/Tuner.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -57,7 +57,7 @@ public:
          const std::function<void(double)> &progress)
       : device(device), model(model), options(options), seconds(seconds), progress(progress),
         program(buildStep(model, StepKind::Train, {}, options.target.precision)),
-        untuned(planKernels(program, options)), referee(device, model, program, untuned.module),
+        untuned(planKernels(program, options)), checker(device, model, program, untuned.module),
         samples(timingSamples(device, model)), stream(device, samples) {}
 
   TuningResult run();
@@ -85,7 +85,7 @@ private:
 
   StageProgram program;
   Plan untuned;
-  Referee referee;
+  Checker checker;
   Samples samples;
   SampleStream stream;
 
@@ -129,7 +129,7 @@ void Search::prepare(std::span<Trial> wave) {
     try {
       if (!trial.skipped.empty())
         continue;
-      if (Mismatch mismatch = referee.compare(trial.plan.module, std::move(trial.executable)))
+      if (Mismatch mismatch = checker.compare(trial.plan.module, std::move(trial.executable)))
         trial.skipped = "wrong result: " + *mismatch;
       else
         trial.timer = timerOf(trial.plan, nullptr);

@@ -1,9 +1,7 @@
 // Products on tiles: their values in the host run, what they fuse, and what the host run catches.
 #include "codegen/Printers.h"
-#include "ir/language/Model.h"
 #include "passes/tile/TiledSchedule.h"
-#include "runtime/verify/Verify.h"
-#include "test/host/HostDevice.h"
+#include "test/unit/TiledModels.h"
 
 #include <gmock/gmock.h>
 #include <llvm/ADT/StringRef.h>
@@ -16,28 +14,6 @@ using testing::ContainsRegex;
 using testing::HasSubstr;
 using testing::Not;
 using testing::Optional;
-
-Graph network(const std::string &shape, const std::string &layers, int batch) {
-  return parseModel(makeSource(
-      "m.cnn", formatted("x = input(shape=[{}])\n{}\nfc = linear(flatten(y), features=3)\n"
-                         "output softmax(fc)\ntrain optimizer=sgd(lr=0.1), batch={}\n",
-                         shape, layers, batch)));
-}
-
-PlanOptions onTiles(int arch, Precision precision) {
-  PlanOptions options{Target::typicalCuda(arch)};
-  options.target.precision = precision;
-  options.target.processors = 2; // So that blocks take several tiles, and use their slots again.
-  options.tuning.choices["tiles"] = 1;
-  return options;
-}
-
-/// The schedule that the planner chooses for a whole sm_90.
-std::string untunedInBf16(const Graph &model) {
-  PlanOptions options{Target::typicalCuda(90)};
-  options.target.precision = Precision::Bf16;
-  return printSchedule(scheduleStages(buildStep(model, StepKind::Train), options));
-}
 
 TEST(Tiles, AgreeWithTheInterpreter) {
   Graph model = network("3, 7, 6",
@@ -104,8 +80,8 @@ TEST(Tiles, LoadsMayComeEarlyAndWeightsStayInTheirSlots) {
           if (part.multiplies() && !part.product.stage.ends_with("terms")) {
             part.product.slots = slots;
             part.product.blocks = 1;
-            part.product.perUnit[acrossAxis] = 16;
-            part.threads.burst = part.threads.chunk;
+            part.product.perUnit[channelAxis] = 16;
+            part.threads.unroll = part.threads.chunk;
             part.threads.earlyLookups = part.threads.earlyFetches = slots == 2;
           }
       Module module = lowerSchedule(parseSchedule(makeSource("s", printSchedule(schedule)))).module;
@@ -123,7 +99,7 @@ TEST(Tiles, APassLoadsItsMapsWhileTheStatisticsAreComputed) {
   ScheduledProgram schedule = scheduleStages(check.program(), options);
   for (KernelSchedule &kernel : schedule.kernels)
     for (TiledPart &part : kernel.tiledParts)
-      part.threads.burst = part.threads.chunk;
+      part.threads.unroll = part.threads.chunk;
   Module module = lowerSchedule(schedule).module;
   std::string source = printSource(module);
   auto [before, after] = llvm::StringRef(source)
@@ -248,7 +224,7 @@ TEST(Tiles, TheHostRunCatchesAWrongDescriptorAndAnEarlyRelease) {
     for (TiledPart &part : kernel.tiledParts)
       if (part.product.stage == "y") {
         part.product = {"y", true, false, {1, 64, 16, 2, 4, 1, 1}};
-        part.threads.chunk = part.threads.burst = {2, 4};
+        part.threads.chunk = part.threads.unroll = {2, 4};
       }
   Module module = lowerSchedule(schedule).module;
   std::unique_ptr<Device> device = openHostDevice(options.target, {});
@@ -271,6 +247,58 @@ TEST(Tiles, TheHostRunCatchesAWrongDescriptorAndAnEarlyRelease) {
               Optional(HasSubstr("wgmma may still read it")));
 }
 
+TEST(Tiles, TheHostRunCatchesABulkCopyOverLoadsWithoutAFence) {
+  Graph model =
+      network("1, 4, 4", "a = conv2d(x, 48, kernel=1)\ny = conv2d(relu(a), 16, kernel=1)", 16);
+  PlanOptions options = onTiles(90, Precision::Tf32);
+  StepCheck check(model, StepKind::Evaluate, Precision::Tf32, {});
+  ScheduledProgram schedule = scheduleStages(check.program(), options);
+  for (KernelSchedule &kernel : schedule.kernels)
+    for (TiledPart &part : kernel.tiledParts)
+      if (part.product.stage == "y") {
+        part.product.perUnit[channelAxis] = 16;
+        part.product.slots = 2;
+      }
+  Module module = lowerSchedule(schedule).module;
+  std::unique_ptr<Device> device = openHostDevice(options.target, {});
+  EXPECT_EQ(check.compare(*device, module), std::nullopt);
+  std::string source = printSource(module);
+  source.insert(source.find("\nFUSEC_KERNEL("), "\n#define finish_reading()\n");
+  EXPECT_THAT([&] { check.compare(*device, module, device->compile(module, source)); },
+              testing::ThrowsMessage<Error>(HasSubstr("no finish_reading() in between")));
+}
+
+TEST(Tiles, ATransposedConvolutionsFilterGradientMultipliesNoZeros) {
+  Graph model = network(
+      "4, 5, 6", "a = conv2d(x, 8, 1)\ny = conv_transpose2d(a, 8, 4, stride=2, padding=1)", 3);
+  PlanOptions options = onTiles(80, Precision::Tf32);
+  EXPECT_THAT(printSchedule(scheduleStages(buildStep(model, StepKind::Train), options)),
+              HasSubstr("y.weight.grad.terms[i=8, o=8, y=4, x=4] sum[n=3, h=5, w=6]"));
+  EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
+            std::nullopt);
+}
+
+TEST(Tiles, AProductStoresTheSlopeOfItsActivation) {
+  Graph model =
+      network("8, 4, 4", "a = conv2d(x, 16, 1)\nb = exact_gelu(4 * a)\ny = conv2d(b, 8, 1)", 8);
+  PlanOptions options = onTiles(90, Precision::Bf16);
+  EXPECT_THAT(printSchedule(scheduleStages(buildStep(model, StepKind::Train), options)),
+              AllOf(ContainsRegex(R"(store b[a-z_.]*slope;)"), Not(HasSubstr("store a;"))));
+  EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
+            std::nullopt);
+}
+
+TEST(Tiles, NoKernelOfADeepNetworkHasTooManyArguments) {
+  std::string layers = "a0 = conv2d(x, 8, 1)\n";
+  constexpr int depth = 140;
+  for (int i = 1; i < depth; ++i)
+    layers += formatted("a{} = conv2d(a{}, 8, 1, bias=false)\n", i, i - 1);
+  Graph model = network("1, 2, 2", layers + formatted("y = relu(a{})", depth - 1), 8);
+  Plan plan = planKernels(buildStep(model, StepKind::Train), onTiles(80, Precision::Bf16));
+  for (const Kernel &kernel : plan.module.kernels)
+    EXPECT_LT(kernel.arguments.size() * sizeof(float *), 4000) << kernel.name;
+}
+
 TEST(Tiles, AUsersNormalizationAndAPoolingJoinTheProduct) {
   Graph model =
       network("64, 16, 16",
@@ -285,9 +313,9 @@ TEST(Tiles, AUsersNormalizationAndAPoolingJoinTheProduct) {
   size_t start = text.find("multiply a warpgroups");
   ASSERT_NE(start, std::string::npos);
   std::string part = text.substr(start, text.find('}', start) - start);
-  EXPECT_THAT(part, HasSubstr("block b;"));
+  EXPECT_THAT(part, HasSubstr("store b;"));
   EXPECT_THAT(part, HasSubstr("moments "));
-  EXPECT_THAT(part, Not(HasSubstr("block a;")));
+  EXPECT_THAT(part, Not(HasSubstr("store a;")));
 
   auto lower = [&](const std::string &from, const std::string &to) -> std::string {
     std::string edited = text;

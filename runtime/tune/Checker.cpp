@@ -1,4 +1,4 @@
-#include "runtime/tune/Referee.h"
+#include "runtime/tune/Checker.h"
 
 #include <cmath>
 
@@ -10,12 +10,12 @@ static double toleranceOf(Precision precision) {
   return precision == Precision::F32 ? 0.01 : precision == Precision::Tf32 ? 0.05 : 0.15;
 }
 
-Referee::Referee(Device &device, const Graph &model, const StageProgram &program,
+Checker::Checker(Device &device, const Graph &model, const StageProgram &program,
                  const Module &untuned)
     : device(device), inputs(model, program, {}), samples(device, inputs.samples),
       tolerance(toleranceOf(untuned.target.precision)), expected(run(untuned, nullptr)) {}
 
-void Referee::reset(LoadedStep &step, int steps) const {
+void Checker::reset(LoadedStep &step, int steps) const {
   for (const Buffer &buffer : step.module().buffers) {
     // The memory may still hold another plan's right results.
     std::vector<float> start(buffer.elements * (buffer.role == Role::Log ? steps : 1),
@@ -26,7 +26,7 @@ void Referee::reset(LoadedStep &step, int steps) const {
   }
 }
 
-Values Referee::resultsOf(const LoadedStep &step) const {
+Values Checker::resultsOf(const LoadedStep &step) const {
   Values results;
   for (const Buffer &buffer : step.module().buffers)
     if (buffer.role == Role::Log || inputs.sources.contains(buffer.name)) {
@@ -36,7 +36,7 @@ Values Referee::resultsOf(const LoadedStep &step) const {
   return results;
 }
 
-Values Referee::run(const Module &module, std::unique_ptr<Executable> executable) {
+Values Checker::run(const Module &module, std::unique_ptr<Executable> executable) {
   LoadedStep step(device, module, {.executable = std::move(executable)});
   step.beginPass(samples, inputs.pass);
   reset(step, 1);
@@ -44,7 +44,7 @@ Values Referee::run(const Module &module, std::unique_ptr<Executable> executable
   return resultsOf(step);
 }
 
-Mismatch Referee::checkLoop(const Module &module) {
+Mismatch Checker::checkLoop(const Module &module) {
   constexpr int steps = 8;
   DataPass pass{.batch = inputs.pass.batch, .seed = inputs.pass.seed};
   for (int i = 0; i < steps; ++i)
@@ -67,7 +67,7 @@ Mismatch Referee::checkLoop(const Module &module) {
   return std::nullopt;
 }
 
-Mismatch Referee::compare(const Module &module, std::unique_ptr<Executable> executable) {
+Mismatch Checker::compare(const Module &module, std::unique_ptr<Executable> executable) {
   Values actual = run(module, std::move(executable));
   for (const auto &[name, values] : expected) {
     if (actual[name].size() != values.size())

@@ -1,4 +1,4 @@
-// What a thread computes for one cell of a map: a tiled part's outputs, traced back to its inputs.
+// What a thread computes for one patch of a map: a tiled part's outputs, traced back to its inputs.
 #pragma once
 
 #include "passes/fuse/Fusion.h"
@@ -11,7 +11,7 @@ namespace fusec::tiling {
 
 /// Of a reduction that a thread unrolls. A position among them must be exact in bf16.
 constexpr int64_t mostWindowTerms = 81;
-/// Of the arithmetic that a thread unrolls for one sample. NVRTC takes minutes on much more.
+/// Of the arithmetic that a thread unrolls for one lane. NVRTC takes minutes on much more.
 constexpr int64_t mostUnrolled = 1000;
 
 /// A tiled part among the tensors of its step.
@@ -31,24 +31,24 @@ struct PartContext {
   [[nodiscard]] Group group() const;
 };
 
-/// A part's maps may differ in size, as before and after a pooling. The grid of cells is common to
-/// them, so a cell has more pixels of a larger map.
+/// A part's maps may differ in size, as before and after a pooling. The grid of patches is common
+/// to them, so a patch has more pixels of a larger map.
 struct Grid {
-  Grid(const PartContext &context, Patch cell);
+  Grid(const PartContext &context, Size2D patch);
 
   [[nodiscard]] int64_t scale(const Frame &of, int axis) const {
-    return of.pixel[axis].size / smallest[axis] * cell[axis];
+    return of.pixel[axis].size / smallest[axis] * patch[axis];
   }
   /// Of the table that an output's partial sums go to.
   [[nodiscard]] Shape tableShape(const PixelSum &sum, const ThreadSchedule &threads) const;
 
   Frame frame; ///< Of the first output. The others differ only in their pixels.
-  Patch cell, smallest, cells{1, 1};
+  Size2D patch, smallest, patches{1, 1};
 };
 
-/// Why a part's outputs cannot share a grid whose cells are at most `mostSide` pixels high and
+/// Why a part's outputs cannot share a grid whose patches are at most `mostSide` pixels high and
 /// wide, or null.
-const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide);
+const char *whyMisfit(const PartContext &context, Size2D patch, int64_t mostSide);
 
 /// Whether a part only has sums along what is innermost in memory, so that its chunks may
 /// interleave.
@@ -62,12 +62,13 @@ using Halos = std::map<std::string, std::array<int64_t, 2>>;
 void addHalos(const PartContext &context, Halos &halos);
 
 /// Its expressions use the variables below and the values before them.
-class Cell {
+class Patch {
 public:
-  Cell(const PartContext &context, Patch cell);
+  Patch(const PartContext &context, Size2D patch);
 
-  /// `h` and `w` count cells. Only `n`, along the vector's axis, and the slab differ between lanes.
-  static inline const Expr group = variable("#group"), n = variable("#n"), c = variable("#c");
+  /// `h` and `w` count patches. Only `n`, along the vector's axis, and the slab differ between
+  /// lanes.
+  static inline const Expr vector = variable("#vector"), n = variable("#n"), c = variable("#c");
   static inline const std::array<Expr, 2> position{variable("#h"), variable("#w")};
   static bool differsByLane(const Expr &e) {
     return uses(e, n->name) || uses(e, slabVariable->name);
@@ -78,14 +79,14 @@ public:
   struct Value {
     enum class Kind {
       Fetch,   ///< Vector `expr` of a blocked tensor, or zeros unless `wanted`.
-      Lookup,  ///< `expr` reads one element, and is the same in all cells.
-      Product, ///< The sum that the tensor cores left for `pixel` of the cell.
+      Lookup,  ///< `expr` reads one element, and is the same in all patches.
+      Product, ///< The sum that the tensor cores left for `pixel` of the patch.
       Formula, ///< `expr`.
     };
     Kind kind;
     std::string tensor;
     Expr expr, wanted;
-    Patch pixel{};
+    Size2D pixel{};
   };
 
   /// An element of an output, or a term of its sum.
@@ -98,16 +99,16 @@ public:
   };
 
   [[nodiscard]] int64_t count(Value::Kind kind) const;
-  /// Instructions for one sample.
+  /// Instructions for one lane.
   [[nodiscard]] int64_t cost() const;
 
   Grid grid;
   std::vector<Value> values;
   std::vector<Result> results;
-  /// Whether the part's product and outputs are only read within the cell that computes them.
+  /// Whether the part's product and outputs are only read within the patch that computes them.
   bool isLocal = true;
-  /// A cell this many times as large would turn its subscripts' remainders into constants.
-  Patch divisors{1, 1};
+  /// A patch this many times as large would turn its subscripts' remainders into constants.
+  Size2D divisors{1, 1};
   Halos halos;
 
 private:
@@ -117,7 +118,7 @@ private:
   Expr compute(const Stage &stage, const std::vector<Expr> &indices);
   Expr reduce(const Stage &stage, Bindings bindings);
   Expr fetch(const std::string &tensor, std::vector<Expr> indices, Expr guard);
-  Patch pixelInCell(const Stage &stage, const std::vector<Expr> &indices);
+  Size2D pixelInPatch(const Stage &stage, const std::vector<Expr> &indices);
   Expr add(Value value);
   [[nodiscard]] bool isOwn(const std::string &tensor) const;
   [[nodiscard]] bool isFetched(const std::string &tensor) const;

@@ -1,4 +1,4 @@
-#include "passes/tile/Cell.h"
+#include "passes/tile/Patch.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -66,8 +66,8 @@ Group PartContext::group() const {
   return groupOf(stages);
 }
 
-Grid::Grid(const PartContext &context, Patch cell)
-    : frame(context.frameOf(context.part.outputs[0])), cell(cell) {
+Grid::Grid(const PartContext &context, Size2D patch)
+    : frame(context.frameOf(context.part.outputs[0])), patch(patch) {
   std::vector<Frame> frames;
   for (const TiledOutput &output : context.part.outputs)
     frames.push_back(context.frameOf(output));
@@ -78,7 +78,7 @@ Grid::Grid(const PartContext &context, Patch cell)
     for (const Frame &of : frames)
       smallest[axis] = std::min(smallest[axis], of.pixel[axis].size);
     for (const Frame &of : frames)
-      cells[axis] = std::max(cells[axis], ceilDiv(of.pixel[axis].size, scale(of, axis)));
+      patches[axis] = std::max(patches[axis], ceilDiv(of.pixel[axis].size, scale(of, axis)));
   }
 }
 
@@ -91,7 +91,7 @@ Shape Grid::tableShape(const PixelSum &sum, const ThreadSchedule &threads) const
   for (const Axis &axis : sum.frame.outer)
     channels.push_back({formatted("outer{}", channels.size()), axis.size});
   channels.push_back({"c", sum.frame.channel.size});
-  if (!sum.overSamples) { // A thread writes its samples together, and a block reads one channel.
+  if (!sum.sumsVectors) { // A thread writes its lanes together, and a block reads one channel.
     channels.append(chunks);
     channels.push_back({"n", sum.frame.vector.size});
     if (sum.frame.slabs > 1)
@@ -105,9 +105,9 @@ Shape Grid::tableShape(const PixelSum &sum, const ThreadSchedule &threads) const
   return chunks;
 }
 
-const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide) {
+const char *whyMisfit(const PartContext &context, Size2D patch, int64_t mostSide) {
   const TiledPart &part = context.part;
-  Grid grid(context, cell);
+  Grid grid(context, patch);
   std::vector<Frame> frames;
   for (const TiledOutput &output : part.outputs)
     frames.push_back(context.frameOf(output));
@@ -121,7 +121,7 @@ const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide) 
       // The pixels are a loop around the product, as in a linear layer's input gradient.
       if (grid.scale(frame, axis) > 1)
         return "a thread has only one pixel of the product";
-      if (grid.cells[axis] > frame.pixel[axis].size)
+      if (grid.patches[axis] > frame.pixel[axis].size)
         return "an output has pixels beyond those of the product";
     }
   }
@@ -131,7 +131,7 @@ const char *whyMisfit(const PartContext &context, Patch cell, int64_t mostSide) 
         !std::ranges::equal(frame.outer, grid.frame.outer, {}, &Axis::size, &Axis::size))
       return "the outputs of a part may differ only in their pixels";
     if (std::max(grid.scale(frame, 0), grid.scale(frame, 1)) > mostSide)
-      return "a cell has too many pixels";
+      return "a patch has too many pixels";
   }
   return nullptr;
 }
@@ -148,13 +148,13 @@ bool sumsInnermost(const PartContext &context) {
 std::optional<ProductForm> formOf(const PartContext &context, bool gathersTaps) {
   const Stage &product = context.stage(context.part.product.stage);
   auto form = productForm(product, context.dataflow, context.isStored, gathersTaps);
-  if (!form || form->overSamples)
+  if (!form || form->sumsVectors)
     return form;
   Grid grid(context, {1, 1});
   Frame frame(product);
   for (int axis : {0, 1})
     if (form->extent(hAxis + axis) == frame.pixel[axis].size)
-      form->axes[hAxis + axis].size = grid.cells[axis] * grid.scale(frame, axis);
+      form->axes[hAxis + axis].size = grid.patches[axis] * grid.scale(frame, axis);
   return form;
 }
 
@@ -162,18 +162,18 @@ void addHalos(const PartContext &context, Halos &halos) {
   std::optional<ProductForm> form =
       context.part.multiplies() ? formOf(context, false) : std::nullopt;
   if (form) {
-    widen(halos, form->moving.tensor, form->moving.indices, extentsOf(form->axes));
-    if (form->overSamples)
+    widen(halos, form->right.tensor, form->right.indices, extentsOf(form->axes));
+    if (form->sumsVectors)
       return widen(halos, form->left.tensor, form->left.indices, extentsOf(form->axes));
   }
   if (context.frameOf(context.part.outputs[0]).slabs > 1)
-    for (const auto &[tensor, halo] : Cell(context, {1, 1}).halos)
+    for (const auto &[tensor, halo] : Patch(context, {1, 1}).halos)
       for (int side : {0, 1})
         halos[tensor][side] = std::max(halos[tensor][side], halo[side]);
 }
 
-Cell::Cell(const PartContext &context, Patch cell) : grid(context, cell), context(context) {
-  extents = {{group->name, grid.frame.vectors()},
+Patch::Patch(const PartContext &context, Size2D patch) : grid(context, patch), context(context) {
+  extents = {{vector->name, grid.frame.vectors()},
              {n->name, grid.frame.vectors() * vectorLength / grid.frame.slabs},
              {slabVariable->name, grid.frame.slabs},
              {c->name, grid.frame.channel.size},
@@ -185,12 +185,12 @@ Cell::Cell(const PartContext &context, Patch cell) : grid(context, cell), contex
   storesHalves = llvm::any_of(context.part.outputs, [&](const TiledOutput &output) {
     return Element(context.stage(output.stage).type).isHalf;
   });
-  own = simplify(grid.frame.slabs == vectorLength ? group : n, extents);
+  own = simplify(grid.frame.slabs == vectorLength ? vector : n, extents);
   for (size_t output = 0; output < context.part.outputs.size(); ++output)
     traceOutput(output);
 }
 
-void Cell::traceOutput(size_t index) {
+void Patch::traceOutput(size_t index) {
   const TiledOutput &output = context.part.outputs[index];
   const Stage &stage = context.stage(output.stage);
   Frame frame = context.frameOf(output);
@@ -213,7 +213,7 @@ void Cell::traceOutput(size_t index) {
       inside = both(inside, less(along, integer(frame.pixel[axis].size)));
     }
     // A sum for each lane is only stored for those that have an element.
-    Expr inLane = sum && !sum->overSamples ? boolean(true) : less(own, integer(frame.vector.size));
+    Expr inLane = sum && !sum->sumsVectors ? boolean(true) : less(own, integer(frame.vector.size));
     Bindings place = at;
     if (frame.slabs > 1) {
       const Expr &row = at[frame.cut.name];
@@ -228,7 +228,7 @@ void Cell::traceOutput(size_t index) {
       std::vector<Expr> indices, ofVector;
       for (const Axis &axis : stage.shape) {
         indices.push_back(place[axis.name]);
-        ofVector.push_back(axis.name == frame.vector.name ? group : at[axis.name]);
+        ofVector.push_back(axis.name == frame.vector.name ? vector : at[axis.name]);
       }
       results.push_back({index, stage.layout.isBlocked() ? ofVector : indices, inside,
                          element(stage.name, indices), inLane});
@@ -242,17 +242,17 @@ void Cell::traceOutput(size_t index) {
   });
 }
 
-bool Cell::isOwn(const std::string &tensor) const {
+bool Patch::isOwn(const std::string &tensor) const {
   return tensor == context.part.product.stage ||
          llvm::any_of(context.part.outputs,
                       [&](const TiledOutput &output) { return output.stage == tensor; });
 }
 
-bool Cell::isFetched(const std::string &tensor) const {
+bool Patch::isFetched(const std::string &tensor) const {
   return !isOwn(tensor) && context.isStored(tensor) && context.isBlocked(tensor);
 }
 
-std::vector<Expr> Cell::evaluateIndices(const Expr &load, const Bindings &bindings) {
+std::vector<Expr> Patch::evaluateIndices(const Expr &load, const Bindings &bindings) {
   std::vector<Expr> indices;
   for (const Expr &index : load->args) {
     indices.push_back(simplify(evaluate(index, bindings), extents));
@@ -266,7 +266,7 @@ std::vector<Expr> Cell::evaluateIndices(const Expr &load, const Bindings &bindin
   return indices;
 }
 
-Expr Cell::evaluate(const Expr &e, const Bindings &bindings) {
+Expr Patch::evaluate(const Expr &e, const Bindings &bindings) {
   if (e->prim == Prim::Var)
     return bindings.at(e->name);
   if (e->prim == Prim::Load)
@@ -278,8 +278,8 @@ Expr Cell::evaluate(const Expr &e, const Bindings &bindings) {
     const Expr &taken = e->args[1];
     if (taken->prim == Prim::Load && isFetched(taken->name) && sameExpr(e->args[2], real(0)) &&
         !readsData(e->args[0]))
-      if (Expr vector = fetch(taken->name, evaluateIndices(taken, bindings), condition))
-        return vector;
+      if (Expr fetched = fetch(taken->name, evaluateIndices(taken, bindings), condition))
+        return fetched;
     Expr ifTrue = evaluate(taken, bindings);
     return select(condition, ifTrue, evaluate(e->args[2], bindings));
   }
@@ -293,7 +293,7 @@ Expr Cell::evaluate(const Expr &e, const Bindings &bindings) {
   return withArguments(e, std::move(args));
 }
 
-Expr Cell::add(Value value) {
+Expr Patch::add(Value value) {
   if (value.kind == Value::Kind::Formula && value.expr->args.empty())
     return value.expr;
   values.push_back(std::move(value));
@@ -301,18 +301,18 @@ Expr Cell::add(Value value) {
 }
 
 /// Null if the lanes do not read one vector, under one condition.
-Expr Cell::fetch(const std::string &tensor, std::vector<Expr> indices, Expr guard) {
+Expr Patch::fetch(const std::string &tensor, std::vector<Expr> indices, Expr guard) {
   Stored stored(tensor, context.dataflow);
   if (int cut = stored.layout.cut; cut >= 0) // The halo has zeros there.
     guard = withoutBounds(guard, indices[cut], stored.shape[cut].size);
   auto at = stored.vectorAt(std::move(indices), grid.frame, own, extents);
   if (!at || differsByLane(guard))
     return {};
-  (*at)[stored.layout.vector] = group;
+  (*at)[stored.layout.vector] = vector;
   if (stored.layout.cut >= 0) {
     Extents within = extents;
     for (int axis : {0, 1})
-      within[position[axis]->name] = grid.cells[axis];
+      within[position[axis]->name] = grid.patches[axis];
     widen(halos, stored, *at, within);
   }
   Expr wanted = withoutRepeats(both(guard, simplify(stored.hasVector(*at), extents)));
@@ -325,11 +325,11 @@ Expr Cell::fetch(const std::string &tensor, std::vector<Expr> indices, Expr guar
   return value;
 }
 
-Expr Cell::element(const std::string &tensor, std::vector<Expr> indices) {
+Expr Patch::element(const std::string &tensor, std::vector<Expr> indices) {
   for (Expr &index : indices)
     index = simplify(index, extents);
-  if (Expr vector = isFetched(tensor) ? fetch(tensor, indices, boolean(true)) : Expr())
-    return vector;
+  if (Expr fetched = isFetched(tensor) ? fetch(tensor, indices, boolean(true)) : Expr())
+    return fetched;
   std::string key = printExpr(load(tensor, indices));
   if (auto found = known.find(key); found != known.end())
     return found->second;
@@ -345,7 +345,7 @@ Expr Cell::element(const std::string &tensor, std::vector<Expr> indices) {
   return known[key] = add({varies ? Value::Kind::Formula : Value::Kind::Lookup, tensor, read});
 }
 
-Patch Cell::pixelInCell(const Stage &stage, const std::vector<Expr> &indices) {
+Size2D Patch::pixelInPatch(const Stage &stage, const std::vector<Expr> &indices) {
   Frame frame = *frameOfStage(stage, context.dataflow);
   Bindings at = bindAxes(stage.shape, indices);
   if (frame.slabs > 1)
@@ -358,14 +358,14 @@ Patch Cell::pixelInCell(const Stage &stage, const std::vector<Expr> &indices) {
              frame.outer.size() == grid.frame.outer.size();
   for (size_t axis = 0; axis < frame.outer.size(); ++axis)
     isLocal &= equals(frame.outer[axis], outer(axis));
-  Patch pixel{};
+  Size2D pixel{};
   for (int axis : {0, 1}) {
     int64_t scale = grid.scale(frame, axis);
     if (frame.pixel[axis].name.empty())
       continue;
     Expr along = at[frame.pixel[axis].name];
-    Expr within = grid.cells[axis] == 1 ? substitute(along, {{position[axis]->name, integer(0)}})
-                                        : along - position[axis] * scale;
+    Expr within = grid.patches[axis] == 1 ? substitute(along, {{position[axis]->name, integer(0)}})
+                                          : along - position[axis] * scale;
     within = simplify(within, extents);
     isLocal &= within->prim == Prim::Int && within->integer >= 0 && within->integer < scale;
     pixel[axis] = within->integer;
@@ -373,9 +373,9 @@ Patch Cell::pixelInCell(const Stage &stage, const std::vector<Expr> &indices) {
   return pixel;
 }
 
-Expr Cell::compute(const Stage &stage, const std::vector<Expr> &indices) {
+Expr Patch::compute(const Stage &stage, const std::vector<Expr> &indices) {
   Bindings bindings = bindAxes(stage.shape, indices);
-  Patch pixel = isOwn(stage.name) ? pixelInCell(stage, indices) : Patch{};
+  Size2D pixel = isOwn(stage.name) ? pixelInPatch(stage, indices) : Size2D{};
   Expr value = stage.name == context.part.product.stage
                    ? add({Value::Kind::Product, stage.name, {}, {}, pixel})
                    : reduce(stage, bindings);
@@ -388,7 +388,7 @@ Expr Cell::compute(const Stage &stage, const std::vector<Expr> &indices) {
   return add({Value::Kind::Formula, stage.name, value});
 }
 
-Expr Cell::reduce(const Stage &stage, Bindings bindings) {
+Expr Patch::reduce(const Stage &stage, Bindings bindings) {
   Expr combined, position = real(0);
   double count = 0;
   forEachIndex(stage.reduction, [&](const std::vector<Expr> &indices) {
@@ -412,11 +412,11 @@ Expr Cell::reduce(const Stage &stage, Bindings bindings) {
   return stage.combiner == Combiner::Argmax ? position : combined;
 }
 
-int64_t Cell::count(Value::Kind kind) const {
+int64_t Patch::count(Value::Kind kind) const {
   return std::ranges::count(values, kind, &Value::kind);
 }
 
-int64_t Cell::cost() const {
+int64_t Patch::cost() const {
   int64_t total = count(Value::Kind::Fetch);
   for (const Value &value : values)
     total += value.kind == Value::Kind::Formula ? arithmeticCost(value.expr) : 0;

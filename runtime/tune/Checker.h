@@ -5,10 +5,10 @@
 
 namespace fusec {
 
-class Referee {
+class Checker {
 public:
   /// Runs `untuned` for one step on random weights, optimizer state and images.
-  Referee(Device &device, const Graph &model, const StageProgram &program, const Module &untuned);
+  Checker(Device &device, const Graph &model, const StageProgram &program, const Module &untuned);
 
   /// Compares the losses and the change of each persistent tensor. Without an `executable`, the
   /// module is compiled.

@@ -1,0 +1,131 @@
+// Layouts: which the planner chooses, and that kernels read and write each of them rightly.
+#include "codegen/Printers.h"
+#include "test/unit/TiledModels.h"
+
+#include <gmock/gmock.h>
+
+namespace fusec::tiles_test {
+namespace {
+
+using testing::AllOf;
+using testing::ContainsRegex;
+using testing::HasSubstr;
+using testing::Not;
+
+std::string scheduleOf(const Graph &model, const PlanOptions &options) {
+  return printSchedule(scheduleStages(buildStep(model, StepKind::Train), options));
+}
+
+Mismatch hostRunOf(const Graph &model, const PlanOptions &options) {
+  return compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {});
+}
+
+constexpr const char *block = "a = conv2d(x, channels=16, kernel=3, padding=1)\n"
+                              "b = maxpool2d(relu(batchnorm(a)), kernel=3, stride=2, padding=1)\n"
+                              "c = conv2d(b, channels=8, kernel=3, stride=2, padding=1)\n"
+                              "d = groupnorm(c, 2)\n"
+                              "y = conv2d(d, 8, kernel=3, padding=2, dilation=2)";
+
+TEST(Layouts, ASmallBatchFillsItsLanesWithSlabs) {
+  auto layoutAt = [](int batch) {
+    std::string text = untunedInBf16(network("3, 256, 256", block, batch));
+    size_t start = text.find("layout=", text.find("\nstage a["));
+    return text.substr(start, text.find(']', start) + 1 - start);
+  };
+  EXPECT_EQ(layoutAt(1),
+            "layout=[vector=n, channel=c, cut=h, slabs=8, pitch=32, before=1, after=0]");
+  EXPECT_THAT(layoutAt(3), HasSubstr("slabs=8, pitch=32"));
+  EXPECT_THAT(layoutAt(12), HasSubstr("slabs=2, pitch=128"));
+  EXPECT_EQ(layoutAt(16), "layout=[vector=n, channel=c]");
+}
+
+TEST(Layouts, SlabsAgreeWithTheInterpreter) {
+  // With 19 rows, the last slabs are short or empty, and the dilation reaches past a neighbour.
+  for (auto [batch, precision] : {std::pair{1, Precision::Bf16}, {2, Precision::Tf32}}) {
+    PlanOptions options = onTiles(90, precision);
+    options.tuning.choices["slabs"] = 1;
+    Graph model = network("2, 19, 5", block, batch);
+    EXPECT_THAT(scheduleOf(model, options), AllOf(HasSubstr("slabs="), Not(HasSubstr("a.floats"))));
+    EXPECT_EQ(hostRunOf(model, options), std::nullopt);
+  }
+}
+
+TEST(Layouts, AVolumeIsCutAlongItsDepth) {
+  Graph model = network("2, 8, 3, 4",
+                        "v = conv3d(x, 8, kernel=3, padding=1)\n"
+                        "a = tanh(groupnorm(v, 4))\n"
+                        "b = conv3d(a, 8, kernel=3, stride=2, padding=1)\n"
+                        "y = conv_transpose3d(b, 8, kernel=2, stride=2)",
+                        2);
+  PlanOptions options = onTiles(80, Precision::Bf16);
+  EXPECT_THAT(scheduleOf(model, options),
+              AllOf(HasSubstr("cut=d, slabs=4"), HasSubstr("multiply b.weight.grad")));
+  EXPECT_EQ(hostRunOf(model, options), std::nullopt);
+}
+
+TEST(Layouts, AHaloThatIsTooThinIsRefused) {
+  std::string text = untunedInBf16(network("3, 256, 256", block, 1));
+  text.replace(text.find("before=1, after=1"), 8, "before=0");
+  EXPECT_THAT(
+      [&] { lowerSchedule(parseSchedule(makeSource("s", text))); },
+      testing::ThrowsMessage<Error>(HasSubstr("needs a halo of 1 rows before and 1 after")));
+}
+
+TEST(Layouts, AttentionTakesTheTokensAsItsVector) {
+  Graph model = network("3, 7, 13",
+                        "a = linear(tokens(x), 16)\n"
+                        "b = token_layernorm(a)\n"
+                        "y = a + attention(b, 2, causal=true)",
+                        2);
+  for (const PlanOptions &options : {onTiles(90, Precision::Bf16), onTiles(80, Precision::Tf32)}) {
+    EXPECT_THAT(
+        scheduleOf(model, options),
+        AllOf(ContainsRegex(R"(\.scores\[[^{]*\{[^}]*vector=t, channel=s)"),
+              ContainsRegex(R"(multiply [a-z_.]*key\.grad )"),
+              ContainsRegex(R"(multiply [a-z_.]*mixed )"), HasSubstr("interleaved"),
+              Not(ContainsRegex(R"(t=91, s=91\] = [a-z_.0-9]*\[n, head, t, s\] \{[a-z]*ward)"))));
+    EXPECT_EQ(hostRunOf(model, options), std::nullopt);
+  }
+}
+
+TEST(Layouts, ALongSumWithASmallResultIsSplit) {
+  Graph model =
+      network("8, 32, 16", "y[n, i=8, j=8] = sum[h, w] x[n, i, h, w] * tanh(x[n, j, h, w])", 1);
+  PlanOptions options = onTiles(90, Precision::F32);
+  EXPECT_THAT(scheduleOf(model, options), ContainsRegex(R"(multiply y\.terms [^;]*splits=2)"));
+  EXPECT_EQ(hostRunOf(model, options), std::nullopt);
+}
+
+TEST(Layouts, TheNamesAndTheOrderOfAxesDecideNothing) {
+  auto tilesWith = [](const char *axes) {
+    Graph model = network("64, 16, 16",
+                          formatted("def dense(x) {{\n  param weight[o=128, i=64] = uniform(0.1)\n"
+                                    "  p[n, {0}] = x[n, k, u, v]\n"
+                                    "  q[n, {1}] = sum[i] p[k=i] * weight[k, i]\n"
+                                    "  r[n, c=128, h=16, w=16] = q[k=c, u=h, v=w]\n  return r\n}}\n"
+                                    "y = dense(x)",
+                                    fmt::format(fmt::runtime(axes), 64),
+                                    fmt::format(fmt::runtime(axes), 128)),
+                          64);
+    std::string text = untunedInBf16(model);
+    size_t start = text.find(" warpgroups", text.find("multiply y.q"));
+    return text.substr(start, text.find(';', start) - start);
+  };
+  EXPECT_EQ(tilesWith("u=16, k={}, v=16"), tilesWith("k={}, u=16, v=16"));
+  EXPECT_EQ(tilesWith("u=16, v=16, k={}"), tilesWith("k={}, u=16, v=16"));
+}
+
+TEST(Layouts, F16ReachesTheTensorCoresOfEveryGpu) {
+  Graph model = network("16, 12, 12", "y = relu(conv2d(x, 32, kernel=3))", 16);
+  for (int arch : {75, 90}) {
+    PlanOptions options = onTiles(arch, Precision::F16);
+    StepCheck check(model, StepKind::Train, Precision::F16, {});
+    Module module = planKernels(check.program(), options).module;
+    EXPECT_THAT(printSource(module),
+                AllOf(HasSubstr("#define FUSEC_F16"), HasSubstr("mma_pairs(")));
+    EXPECT_EQ(check.compare(*openHostDevice(options.target, {}), module), std::nullopt);
+  }
+}
+
+} // namespace
+} // namespace fusec::tiles_test
