@@ -262,6 +262,19 @@ void sumOverElements(const Dataflow &dataflow, Stage product, int side,
     Axis &axis = dense.shape[dimension];
     int64_t first = floorDiv(shift + stride - 1, stride);
     int64_t count = floorDiv(axis.size - 1 + shift, stride) - first + 1;
+    // Those at its ends may be padding.
+    const Expr &element = copy->body->args[1];
+    for (size_t d = 0; d < element->args.size(); ++d)
+      if (LinearForm index = linearForm(
+              substitute(element->args[d], {{axis.name, (own + first) * stride - shift}}),
+              {{pixel->name, maxTensorElements}});
+          uses(element->args[d], axis.name) && index.terms.size() == 1 &&
+          sameExpr(index.terms[0].atom, own) && index.terms[0].factor == 1) {
+        int64_t skipped = std::max<int64_t>(-index.constant, 0);
+        count =
+            std::min(count, shapeOf(element->name, dataflow)[d].size - index.constant) - skipped;
+        first += skipped;
+      }
     Expr place = (own + first) * stride - shift - tap;
     Extents extents = extentsOf(product.shape);
     extents[pixel->name] = count;

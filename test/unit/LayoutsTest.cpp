@@ -26,9 +26,13 @@ constexpr const char *block = "a = conv2d(x, channels=16, kernel=3, padding=1)\n
                               "d = groupnorm(c, 2)\n"
                               "y = conv2d(d, 8, kernel=3, padding=2, dilation=2)";
 
+std::string scheduleOfBlock(int batch) {
+  return scheduleOf(network("3, 256, 256", block, batch), onTiles(90, Precision::Bf16));
+}
+
 TEST(Layouts, ASmallBatchFillsItsLanesWithSlabs) {
   auto layoutAt = [](int batch) {
-    std::string text = untunedInBf16(network("3, 256, 256", block, batch));
+    std::string text = scheduleOfBlock(batch);
     size_t start = text.find("layout=", text.find("\nstage a["));
     return text.substr(start, text.find(']', start) + 1 - start);
   };
@@ -64,7 +68,7 @@ TEST(Layouts, AVolumeIsCutAlongItsDepth) {
 }
 
 TEST(Layouts, AHaloThatIsTooThinIsRefused) {
-  std::string text = untunedInBf16(network("3, 256, 256", block, 1));
+  std::string text = scheduleOfBlock(1);
   text.replace(text.find("before=1, after=1"), 8, "before=0");
   EXPECT_THAT(
       [&] { lowerSchedule(parseSchedule(makeSource("s", text))); },
