@@ -24,10 +24,23 @@ FOLDER, CLASSES, LABEL_COLUMN = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
 
 
+def is_deep(image: Any) -> bool:
+    if image.format == "TIFF":
+        return max(image.tag_v2.get(258, [1])) > 8  # BitsPerSample.
+    decoder, _, _, settings = image.tile[0] if image.format == "PPM" else ("raw", 0, 0, ())
+    return decoder != "raw" and settings[-1] > 255
+
+
 def read_image(files: list[Path]) -> Members:
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, ImageSequence
 
     image: Any = Image.open(files[0], formats=["BMP", "GIF", "PPM", "TIFF", "WEBP"])
+    # Pillow would keep only the high bytes of such colours, and the first of such pages.
+    if len(image.getbands()) > 1 and is_deep(image):
+        raise ValueError("its colours have more than 8 bits; save it as a 16-bit PNG")
+    pages = ImageSequence.Iterator(Image.open(files[0])) if image.format == "TIFF" else []
+    if [page.size for page in pages].count(image.size) > 1:
+        raise ValueError("it is a stack of images; save each as a file, or the arrays as .npz")
     image = ImageOps.exif_transpose(image)
     if image.mode == "F" or (
         image.mode == "I" and not all(0 <= x < 65536 for x in image.getextrema())

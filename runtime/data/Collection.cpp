@@ -206,6 +206,10 @@ StoredSamples readClassFiles(const Entries &entries, bool byFolder, const DataRe
   Names names;
   for (const Entry &entry : entries) {
     StoredSamples some = readEntry(entry, request);
+    if (all.count > 0 && some.type != all.type)
+      fail("{} and {} hold different types of numbers, which may be on different scales; save them "
+           "alike",
+           entries[0].path, entry.path);
     all.addBytes(llvm::toStringRef(some.pixels));
     llvm::for_each(some.reals, [&](float value) { all.add(value); });
     std::string name = llvm::StringRef(entry.fileName()).rsplit("." + entry.extension).first.str();

@@ -118,13 +118,14 @@ StoredSamples extract(StoredSamples &from, Split split) {
 /// Takes out the rows that a table marks as not for training, and returns the best to test with.
 StoredSamples takeMarkedRows(StoredSamples &train) {
   StoredSamples test;
+  std::ranges::replace(train.splits, Split::None, Split::Unused); // Such as "holdout".
   for (Split split : {Split::Unused, Split::Validation, Split::Test})
     if (llvm::is_contained(train.splits, Split::Train) && llvm::is_contained(train.splits, split)) {
       StoredSamples marked = extract(train, split);
       note(train.notes, "{} marks {} rows as {}", train.path, marked.count,
            split == Split::Test         ? "the test split"
            : split == Split::Validation ? "the validation split"
-                                        : "another split");
+                                        : "another split, which --test-split can name");
       test = split == Split::Unused ? test : marked;
     }
   return test;

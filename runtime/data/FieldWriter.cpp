@@ -39,7 +39,7 @@ bool hasChannelsLast(const Array &array, const Field &field, const DataRequest &
   if (field.classes == 0 && !last.empty())
     std::rotate(last.begin(), last.begin() + 1, last.end());
   bool fitsFirst = stored == withoutOnes(field.shape) || stored == std::vector{field.size()};
-  bool fitsLast = stored == withoutOnes(last);
+  bool fitsLast = stored == withoutOnes(last) || stored == std::vector{field.size()};
   if (!fitsFirst && !fitsLast)
     fail("{}: the array is {}, but a sample of '{}' is {}", array.source.path,
          formatExtents(array.extents), field.name,
@@ -193,11 +193,14 @@ void FieldWriter::store(const Array &array, const Field &field, int64_t first, i
     return storeBytes(array, field);
   if (isImages)
     samples.reals.resize(samples.count * field.size());
-  int64_t channels = size > 1 && hasChannelsLast(array, field, request) ? field.shape[0] : 1;
+  // A table has an array for each element.
+  bool isLast = size > 1 ? hasChannelsLast(array, field, request)
+                         : mayBePixels(field) && request.layout() == PixelLayout::ChannelsLast;
+  int64_t channels = isLast ? field.shape[0] : 1;
   ValueRange range;
   array.forEachNumber([&](double value) {
-    int64_t sample = range.count / size, stored = range.count % size;
-    int64_t element = first + stored % channels * (size / channels) + stored / channels;
+    int64_t sample = range.count / size, stored = first + range.count % size;
+    int64_t element = stored % channels * (field.size() / channels) + stored / channels;
     checkValue(value, field,
                [&] { return formatted("{}: sample {}", array.source.path, sample + 1); });
     if (field.place == Field::Place::Labels)

@@ -332,9 +332,15 @@ StoredSamples readTable(const Source &source, const DataRequest &request) {
     return samples;
   if (int64_t titles = table.rowsBefore - !table.header.empty(); titles > 0)
     note(samples.notes, "{}: rows above the samples are taken as titles ({})", source.path, titles);
-  if (request.options.labelColumn.empty() && llvm::count_if(table.header, isLabelName) > 1)
-    note(samples.notes, "{}: the labels are '{}'; --label-column chooses others", source.path,
-         table.header[table.labelColumn.value_or(0)]);
+  Names labelNames;
+  llvm::copy_if(table.header, std::back_inserter(labelNames), isLabelName);
+  if (request.options.labelColumn.empty() && request.trainedOptions.labelColumn.empty() &&
+      labelNames.size() > 1) {
+    if (lettersAndDigits(table.header[table.labelColumn.value_or(0)]) != "label")
+      fail("{}: each of {} could be the labels; give --label-column one", source.path,
+           listNames(labelNames));
+    note(samples.notes, "{}: the labels are 'label'; --label-column chooses others", source.path);
+  }
   settleLayout(samples, request.layout());
   return samples;
 }

@@ -62,6 +62,15 @@ def test_deep_tiff_keeps_its_levels(tmp_path):
     assert np.allclose(read[..., 0] * 65535, deep)
 
 
+def test_what_pillow_would_cut_short_is_refused(tmp_path):
+    pages = [Image.fromarray(x) for x in X[:2]]
+    stack = encoded(pages[0], "tiff", save_all=True, append_images=pages[1:])
+    with pytest.raises(fusec.Error, match="a.tif: .*a stack"):
+        read_image(tmp_path / "stack", "a.tif", stack, (1, 4, 6))
+    with pytest.raises(fusec.Error, match="a.ppm: .*more than 8 bits"):
+        read_image(tmp_path / "deep", "a.ppm", b"P6 1 1 65535 " + bytes(6), (3, 1, 1))
+
+
 def test_jpeg_is_turned_when_xmp_comes_first(tmp_path):
     (exif := Image.Exif())[0x112] = 6
     plain = encoded(Image.fromarray(X[0]), "jpeg", exif=exif)

@@ -95,6 +95,33 @@ TEST(Columns, ATestTableWithoutTheTargetIsOnlyPredicted) {
   EXPECT_THAT(loadSamples(folder.path(), priceOf({2})).reals, ElementsAre(4, 5));
 }
 
+TEST(Columns, TwoThatCouldBeTheLabelsAreRefused) {
+  EXPECT_THAT(refusal({{"a.csv", "class,target,p1,p2\n0,1,9,9\n1,0,9,9\n"}}, {{2, 1, 1}, 2}),
+              HasSubstr("each of 'class', 'target' could be the labels"));
+}
+
+TEST(Columns, RowsOfAnUnknownSplitAreNotTrainedOn) {
+  Dataset data = load({{"a.csv", "label,p1,p2,split\n0,1,2,train\n1,3,4,holdout\n1,5,6,test\n"}},
+                      {{2, 1, 1}, 2});
+  EXPECT_THAT(data.train.pixels, ElementsAre(1, 2));
+}
+
+TEST(Columns, AndFlatArraysFollowTheStatedLayout) {
+  DataRequest request = priceOf({2, 2});
+  request.options.layout = PixelLayout::ChannelsLast;
+  for (const std::string &content : {std::string("x0,x1,x2,x3\n1,2,3,4\n"),
+                                     npy("<i4", "1, 4", packed<int32_t>(std::vector{1, 2, 3, 4}))})
+    EXPECT_THAT(loadSamples(Folder({{"x", content}}) / "x", request).reals,
+                ElementsAre(1, 3, 2, 4));
+}
+
+TEST(Encodings, OfFilesThatAreClassesHaveToAgree) {
+  EXPECT_THAT(refusal({{"cat.npy", npy("|u1", "1, 3", "abc")},
+                       {"dog.npy", npy("<f4", "1, 3", packed<float>(std::vector{0.1, 0.2, 0.3}))}},
+                      {{1, 1, 3}, 2}),
+              HasSubstr("different types"));
+}
+
 TEST(Totals, AreNoSample) {
   std::string rows = "town,x,price\n";
   for (int i = 1; i <= 6; ++i)
