@@ -34,7 +34,7 @@ class Model:
     shape: tuple[int, int, int]
     fields: list[str]
     files: list[str]
-    tensors: list[str]
+    replacing_rules: list[str]
     validates: bool
     def vary(self, settings: Sequence[str], /) -> None: ...
 

@@ -20,6 +20,8 @@ from fusec._sources import Source
 class Subject:
     """What is trained. A model file has nothing of the user's to keep up to date."""
 
+    has_callback = False
+
     def __init__(self, model: _core.Model, dataset: _core.Dataset) -> None:
         self.model, self.dataset = model, dataset
 
@@ -139,6 +141,7 @@ class Loop:
             return self.ending is None
         self.line.clear()  # It may print.
         self.subject.before_callback()
+        self.source.watch()
         # Lent for the call, because a copy for each epoch of the history could fill the memory.
         vars(epoch)["read_weights"] = lambda: self.subject.weights(self.run)
         try:

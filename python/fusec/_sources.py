@@ -1,7 +1,9 @@
 """Samples that are given as one of PyTorch's Datasets or DataLoaders."""
 
+import math
 import random
 import sys
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +13,7 @@ from fusec._arrays import to_numpy
 from fusec._core import Error
 
 PROBED_SAMPLES = 64
+CHECKSUMMED_ELEMENTS = 2**23
 
 
 def generator_states() -> list[Any]:
@@ -40,6 +43,19 @@ def parts_of(batch: Any) -> list[Any]:
     return [to_numpy(batch)]
 
 
+def fingerprint(data: Any) -> Any:
+    """Changes when arrays are changed in place. Of a large one it reads only some samples."""
+    if isinstance(data, Mapping | tuple):
+        return [fingerprint(x) for x in (data.values() if isinstance(data, Mapping) else data)]
+    if isinstance(data, list) and len(data) == 2:
+        return fingerprint(tuple(data))
+    if not getattr(data, "shape", ()):
+        return None
+    stride = 1 + math.prod(data.shape) // CHECKSUMMED_ELEMENTS
+    version = None if getattr(data, "is_inference", lambda: True)() else data._version
+    return version, zlib.crc32(to_numpy(data[::stride]).tobytes())
+
+
 class Source:
     """`arrays` has the inputs and then the target, of one pass. Other data is left as it is."""
 
@@ -53,6 +69,8 @@ class Source:
         self.workers: dict[str, Any] = {}
         self.arrays: list[Any] = []
         self.is_random, self.passes = False, 0
+        self.tensors: Any = None  # What holds the samples, if that is arrays.
+        self.seen: Any = None  # Their fingerprint.
         if torch and isinstance(data, torch.utils.data.DataLoader):
             self.dataset, self.batch, self.shuffle = data.dataset, data.batch_size, False
             if is_plain(data):
@@ -65,7 +83,9 @@ class Source:
             self.dataset = data
         if self.dataset is not None:
             self.read()
-            self.is_random = self.is_random or self.has_changed()
+            self.is_random = self.is_random or (self.tensors is None and self.has_changed())
+        else:
+            self.tensors = data
 
     @property
     def data(self) -> Any:
@@ -105,7 +125,8 @@ class Source:
 
     def read(self) -> None:
         data = sys.modules["torch"].utils.data
-        if type(self.dataset) is data.TensorDataset and not self.loader:
+        if type(self.dataset) is data.TensorDataset and self.loader is None:
+            self.tensors = self.dataset.tensors
             self.arrays = [to_numpy(tensor) for tensor in self.dataset.tensors]
             return
         self.arrays, before = [], generator_states()
@@ -132,10 +153,20 @@ class Source:
             old[chosen].tobytes() != new.tobytes() for old, new in pairs
         )
 
+    def watch(self) -> None:
+        """Is called before the user's code may change the samples."""
+        self.seen = self.seen or fingerprint(getattr(self.dataset, "tensors", self.tensors))
+
     def redraw(self, may_have_changed: bool) -> bool:
         """Reads the samples of another epoch, if they differ. Returns whether it did."""
-        if not (self.is_random or (self.arrays and may_have_changed and self.has_changed())):
+        if self.tensors is not None and may_have_changed:
+            before, self.seen = self.seen, None
+            self.watch()
+            if self.seen == before:
+                return False
+        elif not (self.is_random or (self.arrays and may_have_changed and self.has_changed())):
             return False
         self.passes += 1
-        self.read()
+        if self.dataset is not None:
+            self.read()
         return True

@@ -179,6 +179,7 @@ def train(
             )
         inputs = [*subject.model.files, *dataset.files, weights]
         arguments |= output_paths(inputs, checkpoint=checkpoint, csv=csv, html=html)
+        subject.has_callback = on_epoch is not None
         run = subject.start(backend, arguments)
         del arguments  # With a copy of the weights.
         warn(subject.model.warnings + dataset.notes + run.take_notes())

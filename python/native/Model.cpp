@@ -1,7 +1,6 @@
 // Models and their weights. Arrays are copied in and out.
 #include "python/native/Model.h"
 
-#include "runtime/exchange/ModelWeights.h"
 #include "runtime/files/Files.h"
 #include "runtime/train/Compile.h"
 #include "runtime/train/Weights.h"
@@ -73,11 +72,12 @@ void bindModels(nb::module_ &module) {
                      return nb::make_tuple(channels, height, width);
                    })
       .def_ro("files", &LoadedModel::files)
-      .def_prop_ro("tensors",
+      .def_prop_ro("replacing_rules",
                    [](const LoadedModel &model) {
                      std::vector<std::string> names;
-                     for (const Buffer &buffer : savedBuffers(model.graph).buffers)
-                       names.push_back(buffer.name);
+                     for (const RuleReport::Firing &firing : model.rules.fired)
+                       if (firing.kind == Rule::Kind::Replace)
+                         names.push_back(firing.rule);
                      return names;
                    })
       .def_prop_ro("validates",

@@ -7,6 +7,7 @@
 #include "runtime/train/Provenance.h"
 #include "runtime/train/Trainer.h"
 
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/CRC.h>
 
@@ -131,7 +132,6 @@ std::vector<std::string> Trainer::resume(const SavedTensors &saved, const std::s
     fail("{} is a checkpoint of version {}, but this fusec reads up to {}; update fusec", path,
          version, checkpointVersion);
 
-  std::string differences;
   // A checkpoint without encodings has images that were resized with other rounding.
   auto compared = [&](const std::string &key, const std::string &text) {
     bool onlyCounts =
@@ -139,14 +139,17 @@ std::vector<std::string> Trainer::resume(const SavedTensors &saved, const std::s
     return onlyCounts && data.options.encodings.contains("") ? text.substr(0, text.find(','))
                                                              : text;
   };
+  // A checkpoint without a checksum of its definitions has the text of its network. Augmentation
+  // in it may have been expanded otherwise, which changes the model's checksum but not the model.
+  bool hasChecksum = saved.metadata.contains("definitions");
+  std::optional<std::string> other = compareNetworks(networkText, saved.metadata, "it");
+  bool isRewritten = !hasChecksum && !other && saved.metadata.contains("network") &&
+                     llvm::count(entry("network"), '\n') != llvm::count(networkText, '\n');
+  std::string differences = other && !hasChecksum ? "\n  " + *other : "";
   for (const auto &[key, now] : identity())
-    if ((key != "definitions" || saved.metadata.contains(key)) &&
+    if ((hasChecksum || key != "definitions") && !(isRewritten && key == "model") &&
         compared(key, entry(key)) != compared(key, now))
       differences += formatted("\n  {}: {} there, {} now", key, entry(key), now);
-  // A checkpoint that has no checksum of its definitions may have their text.
-  if (auto other = compareNetworks(networkText, saved.metadata, "it");
-      other && !saved.metadata.contains("definitions"))
-    differences += "\n  " + *other;
   if (!differences.empty())
     fail("{} is the checkpoint of another run; use that run's model and options, or give "
          "--checkpoint another path{}",
@@ -163,7 +166,12 @@ std::vector<std::string> Trainer::resume(const SavedTensors &saved, const std::s
         earlier.weights.tensors[name.substr(bestPrefix.size())] = tensor;
     checkTensors(training->module(), Contents::Weights, earlier.weights, path);
   }
-  writeTensors(*training, Contents::Everything, saved, path);
+  SavedTensors whole = saved;
+  for (const Buffer &buffer : training->module().buffers) // The run may have had another precision.
+    if (buffer.name.starts_with(lossScaleName) && isPersistent(buffer.role))
+      whole.tensors.try_emplace(
+          buffer.name, SavedTensor{buffer.storage.savedShape, training->read(buffer.name)});
+  writeTensors(*training, Contents::Everything, whole, path);
   best = std::move(earlier);
   doneSteps = step;
   epochLoss = loss;

@@ -66,19 +66,24 @@ LoadedModel loadModel(const ModelRequest &request) {
 LoadedModel loadTrainedModel(const ModelRequest &request, const Metadata &weights,
                              const std::string &path, const Observer &observer) {
   LoadedModel model = loadModel(request);
-  std::optional<std::string> difference =
-      compareNetworks(describeNetwork(model.graph), weights, path);
+  auto compare = [&](const LoadedModel &one) {
+    return compareNetworks(describeNetwork(one.graph), weights, path);
+  };
+  if (ModelRequest trained = withRecordedOptions(request, weights);
+      recordOptions(trained) != model.options) {
+    trained.fuse = model.fuse;
+    try {
+      if (LoadedModel other = loadModel(trained); !compare(other)) {
+        observer.note(formatted("using {}, as {} was trained", other.options[optionsEntry], path));
+        return other;
+      }
+    } catch (const Error &) {
+      // The model's file is no longer one that those options apply to.
+    }
+  }
+  std::optional<std::string> difference = compare(model);
   if (!difference)
     return model;
-  try {
-    model = loadModel(withRecordedOptions(request, weights));
-    if (!compareNetworks(describeNetwork(model.graph), weights, path)) {
-      observer.note(formatted("using {}, as {} was trained", model.options[optionsEntry], path));
-      return model;
-    }
-  } catch (const Error &) {
-    // The model's file is no longer one that those options apply to.
-  }
   fail("{}; to use the weights in this network all the same, add --force (in Python, force=True)",
        *difference);
 }

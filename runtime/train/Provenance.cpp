@@ -1,14 +1,21 @@
 #include "runtime/train/Provenance.h"
 
+#include "ir/graph/Formula.h"
 #include "ir/graph/Ops.h"
 #include "ir/graph/Task.h"
 #include "ir/language/Library.h"
 
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/CRC.h>
+
+#include <set>
 
 namespace fusec {
 
 static const std::string modeEntry = "network.mode", constantEntry = "network.set.";
+
+static const std::string formulaKey = "checksum=";
 
 static std::string rulesEntry(size_t index) { return formatted("network.rules.{}", index); }
 
@@ -26,6 +33,10 @@ std::string describeNetwork(const Graph &model) {
     for (const auto &[key, value] : node.attributes)
       if (node.op == Op::Input ? key == "mean" || key == "std" : node.callee != "dropout")
         arguments.push_back(key + "=" + printAttribute(value));
+    if (node.formula)
+      arguments.push_back(
+          formatted("{}{:08x}", formulaKey,
+                    llvm::crc32(llvm::arrayRefFromStringRef(printFormula(*node.formula)))));
     text += formatted("{}({})\n", calleeOf(node), llvm::join(arguments, ", "));
   }
   return text + describeDefinitions(model, text);
@@ -77,12 +88,78 @@ ModelRequest withRecordedOptions(ModelRequest request, const Metadata &saved) {
   return request;
 }
 
+namespace {
+
+/// A line of describeNetwork().
+struct DescribedOperator {
+  std::string callee;
+  std::vector<size_t> inputs;
+  std::vector<std::string> settings;
+};
+
+/// The library's operators that give their first input in evaluation.
+const std::set<std::string> onlyInTraining = {
+    "alternate_flip",  "channel_dropout", "color_jitter",    "cutmix",         "cutout",
+    "dropout",         "mixup",           "random_affine",   "random_erasing", "random_flip",
+    "random_rotation", "shift_reflected", "stochastic_depth"};
+
+} // namespace
+
+/// The lines that evaluation needs, numbered anew, so that augmentation may come and go.
+static std::string evaluatedPart(llvm::StringRef network, bool withFormulas) {
+  llvm::StringRef definitions = network.substr(network.find("\ndef "));
+  std::vector<DescribedOperator> all;
+  std::set<size_t> read;
+  for (llvm::StringRef line : llvm::split(network.drop_back(definitions.size()).rtrim(), '\n')) {
+    DescribedOperator &op = all.emplace_back(DescribedOperator{line.split('(').first.str()});
+    for (llvm::StringRef word : llvm::split(line.split('(').second.rsplit(')').first, ", "))
+      if (size_t input = 0; word.startswith("%") && !word.drop_front().getAsInteger(10, input) &&
+                            input + 1 < all.size())
+        op.inputs.push_back(input);
+      else if (!word.empty() && (withFormulas || !word.startswith(formulaKey)))
+        op.settings.push_back(word.str());
+    read.insert(op.inputs.begin(), op.inputs.end());
+  }
+  auto passesOn = [&](const DescribedOperator &op) {
+    return !op.inputs.empty() && !definitions.contains("def " + op.callee + "(") &&
+           (op.callee == "if_training" || onlyInTraining.contains(op.callee));
+  };
+  std::vector<bool> needed(all.size());
+  for (size_t i = all.size(); i-- > 0;) {
+    DescribedOperator &op = all[i];
+    if (passesOn(op))
+      op.inputs = {op.callee == "if_training" ? op.inputs.back() : op.inputs[0]};
+    needed[i] = needed[i] || !read.contains(i);
+    for (size_t input : op.inputs)
+      needed[input] = needed[input] || needed[i];
+  }
+  std::string text;
+  std::vector<size_t> numbers(all.size());
+  for (size_t i = 0, count = 0; i < all.size(); ++i) {
+    numbers[i] = passesOn(all[i]) ? numbers[all[i].inputs[0]] : count;
+    if (!needed[i] || passesOn(all[i]))
+      continue;
+    std::vector<std::string> words;
+    for (size_t input : all[i].inputs)
+      words.push_back(formatted("%{}", numbers[input]));
+    llvm::append_range(words, all[i].settings);
+    text += formatted("{}({})\n", all[i].callee, llvm::join(words, ", "));
+    ++count;
+  }
+  return text + definitions.ltrim().str();
+}
+
 std::optional<std::string> compareNetworks(const std::string &network, const Metadata &saved,
                                            const std::string &path) {
   std::string recorded = metadataOr(saved, "network"), options = metadataOr(saved, optionsEntry);
-  if (recorded.empty() || recorded == network)
+  if (recorded.empty())
     return std::nullopt;
-  auto theirs = llvm::StringRef(recorded).split('\n'), ours = llvm::StringRef(network).split('\n');
+  bool withFormulas = recorded.find(formulaKey) != std::string::npos; // Some files have none.
+  recorded = evaluatedPart(recorded, withFormulas);
+  std::string own = evaluatedPart(network, withFormulas);
+  if (recorded == own)
+    return std::nullopt;
+  auto theirs = llvm::StringRef(recorded).split('\n'), ours = llvm::StringRef(own).split('\n');
   while (theirs.first == ours.first && !theirs.second.empty()) {
     theirs = theirs.second.split('\n');
     ours = ours.second.split('\n');

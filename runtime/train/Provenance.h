@@ -8,8 +8,7 @@
 
 namespace fusec {
 
-/// A line for each operator, then the definitions of the model that they use. What only training
-/// uses, such as augmentation, is left out.
+/// A line for each operator, then the definitions of the model that they use.
 std::string describeNetwork(const Graph &model);
 
 /// Those of the model's own definitions that `text` calls, and what they call.
@@ -23,7 +22,8 @@ Metadata recordOptions(const ModelRequest &request);
 /// Fills in what the request leaves out.
 ModelRequest withRecordedOptions(ModelRequest request, const Metadata &saved);
 
-/// Says how `network` differs from the one that the weights record, if they record one.
+/// Says how `network` differs from the one that the weights record, if they record one. What
+/// only acts in training, such as augmentation, does not count.
 std::optional<std::string> compareNetworks(const std::string &network, const Metadata &saved,
                                            const std::string &path);
 

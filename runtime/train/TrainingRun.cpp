@@ -19,10 +19,16 @@ Precision usablePrecision(const Target &target, Precision asked, const Observer 
   return Precision::F32;
 }
 
+/// A resumed run draws the earlier steps of its page from their rows.
+static std::string rowsPath(const RunRequest::Files &files) {
+  bool needsOwn = files.csv.empty() && !files.html.empty() && !files.checkpoint.empty();
+  return needsOwn ? files.checkpoint + ".curves" : files.csv;
+}
+
 TrainingRun::TrainingRun(Device &device, const Graph &model, const Dataset &data, RunRequest wanted,
                          Observer told)
     : device(device), data(data), request(std::move(wanted)), observer(std::move(told)),
-      curves(request.files.csv, request.files.html, request.files.title, device.name) {
+      curves(rowsPath(request.files), request.files.html, request.files.title, device.name) {
   const RunRequest::Files &files = request.files;
   for (const std::string *path : {&files.checkpoint, &files.weights, &files.csv, &files.html})
     if (!path->empty())

@@ -99,6 +99,30 @@ def test_weights_run_as_they_were_trained(report, fusec, tmp_path):
     assert tested["test_loss"] == result.test_loss
 
 
+def test_weights_know_their_formulas_but_not_their_augmentation(tmp_path):
+    text = MODEL.replace("leaky(hidden)", "scaled").replace(
+        "norm =", "scaled[n, c] = hidden[n, c] * hidden[n, 0] + slope\nnorm =", 1
+    )
+    (tmp_path / "m.cnn").write_text(text)
+    weights = package.train("m.cnn", *DATA).weights
+    right = package.predict("m.cnn", weights, X)
+    (tmp_path / "m.cnn").write_text(text.replace("linear(norm", "linear(dropout(norm, 0.5)"))
+    assert np.array_equal(package.predict("m.cnn", weights, X), right)
+    with pytest.raises(package.Error, match=r"which has formula\("):
+        package.predict("m.cnn", weights, X, constants={"slope": 2})
+
+
+def test_a_resumed_page_has_the_earlier_epochs(tmp_path):
+    package.train("m.cnn", *DATA, html="whole.html")
+    for epochs in 1, 3:
+        package.train("m.cnn", *DATA, epochs=epochs, html="run.html", checkpoint="run")
+    assert (
+        (tmp_path / "run.html").read_text().count("<tr>")
+        == (tmp_path / "whole.html").read_text().count("<tr>")
+        == 4
+    )
+
+
 def test_a_checkpoint_predicts_with_its_best_epoch(report):
     run = report(
         "m.cnn",

@@ -134,6 +134,13 @@ def test_what_on_epoch_changes_counts(change):
     assert_alike(ours, theirs)
 
 
+def test_labels_that_on_epoch_changes_count():
+    y, ours, theirs = [Y.clone(), Y.clone()], objects(sgd), objects(sgd)
+    in_fusec(ours, 3, lambda _, epoch: y[0].numpy().fill(epoch % 3), y[0])
+    in_pytorch(theirs, 3, lambda _, epoch: y[1].fill_(epoch % 3), y=y[1])
+    assert_alike(ours, theirs)
+
+
 def test_on_epoch_may_leave_the_module_in_evaluation():
     ours, theirs = objects(sgd), objects(sgd)
     in_fusec(ours, 2, lambda own, _: own.net.eval())
@@ -212,7 +219,7 @@ def test_what_would_not_run_is_refused(tmp_path):
         with pytest.raises(ConversionError, match=message):
             in_fusec(own, 1)
     (tmp_path / "evo.rules").write_text("replace evo: tanh(batchnorm(x)) => evonorm_b0(x)\n")
-    with pytest.raises(fusec.Error, match=r"the rules add .*\.v,"):
+    with pytest.raises(fusec.Error, match="the rule 'evo' makes another network"):
         in_fusec(objects(sgd), 1, rules=tmp_path / "evo.rules", check=False)
 
 

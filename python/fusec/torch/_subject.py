@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fusec import _core
 from fusec._arrays import to_floats
 from fusec._core import Error
-from fusec._options import ModelOptions, Path
+from fusec._options import ModelOptions, Path, warn
 from fusec._results import Arrays, Epoch, Weights, read_weights
 from fusec._running import Subject
 from fusec.torch._borrowing import COUNTER, behaviour
@@ -164,12 +164,10 @@ class ModuleSubject(Subject):
         return {"start": self.conversion.weights(), "start_name": name, "title": f"Training {name}"}
 
     def start(self, backend: _core.Backend, arguments: dict[str, Any]) -> _core.Run:
-        if self.options.rule_paths() and (
-            new := sorted(set(self.model.tensors) - arguments["start"].keys())
-        ):
+        if rules := self.model.replacing_rules:
             raise Error(
-                f"the rules add {', '.join(new)}, for which the module has no place; "
-                "fusec.torch.apply_rules makes a module that has"
+                f"the rule '{rules[0]}' makes another network, whose weights are of no use to "
+                "the module; train what fusec.torch.apply_rules makes of it"
             )
         run = super().start(backend, arguments)
         scheduler, steps = self.optimization.scheduler, run.steps_in_run - run.steps_done
@@ -179,6 +177,16 @@ class ModuleSubject(Subject):
         ) < ticks:
             raise Error(
                 f"{type(scheduler).__name__} has {left} steps left, but the run takes {ticks}"
+            )
+        has_lost_one = (
+            self.optimizer and not scheduler and "initial_lr" in self.optimizer.param_groups[0]
+        )
+        if has_lost_one and ticks > 1 and not self.has_callback:
+            warn(
+                [
+                    "the optimizer has a scheduler, which does not step unless it is given as "
+                    "`schedule`"
+                ]
             )
         if run.resumed:
             self.write_tensors(run.state(), run.steps_done)
