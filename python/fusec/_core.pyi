@@ -35,6 +35,7 @@ class Model:
     fields: list[str]
     files: list[str]
     replacing_rules: list[str]
+    gives_scores: bool  # Those before the softmax that is its output.
     validates: bool
     def vary(self, settings: Sequence[str], /) -> None: ...
 

@@ -1,6 +1,7 @@
 // Models and their weights. Arrays are copied in and out.
 #include "python/native/Model.h"
 
+#include "ir/graph/Task.h"
 #include "runtime/files/Files.h"
 #include "runtime/train/Compile.h"
 #include "runtime/train/Weights.h"
@@ -80,6 +81,8 @@ void bindModels(nb::module_ &module) {
                          names.push_back(firing.rule);
                      return names;
                    })
+      .def_prop_ro("gives_scores",
+                   [](const LoadedModel &model) { return isClassifier(model.graph); })
       .def_prop_ro("validates",
                    [](const LoadedModel &model) { return model.graph.recipe.validation > 0; })
       .def("vary", [](LoadedModel &model, const std::vector<std::string> &settings) {

@@ -17,14 +17,14 @@ struct Range {
   double low = 0, high = 0;
   bool logarithmic = false, whole = false;
 
-  /// Four digits are enough to tell draws apart, and short enough to type.
-  [[nodiscard]] std::string draw(Random &random) const {
-    double part = (random.symmetric() + 1) / 2, end = whole ? high + 1 : high;
+  /// `part` is from 0 to 1. Four digits tell most draws apart, and are short enough to type.
+  [[nodiscard]] std::string at(double part, int moreDigits) const {
+    double end = whole ? high + 1 : high;
     double value = logarithmic ? low * std::pow(end / low, part) : low + part * (end - low);
     if (whole)
       return formatted("{:.0f}", std::min(std::floor(value), high));
     double size = std::max(std::abs(low), std::abs(high));
-    auto digits = 4 + static_cast<int>(std::max(0.0, std::log10(size / (high - low))));
+    auto digits = 4 + moreDigits + static_cast<int>(std::max(0.0, std::log10(size / (high - low))));
     return formatted(
         "{}", std::clamp(*Choice{"", formatted("{:.{}g}", value, digits)}.number(), low, high));
   }
@@ -70,25 +70,35 @@ void checkValues(const Dimension &dimension) {
   }
 }
 
-/// The distinct ones among so many draws from all ranges. A dimension that is listed stays "".
+/// So many draws from all ranges, less those of whole numbers that come twice. A dimension that is
+/// listed stays "".
 std::vector<std::vector<Choice>> drawAll(const std::vector<Dimension> &dimensions, int64_t draws) {
-  std::vector<std::vector<Choice>> rows(std::max<int64_t>(draws, 1));
-  bool hasRange = false;
+  std::vector<std::optional<Range>> ranges;
+  std::vector<Random> streams;
   for (const auto &[name, values] : dimensions) {
-    std::optional<Range> range = rangeOf(name, values[0]);
-    if (range && draws == 0)
+    if (ranges.emplace_back(rangeOf(name, values[0])) && draws == 0)
       fail("{}={} is a range: say how many draws to take, as in --draws 20", name, values[0]);
-    hasRange |= range.has_value();
-    Random random(0, name);
-    for (std::vector<Choice> &row : rows)
-      row.push_back({name, range ? range->draw(random) : ""});
+    streams.emplace_back(0, name);
   }
-  if (draws > 0 && !hasRange)
+  if (draws > 0 && llvm::count(ranges, std::nullopt) == std::ssize(ranges))
     fail("draws need a range to be drawn from, such as lr=log:1e-4..1");
+  constexpr int mostMoreDigits = 12;
+  std::vector<std::vector<Choice>> rows;
   std::set<std::string> seen;
-  llvm::erase_if(rows, [&](const std::vector<Choice> &row) {
-    return !seen.insert(Variant{row}.label()).second;
-  });
+  for (int64_t draw = 0; draw < std::max<int64_t>(draws, 1); ++draw) {
+    std::vector<double> parts(streams.size());
+    llvm::transform(streams, parts.begin(),
+                    [](Random &random) { return (random.symmetric() + 1) / 2; });
+    for (int moreDigits = 0; moreDigits <= mostMoreDigits; ++moreDigits) {
+      std::vector<Choice> row(dimensions.size());
+      for (size_t i = 0; i < row.size(); ++i)
+        row[i] = {dimensions[i].name, ranges[i] ? ranges[i]->at(parts[i], moreDigits) : ""};
+      if (seen.insert(Variant{row}.label()).second) {
+        rows.push_back(std::move(row));
+        break;
+      }
+    }
+  }
   return rows;
 }
 

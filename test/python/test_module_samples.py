@@ -55,6 +55,12 @@ def test_several_inputs_whole_numbers_and_a_dictionary():
         fusec.train(net, data, loss=loss)
 
 
+def test_a_softmax_at_the_end_stays():
+    net = nn.Sequential(nn.Linear(4, 3), nn.Softmax(1))
+    fusec.train(net, (X, F.one_hot(Y).float()), loss=nn.MSELoss())
+    torch.testing.assert_close(torch.from_numpy(fusec.predict(net, X)), net(X))
+
+
 class Noisy(Dataset):
     classes = ("cat", "dog", "eel")
 

@@ -210,8 +210,8 @@ def check_step(
     predictor.load(weights, conversion.name)
     set_samples(dataset, model, conversion.fields, columns, "images")
     output = torch.from_numpy(predictor.predict(dataset)["output"])
-    if conversion.last_step:
-        output = getattr(torch, conversion.last_step)(output, 1)
+    if last_step := "softmax" * model.gives_scores if task.loss else conversion.last_step:
+        output = getattr(torch, last_step)(output, 1)
     check_outputs(task, tensors[:-1], {conversion.outputs[0]: output})
     if has_step:
         compare_changes(task, conversion, own, (exact, rough), added)

@@ -114,6 +114,8 @@ def predict_module(
     dataset = _core.Dataset()
     set_samples(dataset, compiled.model, conversion.fields, columns, "images")
     outputs = list(compiled.predictor.predict(dataset).values())
+    if compiled.model.gives_scores:
+        outputs = [torch.from_numpy(outputs[0]).softmax(1).numpy()]
     if is_new and not rules and precision in (None, "f32"):
         inputs = task.tensors(columns, slice(SAMPLES), has_target=False)
         check_outputs(task, inputs, {k: output[:SAMPLES] for k, output in enumerate(outputs)})

@@ -238,7 +238,8 @@ class Optimization:
         statements: dict[tuple[int, int], list[str]] = {}
         for (number, earlier), names in self.members.items():
             statements.setdefault((self.twins[number], earlier), []).extend(names)
-        recipe, given = Recipe(dict(self.texts)), {}
+        recipe = Recipe(dict(self.texts))
+        given: dict[str, list[float]] = {}
         for (number, earlier), names in statements.items():
             own, varied = rows[number], [key for key in numbers if key in self.varied]
             values = own[0] | dict.fromkeys(varied, ANY_VALUE) | {"lr": 1}
