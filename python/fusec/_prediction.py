@@ -59,7 +59,7 @@ def predict(
         from fusec.torch._inference import predict_module
         from fusec.torch._samples import ModuleTask
 
-        source = Source(weights if images is None else images, "images")
+        source = Source(weights if images is None else images, "images").load()
         return predict_module(ModuleTask(model, mean, std), source, options, precision, device)
     if not isinstance(model, str | os.PathLike) or weights is None or images is None:
         raise Error("expected predict(path, weights, images) or predict(module, images)")
@@ -70,7 +70,7 @@ def predict(
     if isinstance(images, str | os.PathLike):
         notes += dataset.read_test(parsed, os.fspath(images))
     else:
-        source = Source(images, "images")
+        source = Source(images, "images").load()
         given = tuple(source.arrays) if parsed.fields else next(iter(source.arrays), None)
         set_split(
             dataset, parsed, given if source.arrays else images, "images", needs_targets=False

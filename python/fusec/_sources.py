@@ -81,11 +81,19 @@ class Source:
                 self.loader = data
         elif torch and isinstance(data, torch.utils.data.Dataset):
             self.dataset = data
-        if self.dataset is not None:
+
+    def load(self) -> "Source":
+        if self.dataset is None:
+            self.tensors = self.given
+        else:
             self.read()
             self.is_random = self.is_random or (self.tensors is None and self.has_changed())
-        else:
-            self.tensors = data
+        return self
+
+    @property
+    def plain(self) -> Any:
+        """The Dataset, if a loader only batches it; else what was given."""
+        return self.dataset if self.dataset is not None and self.loader is None else self.given
 
     @property
     def data(self) -> Any:

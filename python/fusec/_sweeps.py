@@ -199,7 +199,7 @@ def sweep(
     """
     if seed < 0 or seeds < 1:
         raise Error(f"a sweep needs a seed of 0 or more and 1 or more seeds, not {seed}, {seeds}")
-    source, tested = Source(data, "data"), Source(test, "test").data
+    source, tested = Source(data, "data").load(), Source(test, "test").load().data
     if source.is_random:
         raise Error(
             "data gives other samples each time, but the runs of a sweep share one copy; take "

@@ -36,8 +36,8 @@ if TYPE_CHECKING:
 
 def output_paths(inputs: Sequence[object], **outputs: Path | None) -> dict[str, str]:
     """Refuses one that is an input or another output, under whatever name."""
-    taken = {os.path.realpath(path) for path in inputs if isinstance(path, str | os.PathLike)}
     paths = {name: os.fspath(path) for name, path in outputs.items() if path is not None}
+    taken = {os.path.realpath(p) for p in inputs if paths and isinstance(p, str | os.PathLike)}
     for name, path in paths.items():
         if os.path.realpath(path) in taken:
             raise Error(f"`{name}` would overwrite {path}, which the run also uses")
@@ -117,7 +117,12 @@ def train(
     position("schedule_every", schedule_every, (None, "epoch", "step"))
     if (schedule_every or monitor) and isinstance(schedule, str | None):
         raise Error("`schedule_every` and `monitor` are for PyTorch's schedulers")
-    source, tested = Source(data, "data"), Source(test, "test").data
+    source, test_source, photos = Source(data, "data"), Source(test, "test"), None
+    if is_module(model) and source.dataset is not None:
+        from fusec.torch._photos import find_photos
+
+        photos = find_photos(source.plain, test_source.plain)
+    data, tested = (None, None) if photos else (source.load().data, test_source.load().data)
     batch, shuffle = follow_loader(source, batch, shuffle)
     options = ModelOptions(constants, batch, mode, rules, fuse)
     settings = setting_texts(
@@ -150,7 +155,7 @@ def train(
             start, name = (None, "") if weights is None else read_weights(weights, only_tests)
             provenance = {} if start is None else start.provenance
             parsed = request.load_trained(provenance, name) if only_tests else request.load()
-            subject = Subject(parsed, make_dataset(parsed, source.data, tested, seed))
+            subject = Subject(parsed, make_dataset(parsed, data, tested, seed))
             arguments |= {"start": start, "start_name": name, "provenance": provenance}
             arguments |= {"partial": partial, "title": f"Training {os.fspath(model)}"}
         elif not is_module(model):
@@ -168,7 +173,7 @@ def train(
             recipe = Optimization(optimizer, schedule, schedule_every, monitor, lr)
             subject = ModuleSubject(task, recipe, options, settings, backend if check else None)
             stack.enter_context(subject.undoing_errors())
-            arguments |= subject.prepare(source.data, tested, checkpoint)
+            arguments |= subject.prepare(photos or data, tested, checkpoint)
 
         dataset = subject.dataset
         dataset.class_names = dataset.class_names or source.class_names

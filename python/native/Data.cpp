@@ -47,6 +47,21 @@ void setFields(Dataset &data, bool test, const LoadedModel &model, const std::st
     data.options = samples.options;
 }
 
+/// Photos of any size. A label is a class, or else the one value of the model's target.
+void setFiles(Dataset &data, bool test, const LoadedModel &model,
+              const std::vector<std::string> &paths, std::vector<int32_t> labels) {
+  DataRequest request = dataRequest(model.graph);
+  bool isInRecord = request.recordSize() > 0;
+  request.fields.clear();
+  request.options.resize = true;
+  Samples &samples = (test ? data.test : data.train) = loadImageFiles(paths, {}, request);
+  if (isInRecord)
+    samples.fields.assign(labels.begin(), labels.end());
+  else
+    samples.labels = std::move(labels);
+  data.files.insert(data.files.end(), paths.begin(), paths.end());
+}
+
 /// An empty set that reads samples as those were that some weights were trained on.
 Dataset likeTraining(const LoadedModel &model, const Metadata &weights) {
   DataRequest request = withRecordedData(dataRequest(model.graph), weights);
@@ -72,6 +87,7 @@ void bindData(nb::module_ &module) {
             return loadDataset(name, dataRequest(model.graph, seed));
           },
           WithoutGil())
+      .def("set_files", setFiles, WithoutGil())
       .def("read_test", readTest, WithoutGil())
       .def_ro("files", &Dataset::files)
       .def_ro("notes", &Dataset::notes)

@@ -86,6 +86,43 @@ def test_random_transforms_are_drawn_in_each_epoch():
         fusec.sweep(net, data)
 
 
+@pytest.mark.parametrize("loss", [None, nn.CrossEntropyLoss()])
+def test_an_image_folder_is_moved_on_the_device(tmp_path, loss, monkeypatch):
+    vision = pytest.importorskip("torchvision")
+    steps = vision.transforms if loss else pytest.importorskip("torchvision.transforms.v2")
+    torch.manual_seed(0)
+    for k in range(12):
+        smooth = F.interpolate(torch.rand(1, 3, 3, 3), (40 + 4 * k, 64), mode="bilinear")
+        (tmp_path / "ab"[k % 2]).mkdir(exist_ok=True)
+        vision.utils.save_image(smooth, tmp_path / "ab"[k % 2] / f"{k}.png")
+
+    def folder(*moves):
+        numbers = (
+            [steps.ToTensor()] if loss else [steps.ToImage(), steps.ToDtype(torch.float32, True)]
+        )
+        whole = steps.Compose([*moves, *numbers, steps.Normalize([0.5, 0.4, 0.3], [0.2, 0.1, 0.2])])
+        return vision.datasets.ImageFolder(tmp_path, whole)
+
+    train = folder(steps.RandomResizedCrop(16), steps.RandomHorizontalFlip())
+    test, net = (
+        folder(steps.Resize(20), steps.CenterCrop(16)),
+        nn.Sequential(nn.AvgPool2d(4), nn.Flatten(), nn.Linear(48, 2)),
+    )
+    x, y = next(iter(DataLoader(test, 12)))
+    reads, read = [], type(train).__getitem__
+    monkeypatch.setattr(type(train), "__getitem__", lambda *a: reads.append(1) or read(*a))
+    result = fusec.train(net, DataLoader(train, 4, True), test, loss=loss, lr=0, epochs=3)
+    assert len(reads) == 8 and len({epoch.loss for epoch in result.epochs}) == 3
+    assert result.test_loss == pytest.approx(F.cross_entropy(net(x), y).item(), rel=0.03)
+    assert result.class_names == ["a", "b"]
+
+
+def test_a_crop_gives_the_module_its_size():
+    net, x = nn.Sequential(nn.Flatten(), nn.Linear(4, 3)), torch.rand(10, 1, 4, 4)
+    result = fusec.train(net, (x, Y), (x, Y), augment="center_crop(x, 2)")
+    assert result.test_loss == pytest.approx(F.cross_entropy(net(x[..., 1:3, 1:3]), Y).item())
+
+
 def test_a_loader_decides_the_batches():
     net, order = nn.Linear(4, 3), [9, 9, 0, 4, 2, 7, 1]
     loader = DataLoader(TensorDataset(X, Y), 3, sampler=order, drop_last=True)

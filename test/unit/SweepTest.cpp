@@ -189,6 +189,10 @@ TEST(SweepGrid, MoreDrawsKeepTheEarlierOnes) {
   EXPECT_THAT(widths, ElementsAre("2", "3", "4"));
 }
 
+TEST(SweepGrid, DrawsOfFractionsAreAllDistinct) {
+  EXPECT_EQ(combinations({{"lr", {"0.1..0.2"}}}, 2000).size(), 2000);
+}
+
 TEST(SweepGrid, CommasInBracketsBelongToAValue) {
   EXPECT_THAT(parseDimension(R"(a=[1, 2], f(x=1,y=2),"p,q",../r)").values,
               ElementsAre("[1, 2]", "f(x=1,y=2)", "\"p,q\"", "../r"));

@@ -169,7 +169,7 @@ def check_step(
     given as text has no other form to compare with, so plain SGD stands for it."""
     trained = [p for p in task.module.parameters() if p.requires_grad]
     own = Optimization(optimizer or torch.optim.SGD(trained or [torch.zeros(1)]), None)
-    columns = [column[:SAMPLES] for column in columns]
+    columns = [task.resized(columns[0][:SAMPLES]), *(column[:SAMPLES] for column in columns[1:])]
     weights, start = conversion.weights(), own.read_state(conversion)
     if has_step := bool(own.trained_tensors(conversion)):
         own.find_members(conversion, 0)

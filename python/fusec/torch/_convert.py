@@ -125,6 +125,7 @@ class Request:
     examples: list[Example]  # The inputs, and then the target if the task has a loss.
     scale: str  # The mean and the std of the first input.
     augment: str
+    stored: Sequence[int] | None  # The shape of the first input before that, if it is another.
     counts: bool = False  # Whether the task may compute with the batch's size.
 
     def inputs(self, samples: int) -> list[Tensor]:
@@ -140,7 +141,10 @@ class Request:
         else:
             scale = self.scale if k == 0 and example.samples.is_floating_point() else "raw=true"
             text = f"input(shape={shape or [1]}, {scale})"
-            name = field = model.add(Line(text), f"input_{k + 1}" if k else "image")
+            line = Line(text)
+            if self.stored and k == 0:
+                line = Line(f"input(shape={list(self.stored)}, {scale})", in_evaluation=text)
+            name = field = model.add(line, f"input_{k + 1}" if k else "image")
             if not shape:
                 name = model.add(Line(f"{name}[c=0]", "[n]"), f"{name}_number")
         if self.augment and k == 0:
@@ -335,6 +339,7 @@ def convert(
     mean: float | Sequence[float],
     std: float | Sequence[float],
     augment: str = "",
+    stored: Sequence[int] | None = None,
     loss: Loss | None = None,
     inputs: Sequence[Example] = (),
     target: Example | None = None,
@@ -347,7 +352,7 @@ def convert(
         raise ConversionError(subject, [f"a sample has at most {max(SAMPLE_AXES) - 1} dimensions"])
     mean, std = (np.asarray(each, float).tolist() for each in (mean, std))
     task, problems = Task(module, loss), hidden_problems(module) + shared_memory(module) * trains
-    request = Request(task, examples, f"mean={mean}, std={std}", augment)
+    request = Request(task, examples, f"mean={mean}, std={std}", augment, stored)
     try:
         with borrowed(task):
             conversion = convert_task(module, request, trains)

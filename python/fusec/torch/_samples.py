@@ -1,6 +1,7 @@
 """A module's samples: as the kernels read them, and as the module itself would get them."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from fusec import _core
 from fusec._arrays import pair, to_floats, to_images, to_labels, to_numpy
 from fusec._core import Error
-from fusec._options import ByChannel
+from fusec._options import ByChannel, ModelOptions
 from fusec.torch._borrowing import borrowed
 from fusec.torch._convert import Conversion, Example, convert, sample_shape
 from fusec.torch._trace import ConversionError, Loss, Task, blaming
@@ -85,10 +86,33 @@ class ModuleTask:
     loss: Loss | None = None
     augment: str = ""
     shape: Sequence[int] | None = None  # In which the module takes a sample of its first input.
+    stored: Sequence[int] | None = None  # That which `augment` gets, if it crops or resizes.
 
     @property
     def whole(self) -> Task:
         return Task(self.module, self.loss)
+
+    def follow(self, stored: Sequence[int], augment: str, scale: tuple[Any, Any] | None) -> None:
+        """Takes over a Dataset's transforms, which come before the caller's own."""
+        mean, std = scale or (0, 1)
+        self.mean, self.std = (
+            np.add(mean, np.multiply(self.mean, std)).tolist(),
+            np.multiply(self.std, std).tolist(),
+        )
+        self.stored, self.augment = stored, re.sub(r"\bx\b", augment, self.augment or "x")
+
+    def resized(self, images: NDArray[Any]) -> NDArray[Any]:
+        """Stand-ins for what `augment` makes of them, with the shape that the module takes."""
+        if self.stored is None or self.shape is None:
+            return images.reshape(
+                len(images), *(images.shape[1:] if self.shape is None else self.shape)
+            )
+        images = images.reshape(
+            len(images), *[1] * (len(self.shape) + 1 - images.ndim), *images.shape[1:]
+        )
+        for dim, size in enumerate(self.shape, 1):
+            images = images.take(np.arange(size) * images.shape[dim] // size, dim)
+        return images
 
     def tensors(self, columns: Columns, rows: Any, has_target: bool = True) -> list[Tensor]:
         """Some samples, as PyTorch's loop would pass them."""
@@ -96,7 +120,7 @@ class ModuleTask:
         found = [c[rows].astype(kinds.get(c.dtype.kind, np.int64)) for c in columns]
         if is_image(first := columns[0]):
             x = first[rows] / np.float32(255) if first.dtype == np.uint8 else first[rows]
-            x = x.reshape(len(x), *(x.shape[1:] if self.shape is None else self.shape))
+            x = self.resized(x)
             by_channel = (-1, *[1] * (x.ndim - 2))
             found[0] = to_floats(
                 (x - np.reshape(self.mean, by_channel)) / np.reshape(self.std, by_channel)
@@ -120,6 +144,17 @@ class ModuleTask:
         channels = first.shape[1] if first.ndim > 1 else 1
         is_alone = inputs == 1 and is_image(first)
         self.shape = sample_shape(self.module, first.shape[1:]) if is_alone else first.shape[1:]
+        if self.augment:
+            given = list(self.stored or self.shape)
+            text = f"x = input(shape={given})\nmoved = {self.augment}\noutput moved\nloss moved\n"
+            sizes = _core.nodes(ModelOptions().request("<augment>", text).load())[-1].sizes
+            self.shape = [size for _, size in sizes[1:]]
+            self.stored = None if given == self.shape else given
+            if self.stored and any(column.ndim > 2 for column in columns[1:]):
+                raise Error(
+                    "`augment` changes the size of the images, so the other inputs and the "
+                    "target must be rows of numbers"
+                )
         channels = self.shape[0] if self.shape else channels
         if {np.size(self.mean), np.size(self.std)} - {1, channels}:
             raise Error(f"`mean` and `std` need one number, or one for each of {channels} channels")
@@ -140,6 +175,7 @@ class ModuleTask:
             mean=self.mean,
             std=self.std,
             augment=self.augment,
+            stored=self.stored,
             loss=self.loss,
             inputs=examples,
             target=target if self.loss else None,

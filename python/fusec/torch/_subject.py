@@ -21,6 +21,7 @@ from fusec._results import Arrays, Epoch, Weights, read_weights
 from fusec._running import Subject
 from fusec.torch._borrowing import COUNTER, behaviour
 from fusec.torch._check import check_step
+from fusec.torch._photos import Photos
 from fusec.torch._recipe import Optimization, Recipe, state_names
 from fusec.torch._samples import Columns, ModuleTask, columns_of, set_samples
 from fusec.torch._trace import hidden_problems, stored_tensors
@@ -143,6 +144,10 @@ class ModuleSubject(Subject):
 
     def prepare(self, data: Any, test: Any, checkpoint: Path | None) -> dict[str, Any]:
         """Converts the module, and returns what the run has to be told."""
+        photos = data if isinstance(data, Photos) else None
+        if photos:
+            self.task.follow(photos.stored, photos.augment, photos.splits[0].pipeline.scale)
+            data = photos.examples()
         self.splits = [
             columns_of(data, "data"),
             *([] if test is None else [columns_of(test, "test")]),
@@ -157,7 +162,9 @@ class ModuleSubject(Subject):
         )
         self.convert(self.written)
         self.load_model(self.current_recipe())
-        for name, columns in zip(("data", "test"), self.splits, strict=False):
+        if photos:
+            photos.fill(self.dataset, self.model)
+        for name, columns in zip(("data", "test"), [] if photos else self.splits, strict=False):
             set_samples(self.dataset, self.model, self.conversion.fields, columns, name)
         self.fields = self.conversion.fields
         name = type(self.module).__name__
