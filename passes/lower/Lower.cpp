@@ -1,5 +1,6 @@
 #include "passes/lower/Lower.h"
 
+#include "ir/support/Parallel.h"
 #include "passes/cost/Coefficients.h"
 #include "passes/fuse/Signature.h"
 #include "passes/kernel/Passes.h"
@@ -133,10 +134,15 @@ private:
   }
 
   void lowerKernels() {
+    std::vector<std::vector<Buffer>> written(groups.size());
+    onThreads(groups.size(), [&](size_t k) {
+      if (program.kernels[k].isTiled())
+        written[k] = tiled.lower(k, pendingAt(k), module.kernels[k], plan.reports[k]);
+    });
     std::map<std::pair<Signature, std::string>, size_t> lowered;
     for (size_t k = 0; k < groups.size(); ++k) {
       if (program.kernels[k].isTiled()) {
-        for (Buffer &buffer : tiled.lower(k, pendingAt(k), module.kernels[k], plan.reports[k]))
+        for (Buffer &buffer : written[k])
           addBuffer(std::move(buffer));
         continue;
       }

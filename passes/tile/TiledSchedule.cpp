@@ -2,6 +2,7 @@
 
 #include "ir/support/Parallel.h"
 #include "passes/fuse/Prepare.h"
+#include "passes/fuse/Reassociate.h"
 #include "passes/schedule/Contents.h"
 #include "passes/schedule/Scheduler.h"
 #include "passes/tile/ChannelsLast.h"
@@ -157,10 +158,13 @@ public:
       if (outlivesStep(program.stages[id]))
         assign(id, isPerSample(program.stages[id]) ? firstSegmentFor(id) : count);
 
+    std::vector<Fusion> fusions(count + 1);
+    onThreads(fusions.size(), [&](size_t i) { fusions[i] = fuseSegment(static_cast<int>(i)); });
     Fusion all;
     std::vector<size_t> kernelsBefore;
-    for (int segment = 0; segment <= count; ++segment) {
-      fuseSegment(segment, all);
+    for (Fusion &fusion : fusions) {
+      llvm::append_range(all.kernels, fusion.kernels);
+      llvm::append_range(all.refusedRules, fusion.refusedRules);
       kernelsBefore.push_back(all.kernels.size());
     }
     std::vector<KernelSchedule> ordinary = scheduleKernels(program, dataflow, all, options);
@@ -211,7 +215,7 @@ private:
   }
 
   /// To the planner of passes/fuse, a segment is a step with arguments and results.
-  void fuseSegment(int segment, Fusion &all) const {
+  [[nodiscard]] Fusion fuseSegment(int segment) const {
     StageProgram part{{}, {}, program.operators};
     std::vector<int> ids;
     std::set<std::string> inputs;
@@ -231,17 +235,15 @@ private:
         inputs.insert(stage.updates);
     }
     if (ids.empty())
-      return;
+      return {};
     for (const std::string &input : inputs)
       part.sources.push_back({input, shapeOf(input, dataflow), Role::Argument});
     Fusion fusion = fuseStages(part, Dataflow(part), options.fuse, options.target, false);
-    for (KernelGroups &groups : fusion.kernels) {
+    for (KernelGroups &groups : fusion.kernels)
       for (Group &group : groups)
         for (int &stage : group.stages)
           stage = ids[stage];
-      all.kernels.push_back(std::move(groups));
-    }
-    llvm::append_range(all.refusedRules, fusion.refusedRules);
+    return fusion;
   }
 
   const Classified &classified;
@@ -298,6 +300,7 @@ double estimatedCycles(const ScheduledProgram &program) {
 std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOptions &options,
                                               bool everyProduct, std::optional<bool> slabs) {
   nameTheBatch(program);
+  reassociateSums(program);
   joinNarrowGroups(program);
   Classified classified =
       classify(std::move(program), options.target,

@@ -1,0 +1,119 @@
+#include "passes/fuse/Reassociate.h"
+
+#include "passes/fuse/Rewriting.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::planning {
+namespace {
+
+/// If a stage is `tensor / x`, element by element: x.
+Expr divisorOf(const Stage &stage, const std::string &tensor, const Dataflow &dataflow) {
+  if (stage.combiner != Combiner::None || stage.body->prim != Prim::Mul)
+    return {};
+  Extents extents = extentsOf(stage.shape);
+  Expr element = simplify(load(tensor, ownIndices(stage.shape)), extents);
+  for (int side : {0, 1}) {
+    Expr factor = stage.body->args[1 - side];
+    if (const Stage *inner =
+            factor->prim == Prim::Load ? dataflow[dataflow.ids.at(factor->name)].stage : nullptr;
+        inner && inner->combiner == Combiner::None)
+      factor = substitute(inner->body, bindAxes(inner->shape, factor->args));
+    if (sameExpr(simplify(stage.body->args[side], extents), element) &&
+        factor->prim == Prim::Div && sameExpr(factor->args[0], real(1)))
+      return factor->args[1];
+  }
+  return {};
+}
+
+/// Binds the variables that are the subscripts of `pattern` to those of `instance`.
+bool matchSubscripts(const Expr &pattern, const Expr &instance, Bindings &bindings) {
+  for (auto [own, other] : llvm::zip(pattern->args, instance->args))
+    if (!sameExpr(own->prim == Prim::Var ? bindings.try_emplace(own->name, other).first->second : own,
+                  other) ||
+        (own->prim != Prim::Var && own->prim != Prim::Int))
+      return false;
+  return true;
+}
+
+/// The element of `product` that is the sum of `first * second` over `sums`, or null. `first` loads
+/// some tensor of the shape of the product's factor `side`.
+Expr elementOf(const Stage &product, int side, const Expr &first, const Expr &second,
+               const Shape &sums) {
+  Bindings bindings;
+  const Expr &other = product.body->args[1 - side];
+  if (product.finish || other->name != second->name || product.reduction.size() != sums.size() ||
+      !matchSubscripts(product.body->args[side], first, bindings) ||
+      !matchSubscripts(other, second, bindings))
+    return {};
+  for (auto [own, axis] : llvm::zip(product.reduction, sums))
+    if (own.size != axis.size || !bindings.contains(own.name) ||
+        !sameExpr(bindings[own.name], variable(axis.name)))
+      return {};
+  std::vector<Expr> indices;
+  for (const Axis &axis : product.shape) {
+    if (!bindings.contains(axis.name) && axis.size > 1)
+      return {};
+    indices.push_back(bindings.try_emplace(axis.name, integer(0)).first->second);
+  }
+  return load(product.name, indices);
+}
+
+bool usesAny(const Expr &e, const Shape &axes) {
+  return llvm::any_of(axes, [&](const Axis &axis) { return uses(e, axis.name); });
+}
+
+/// Rewrites sum `id` if its factor `side` is such a product b.
+bool reassociate(Stage &sum, int id, int side, const Dataflow &dataflow) {
+  const TensorInfo &inner = dataflow[dataflow[id].accesses[side].tensor];
+  const TensorInfo &weights = dataflow[dataflow[id].accesses[1 - side].tensor];
+  if (!inner.isMatrixProduct() || inner.stage->finish ||
+      elementCount(inner.stage->reduction) >= elementCount(sum.reduction))
+    return false;
+  Bindings bindings = bindAxes(inner.stage->shape, sum.body->args[side]->args);
+  Shape terms = inner.stage->reduction;
+  for (Axis &axis : terms) {
+    std::string own = axis.name;
+    while (extentsOf(sum).contains(axis.name))
+      axis.name += "_";
+    bindings[own] = variable(axis.name);
+  }
+  Expr g = substitute(inner.stage->body->args[0], bindings);
+  Expr v = substitute(inner.stage->body->args[1], bindings), e = sum.body->args[1 - side];
+  if (usesAny(g, sum.reduction))
+    std::swap(g, v);
+  for (int scaled : weights.readers) {
+    const Stage &stage = *dataflow[scaled].stage;
+    Expr x = stage.shape == shapeOf(e->name, dataflow) ? divisorOf(stage, e->name, dataflow) : Expr();
+    x = x ? substitute(x, bindAxes(stage.shape, e->args)) : x;
+    if (!x || usesAny(x, sum.reduction) || usesAny(g, sum.reduction))
+      continue;
+    for (int reader : dataflow[scaled].readers) {
+      const TensorInfo &product = dataflow[reader];
+      Expr o = reader < id && product.contraction
+                   ? elementOf(*product.stage, product.accesses[0].tensor == scaled ? 0 : 1, e, v,
+                               sum.reduction)
+                   : Expr();
+      if (!o || usesAny(o, sum.reduction))
+        continue;
+      Expr whole = variable(combinedName, Type::Float) * x;
+      sum.finish = sum.finish ? substitute(sum.finish, {{combinedName, whole}}) : whole;
+      sum.reduction = terms;
+      sum.body = g * o;
+      return true;
+    }
+  }
+  return false;
+}
+
+} // namespace
+
+void reassociateSums(StageProgram &program) {
+  const StageProgram before = program;
+  Dataflow dataflow(before);
+  for (int id = 0; id < dataflow.stageCount; ++id)
+    if (dataflow[id].contraction && !reassociate(program.stages[id], id, 0, dataflow))
+      reassociate(program.stages[id], id, 1, dataflow);
+}
+
+} // namespace fusec::planning
