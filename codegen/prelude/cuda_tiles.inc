@@ -56,23 +56,26 @@ FUSEC_INLINE void multiply_tf32(float *sums, const float *a, int a_deep, const f
 template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED>
 FUSEC_INLINE void multiply_f32(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {
   const int lane = thread_index() % 32;
-#pragma unroll 2
+#pragma unroll(TRANSPOSED ? 4 : 2)
   for (int quad = 0; quad < 4; quad++) {
     float left[2 * ROWS][4], right[8];
 #pragma unroll
     for (int i = 0; i < 2 * ROWS; i++) load_vector<4>(left[i], a + quad / 2 * a_deep + i * 64 + lane / 4 * 8 + quad % 2 * 4);
+    // A load has one term of two columns if TRANSPOSED, and else four terms of one.
+    constexpr int terms = TRANSPOSED ? 1 : 4;
 #pragma unroll
-    for (int j = 0; j < LINES * COLUMNS; j++) {
+    for (int i = 0; i < 4 / terms * LINES * COLUMNS; i++) {
+      const int first = i / (LINES * COLUMNS), j = i % (LINES * COLUMNS);
       const float *matrix = b + quad / 2 * b_deep + j / COLUMNS * b_line + j % COLUMNS * 64;
+      if constexpr (TRANSPOSED) load_vector<2>(right, matrix + (quad % 2 * 4 + first) * 8 + lane % 4 * 2);
+      else load_vector<4>(right, matrix + lane % 4 * 16 + quad % 2 * 4), load_vector<4>(right + 4, matrix + lane % 4 * 16 + 8 + quad % 2 * 4);
 #pragma unroll
-      for (int v = 0; v < (TRANSPOSED ? 4 : 2); v++)
-        if constexpr (TRANSPOSED) load_vector<2>(right + v * 2, matrix + (quad % 2 * 4 + v) * 8 + lane % 4 * 2);
-        else load_vector<4>(right + v * 4, matrix + (lane % 4 * 2 + v) * 8 + quad % 2 * 4);
+      for (int k = 0; k < terms; k++)
 #pragma unroll
-      for (int k = 0; k < 4; k++)
-#pragma unroll
-        for (int e = 0; e < 4 * ROWS; e++)
-          sums[(e / 4 * LINES * COLUMNS + j) * 4 + e % 4] += left[e / 2][k] * right[TRANSPOSED ? k * 2 + e % 2 : e % 2 * 4 + k];
+        for (int e = 0; e < 4 * ROWS; e++) { // Down one column and up the next, so that each reuses a register.
+          const int column = e / (2 * ROWS), row = column ? 4 * ROWS - 1 - e : e;
+          sums[(row / 2 * LINES * COLUMNS + j) * 4 + row % 2 * 2 + column] += left[row][first + k] * right[column * terms + k];
+        }
     }
   }
 }

@@ -1,6 +1,7 @@
 #include "passes/fuse/Reassociate.h"
 
 #include "passes/fuse/Rewriting.h"
+#include "passes/step/Passes.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -19,8 +20,8 @@ Expr divisorOf(const Stage &stage, const std::string &tensor, const Dataflow &da
             factor->prim == Prim::Load ? dataflow[dataflow.ids.at(factor->name)].stage : nullptr;
         inner && inner->combiner == Combiner::None)
       factor = substitute(inner->body, bindAxes(inner->shape, factor->args));
-    if (sameExpr(simplify(stage.body->args[side], extents), element) &&
-        factor->prim == Prim::Div && sameExpr(factor->args[0], real(1)))
+    if (sameExpr(simplify(stage.body->args[side], extents), element) && factor->prim == Prim::Div &&
+        sameExpr(factor->args[0], real(1)))
       return factor->args[1];
   }
   return {};
@@ -29,7 +30,8 @@ Expr divisorOf(const Stage &stage, const std::string &tensor, const Dataflow &da
 /// Binds the variables that are the subscripts of `pattern` to those of `instance`.
 bool matchSubscripts(const Expr &pattern, const Expr &instance, Bindings &bindings) {
   for (auto [own, other] : llvm::zip(pattern->args, instance->args))
-    if (!sameExpr(own->prim == Prim::Var ? bindings.try_emplace(own->name, other).first->second : own,
+    if (!sameExpr(own->prim == Prim::Var ? bindings.try_emplace(own->name, other).first->second
+                                         : own,
                   other) ||
         (own->prim != Prim::Var && own->prim != Prim::Int))
       return false;
@@ -65,9 +67,10 @@ bool usesAny(const Expr &e, const Shape &axes) {
 
 /// Rewrites sum `id` if its factor `side` is such a product b.
 bool reassociate(Stage &sum, int id, int side, const Dataflow &dataflow) {
-  const TensorInfo &inner = dataflow[dataflow[id].accesses[side].tensor];
+  int innerId = dataflow[id].accesses[side].tensor;
+  const TensorInfo &inner = dataflow[innerId];
   const TensorInfo &weights = dataflow[dataflow[id].accesses[1 - side].tensor];
-  if (!inner.isMatrixProduct() || inner.stage->finish ||
+  if (!inner.isMatrixProduct() || inner.stage->finish || sum.finish ||
       elementCount(inner.stage->reduction) >= elementCount(sum.reduction))
     return false;
   Bindings bindings = bindAxes(inner.stage->shape, sum.body->args[side]->args);
@@ -84,20 +87,20 @@ bool reassociate(Stage &sum, int id, int side, const Dataflow &dataflow) {
     std::swap(g, v);
   for (int scaled : weights.readers) {
     const Stage &stage = *dataflow[scaled].stage;
-    Expr x = stage.shape == shapeOf(e->name, dataflow) ? divisorOf(stage, e->name, dataflow) : Expr();
+    Expr x =
+        stage.shape == shapeOf(e->name, dataflow) ? divisorOf(stage, e->name, dataflow) : Expr();
     x = x ? substitute(x, bindAxes(stage.shape, e->args)) : x;
     if (!x || usesAny(x, sum.reduction) || usesAny(g, sum.reduction))
       continue;
     for (int reader : dataflow[scaled].readers) {
       const TensorInfo &product = dataflow[reader];
-      Expr o = reader < id && product.contraction
+      Expr o = reader < innerId && product.contraction
                    ? elementOf(*product.stage, product.accesses[0].tensor == scaled ? 0 : 1, e, v,
                                sum.reduction)
                    : Expr();
       if (!o || usesAny(o, sum.reduction))
         continue;
-      Expr whole = variable(combinedName, Type::Float) * x;
-      sum.finish = sum.finish ? substitute(sum.finish, {{combinedName, whole}}) : whole;
+      sum.finish = variable(combinedName, Type::Float) * x;
       sum.reduction = terms;
       sum.body = g * o;
       return true;
@@ -109,11 +112,21 @@ bool reassociate(Stage &sum, int id, int side, const Dataflow &dataflow) {
 } // namespace
 
 void reassociateSums(StageProgram &program) {
-  const StageProgram before = program;
-  Dataflow dataflow(before);
-  for (int id = 0; id < dataflow.stageCount; ++id)
-    if (dataflow[id].contraction && !reassociate(program.stages[id], id, 0, dataflow))
-      reassociate(program.stages[id], id, 1, dataflow);
+  Dataflow dataflow(program);
+  std::multimap<int, Stage> stages;
+  for (int id = dataflow.stageCount - 1; id >= 0; --id) {
+    Stage stage = program.stages[id];
+    int place = id;
+    // It goes before b, so that what needs both can join b's epilogue.
+    for (int side = 0; side < 2 && place == id && dataflow[id].contraction; ++side)
+      if (reassociate(stage, id, side, dataflow))
+        place = dataflow[id].accesses[side].tensor;
+    stages.emplace(place, std::move(stage));
+  }
+  program.stages.clear();
+  for (auto &[place, stage] : stages)
+    program.stages.push_back(std::move(stage));
+  step::removeDeadStages(program, StepKind::Train);
 }
 
 } // namespace fusec::planning

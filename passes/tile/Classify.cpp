@@ -74,6 +74,8 @@ private:
     int64_t terms = elementCount(tensor.stage->reduction);
     bool isWindow = wantedFor(tensor.name).isBlocked() && terms <= mostWindowTerms &&
                     terms * tensor.bodyCost <= mostUnrolled;
+    // Beyond two cache lines of channels, threads do better to share them out.
+    isWindow &= !sum || !sum->sumsChannels || terms <= 2 * vectorLength;
     if (sum && !(isWindow && (sum->isRearranged || tensor.stage->combiner == Combiner::Max)))
       return elementCount(sum->window) * tensor.bodyCost <= mostUnrolled ? StageKind::PixelSum
                                                                          : StageKind::Ordinary;

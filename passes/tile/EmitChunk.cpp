@@ -229,8 +229,22 @@ private:
       return context.stage(value.tensor).finish ? sum : asStored(value.tensor, sum);
     }
     default:
+      if (place.product && (value.expr->prim == Prim::Load || isGuardedLoad(value.expr)))
+        return loadPastStores(value.tensor, bound(value.expr));
       return out.let(identifier(value.tensor), asStored(value.tensor, bound(value.expr)));
     }
+  }
+
+  /// An ordinary load would wait behind the stores of every chunk before it.
+  Expr loadPastStores(const std::string &tensor, const Expr &read) {
+    Expr held = load(out.registers(tensor + ".held", 1), {integer(0)});
+    bool isGuarded = read->prim == Prim::Select;
+    if (isGuardedLoad(read) || read->prim == Prim::Load)
+      out.intrinsic("load_constant_words", {integer(1), held, isGuarded ? read->args[1] : read,
+                                            isGuarded ? read->args[0] : boolean(true)});
+    else
+      out.store(held, read);
+    return held;
   }
 
   /// Statistics must be those of the values that are normalized later, or a channel that hardly

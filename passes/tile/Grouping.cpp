@@ -135,6 +135,7 @@ private:
   [[nodiscard]] bool handsOn(int id) const {
     const std::vector<int> &readers = dataflow[id].readers;
     return readers.size() == 1 && kinds[readers[0]] == StageKind::Elementwise &&
+           dataflow[readers[0]].elements <= dataflow[id].elements &&
            dataflow[readers[0]].stage->origin.direction == dataflow[id].stage->origin.direction &&
            !isGuardedCopy(*dataflow[readers[0]].stage);
   }

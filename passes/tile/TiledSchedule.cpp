@@ -21,14 +21,19 @@ constexpr size_t mostPacks = 128;
 
 /// Along a batch of one, subscripts have been simplified to 0. Layouts go by the subscripts.
 void nameTheBatch(StageProgram &program) {
-  Dataflow dataflow(program);
+  std::set<std::string> single;
+  auto note = [&](const auto &tensor) {
+    if (!tensor.shape.empty() && tensor.shape[0] == Axis{"n", 1})
+      single.insert(tensor.name);
+  };
+  llvm::for_each(program.sources, note);
+  llvm::for_each(program.stages, note);
   for (Stage &stage : program.stages)
     for (Expr *formula : {&stage.body, &stage.finish})
       if (Extents axes = formula == &stage.body ? extentsOf(stage) : extentsOf(stage.shape);
           *formula && axes["n"] == 1)
         *formula = rewrite(*formula, [&](const Expr &e) {
-          if (e->prim != Prim::Load || e->args.empty() || !isInteger(e->args[0], 0) ||
-              dataflow[dataflow.ids.at(e->name)].axes[0] != Axis{"n", 1})
+          if (e->prim != Prim::Load || !single.contains(e->name) || !isInteger(e->args[0], 0))
             return e;
           std::vector<Expr> indices = e->args;
           indices[0] = variable("n");

@@ -86,7 +86,8 @@ TEST(Layouts, AttentionTakesTheTokensAsItsVector) {
         scheduleOf(model, options),
         AllOf(ContainsRegex(R"(\.scores\[[^{]*\{[^}]*vector=t, channel=s)"),
               ContainsRegex(R"(multiply [a-z_.]*key\.grad )"),
-              ContainsRegex(R"(multiply [a-z_.]*mixed )"), HasSubstr("interleaved"), ContainsRegex(R"(back\.sum\.terms[^=]*=[^\n]*sum\[d=8\])"),
+              ContainsRegex(R"(multiply [a-z_.]*mixed )"), HasSubstr("interleaved"),
+              ContainsRegex(R"(back\.sum\[n=2, head=2, t=91\] sum\[d=8\])"),
               Not(ContainsRegex(R"(t=91, s=91\] = [a-z_.0-9]*\[n, head, t, s\] \{[a-z]*ward)"))));
     EXPECT_EQ(hostRunOf(model, options), std::nullopt);
   }
