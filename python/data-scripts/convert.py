@@ -27,8 +27,8 @@ LABEL_NAMES = ("label", "labels", "class", "target", "y")
 def is_deep(image: Any) -> bool:
     if image.format == "TIFF":
         return max(image.tag_v2.get(258, [1])) > 8  # BitsPerSample.
-    decoder, _, _, settings = image.tile[0] if image.format == "PPM" else ("raw", 0, 0, ())
-    return decoder != "raw" and settings[-1] > 255
+    # A PPM that is not read raw has its greatest value last.
+    return image.format == "PPM" and image.tile[0][0] != "raw" and image.tile[0][3][-1] > 255
 
 
 def read_image(files: list[Path]) -> Members:
