@@ -24,7 +24,9 @@ static Samples windowFor(Device &device, const Samples &samples, int batch, int6
   if (fits || samples.count <= batch)
     return {};
   int64_t batchBytes = Feeder::bytesOf(samples) / samples.count * batch;
-  int64_t batches = std::min(budget / 2, ResidentSamples::windowBytes) / batchBytes;
+  // The host has nothing to overlap, and its memory is what is short.
+  int64_t most = ResidentSamples::windowBytes / (device.isDiscrete() ? 1 : 8);
+  int64_t batches = std::min(budget / 2, most) / batchBytes;
   return samples.makeWindow(std::max<int64_t>(batches, 1) * batch);
 }
 
