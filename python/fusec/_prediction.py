@@ -71,10 +71,9 @@ def predict(
         notes += dataset.read_test(parsed, os.fspath(images))
     else:
         source = Source(images, "images").load()
-        given = tuple(source.arrays) if parsed.fields else next(iter(source.arrays), None)
-        set_split(
-            dataset, parsed, given if source.arrays else images, "images", needs_targets=False
-        )
+        if source.arrays:
+            images = tuple(source.arrays) if parsed.fields else source.arrays[0]
+        set_split(dataset, parsed, images, "images", needs_targets=False)
     backend = on_device(device, _core.Backend)
     predictor = _core.Predictor(backend, parsed, precision_level(precision))
     unused = predictor.load(arrays, name)

@@ -2,6 +2,7 @@
 #include "python/native/Model.h"
 
 #include "ir/graph/Task.h"
+#include "runtime/device/Cache.h"
 #include "runtime/files/Files.h"
 #include "runtime/train/Compile.h"
 #include "runtime/train/Weights.h"
@@ -91,6 +92,10 @@ void bindModels(nb::module_ &module) {
   nb::class_<Backend>(module, "Backend")
       .def(nb::init<std::optional<int>>(), nb::arg("gpu").none())
       .def_prop_ro("name", [](const Backend &backend) { return backend.device->name; });
+  module.def("find_in_cache", [](const Cache::Key &key) { return Cache::user().find(key); });
+  module.def("store_in_cache", [](const Cache::Key &key, const std::string &text) {
+    Cache::user().store(key, text);
+  });
   module.def("write_file",
              [](const std::string &path, const std::string &text) { writeFile(path, text); });
   module.def("read_weights", [](const std::string &path, bool asResult) {

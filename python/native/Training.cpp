@@ -125,7 +125,11 @@ void bindRuns(nb::module_ &module) {
       .def(
           "figures", [](NotedRun &self) { return self.run.figures(); }, WithoutGil())
       .def("weights", [](NotedRun &self) { return withMetadata(self.run.trainer().weights()); })
-      .def("state", [](NotedRun &self) { return toNumpy(self.run.trainer().state()); })
+      .def("state",
+           [](NotedRun &self, bool withOptimizer) {
+             return toNumpy(self.run.trainer().state(withOptimizer ? Contents::Everything
+                                                                   : Contents::Weights));
+           })
       .def("set_state",
            [](NotedRun &self, const Weights &changed) { self.run.setState(toSaved(changed)); })
       .def("remember",

@@ -95,7 +95,7 @@ static std::string describeRecipe(const RunSchedule &schedule) {
 }
 
 SavedTensors Trainer::checkpoint() {
-  SavedTensors saved = readForSaving(Contents::Everything);
+  SavedTensors saved = state();
   saved.metadata.insert(identity().begin(), identity().end());
   saved.metadata.insert({{"fusec_checkpoint", best.epoch > 0 ? "2" : "1"},
                          {"step", formatted("{}", doneSteps)},

@@ -283,12 +283,8 @@ void Trainer::restartAverages() {
       training->write(buffer.name + averageSuffix, training->read(buffer.name));
 }
 
-SavedTensors Trainer::readForSaving(Contents contents) const {
-  SavedTensors saved = readTensors(*training, contents);
-  if (contents == Contents::Weights && schedule.recipe.average > 0)
-    for (const Buffer &buffer : training->module().buffers)
-      if (buffer.role == Role::Parameter)
-        saved.tensors[buffer.name].values = training->read(buffer.name + averageSuffix);
+/// Refuses values that are not finite, and adds the metadata.
+SavedTensors Trainer::checked(SavedTensors saved) const {
   // The losses do not show what the last step did, nor what an activation hides.
   for (const auto &[name, tensor] : saved.tensors)
     if (!std::ranges::all_of(tensor.values, [](float value) { return std::isfinite(value); }))
@@ -299,9 +295,18 @@ SavedTensors Trainer::readForSaving(Contents contents) const {
   return saved;
 }
 
-SavedTensors Trainer::weights() const { return readForSaving(Contents::Weights); }
+SavedTensors Trainer::weights() const {
+  SavedTensors saved = readTensors(*training, Contents::Weights);
+  if (schedule.recipe.average > 0)
+    for (const Buffer &buffer : training->module().buffers)
+      if (buffer.role == Role::Parameter)
+        saved.tensors[buffer.name].values = training->read(buffer.name + averageSuffix);
+  return checked(std::move(saved));
+}
 
-SavedTensors Trainer::state() const { return readForSaving(Contents::Everything); }
+SavedTensors Trainer::state(Contents contents) const {
+  return checked(readTensors(*training, contents));
+}
 
 void Trainer::setState(const SavedTensors &changed) {
   for (const Buffer &buffer : training->module().buffers)

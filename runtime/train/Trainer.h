@@ -100,8 +100,8 @@ public:
   /// Refuses a checkpoint of another model, data set, batch size or seed. Returns notes.
   std::vector<std::string> resume(const SavedTensors &saved, const std::string &path);
 
-  /// Every tensor that the next step starts from, with the optimizer's state.
-  [[nodiscard]] SavedTensors state() const;
+  /// The tensors that the next step starts from, not their averages.
+  [[nodiscard]] SavedTensors state(Contents contents = Contents::Everything) const;
   /// Replaces those of them that `changed` has.
   void setState(const SavedTensors &changed);
   /// For the steps from here to the end of the epoch.
@@ -138,7 +138,7 @@ private:
   void placeData();
   static std::string describeComputation(const Graph &model);
   static std::string describeDetails(const Graph &model);
-  [[nodiscard]] SavedTensors readForSaving(Contents contents) const;
+  [[nodiscard]] SavedTensors checked(SavedTensors saved) const;
   const DataPass &passOf(int64_t epoch);
   void addLosses(int first, int count, EpochResult &result);
   void endEpoch(EpochResult &result);

@@ -112,6 +112,15 @@ def test_weights_know_their_formulas_but_not_their_augmentation(tmp_path):
         package.predict("m.cnn", weights, X, constants={"slope": 2})
 
 
+def test_the_checkpoint_of_a_released_segmenter_opens(fusec, root, tmp_path):
+    saved, x = root / "test/data/saved", np.arange(128, dtype="u1").reshape(8, 1, 4, 4)
+    np.savez("set.npz", x_train=x, mask_train=x[:, 0] % 2, x_test=x, mask_test=x[:, 0] % 2)
+    (tmp_path / "run").write_bytes((saved / "segmenter.checkpoint").read_bytes())
+    assert package.predict(saved / "segmenter.cnn", "run", x).shape == (8, 2, 4, 4)
+    words = [saved / "segmenter.cnn", "--data=set.npz", "--checkpoint=run", "--epochs=2"]
+    assert "after step 2 of 4" in fusec(*words).stdout
+
+
 def test_a_resumed_page_has_the_earlier_epochs(tmp_path):
     package.train("m.cnn", *DATA, html="whole.html")
     for epochs in 1, 3:

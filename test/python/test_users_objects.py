@@ -169,6 +169,14 @@ def test_a_checkpoint_holds_the_optimizer_and_the_scheduler(tmp_path):
     assert_alike(other, objects(sgd), rtol=0, atol=0)
 
 
+def test_a_checkpoint_of_version_1_opens(root, tmp_path):
+    (tmp_path / "run").write_bytes((root / "test/data/saved/module1.checkpoint").read_bytes())
+    ours, theirs = (objects(adam, lambda o: lr_scheduler.StepLR(o, 2)) for _ in "ab")
+    assert len(in_fusec(ours, 3, checkpoint=tmp_path / "run").epochs) == 2
+    in_pytorch(theirs, 3)
+    assert_alike(ours, theirs)
+
+
 class Keeps(nn.Sequential):
     def forward(self, x):
         self.hidden = self[0](x).tanh()
@@ -204,6 +212,30 @@ def test_modules_and_losses_that_a_copy_would_betray(make, loss):
     in_fusec(ours, 1, y=Y.byte())
     in_pytorch(theirs, 1)
     assert_alike(ours, theirs)
+
+
+def test_a_conversion_is_kept_until_the_module_does_otherwise(monkeypatch):
+    from fusec.torch import _samples
+
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 1)
+        backward = staticmethod(lambda _, gradient: gradient * slope)
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            return Scaled.apply(super().forward(x))
+
+    slope = 1
+    ours, theirs = (objects(sgd, make=lambda: Net(4, 3)) for _ in "ab")
+    in_fusec(ours, 1)
+    with monkeypatch.context() as patch:
+        patch.delattr(_samples, "convert")
+        in_fusec(ours, 1)
+    in_pytorch(theirs, 2)
+    assert_alike(ours, theirs)
+    slope = 2
+    with pytest.raises(ConversionError, match="its own backward"):
+        in_fusec(ours, 1)
 
 
 def test_what_would_not_run_is_refused(tmp_path):

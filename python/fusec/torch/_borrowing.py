@@ -85,14 +85,19 @@ class Recorder(TorchDispatchMode):
         return result
 
 
+def stored_floats(net: nn.Module) -> dict[str, Tensor]:
+    """The tensors whose values are no part of a conversion."""
+    state = net.state_dict(keep_vars=True).items()
+    return {name: t for name, t in state if t.is_floating_point() or name.endswith(COUNTER)}
+
+
 def behaviour(task: nn.Module, net: nn.Module, inputs: Sequence[Tensor], trains: bool) -> list[Any]:
     """Is equal for calls that compute the same from the inputs and the weights, whatever attribute,
     hook or global variable that depends on. It runs on the module's device."""
     with borrowed(task, on_cpu=False), torch.set_grad_enabled(trains):
         if not trains:
             task.eval()
-        state = net.state_dict(keep_vars=True).items()
-        stored = {name: t for name, t in state if t.is_floating_point() or name.endswith(COUNTER)}
+        stored = stored_floats(net)
         device = next((tensor.device for tensor in stored.values()), "cpu")
         given = [x.to(device, copy=True) for x in inputs]
         with Recorder([*given, *stored.values()]) as recorder:

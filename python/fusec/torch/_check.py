@@ -1,6 +1,7 @@
 """Compares a step of the converted model with one of the user's own module, loss and optimizer."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -29,13 +30,16 @@ JITTER = 1e-5
 Figures = dict[str, Tensor]
 
 
+def norm(x: Tensor) -> float:
+    return float((x if x.is_floating_point() else x.float()).norm())
+
+
 def require_close(task: ModuleTask, what: str, ours: Any, right: Tensor, leeway: float) -> None:
-    ours = torch.as_tensor(ours).view(right.shape).double()
-    right = right.double()
-    same = ours == right  # Infinities too.
-    size, gap = (
-        float(x.masked_fill(~right.isfinite() & same, 0).norm()) for x in (right, ours - right)
-    )
+    ours = torch.as_tensor(ours).view(right.shape).float()
+    size, gap = norm(right), norm(ours - right.float())
+    if not math.isfinite(gap):  # Both may be infinite in the same places.
+        counted = right.isfinite() | (ours != right)
+        size, gap = norm(right[right.isfinite()]), norm(ours[counted] - right[counted])
     if not gap <= TOLERANCE * size + leeway:
         raise ConversionError(
             f"the converted {type(task.module).__name__} is not the module:",
@@ -191,7 +195,7 @@ def check_step(
         return True
 
     run.train(lambda: run.give_settings(given), lambda *_: True, note)
-    after, before = run.state(), weights | start
+    after, before = run.state(True), weights | start
     added = {
         name: after[name] - before[name].reshape(after[name].shape)
         for name in before

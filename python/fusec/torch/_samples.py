@@ -159,7 +159,7 @@ class ModuleTask:
         if {np.size(self.mean), np.size(self.std)} - {1, channels}:
             raise Error(f"`mean` and `std` need one number, or one for each of {channels} channels")
 
-    def convert(self, splits: Sequence[Columns], trains: bool = True) -> Conversion:
+    def examples(self, splits: Sequence[Columns], trains: bool = True) -> list[Example]:
         columns = splits[0]
         for other in splits[1:]:
             self.require_alike(columns, other, trains)
@@ -168,6 +168,10 @@ class ModuleTask:
             is_whole = not samples.is_floating_point()
             ends = [int(end(split[k])) for split in splits for end in (np.min, np.max) if is_whole]
             examples.append(Example(samples, (min(ends), max(ends)) if ends else None))
+        return examples
+
+    def convert(self, splits: Sequence[Columns], trains: bool = True) -> Conversion:
+        examples = self.examples(splits, trains)
         target = examples.pop() if trains else None
         conversion = convert(
             self.module,

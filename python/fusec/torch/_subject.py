@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fusec import _core
@@ -20,9 +21,9 @@ from fusec._options import ModelOptions, Path, warn
 from fusec._results import Arrays, Epoch, Weights, read_weights
 from fusec._running import Subject
 from fusec.torch._borrowing import COUNTER, behaviour
-from fusec.torch._check import check_step
 from fusec.torch._photos import Photos
 from fusec.torch._recipe import Optimization, Recipe, state_names
+from fusec.torch._remembered import convert_and_check
 from fusec.torch._samples import Columns, ModuleTask, columns_of, set_samples
 from fusec.torch._trace import hidden_problems, stored_tensors
 
@@ -64,6 +65,12 @@ def as_trained(
             parameter.requires_grad_()
 
 
+def is_same(array: NDArray[np.float32], other: NDArray[np.float32] | None) -> bool:
+    return other is not None and torch.equal(
+        *(torch.from_numpy(x).view(-1) for x in (array, other))
+    )
+
+
 def plain(value: Any) -> Any:
     """Without what torch.load refuses from a file: functions stay those of the program."""
     if isinstance(value, dict) and not isinstance(value, Counter):
@@ -93,6 +100,7 @@ class ModuleSubject(Subject):
         )
         self.written = 0  # The step after which the user's objects are.
         self.epoch_start: tuple[int, int, Any] | None = None  # Its steps, and the schedule then.
+        self.held: Arrays = {}  # What the run holds, while a callback may change the objects.
         self.keeps_checkpoints = False
 
     @contextlib.contextmanager
@@ -128,10 +136,10 @@ class ModuleSubject(Subject):
 
     def convert(self, steps_done: int) -> None:
         with self.in_training():
-            self.conversion = self.task.convert(self.splits)
-            self.optimization.find_members(self.conversion, steps_done)
-            if self.checker:
-                check_step(self.task, self.conversion, self.optimizer, self.splits[0], self.checker)
+            self.conversion = convert_and_check(
+                self.task, self.optimization, self.splits, self.checker
+            )
+        self.optimization.find_members(self.conversion, steps_done)
 
     def load_model(self, recipe: Recipe) -> None:
         self.loaded = self.conversion.text, recipe
@@ -196,7 +204,7 @@ class ModuleSubject(Subject):
                 ]
             )
         if run.resumed:
-            self.write_tensors(run.state(), run.steps_done)
+            self.write_tensors(run.state(bool(self.optimizer)), run.steps_done)
         else:
             run.set_state(self.optimization.read_state(self.conversion))
         self.remember(run)
@@ -243,7 +251,7 @@ class ModuleSubject(Subject):
         self.optimization.write_state(self.conversion, state, steps_done)
         for counter in self.conversion.counters:
             self.module.get_buffer(counter).add_(steps_done - self.written)
-        self.written = steps_done
+        self.written, self.held = steps_done, state if self.has_callback else {}
 
     def write_back(self, run: _core.Run) -> None:
         if self.epoch_start:  # It was cut short, and the scheduler has been asked too far.
@@ -252,7 +260,7 @@ class ModuleSubject(Subject):
             self.optimization.advance(run.steps_done - first)
             self.epoch_start = None
         if run.steps_done != self.written:
-            self.write_tensors(run.state(), run.steps_done)
+            self.write_tensors(run.state(bool(self.optimizer)), run.steps_done)
         self.remember(run)
 
     def before_callback(self) -> None:
@@ -262,12 +270,16 @@ class ModuleSubject(Subject):
         # A callback that evaluates the module need not switch it back.
         if any(part.training for part in self.module.modules()):
             self.modes = {part: part.training for part in self.module.modules()}
-        if (now := self.observe()) != self.converted_as:
+        if (seen := self.observe()) != self.converted_as:
             self.convert(run.steps_done)
-            self.converted_as = now
+            self.converted_as = seen
         self.optimization.find_members(self.conversion, run.steps_done)
         self.follow(run, self.current_recipe())
-        run.set_state(self.conversion.weights() | self.optimization.read_state(self.conversion))
+        now = {name: to_floats(tensor) for name, _, tensor in self.conversion.tensors()}
+        now |= self.optimization.read_state(self.conversion)
+        held, self.held = self.held, {}
+        if changed := {n: a for n, a in now.items() if not is_same(a, held.get(n))}:
+            run.set_state(changed)
         self.remember(run)
 
     def weights(self, run: _core.Run) -> Weights:

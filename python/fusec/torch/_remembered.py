@@ -1,0 +1,103 @@
+"""Conversions for training, with their checks, kept in the user's cache by what the module does."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fusec import _core
+from fusec.torch._borrowing import Recorder, borrowed, stored_floats
+from fusec.torch._check import check_step
+from fusec.torch._convert import Conversion, definitions_in
+from fusec.torch._model import Line
+from fusec.torch._recipe import Optimization
+from fusec.torch._samples import Columns, ModuleTask
+from fusec.torch._trace import hidden_problems, python_state, shared_memory, stored_tensors
+
+
+@functools.cache
+def converter_version() -> str:
+    digest = hashlib.sha256(f"{torch.__version__} {Path(_core.__file__).stat().st_mtime}".encode())
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def passes(task: ModuleTask, columns: Columns) -> list[Any]:
+    """The calls of a step on two samples, both ways, and of an evaluation of three."""
+    whole = task.whole
+    with borrowed(whole):
+        two, three = (task.arguments(columns, np.arange(n) % len(columns[0])) for n in (2, 3))
+        stored, before = stored_floats(task.module), python_state(task.module)
+        with Recorder([*two, *three, *stored.values()]) as recorder:
+            results = whole(*two)
+            if results[-1].requires_grad:
+                trained = [tensor for tensor in stored.values() if tensor.requires_grad]
+                torch.autograd.grad(results[-1].sum(), trained, allow_unused=True)
+            with torch.no_grad():
+                results += whole.eval()(*three)
+        changed = [key for key, now in python_state(task.module).items() if now != before.get(key)]
+        return [list(stored), recorder.calls, recorder.describe(results), changed]
+
+
+def key_of(task: ModuleTask, optimization: Optimization, splits: list[Columns]) -> list[str] | None:
+    """All that the conversion and the check depend on, or None for a module that has to show it."""
+    module, optimizer = task.module, optimization.optimizer
+    if hidden_problems(module) or shared_memory(module):
+        return None
+    try:
+        parts = [passes(task, splits[0]), definitions_in(module)]
+    except Exception:  # The conversion says why.
+        return None
+    names = {tensor: name for name, tensor in stored_tensors(module).items()}
+    parts += [[(name, t.shape, t.dtype, t.requires_grad) for t, name in names.items()]]
+    parts += [[(name, type(part), part.training) for name, part in module.named_modules()]]
+    parts += [[(x.samples.shape[1:], x.samples.dtype, x.bounds) for x in task.examples(splits)]]
+    parts += [
+        [np.ravel(task.mean).tolist(), np.ravel(task.std).tolist(), task.augment, task.stored]
+    ]
+    parts += [[type(task.loss), getattr(task.loss, "ignore_index", None)]]
+    if optimizer:
+        parts += [[type(optimizer), type(optimizer).step.__code__.co_code]]
+        parts += [[[names[p] for p in group["params"]] for group in optimizer.param_groups]]
+        parts += [
+            [
+                {key for key, value in own.items() if value} - {"lr"}
+                for own in optimization.settings()
+            ]
+        ]
+    return ["conversion", converter_version(), json.dumps(parts, default=describe)]
+
+
+def describe(value: Any) -> Any:
+    return sorted(value) if isinstance(value, set) else repr(value)
+
+
+def convert_and_check(
+    task: ModuleTask,
+    optimization: Optimization,
+    splits: list[Columns],
+    checker: _core.Backend | None,
+) -> Conversion:
+    """The module is in the modes of training. Without a `checker`, no step is compared."""
+    key = key_of(task, optimization, splits)
+    if key:
+        key.append(checker.name if checker else "unchecked")
+    if key and (text := _core.find_in_cache(key)):
+        for split in splits:
+            task.try_extremes(split, has_target=True)
+        saved = json.loads(text)
+        saved["lines"] = {name: Line(**line) for name, line in saved["lines"].items()}
+        return Conversion(**saved | {"module": task.module, "frozen": set(saved["frozen"])})
+    conversion = task.convert(splits)
+    if checker:
+        check_step(task, conversion, optimization.optimizer, splits[0], checker)
+    if key:
+        saved = dataclasses.asdict(dataclasses.replace(conversion, module=torch.nn.Module()))
+        _core.store_in_cache(key, json.dumps(saved, default=describe))
+    return conversion
