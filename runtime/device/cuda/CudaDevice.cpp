@@ -1,4 +1,5 @@
 // An NVIDIA GPU: its limits, its memory, and copies that do not make the host wait.
+#include "runtime/device/Parallel.h"
 #include "runtime/device/cuda/Cuda.h"
 #include "runtime/device/cuda/Driver.h"
 
@@ -63,6 +64,31 @@ public:
     }
   }
 
+  void uploadAside(void *to, const void *from, int64_t bytes) override {
+    if (!aside.stream) {
+      CUstream stream = nullptr;
+      driver.check(queue.enter().StreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+      aside.stream.reset(stream, driver.StreamDestroy);
+      void *pinned = nullptr;
+      driver.check(driver.MemHostAlloc(&pinned, asideBytes, 0), "allocate pinned memory");
+      asideStaging.reset(static_cast<char *>(pinned), driver.MemFreeHost);
+    }
+    for (int64_t done = 0; done < bytes; done += asideBytes) {
+      // One core copies at a fraction of the bus's speed.
+      constexpr int64_t partBytes = int64_t{4} << 20;
+      int64_t piece = std::min(bytes - done, asideBytes);
+      inParallel((piece + partBytes - 1) / partBytes, [&](int64_t part) {
+        int64_t at = part * partBytes;
+        std::memcpy(asideStaging.get() + at, static_cast<const char *>(from) + done + at,
+                    std::min(piece - at, partBytes));
+      });
+      driver.check(queue.enter().MemcpyHtoDAsync(devicePointer(to) + done, asideStaging.get(),
+                                                 piece, aside.stream.get()),
+                   "copy to the GPU");
+      aside.wait();
+    }
+  }
+
   void download(void *to, const void *from, int64_t bytes) override {
     for (int64_t done = 0; done < bytes; done += stagingBytes) {
       int64_t piece = std::min(bytes - done, stagingBytes);
@@ -92,7 +118,7 @@ private:
     return executable;
   }
 
-  static constexpr int64_t stagingBytes = int64_t{8} << 20;
+  static constexpr int64_t stagingBytes = int64_t{8} << 20, asideBytes = int64_t{32} << 20;
 
   /// Pinned bytes that no queued copy uses.
   char *stage(int64_t bytes) {
@@ -108,6 +134,8 @@ private:
   int nativeArch;
   std::shared_ptr<char> staging;
   int64_t staged = 0;
+  CudaQueue aside{driver, queue.context, nullptr}; ///< For copies beside the steps.
+  std::shared_ptr<char> asideStaging;
 };
 
 Target readTarget(const Driver &driver, CUdevice gpu) {
