@@ -5,6 +5,7 @@
 
 #include <llvm/ADT/STLExtras.h>
 
+#include <cmath>
 #include <optional>
 #include <set>
 
@@ -26,6 +27,22 @@ int64_t divisorAtLeast(int64_t size, int64_t least) {
     if (size % divisor == 0)
       return divisor;
   return size;
+}
+
+/// One thread takes all the terms of a maximum. So a long one with few results is found in stages,
+/// for each of which the wait for so many loads is about that for a launch.
+std::optional<SumSplit> splitOfMaximum(const Stage &stage, const Target &target) {
+  constexpr int64_t longestRun = 256, busyThreads = 256;
+  int64_t length = elementCount(stage.reduction);
+  if (!target.cuda || stage.combiner != Combiner::Max || length <= longestRun ||
+      elementCount(stage.shape) >= target.processors * busyThreads)
+    return {};
+  const Axis *axis = llvm::find_if(stage.reduction, [](const Axis &a) { return a.size > 1; });
+  auto even = static_cast<int64_t>(std::sqrt(length));
+  int64_t chunk = axis->name == "n" ? 1 : divisorAtLeast(axis->size, even * axis->size / length);
+  if (chunk == axis->size || (chunk == 1 && length == axis->size))
+    return {};
+  return {{static_cast<int>(axis - stage.reduction.begin()), chunk}};
 }
 
 std::optional<SumSplit> chooseSplit(const TensorInfo &tensor, const Target &target) {
@@ -55,13 +72,15 @@ std::optional<SumSplit> chooseSplit(const TensorInfo &tensor, const Target &targ
 
 /// Turns `stage` into the sum of the partial sums that it returns.
 Stage takePartialSums(Stage &stage, SumSplit split, std::string name) {
-  Stage partial{std::move(name), stage.shape, stage.reduction, Combiner::Sum, stage.body};
+  Stage partial{std::move(name), stage.shape, stage.reduction, stage.combiner, stage.body};
   partial.origin = stage.origin;
   Axis &axis = partial.reduction[split.axis];
   Axis chunks{axis.name != "n"   ? "piece"
               : split.chunk == 1 ? "n"
                                  : chunkAxis,
               axis.size / split.chunk};
+  while (chunks.name != axis.name && extentsOf(stage).contains(chunks.name))
+    chunks.name += "_";
   Expr within = split.chunk == 1 ? integer(0) : variable(axis.name);
   partial.body =
       substitute(stage.body, {{axis.name, variable(chunks.name) * split.chunk + within}});
@@ -72,6 +91,15 @@ Stage takePartialSums(Stage &stage, SumSplit split, std::string name) {
   stage.reduction = {chunks};
   stage.body = load(partial.name, ownIndices(partial.shape));
   return partial;
+}
+
+void appendMaximum(Stage stage, const Target &target, const Dataflow &dataflow,
+                   std::vector<Stage> &stages) {
+  for (int count = 1; auto split = splitOfMaximum(stage, target); ++count) {
+    std::string name = freshName(formatted("{}.part{}", stage.name, count), dataflow);
+    appendMaximum(takePartialSums(stage, *split, name), target, dataflow, stages);
+  }
+  stages.push_back(std::move(stage));
 }
 
 } // namespace
@@ -86,10 +114,14 @@ void splitSums(StageProgram &program, const Target &target,
   std::vector<Stage> stages;
   for (int id = 0; id < dataflow.stageCount; ++id) {
     Stage stage = program.stages[id];
+    if (maySplit && !maySplit(stage)) {
+      stages.push_back(std::move(stage));
+      continue;
+    }
     auto split = chooseSplit(dataflow[id], target);
-    if (split && (!maySplit || maySplit(stage)) && split->chunk < stage.reduction[split->axis].size)
+    if (split && split->chunk < stage.reduction[split->axis].size)
       stages.push_back(takePartialSums(stage, *split, freshName(stage.name + ".part", dataflow)));
-    stages.push_back(std::move(stage));
+    appendMaximum(std::move(stage), target, dataflow, stages);
   }
   program.stages = std::move(stages);
 }

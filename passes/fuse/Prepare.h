@@ -8,8 +8,8 @@
 
 namespace fusec::planning {
 
-/// Splits each sum that would leave the device idle, or that no owner of samples could take part
-/// in, into partial sums and a second stage that adds them in a fixed order.
+/// Splits each sum or maximum that would leave the device idle, or that no owner of samples could
+/// take part in, into partial sums and a second stage that adds them in a fixed order.
 void splitSums(StageProgram &program, const Target &target,
                llvm::function_ref<bool(const Stage &)> maySplit = nullptr);
 

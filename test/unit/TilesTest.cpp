@@ -299,6 +299,25 @@ TEST(Tiles, NoKernelOfADeepNetworkHasTooManyArguments) {
     EXPECT_LT(kernel.arguments.size() * sizeof(float *), 4000) << kernel.name;
 }
 
+TEST(Tiles, NoThreadFindsALongMaximumAlone) {
+  Graph model =
+      network("2, 40, 30", "y = conv2d(x / max(abs(x), over=[n, c, h, w]), 8, kernel=1)", 3);
+  PlanOptions options = onTiles(90, Precision::F32);
+  options.target.processors = 8;
+  for (int tiles : {1, 2}) {
+    options.tuning.choices["tiles"] = tiles;
+    int maxima = 0;
+    for (const Stage &stage :
+         scheduleStages(buildStep(model, StepKind::Train), options).stages.stages)
+      if (stage.combiner == Combiner::Max && ++maxima > 0) {
+        EXPECT_LE(elementCount(stage.reduction), 256) << stage.name;
+      }
+    EXPECT_GT(maxima, 2);
+    EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
+              std::nullopt);
+  }
+}
+
 TEST(Tiles, AUsersNormalizationAndAPoolingJoinTheProduct) {
   Graph model =
       network("64, 16, 16",
