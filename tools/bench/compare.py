@@ -11,6 +11,7 @@ import sys
 # Each is a module with a main(), which is only imported when it is asked for.
 COMPARISONS = {
     "ladder": "the training step of networks of growing size, alone or many at once",
+    "full_size": "networks at the sizes at which people train them, through both interfaces",
     "study": "adds the peers to a study of fusec bench",
     "operators": "four large normalizations, forward and backward",
     "kernels": "six classic GPU kernels, beside JAX, PyTorch, CuPy and Numba",
