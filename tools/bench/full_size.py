@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import fusec
 import fusec.torch
@@ -85,7 +86,7 @@ def problem(name: str) -> tuple[nn.Module, Tensor, Tensor, int]:
     return net, x, torch.randint(CLASSES, (count, *sides)), batch
 
 
-def with_train(name: str, precision: str) -> Callable[[], Figures]:
+def with_train(name: str, precision: Any) -> Callable[[], Figures]:
     net, x, y, batch = problem(name)
     train = partial(
         fusec.train,
