@@ -3,7 +3,9 @@
 #include "runtime/train/Subscripts.h"
 
 #include <algorithm>
+#include <future>
 #include <limits>
+#include <utility>
 
 namespace fusec {
 
@@ -25,15 +27,18 @@ static Samples windowFor(Device &device, const Samples &samples, int batch, int6
     return {};
   int64_t batchBytes = Feeder::bytesOf(samples) / samples.count * batch;
   // The host has nothing to overlap, and its memory is what is short.
-  int64_t most = ResidentSamples::windowBytes / (device.isDiscrete() ? 1 : 8);
+  int64_t most = ResidentSamples::windowBytes / (device.isDiscrete() ? 1 : 32);
   int64_t batches = std::min(budget / 2, most) / batchBytes;
   return samples.makeWindow(std::max<int64_t>(batches, 1) * batch);
 }
 
 Feeder::Feeder(Device &device, const Samples &samples, int batch, int64_t budget)
-    : samples(samples), device(device), window(windowFor(device, samples, batch, budget)),
-      resident(streams() ? ResidentSamples(device, window, 2 * window.count)
-                         : ResidentSamples(device, samples)) {}
+    : samples(samples), device(device), windows{windowFor(device, samples, batch, budget)},
+      resident(streams() ? ResidentSamples(device, windows[0], 2 * windows[0].count)
+                         : ResidentSamples(device, samples)) {
+  if (device.isDiscrete())
+    windows[1] = windows[0];
+}
 
 void Feeder::run(LoadedStep &step, const DataPass &pass, int first, int count) {
   if (!streams()) {
@@ -41,24 +46,42 @@ void Feeder::run(LoadedStep &step, const DataPass &pass, int first, int count) {
     step.run(first, count);
     return checkSubscripts(step, pass, first, count);
   }
-  // The kernels see the same pass, whose samples are found by their place in the two windows.
+  // The kernels see the same pass, whose samples are found by their place in the two windows. Those
+  // grow by a batch each time, so that the device has little to wait for at the start.
+  struct Piece {
+    int first, steps;
+    int64_t place;
+    std::span<const int> numbers;
+  };
+  std::vector<Piece> pieces;
   DataPass windowed = pass;
-  windowed.numbers = pass.order;
-  int64_t start = int64_t{first} * pass.batch, total = std::ssize(pass.order);
-  for (int64_t i = start; i < total; ++i)
-    windowed.order[i] = static_cast<int>((i - start) % (2 * window.count));
+  windowed.numbers = std::exchange(windowed.order, std::vector<int>(pass.order.size()));
+  int64_t room = windows[0].count;
+  for (int next = first; next < first + count; next += pieces.back().steps) {
+    auto steps = static_cast<int>(
+        std::min<int64_t>({first + count - next, room / pass.batch, std::ssize(pieces) + 1}));
+    int64_t start = int64_t{next} * pass.batch, place = std::ssize(pieces) % 2 * room;
+    int64_t size = std::min(int64_t{steps} * pass.batch, std::ssize(pass.order) - start);
+    std::iota(&windowed.order[start], &windowed.order[start] + size, place);
+    pieces.push_back({next, steps, place, std::span(pass.order).subspan(start, size)});
+  }
+  // While the device works on one piece, the next is copied to it and a third is gathered.
+  auto windowOf = [&](size_t i) -> Samples & { return windows[device.isDiscrete() ? i % 2 : 0]; };
+  auto gather = [&](size_t i) {
+    return std::async(device.isDiscrete() ? std::launch::async : std::launch::deferred, [&, i] {
+      if (i < pieces.size())
+        samples.gather(pieces[i].numbers, windowOf(i));
+    });
+  };
+  std::future<void> gathered = gather(0);
   step.beginPass(resident, windowed);
   device.wait(); // Earlier steps may read either window.
-  auto stepsAtOnce = static_cast<int>(window.count / pass.batch);
-  for (int done = 0; done < count; done += stepsAtOnce) {
-    // One window is filled while the device works on the other.
-    int steps = std::min(count - done, stepsAtOnce);
-    int64_t offset = int64_t{done} * pass.batch;
-    int64_t size = std::min(int64_t{steps} * pass.batch, total - start - offset);
-    samples.gather(std::span(pass.order).subspan(start + offset, size), window);
-    resident.write(window, size, offset % (2 * window.count));
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    gathered.get();
+    gathered = gather(i + 1);
+    resident.write(windowOf(i), std::ssize(pieces[i].numbers), pieces[i].place);
     device.wait();
-    step.run(first + done, steps);
+    step.run(pieces[i].first, pieces[i].steps);
   }
   checkSubscripts(step, pass, first, count);
 }

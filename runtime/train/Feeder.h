@@ -3,6 +3,8 @@
 
 #include "runtime/train/LoadedStep.h"
 
+#include <array>
+
 namespace fusec {
 
 class Feeder {
@@ -15,7 +17,7 @@ public:
   /// same with and without streaming.
   void run(LoadedStep &step, const DataPass &pass, int first, int count);
 
-  [[nodiscard]] bool streams() const { return window.count > 0; }
+  [[nodiscard]] bool streams() const { return windows[0].count > 0; }
 
   /// What the samples take when they are all resident.
   static int64_t bytesOf(const Samples &samples);
@@ -26,8 +28,8 @@ public:
 
 private:
   Device &device;
-  Samples window;
-  ResidentSamples resident; ///< When streaming, two windows.
+  std::array<Samples, 2> windows; ///< The second is for gathering ahead of a GPU.
+  ResidentSamples resident;       ///< When streaming, two windows.
 };
 
 } // namespace fusec

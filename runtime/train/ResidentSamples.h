@@ -15,8 +15,8 @@ public:
   /// Puts the first `count` samples of a window from `place` on, which no queued step may read.
   void write(const Samples &window, int64_t count, int64_t place);
 
-  /// How much the host gathers at a time. Small windows stay in its caches and start a pass soon.
-  static constexpr int64_t windowBytes = int64_t{32} << 20;
+  /// How much the host gathers at a time: enough to outweigh starting its threads.
+  static constexpr int64_t windowBytes = int64_t{128} << 20;
 
   const unsigned char *pixels = nullptr, *fieldBytes = nullptr;
   const float *reals = nullptr, *fields = nullptr, *stretches = nullptr;
