@@ -121,6 +121,22 @@ def test_the_checkpoint_of_a_released_segmenter_opens(fusec, root, tmp_path):
     assert "after step 2 of 4" in fusec(*words).stdout
 
 
+def test_a_segmenters_masks_are_images(fusec, root, tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    model, x = (
+        root / "test/data/saved/segmenter.cnn",
+        np.arange(0, 256, 16, dtype="u1").reshape(4, 4),
+    )
+    result = package.train(model, (x[None, None], x[None] > 100), lr=5, epochs=50)
+    result.save("weights")
+    image.fromarray(x).save("scan.png")
+    fusec("predict", model, "--load=weights", "scan.png", "--masks=out")
+    best = package.predict(model, result.weights, x[None, None]).argmax(1)[0]
+    assert 0 < best.sum() < 16 and np.array_equal(image.open("out/scan.png"), best)
+    refused = fusec("predict", model, "--load=weights", "scan.png", "--masks=.", status=1)
+    assert "would overwrite the data" in refused.stderr
+
+
 def test_a_resumed_page_has_the_earlier_epochs(tmp_path):
     package.train("m.cnn", *DATA, html="whole.html")
     for epochs in 1, 3:

@@ -1,6 +1,7 @@
 // fusec predict: classifies images with a forward-only plan.
 #include "ir/graph/Task.h"
 #include "runtime/files/Files.h"
+#include "runtime/report/Masks.h"
 #include "runtime/train/Compile.h"
 #include "runtime/train/Evaluation.h"
 #include "runtime/train/Provenance.h"
@@ -198,6 +199,18 @@ OutputTable computeOutputs(const OpenedDevice &opened, const LoadedModel &model,
   return table;
 }
 
+void writeMasks(const OpenedDevice &opened, const LoadedModel &model, const PredictInputs &inputs,
+                const std::string &folder) {
+  MaskWriter writer(model.graph, folder);
+  for (size_t i = 0; i < inputs.paths.size(); ++i)
+    writer.add(inputs.paths[i], inputs.loaded[i]);
+  Predictor predictor(*opened.device, model.graph, {opened.target(), model.fuse}, /*judges=*/false);
+  inputs.loadInto(predictor);
+  for (const Samples &samples : inputs.loaded)
+    writer.write(predictor, samples);
+  printDiagnostic(formatted("wrote {} to {}", counted(std::ssize(writer.paths), "mask"), folder));
+}
+
 Results predict(const OpenedDevice &opened, const LoadedModel &model, const PredictInputs &given) {
   int64_t classes = model.graph[model.graph.outputs[0].value].shape[1].size;
   Predictor predictor(*opened.device, model.graph, {opened.target(), model.fuse}, /*judges=*/false);
@@ -227,6 +240,8 @@ int predictCommand(const Invocation &invocation) {
   Option<std::string> csv("csv", "file", "Write the predictions as CSV; - is standard output");
   Option<std::string> json("json", "file", "Write the results as JSON");
   Option<std::string> arrays("o", "file", "Write the outputs themselves, as .npz or .npy");
+  Option<std::string> masks("masks", "folder",
+                            "Write a segmenter's classes as a PNG for each sample");
   ForceFlag force;
   invocation.parse();
   std::vector<std::string> inputs(operands.begin(), operands.end());
@@ -234,6 +249,8 @@ int predictCommand(const Invocation &invocation) {
     inputs.push_back(*data);
   if (!load.given() || inputs.empty())
     throw UsageError("predict needs --load FILE, and images, folders or data sets to classify");
+  if (masks.given() && masks.empty())
+    throw UsageError("--masks needs a folder");
   deviceFlags.validate(invocation);
   SavedTensors weights = resultOf(readSafetensors(*load));
   LoadedModel model = *force ? modelFlags.load(path) : modelFlags.loadTrained(path, weights, *load);
@@ -251,6 +268,11 @@ int predictCommand(const Invocation &invocation) {
   printDiagnostic("device: " + device.description());
   PredictInputs given(model, dataFlags.applyTo(dataRequest(model.graph)), outputs,
                       std::move(weights), *load, inputs);
+  if (masks.given()) {
+    writeMasks(device, model, given, *masks);
+    if (!arrays.given() && !csv.given() && !json.given())
+      return 0;
+  }
   if (arrays.given() || !isClassifier(model.graph)) {
     computeOutputs(device, model, given).report(*arrays, *csv, *json);
     return 0;
