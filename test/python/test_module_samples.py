@@ -61,6 +61,14 @@ def test_a_softmax_at_the_end_stays():
     torch.testing.assert_close(torch.from_numpy(fusec.predict(net, X)), net(X))
 
 
+def test_a_module_that_was_made_under_inference_mode():
+    with torch.inference_mode():
+        net = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).eval()
+        torch.testing.assert_close(torch.from_numpy(fusec.predict(net, X)), net(X))
+    with pytest.raises(fusec.Error, match="has no shape yet"):
+        fusec.train(nn.LazyLinear(3), (X, Y))
+
+
 class Noisy(Dataset):
     classes = ("cat", "dog", "eel")
 

@@ -1,6 +1,7 @@
 """Runs the user's own module and loss, and leaves them as they were."""
 
 import contextlib
+import copy
 import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,11 +13,29 @@ from torch.utils._python_dispatch import TorchDispatchMode
 COUNTER = "num_batches_tracked"
 
 
+@torch.inference_mode(False)
+def replace_inference_tensors(module: nn.Module) -> None:
+    """Those that were made under inference_mode can hold no other values, nor be traced."""
+    copies: dict[Tensor, Any] = {}
+    for part in module.modules():
+        for own in part._buffers, part._parameters:
+            for name, tensor in own.items():
+                if (
+                    tensor is not None
+                    and not nn.parameter.is_lazy(tensor)
+                    and tensor.is_inference()
+                ):
+                    own[name] = copies.setdefault(tensor, copy.deepcopy(tensor))
+
+
 @contextlib.contextmanager
 def borrowed(module: nn.Module, on_cpu: bool = True) -> Iterator[None]:
     """Meanwhile its tensors hold copies of their values, on the CPU, and are still the objects that
     a loss or an optimizer refers to. Unless `on_cpu`, only buffers are copied, where they are."""
-    parts = [(part, {**vars(part)}, {**part._buffers}) for part in module.modules()]
+    parts = [
+        (part, {**vars(part)}, {**part._buffers}, {**part._parameters}) for part in module.modules()
+    ]
+    replace_inference_tensors(module)
     tensors = [*module.buffers(), *(module.parameters() if on_cpu else ())]
     kept = [
         (t, t.data, t.grad if t.is_leaf else None) for t in tensors if not nn.parameter.is_lazy(t)
@@ -35,8 +54,10 @@ def borrowed(module: nn.Module, on_cpu: bool = True) -> Iterator[None]:
             tensor.grad = None
             tensor.data = data
             tensor.grad = gradient
-        for part, attributes, buffers in parts:
-            for own, before in (vars(part), attributes), (part._buffers, buffers):
+        for part, *saved in parts:
+            for own, before in zip(
+                [vars(part), part._buffers, part._parameters], saved, strict=True
+            ):
                 own.clear()
                 own.update(before)
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -173,7 +174,9 @@ def check_step(
     given as text has no other form to compare with, so plain SGD stands for it."""
     trained = [p for p in task.module.parameters() if p.requires_grad]
     own = Optimization(optimizer or torch.optim.SGD(trained or [torch.zeros(1)]), None)
-    columns = [task.resized(columns[0][:SAMPLES]), *(column[:SAMPLES] for column in columns[1:])]
+    count = len(columns[0])
+    rows = np.arange(min(max(count, 2), SAMPLES)) % count  # PyTorch does not normalize one sample.
+    columns = [task.resized(columns[0][rows]), *(column[rows] for column in columns[1:])]
     weights, start = conversion.weights(), own.read_state(conversion)
     if has_step := bool(own.trained_tensors(conversion)):
         own.find_members(conversion, 0)

@@ -352,6 +352,8 @@ def convert(
         raise ConversionError(subject, [f"a sample has at most {max(SAMPLE_AXES) - 1} dimensions"])
     mean, std = (np.asarray(each, float).tolist() for each in (mean, std))
     task, problems = Task(module, loss), hidden_problems(module) + shared_memory(module) * trains
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise ConversionError(subject, problems)
     request = Request(task, examples, f"mean={mean}, std={std}", augment, stored)
     try:
         with borrowed(task):

@@ -141,6 +141,11 @@ class ModuleTask:
             raise Error(
                 f"`mean`, `std` and `augment` are for uint8 or floating point, not {first.dtype}"
             )
+        if not self.loss and len(columns) > inputs and columns[-1][0].size != 1:
+            raise Error(
+                "without `loss`, a target is one class number, not of shape "
+                f"{list(columns[-1].shape[1:])}"
+            )
         channels = first.shape[1] if first.ndim > 1 else 1
         is_alone = inputs == 1 and is_image(first)
         self.shape = sample_shape(self.module, first.shape[1:]) if is_alone else first.shape[1:]

@@ -160,7 +160,8 @@ def gradients(task: Task, result: Tensor) -> dict[str, Tensor]:
 
 def run_eagerly(task: Task, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     """Returns the gradients. The first of the two calls may fill caches."""
-    with blaming("forward fails on float32 samples of this shape"), KeepAll():
+    kind = str(inputs[0].dtype).removeprefix("torch.")
+    with blaming(f"forward fails on {kind} samples of this shape"), KeepAll():
         with torch.no_grad():
             task(*(x.clone() for x in inputs))
         before = python_state(task.net)
