@@ -123,12 +123,12 @@ void forEachTile(const ProductForm &form, const Size2D &scale, ProductSchedule s
 }
 
 /// Keeps the best, but of those that are much the same only the first.
-template <typename Candidate> void offer(std::vector<Candidate> &best, const Candidate &candidate) {
-  constexpr double alike = 1.01;
+template <typename Candidate>
+void offer(std::vector<Candidate> &best, const Candidate &candidate, double alike = 1.01) {
   if (best.size() == ranks && candidate.cycles >= best.back().cycles)
     return;
   auto place = std::ranges::upper_bound(best, candidate.cycles, {}, &Candidate::cycles);
-  if (place != best.begin() && candidate.cycles < alike * (place - 1)->cycles)
+  if (place != best.begin() && candidate.cycles <= alike * (place - 1)->cycles)
     return;
   if (place != best.end() && place->cycles < alike * candidate.cycles)
     *place = candidate;
@@ -232,7 +232,7 @@ TileSearch::Candidates TileSearch::searchProduct(const PartContext &context, con
       made.cycles = made.tile.fill + static_cast<double>(tiling.turns()) * made.tile.step +
                     static_cast<double>(tiling.rounds()) * made.tile.epilogue;
     }
-    offer(best, made);
+    offer(best, made, form.sumsVectors ? 1 : 1.01); // Those that seem alike may split differently.
   };
   for (bool gathers : {false, true}) {
     if (gathers && formOf(context, false)->extent(channelAxis) >= 16)
