@@ -1,7 +1,6 @@
 #include "passes/tile/TileCost.h"
 
 #include <cmath>
-#include <set>
 
 namespace fusec::tiling {
 namespace {
@@ -23,26 +22,30 @@ PatchLoad::PatchLoad(const Patch &patch, const PartContext &context)
       fetches(patch.count(Patch::Value::Kind::Fetch)), patches(patch.grid.patches),
       planes(patch.grid.frame.channel.size * elementCount(patch.grid.frame.outer)),
       vectors(patch.grid.frame.vectors()) {
-  std::set<std::string> moved;
+  std::map<std::string, int64_t> moved; // The vectors of each tensor that a patch moves.
   for (const Patch::Value &value : patch.values) {
     if (value.kind == Patch::Value::Kind::Lookup)
       ++(Patch::differsByLane(value.expr) ? laneLookups : scalarLookups);
     if (value.kind == Patch::Value::Kind::Fetch)
-      moved.insert(value.tensor);
+      ++moved[value.tensor];
   }
   for (const Patch::Result &result : patch.results)
     stores += context.part.outputs[result.output].tables.empty() ? 1 : 0;
   for (const TiledOutput &output : context.part.outputs) {
     if (output.tables.empty()) {
-      moved.insert(output.stage);
+      moved[output.stage] = maxTensorElements;
       continue;
     }
     PixelSum sum = *asPixelSum(context.stage(output.stage), context.dataflow);
     (sum.sumsVectors ? scalarSums : laneSums) +=
         elementCount(sum.window) * static_cast<int64_t>(output.tables.size());
   }
-  for (const std::string &tensor : moved)
-    uniqueBytes += 4.0 * static_cast<double>(Stored(tensor, context.dataflow).words());
+  for (const auto &[name, count] : moved) { // Of a slice, the rest is not read.
+    Stored tensor(name, context.dataflow);
+    double all = area(patches) * static_cast<double>(planes * vectors) *
+                 static_cast<double>(count * Element(tensor.type).words(vectorLength));
+    uniqueBytes += 4 * std::min(static_cast<double>(tensor.words()), all);
+  }
   for (int axis = 0; axis < 2 && context.part.multiplies(); ++axis)
     productScale[axis] = patch.grid.scale(Frame(context.stage(context.part.product.stage)), axis);
 }
