@@ -27,5 +27,14 @@ CXX=$(cached CMAKE_CXX_COMPILER) CMAKE_ARGS=$options \
   pip_install --no-build-isolation --no-deps --force-reinstall .
 
 # Two workers with a thread each: most of the time goes to compilers and to starting Python.
-OMP_NUM_THREADS=1 XDG_CACHE_HOME=$PWD/build/test/cache CXX=$PWD/test/python/quick-c++ \
-  $python -m pytest -q -rs --numprocesses 2 --dist loadfile test/python
+run_tests() {
+  OMP_NUM_THREADS=1 XDG_CACHE_HOME=$PWD/build/test/cache CXX=$PWD/test/python/quick-c++ \
+    $python -m pytest -q -rs --numprocesses 2 --dist loadfile "$@"
+}
+run_tests test/python
+
+# The oldest PyTorch that the package declares, on the tests that lean most on its inner parts.
+oldest=$(sed -n 's/^torch = \["torch>=\(.*\)"\]/\1/p' pyproject.toml)
+packages=$PWD/build-python/torch-$oldest
+[[ -d $packages ]] || pip_install --no-compile --target "$packages" "torch==$oldest.*"
+PYTHONPATH=$packages run_tests test/python/test_{aten,backend,module_losses}.py

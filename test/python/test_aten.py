@@ -162,6 +162,13 @@ def test_writing_through_views():
     assert_as_in_pytorch(function, torch.randn(3, 4))
 
 
+def test_writing_twice_to_one_place():
+    def function(x, value, ids):
+        return x.index_fill(1, ids, value), x.index_copy(1, ids, x * value), x.index_add(1, ids, x)
+
+    assert_as_in_pytorch(function, torch.randn(2, 3), torch.tensor(0.5), torch.tensor([2, 0, 2]))
+
+
 def test_noise_is_pytorchs():
     def function(x):
         return x * torch.randn_like(x) + torch.arange(9.0).sin()[torch.randint(9, (len(x), 1))]

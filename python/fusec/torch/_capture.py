@@ -180,8 +180,7 @@ class Tracer:
         require(
             len(self.results) == len(tensors_in(self.outputs)) > 0, "it returns no plain tensor"
         )
-        found = differentiated(self.results.values())
-        self.trained = {k for k, leaf in leaves.items() if leaf in found}
+        self.leaves = leaves
         self.unsaved = [
             {k for k, x in each.items() if memory(x) not in saved} for each in (given, self.results)
         ]
@@ -272,6 +271,8 @@ def write_lines(tracer: Tracer) -> Capture:
     writer, meanings, ends = tracer.write_with_best_batch()
     if writer.problems:
         raise tracer.cut_for(writer)
+    found = differentiated(tracer.results.values())
+    trained = {k for k, leaf in tracer.leaves.items() if leaf in found}
     model, names, results, left = writer.model, tracer.names, {}, {}
     require(len({*writer.counters}) == len(writer.counters), "it counts a layer's batches twice")
     model.hint, returned = "result", tracer.module.graph.output_node().args[0]
@@ -306,13 +307,13 @@ def write_lines(tracer: Tracer) -> Capture:
         name
         for name, k in stored.items()
         if names[k] in model.frozen
-        or (isinstance(tracer.tensors[k], nn.Parameter) and k not in tracer.trained)
+        or (isinstance(tracer.tensors[k], nn.Parameter) and k not in trained)
     ]
     body = "".join(f"{n}{line.indices} = {line.text}\n" for n, line in lines.items() if line.text)
     body += group_statement(frozen, "frozen=true") * bool(frozen)
     free = {x.name: k for k, x in meanings.items() if isinstance(x, Value) and x.name in lines}
     arguments = [
-        (name, axes, free.get(name) in tracer.trained)
+        (name, axes, free.get(name) in trained)
         for name, axes in model.arguments.items()
         if name in lines
     ]

@@ -241,6 +241,13 @@ def index_put(x: Tensor, subscripts: Sequence[Any], values: Tensor, adds: bool) 
     return found.reshape(joined.shape).movedim([*range(first, first + len(dims))], dims)
 
 
+@defines("index_fill")
+def index_fill(x: Tensor, dim: int, ids: Tensor, value: Any) -> Tensor:
+    """An index that is given twice counts once in the gradient of the value."""
+    places = counting(x.size(dim), x, dim).unsqueeze(-1)
+    return x.masked_fill((checked(ids, x.size(dim), True) == places).any(-1), value)
+
+
 @defines("one_hot")
 def one_hot(ids: Tensor, classes: int) -> Any:
     if classes < 0:
