@@ -66,6 +66,12 @@ def test_a_users_layer_goes_into_a_timm_model(tmp_path):
     torch.testing.assert_close(changed.bn1(x), expected)
 
 
+def test_layers_beside_the_match_stay():
+    unit = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout())
+    changed = apply_rules(nn.Sequential(unit, nn.Linear(4, 2)), (4,), mode=2)
+    assert [type(layer) for layer in changed[0]] == [Operator, nn.Identity, nn.Dropout]
+
+
 def test_a_rule_that_joins_two_tensors_is_refused(net, tmp_path):
     (tmp_path / "join.rules").write_text("replace join: relu(x + y) => max(x, y)")
     with pytest.raises(ConversionError, match="(?s)the rule join .*only a chain"):

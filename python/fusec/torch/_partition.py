@@ -128,32 +128,35 @@ def narrowest(graph: fx.Graph, spans: Iterable[tuple[fx.Node, fx.Node]]) -> set[
 def assign(graph: fx.Graph, cut: Cut) -> list[tuple[list[fx.Node], bool]]:
     """The nodes of each part, and whether it is left to PyTorch."""
     left = {node.args[0] if is_item(node) else node for node in cut.left}
+    parts = in_runs(graph, left, cut.starts)
+    if any(cut.left.values()):
+        # Inductor fuses a part without a product as well as fusec does, and that saves two cuts.
+        for nodes, _ in parts:
+            if not any(is_product(node) or "fusec" in str(node.target) for node in nodes):
+                left.update(nodes)
+        parts = in_runs(graph, left, cut.starts)
+    return parts
+
+
+def in_runs(
+    graph: fx.Graph, left: Collection[fx.Node], starts: Collection[fx.Node]
+) -> list[tuple[list[fx.Node], bool]]:
     parts: list[tuple[list[fx.Node], bool]] = []
-    for node in calls(graph):
-        is_left = node in left
+
+    def joins_last(node: fx.Node) -> bool:
+        nodes, is_left = parts[-1]
         has_tensor = tensors_in(example(node)) or node.target is operator.setitem
-        follows = is_item(node) or not (is_left or has_tensor)
-        stands_alone = parts and CHECKPOINT in (callee(node), callee(parts[-1][0][0]))
-        if parts and (
-            follows or is_left == parts[-1][1] and node not in cut.starts and not stands_alone
-        ):
+        if is_item(node) or not (node in left or has_tensor):  # Either side can run it.
+            return True
+        stands_alone = node in starts or CHECKPOINT in (callee(node), callee(nodes[0]))
+        return is_left == (node in left) and not stands_alone
+
+    for node in calls(graph):
+        if parts and joins_last(node):
             parts[-1][0].append(node)
         else:
-            parts.append(([node], is_left))
-    if not any(cut.left.values()):
-        return parts
-    # Inductor fuses a part without a product as well as fusec does, and that saves two cuts.
-    merged: list[tuple[list[fx.Node], bool]] = []
-    for nodes, is_left in parts:
-        is_left = is_left or not any(
-            is_product(node) or "fusec" in str(node.target) for node in nodes
-        )
-        stands_alone = merged and CHECKPOINT in (callee(nodes[0]), callee(merged[-1][0][0]))
-        if merged and is_left and merged[-1][1] and not stands_alone:
-            merged[-1][0].extend(nodes)
-        else:
-            merged.append((nodes, is_left))
-    return merged
+            parts.append(([node], node in left))
+    return parts
 
 
 def split(module: fx.GraphModule, parts: list[list[fx.Node]]) -> fx.GraphModule:
