@@ -1,7 +1,8 @@
 """From a graph that torch.compile hands over, at one shape of each input, to lines of a model."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -20,7 +20,8 @@ from fusec.torch._aten import integers
 from fusec.torch._aten.arithmetic import combine
 from fusec.torch._aten.normalizations import CalledTwice
 from fusec.torch._convert import group_statement, operators_definitions
-from fusec.torch._fixed import FakeWriter, FixedModel, OtherBatch
+from fusec.torch._fake import backward_steps
+from fusec.torch._fixed import FixedModel, OtherBatch, PartWriter
 from fusec.torch._graph import Unread, Unreadable, tensors_in
 from fusec.torch._model import Stored
 from fusec.torch._partition import Cut, example, narrowest, place_of
@@ -41,7 +42,7 @@ class Capture:
     arguments: list[Argument]
     inputs: dict[str, int]  # The arguments, parameters and statistics, by their names in the text.
     supplied: dict[str, Callable[[], Tensor]]  # The other arguments: constants and random numbers.
-    counters: list[int]  # Each num_batches_tracked that counts.
+    counters: Counter[int]  # What each num_batches_tracked gains.
     results: dict[int, str]  # The line of each output that is a tensor.
     outputs: list[Any]  # A tensor has no data, but PyTorch's type, strides and requires_grad.
     valid: str  # The line that is 0 if a check fails, or "".
@@ -91,20 +92,6 @@ class InFloat32(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         is_data = target is torch._C._autograd._get_data_attr
         return super().call_function(torch.detach if is_data else target, args, kwargs)
-
-
-def differentiated(results: Iterable[Tensor]) -> set[Tensor]:
-    """The leaves that get a gradient."""
-    pending, seen, leaves = [result.grad_fn for result in results], set(), set()
-    while pending:
-        if (step := pending.pop()) is None or step in seen:
-            continue
-        seen.add(step)
-        is_own = isinstance(step, BackwardCFunction) and "fusec_forward" not in step.name()
-        require(not is_own, f"{step.name()} is not the derivative of operators that fusec knows")
-        leaves.update([step.variable] if hasattr(step, "variable") else [])
-        pending += [before for before, _ in step.next_functions]
-    return leaves
 
 
 def in_row_major_order(model: FixedModel, x: Value) -> Value:
@@ -209,14 +196,14 @@ class Tracer:
             return model.argument(tuple(x.shape), x.shape[:1] == (model.samples,), name)
         return Stored(name, x, readers)
 
-    def write(self, samples: int) -> tuple[FakeWriter, dict[int, Any], list[Tensor]]:
+    def write(self, samples: int) -> tuple[PartWriter, dict[int, Any], list[Tensor]]:
         """Also gives the meanings of the inputs, and the tensors among the outputs."""
         model = FixedModel(samples, self.names, self.device)
         forward = torch.ops.fusec.forward.default
         calls = self.traced.graph.find_nodes(op="call_function", target=forward)
         self.imported = operators_definitions(node.args[0] for node in calls)
         model.definitions = dict(self.imported)
-        writer, (_, given) = FakeWriter(model, self.mode), self.stand_ins()
+        writer, (_, given) = PartWriter(model, self.mode), self.stand_ins()
         meanings: dict[int, Any] = {}
         placeholders = self.traced.graph.find_nodes(op="placeholder")
         for node, (k, x) in zip(placeholders, given.items(), strict=True):
@@ -231,7 +218,7 @@ class Tracer:
             require(origin, first_line(error))
             raise Cut({origin: f"{place_of(origin)}: {first_line(error)}"}) from error
 
-    def write_with_best_batch(self) -> tuple[FakeWriter, dict[int, Any], list[Tensor]]:
+    def write_with_best_batch(self) -> tuple[PartWriter, dict[int, Any], list[Tensor]]:
         """That of the first layer, or else the length of the largest input."""
         shapes = [x.shape for x in self.free.values() if x.ndim and x.numel()]
         found = self.write(max(shapes, key=lambda s: (len(s), s.numel()), default=[1])[0])
@@ -242,7 +229,7 @@ class Tracer:
                 return self.write(reason.size)
         return found
 
-    def cut_for(self, writer: FakeWriter) -> Cut:
+    def cut_for(self, writer: PartWriter) -> Cut:
         """Leaves the operators that do not convert. Two parts can each have their own batch, and
         each call a layer once."""
         left: dict[fx.Node, str] = {}
@@ -271,10 +258,10 @@ def write_lines(tracer: Tracer) -> Capture:
     writer, meanings, ends = tracer.write_with_best_batch()
     if writer.problems:
         raise tracer.cut_for(writer)
-    found = differentiated(tracer.results.values())
+    found, own = backward_steps(tracer.results.values())
+    require(not own, f"{', '.join(own)} is not the derivative of operators that fusec knows")
     trained = {k for k, leaf in tracer.leaves.items() if leaf in found}
     model, names, results, left = writer.model, tracer.names, {}, {}
-    require(len({*writer.counters}) == len(writer.counters), "it counts a layer's batches twice")
     model.hint, returned = "result", tracer.module.graph.output_node().args[0]
     for k, end in zip(tracer.results, ends, strict=True):
         try:
@@ -330,7 +317,7 @@ def write_lines(tracer: Tracer) -> Capture:
         arguments=[("batch size", [("n", model.samples)], False), *arguments],
         inputs=free | stored,
         supplied={name: make for name, make in model.supplied.items() if name in lines},
-        counters=[names.index(name) for name in writer.counters],
+        counters=Counter(map(names.index, writer.counters)),
         results=results,
         outputs=outputs,
         valid=valid,

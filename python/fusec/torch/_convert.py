@@ -153,13 +153,15 @@ class Request:
         axes = (None, *SAMPLE_AXES[len(shape) + 1])
         return field, Value(name, (1, *shape), axes, Batch(0), example.widened())
 
-    def write(self, inputs: list[Tensor], training: bool) -> Trace:
+    def write(self, inputs: list[Tensor], training: bool, computes: bool = False) -> Trace:
         net = self.task.net
         names = [name for name, part in net.named_modules() if stored_tensors(part)]
         model = Model(len(inputs[0]), training, [*names, *stored_tensors(net)])
         model.definitions = definitions_in(net)
         self.fields = [self.add_field(model, k) for k in range(len(inputs))]
-        return trace(self.task, inputs, model, [value for _, value in self.fields], self.counts)
+        return trace(
+            self.task, inputs, model, [value for _, value in self.fields], self.counts, computes
+        )
 
 
 class TracesDiffer(Unsupported):
@@ -278,8 +280,8 @@ def convert_for_training(module: nn.Module, request: Request) -> Conversion:
         if not parameter.any():
             parameter.data.uniform_(0.1, 0.2)
     eager = run_eagerly(task, inputs)
-    training = request.write(inputs, training=True)
-    traced = gradients(task, training.tensors[-1])
+    training = request.write(inputs, training=True, computes=eager.gradients is not None)
+    traced = {} if eager.gradients is None else gradients(task, training.tensors[-1])
     modes = {part: part.training for part in task.modules()}
     task.eval()
     evaluation = request.write(request.inputs(3), training=False)
@@ -287,15 +289,16 @@ def convert_for_training(module: nn.Module, request: Request) -> Conversion:
         part.training = mode
     if problems := list(dict.fromkeys(training.writer.problems + evaluation.writer.problems)):
         raise ConversionError("", problems)
-    compare_gradients(eager, traced)
+    compare_gradients(eager.gradients or {}, traced)
     compare_modes(training, evaluation)
     conversion = finish(module, request, training, trains=True)
-    conversion.frozen |= {name for name, _ in task.net.named_parameters() if name not in eager}
+    conversion.frozen |= dict(task.net.named_parameters()).keys() - eager.trained
     return conversion
 
 
 def convert_for_prediction(module: nn.Module, request: Request) -> Conversion:
-    run_eagerly(request.task.eval(), request.inputs(2))
+    with torch.no_grad():
+        run_eagerly(request.task.eval(), request.inputs(2))
     first, second = (request.write(request.inputs(size), training=False) for size in (2, 3))
     if first.writer.problems:
         raise ConversionError("", list(dict.fromkeys(first.writer.problems)))

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._pytree import tree_map_only
+from torch._subclasses.fake_tensor import FakeTensorMode
 
-from fusec.torch._aten.registry import name_of
-from fusec.torch._graph import Writer, apply, tensors_in
+from fusec.torch._fake import FakeWriter
+from fusec.torch._graph import tensors_in
 from fusec.torch._model import Line, Model
 from fusec.torch._values import (
     SAMPLE_AXES,
@@ -132,39 +131,15 @@ class FixedModel(Model):
         return super().as_samples(x)
 
 
-class FakeWriter(Writer):
-    """Runs on tensors that have no data, and so take no memory. Each constant has a real twin."""
+class PartWriter(FakeWriter):
+    """Remembers where a graph would have to be cut."""
 
     model: FixedModel
 
     def __init__(self, model: FixedModel, mode: FakeTensorMode) -> None:
-        super().__init__(model)
-        self.mode = mode
-        self.twins: dict[Tensor, Tensor] = {}
+        super().__init__(model, mode)
         self.reasons: list[tuple[Any, Unsupported]] = []  # With the node that each problem is at.
         self.layers: list[Any] = []  # The nodes that have relied on the batch.
-
-    def constant(self, tensor: Tensor) -> Tensor:
-        return self.twins[tensor] if isinstance(tensor, FakeTensor) else tensor
-
-    def execute(self, op: Any, operands: list[Any]) -> Any:
-        with self.mode:
-            return apply(op, operands)
-
-    def fold(self, op: Any, operands: list[Any]) -> Any:
-        def real(x: Tensor) -> Tensor:
-            if x in self.meanings:  # The operator reads only its shape.
-                return torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
-            return self.constant(x)
-
-        if name_of(op) == "_assert_tensor_metadata":
-            return None
-        twins, result = (
-            super().fold(op, tree_map_only(Tensor, real, operands)),
-            self.execute(op, operands),
-        )
-        self.twins.update(zip(tensors_in(result), tensors_in(twins), strict=True))
-        return result
 
     def write(self, op: Any, operands: list[Any], result: Any, reads_all: bool) -> None:
         for tensor in tensors_in(result):

@@ -98,7 +98,7 @@ class Function:
         for k, y in zip(capture.results, results, strict=True):
             outputs[k] = y
         if capture.counters:
-            torch._foreach_add_([inputs[k] for k in capture.counters], 1)
+            torch._foreach_add_([inputs[k] for k in capture.counters], [*capture.counters.values()])
         return outputs
 
     def check(self, valid: Tensor) -> None:

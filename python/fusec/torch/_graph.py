@@ -113,6 +113,10 @@ class Writer:
             raise Unread(found)
         return self.constant(tensor) if found is None else found
 
+    def operand(self, tensor: Tensor) -> Tensor:
+        """What the graph is given for a tensor."""
+        return tensor
+
     def constant(self, tensor: Tensor) -> Tensor:
         return tensor
 

@@ -13,14 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fusec import _core
 from fusec.torch._aliases import memory
 from fusec.torch._aten.registry import name_of
+from fusec.torch._fake import FakeWriter, backward_steps
 from fusec.torch._graph import Writer, in_schema_order, source_line
 from fusec.torch._model import Model, Stored, Unsupported, Value
 
@@ -158,23 +161,44 @@ def gradients(task: Task, result: Tensor) -> dict[str, Tensor]:
     return {name: g for name, g in zip(trained, found, strict=True) if g is not None}
 
 
-def run_eagerly(task: Task, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Returns the gradients. The first of the two calls may fill caches."""
+class NotingHooks(TorchFunctionMode):
+    found = False
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= op is Tensor.register_hook
+        return op(*args, **(kwargs or {}))
+
+
+@dataclass
+class EagerRun:
+    trained: set[str]  # The parameters that get a gradient.
+    # Only if a hook or an autograd.Function may make them other than the operators' derivatives.
+    gradients: dict[str, Tensor] | None
+
+
+def run_eagerly(task: Task, inputs: Sequence[Tensor]) -> EagerRun:
     kind = str(inputs[0].dtype).removeprefix("torch.")
-    with blaming(f"forward fails on {kind} samples of this shape"), KeepAll():
-        with torch.no_grad():
-            task(*(x.clone() for x in inputs))
-        before = python_state(task.net)
-        results = task(*(x.clone() for x in inputs))
-        after = python_state(task.net)
-    if changed := next((key for key in after if after[key] != before.get(key)), None):
+    with (
+        blaming(f"forward fails on {kind} samples of this shape"),
+        KeepAll(),
+        NotingHooks() as hooks,
+    ):
+        for _ in range(2):  # The first call may fill caches.
+            before = python_state(task.net)
+            results = task(*(x.clone() for x in inputs))
+            after = python_state(task.net)
+            if not (changed := next((key for key in after if after[key] != before.get(key)), None)):
+                break
+    if changed:
         raise Unsupported(f"forward changes {changed}, so one graph cannot stand for every step")
     if len(results) <= bool(task.loss):
         raise Unsupported("its result holds no tensor")
     if not isinstance(results[-1], Tensor):
         raise Unsupported(f"the loss must be a tensor, not {type(results[-1]).__name__}")
+    leaves, own = backward_steps(results[-1:])
+    trained = {name for name, p in task.net.named_parameters() if p in leaves}
     with blaming("backward fails"):
-        return gradients(task, results[-1])
+        return EagerRun(trained, gradients(task, results[-1]) if own or hooks.found else None)
 
 
 @dataclass
@@ -187,10 +211,16 @@ class Trace:
 
 
 def trace(
-    task: Task, inputs: Sequence[Tensor], model: Model, sources: Sequence[Value], counts: bool
+    task: Task,
+    inputs: Sequence[Tensor],
+    model: Model,
+    sources: Sequence[Value],
+    counts: bool,
+    computes: bool,
 ) -> Trace:
     """Writes the task into the model, which has the lines `sources` for the inputs. If it `counts`,
-    the batch's size is a symbol, which takes far longer."""
+    the batch's size is a symbol, which takes far longer. Unless it `computes`, the tensors have no
+    data."""
     examples, shapes = tuple(x.clone() for x in inputs), torch.export.ShapesCollection()
     for x in examples if counts else ():
         shapes[x] = {0: torch.export.Dim.DYNAMIC}
@@ -203,7 +233,9 @@ def trace(
             )
     finally:
         logging.disable(logging.NOTSET)
-    writer, given = Writer(model), iter(zip(inputs, sources, strict=True))
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    writer = Writer(model) if computes else FakeWriter(model, mode)
+    given = iter(zip(inputs, sources, strict=True))
     names = {tensor: name for name, tensor in stored_tensors(task.net).items()}
     saved = set(task.net.state_dict(keep_vars=True).values())
     own = dict(task.named_parameters(remove_duplicate=False)) | dict(
@@ -214,15 +246,16 @@ def trace(
     for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
         if spec.target is None:
             sample, source = next(given)
-            writer.bind(tensor := sample.clone(), source)
+            writer.bind(operand := writer.operand(sample.clone()), source)
         else:
             tensor = own[spec.target] if spec.target in own else program.constants[spec.target]
-            name = writer.kept[memory(tensor)] = names.get(tensor, spec.target.removeprefix("net."))
+            name = names.get(tensor, spec.target.removeprefix("net."))
+            writer.kept[memory(operand := writer.operand(tensor))] = name
             if tensor in saved and tensor.is_floating_point():
-                stored = writer.meanings.setdefault(tensor, Stored(name, tensor, 0))
+                stored = writer.meanings.setdefault(operand, Stored(name, tensor, 0))
                 stored.readers += sum("copy_" not in str(user.target) for user in node.users)
             elif tensor.requires_grad and node.users:
                 raise Unsupported(f"{name} needs a gradient, but is no parameter of the module")
-        arguments.append(tensor)
-    with blaming("its graph cannot be run"), KeepAll():
+        arguments.append(operand)
+    with blaming("its graph cannot be run"), KeepAll() if computes else contextlib.nullcontext():
         return Trace(writer, list(writer.run(program.graph_module, arguments)))
