@@ -13,7 +13,7 @@ from fusec._arrays import to_numpy
 from fusec._core import Error
 
 PROBED_SAMPLES = 64
-CHECKSUMMED_ELEMENTS = 2**23
+CHECKSUMMED_ELEMENTS = 2**23  # At a time, since an array that is not contiguous is copied.
 
 
 def generator_states() -> list[Any]:
@@ -44,16 +44,19 @@ def parts_of(batch: Any) -> list[Any]:
 
 
 def fingerprint(data: Any) -> Any:
-    """Changes when arrays are changed in place. Of a large one it reads only some samples."""
+    """Changes when arrays are changed in place."""
     if isinstance(data, Mapping | tuple):
         return [fingerprint(x) for x in (data.values() if isinstance(data, Mapping) else data)]
     if isinstance(data, list) and len(data) == 2:
         return fingerprint(tuple(data))
     if not getattr(data, "shape", ()):
         return None
-    stride = 1 + math.prod(data.shape) // CHECKSUMMED_ELEMENTS
+    rows = 1 + CHECKSUMMED_ELEMENTS // max(math.prod(data.shape[1:]), 1)
     version = None if getattr(data, "is_inference", lambda: True)() else data._version
-    return version, zlib.crc32(to_numpy(data[::stride]).tobytes())
+    checksum = 0
+    for start in range(0, data.shape[0], rows):
+        checksum = zlib.crc32(to_numpy(data[start : start + rows]).tobytes(), checksum)
+    return version, checksum
 
 
 class Source:

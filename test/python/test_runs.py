@@ -298,3 +298,15 @@ def test_a_variant_that_fails_spoils_no_other(fusec, tmp_path):
     runs = json.loads((tmp_path / "out").read_text())["runs"]
     assert [run["status"] for run in runs[::2]] == ["failed"] * 3 + ["done"] + ["failed"] * 2
     assert "infinity for step 6" in runs[4]["failure"] and "maxpool2d" in runs[0]["failure"]
+
+
+def test_a_change_to_any_element_of_a_large_array_is_seen():
+    from fusec._sources import Source  # noqa: PLC0415
+
+    images = np.zeros((5, 2**22), np.uint8)
+    source = Source((images, np.arange(5)), "train").load()
+    source.watch()
+    for row in range(5):
+        assert not source.redraw(may_have_changed=True)
+        images[row, -1] = 1
+        assert source.redraw(may_have_changed=True)
