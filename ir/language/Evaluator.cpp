@@ -212,6 +212,31 @@ Operand Evaluator::argument(const Definition &callee, size_t index, const Syntax
   return evaluate(written, {line.scope, line.name, nullptr});
 }
 
+/// Whether it is computed from a target that has `ignore`.
+static bool hasIgnoredPlaces(const Graph &graph, NodeId id) {
+  std::vector<bool> isRead(graph.nodes.size());
+  for (std::vector<NodeId> open = {id}; !open.empty();) {
+    const Node &node = graph[open.back()];
+    open.pop_back();
+    if (node.op == Op::Target && node.attributes.contains("ignore"))
+      return true;
+    for (NodeId input : node.inputs)
+      if (!isRead[input]) {
+        isRead[input] = true;
+        open.push_back(input);
+      }
+  }
+  return false;
+}
+
+/// A library loss that can `normalize` does so unasked if its target has ignored places.
+static void normalizeIfIgnored(const Graph &graph, const Definition &callee, Arguments &arguments) {
+  if (callee.builtIn && arguments.size() > 2 && callee.arguments.back().name == "normalize" &&
+      !arguments.back() && arguments[1] && arguments[1]->isTensor() &&
+      hasIgnoredPlaces(graph, arguments[1]->node))
+    arguments.back() = Operand(Attribute(1.0));
+}
+
 Operand Evaluator::call(const Syntax &syntax, const Line &line) {
   if (!syntax.label.empty())
     failAt(syntax.location, "only the pattern of a rule can have labels");
@@ -227,6 +252,7 @@ Operand Evaluator::call(const Syntax &syntax, const Line &line) {
       if (written[i])
         arguments[i] = argument(callee, i, *written[i], line);
   }
+  normalizeIfIgnored(builder.graph, callee, arguments);
   locate(syntax.location);
   if (&syntax == line.named)
     return apply(callee, arguments, line.name);

@@ -10,6 +10,7 @@
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/CRC.h>
+#include <llvm/Support/Regex.h>
 
 #include <charconv>
 
@@ -94,6 +95,18 @@ static std::string describeRecipe(const RunSchedule &schedule) {
   return text;
 }
 
+/// Whether a formula has what release 0.1 printed otherwise: a subscript that is data, 64-bit
+/// arithmetic, a remainder of floats, or a power of an index.
+static bool hasReprintedFormula(llvm::StringRef text) {
+  constexpr size_t longestFactor = 200;
+  for (size_t at = text.find(" * "); at != llvm::StringRef::npos; at = text.find(" * ", at + 1))
+    for (size_t length = 1; length <= std::min(at, longestFactor); ++length)
+      if (llvm::StringRef rest = text.substr(at + 3), factor = text.substr(at - length, length);
+          rest.consume_front(factor) && rest.consume_front(" * ") && rest.startswith(factor))
+        return true;
+  return llvm::Regex("[^a-z_](int|i64|remainder)[(]").match(text);
+}
+
 SavedTensors Trainer::checkpoint() {
   SavedTensors saved = state();
   saved.metadata.insert(identity().begin(), identity().end());
@@ -140,11 +153,22 @@ std::vector<std::string> Trainer::resume(const SavedTensors &saved, const std::s
                                                              : text;
   };
   // A checkpoint without a checksum of its definitions has the text of its network. Augmentation
-  // in it may have been expanded otherwise, which changes the model's checksum but not the model.
+  // and formulas may have been expanded otherwise, which changes the model's checksum but not the
+  // model.
   bool hasChecksum = saved.metadata.contains("definitions");
   std::optional<std::string> other = compareNetworks(networkText, saved.metadata, "it");
   bool isRewritten = !hasChecksum && !other && saved.metadata.contains("network") &&
-                     llvm::count(entry("network"), '\n') != llvm::count(networkText, '\n');
+                     (llvm::count(entry("network"), '\n') != llvm::count(networkText, '\n') ||
+                      hasReprintedFormula(modelText));
+  std::vector<std::string> notes;
+  llvm::StringRef own = llvm::StringRef(detailText).split("\ndef ").second;
+  bool mayNormalize = (own.contains("cross_entropy(") && !own.contains("normalize")) ||
+                      (entry("model") != identity().at("model") &&
+                       modelText.find(" normalize=1") != std::string::npos);
+  if (!hasChecksum && mayNormalize && modelText.find(" ignore=") != std::string::npos)
+    notes.push_back(formatted("when {} was written, cross_entropy counted ignored places in its "
+                              "mean by default; to go on with that loss, give it normalize=false",
+                              path));
   std::string differences = other && !hasChecksum ? "\n  " + *other : "";
   for (const auto &[key, now] : identity())
     if ((hasChecksum || key != "definitions") && !(isRewritten && key == "model") &&
@@ -152,8 +176,8 @@ std::vector<std::string> Trainer::resume(const SavedTensors &saved, const std::s
       differences += formatted("\n  {}: {} there, {} now", key, entry(key), now);
   if (!differences.empty())
     fail("{} is the checkpoint of another run; use that run's model and options, or give "
-         "--checkpoint another path{}",
-         path, differences);
+         "--checkpoint another path{}{}",
+         path, differences, notes.empty() ? "" : "\n  " + notes[0]);
 
   int64_t step = number("step", int64_t{0});
   double loss = number("epoch_loss", 0.0);
@@ -175,10 +199,10 @@ std::vector<std::string> Trainer::resume(const SavedTensors &saved, const std::s
   best = std::move(earlier);
   doneSteps = step;
   epochLoss = loss;
-  if (recipe == describeRecipe(schedule))
-    return {};
-  return {formatted("{} was trained with {}; the run goes on with {}", path, recipe,
-                    describeRecipe(schedule))};
+  if (recipe != describeRecipe(schedule))
+    notes.push_back(formatted("{} was trained with {}; the run goes on with {}", path, recipe,
+                              describeRecipe(schedule)));
+  return notes;
 }
 
 } // namespace fusec

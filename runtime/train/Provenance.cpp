@@ -140,8 +140,10 @@ static std::string evaluatedPart(llvm::StringRef network, bool withFormulas) {
     if (!needed[i] || passesOn(all[i]))
       continue;
     std::vector<std::string> words;
-    for (size_t input : all[i].inputs)
-      words.push_back(formatted("%{}", numbers[input]));
+    // A formula that was recorded without its checksum did not yet read the tensors that guard it.
+    if (withFormulas || all[i].callee != "formula")
+      for (size_t input : all[i].inputs)
+        words.push_back(formatted("%{}", numbers[input]));
     llvm::append_range(words, all[i].settings);
     text += formatted("{}({})\n", all[i].callee, llvm::join(words, ", "));
     ++count;
