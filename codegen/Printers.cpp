@@ -51,6 +51,7 @@ llvm::StringRef functionName(llvm::StringRef name) {
       .Case("floor", "floorf")
       .Case("round", "rintf")
       .Case("pow", "powf")
+      .Case("remainder", "exact_mod")
       .Case("max", "max_nan")
       .Case("min", "min_nan")
       .Default(name);

@@ -115,6 +115,8 @@ private:
     if (e->name == "exact_div" || e->name == "exact_sqrt")
       return formatted("tl.{}_rn({})", e->name.substr(e->name.find('_') + 1),
                        llvm::join(args, ", "));
+    if (e->name == "remainder")
+      fail("Triton has no exact remainder of floats");
     if (e->name == "round")
       fail("Triton cannot round halves to even");
     bool isHelper = e->name == "tanh" || e->name == "softplus" || e->name == "pow";

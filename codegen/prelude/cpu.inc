@@ -203,6 +203,14 @@ FUSEC_INLINE float floorf(float x) { return __builtin_floorf(x); }
 FUSEC_INLINE float rintf(float x) { return __builtin_rintf(x); }
 FUSEC_INLINE float powf(float x, float y) { return __builtin_powf(x, y); }
 
+FUSEC_INLINE float exact_mod(float a, float b) {
+  const float rest = __builtin_fmodf(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+FUSEC_INLINE simd::Floats exact_mod(simd::Floats a, simd::Floats b) {
+  return simd::each<simd::Floats>(simd::every(true), 0, [=](int i) { return exact_mod(a[i], b[i]); });
+}
+
 // The empty instruction keeps the product out of a fused multiply-add.
 template <typename T> FUSEC_INLINE T exact_mul(T a, T b) { T product = a * b; asm("" : "+m"(product)); return product; }
 template <typename T> FUSEC_INLINE T exact_div(T a, T b) { return a / b; }

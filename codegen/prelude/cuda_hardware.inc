@@ -25,6 +25,11 @@ FUSEC_INLINE float exact_mul(float a, float b) { return __fmul_rn(a, b); }
 
 FUSEC_INLINE float exact_div(float a, float b) { return __fdiv_rn(a, b); }
 
+FUSEC_INLINE float exact_mod(float a, float b) {
+  const float rest = fmodf(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
 FUSEC_INLINE float exact_sqrt(float x) { return __fsqrt_rn(x); }
 
 FUSEC_INLINE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

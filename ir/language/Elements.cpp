@@ -217,7 +217,12 @@ Expr ElementContext::remainder(const Expr &a, const Expr &b) const {
       return exact;
   if (Expr wide = divideLongs("floor_mod", a, b); wide || hasOverflowed(a))
     return wide;
-  return asFloat(a) - call("floor", {asFloat(a) / asFloat(b)}) * asFloat(b);
+  // The quotient by a power of two is exact, and this form is faster.
+  Expr divisor = asFloat(b);
+  if (int exponent = 0;
+      divisor->prim == Prim::Float && std::abs(std::frexp(divisor->real, &exponent)) == 0.5)
+    return asFloat(a) - call("floor", {asFloat(a) / divisor}) * divisor;
+  return call("remainder", {asFloat(a), divisor});
 }
 
 Expr itemAt(llvm::ArrayRef<double> items, const Expr &index, int64_t first) {

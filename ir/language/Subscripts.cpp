@@ -63,7 +63,8 @@ Expr Evaluator::checkedSubscript(const Syntax &written, const Axis &axis, const 
   if (!index) {
     bool mayBeWhole = false;
     visit(e, [&](const Expr &part) {
-      mayBeWhole |= part->prim == Prim::Load || part->name == "floor" || part->name == "round";
+      mayBeWhole |= part->prim == Prim::Load || part->name == "floor" || part->name == "round" ||
+                    part->name == "remainder";
     });
     if (!mayBeWhole)
       failAt(builder.location, "a subscript must be a whole number; round it with floor()");

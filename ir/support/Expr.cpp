@@ -25,6 +25,12 @@ constexpr Function functions[] = {
     // Halves go to the even neighbour.
     {"round", Type::Float, 1, 1, false, [](double a, double) { return std::nearbyint(a); }},
     {"pow", Type::Float, 2, 40, false, [](double a, double b) { return std::pow(a, b); }},
+    // As PyTorch's: exact, and with the sign of the divisor.
+    {"remainder", Type::Float, 2, 40, false,
+     [](double a, double b) {
+       double rest = std::fmod(a, b);
+       return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+     }},
     {"max", Type::Float, 2, 1, false,
      [](double a, double b) { return a > b || std::isnan(a) ? a : b; }},
     {"min", Type::Float, 2, 1, false,

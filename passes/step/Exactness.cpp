@@ -108,7 +108,8 @@ private:
 
   /// Whether a function passes its argument on, or a whole number that it decides.
   static bool keepsDigits(const std::string &function) {
-    return function == "abs" || function == "max" || function == "min" || function == "float";
+    return function == "abs" || function == "max" || function == "min" || function == "float" ||
+           function == "remainder";
   }
   static bool makesWhole(const std::string &function) {
     return function == "floor" || function == "round" || function == "int" || function == "i64";
@@ -126,7 +127,7 @@ private:
 
   /// What `e`, of which `need` is asked, needs of its operand `i`.
   [[nodiscard]] Need needOf(const Expr &e, size_t i, Need need) const {
-    if (makesWhole(e->name))
+    if (makesWhole(e->name) || e->name == "remainder")
       return Need::Everything;
     if (e->type == Type::Bool)
       return Need::Quotients;

@@ -73,6 +73,9 @@ void collect(const Expr &e, const Expr &g, const Guards &guards, NodeId tensor,
       addGuards(inner, arm == 1 ? e->args[0] : negation(e->args[0]));
       collect(e->args[arm], g, inner, tensor, found);
     }
+  } else if (e->name == "remainder") {
+    collect(e->args[0], g, guards, tensor, found);
+    collect(e->args[1], -g * call("round", {(e->args[0] - e) / e->args[1]}), guards, tensor, found);
   } else {
     for (size_t i = 0; i < e->args.size(); ++i)
       if (Op op = operatorOf(e); hasSlope(op, i))

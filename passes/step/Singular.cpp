@@ -67,7 +67,8 @@ bool isSingular(const Graph &graph, const Node &node, const std::vector<Sign> &s
            (graph[node.inputs[1]].op != Op::Constant || graph[node.inputs[1]].number("value") < 1);
   case Op::Formula:
     visit(node.formula->body, [&](const Expr &e) {
-      bool divides = (e->prim == Prim::Div && e->type == Type::Float) || e->name == "exact_div";
+      bool divides = (e->prim == Prim::Div && e->type == Type::Float) || e->name == "exact_div" ||
+                     e->name == "remainder";
       found |= e->name == "log" || e->name.ends_with("sqrt") || e->name == "pow" ||
                (divides && e->args[1]->prim != Prim::Float);
     });

@@ -32,7 +32,7 @@ Expr compared(Prim prim, const Expr &a, const Expr &b) {
   return binary(prim, call("compare", {a, b}), integer(0));
 }
 
-/// A formula writes a % b as a - floor(a / b) * b.
+/// A formula writes a % b as a - floor(a / b) * b if b is a power of two.
 Expr difference(const Expr &a, const Expr &b) {
   const Expr &quotient = b->prim == Prim::Mul ? b->args[0] : b;
   bool isRemainder = b->prim == Prim::Mul && quotient->name == "floor_div" &&
@@ -48,6 +48,8 @@ Expr onLongs(const Expr &e, const Expr &a, const Expr &b) {
     return e->prim == Prim::Sub ? difference(a, b) : -a;
   if (e->name == "min" || e->name == "max")
     return select(e->name == "min" ? compared(Prim::Less, a, b) : compared(Prim::Less, b, a), a, b);
+  if (e->name == "remainder")
+    return call("floor_mod", {a, b});
   if (e->name == "abs")
     return select(compared(Prim::Less, a, asLong(integer(0))), -a, a);
   return e->name == "floor" || e->name == "round" ? a : Expr();

@@ -81,6 +81,10 @@ class Formula:
             return add("Cast", *args, to=TensorProto.FLOAT if op == "float" else TensorProto.INT64)
         if op == "rsqrt":
             return add("Reciprocal", add("Sqrt", *args))
+        if op == "remainder":  # ONNX's has the sign of the dividend.
+            rest, zero = add("Mod", *args, fmod=1), self.onnx.constant(0)
+            differs = add("Less", add("Mul", add("Sign", rest), args[1]), zero)
+            return add("Where", differs, add("Add", rest, args[1]), rest)
         if op == "select" and term["type"] == "bool":  # Runtimes lack Where on truth values.
             return add("Or", add("And", *args[:2]), add("And", add("Not", args[0]), args[2]))
         return add({"select": "Where", "mod": "Mod"}.get(op) or OPERATORS[op], *args)

@@ -77,6 +77,10 @@ FUSEC_INLINE int model_index() { return 1; }
 FUSEC_INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
 FUSEC_INLINE float fast_exp2(float x) { return exp2f(x); }
 FUSEC_INLINE float fast_exp(float x) { return expf(x); }
+FUSEC_INLINE float exact_mod(float a, float b) {
+  const float rest = __builtin_fmodf(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
 FUSEC_INLINE float exact_mul(float a, float b) {
   volatile float product = a * b; // Never part of a fused multiply-add.
   return product;
