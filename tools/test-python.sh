@@ -35,6 +35,10 @@ run_tests test/python
 
 # The oldest PyTorch that the package declares, on the tests that lean most on its inner parts.
 oldest=$(sed -n 's/^torch = \["torch>=\(.*\)"\]/\1/p' pyproject.toml)
-packages=$PWD/build-python/torch-$oldest
-[[ -d $packages ]] || pip_install --no-compile --target "$packages" "torch==$oldest.*"
-PYTHONPATH=$packages run_tests test/python/test_{aten,backend,module_losses}.py
+packages() { $python -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
+installed=$(packages)
+$python -m venv "build-python/torch-$oldest"
+python=build-python/torch-$oldest/bin/python
+pip_install --no-compile "torch==$oldest.*" numpy pytest pytest-xdist
+ln -sfn -t "$(packages)" "$installed"/fusec "$installed"/fusec-*.dist-info
+run_tests test/python/test_{aten,backend,module_losses}.py

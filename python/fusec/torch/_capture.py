@@ -94,6 +94,16 @@ class InFloat32(fx.Interpreter):
         return super().call_function(torch.detach if is_data else target, args, kwargs)
 
 
+def multiply_adds(graph: fx.Graph) -> int:
+    """Of its convolutions and linear layers, going forward."""
+    layers = (
+        node for node in graph.nodes if re.match(r"aten\.(conv\dd|linear)\.", str(node.target))
+    )
+    return sum(
+        node.meta["val"].numel() * node.args[1].meta["val"].shape[1:].numel() for node in layers
+    )
+
+
 def in_row_major_order(model: FixedModel, x: Value) -> Value:
     if x.batch == Batch(0) and model.has_samples(x):
         return model.as_samples(x)
@@ -198,7 +208,7 @@ class Tracer:
 
     def write(self, samples: int) -> tuple[PartWriter, dict[int, Any], list[Tensor]]:
         """Also gives the meanings of the inputs, and the tensors among the outputs."""
-        model = FixedModel(samples, self.names, self.device)
+        model = FixedModel(samples, self.names, self.device, multiply_adds(self.traced.graph))
         forward = torch.ops.fusec.forward.default
         calls = self.traced.graph.find_nodes(op="call_function", target=forward)
         self.imported = operators_definitions(node.args[0] for node in calls)

@@ -31,6 +31,8 @@ from fusec.torch._values import (
 
 # About the arithmetic that a device does in the time that a cut through a graph costs.
 STEPS_OF_A_CUT = 2**24
+# A step of a search takes about as long as so many multiply-adds of a product's three passes.
+PRODUCTS_PER_STEP = 16
 
 
 class OtherBatch(Unsupported):
@@ -44,9 +46,12 @@ class OtherBatch(Unsupported):
 class FixedModel(Model):
     is_fixed = True
 
-    def __init__(self, samples: int, names: Iterable[str], device: torch.device) -> None:
+    def __init__(
+        self, samples: int, names: Iterable[str], device: torch.device, products: int
+    ) -> None:
+        """Searches may take about as long as the graph's `products` multiply-adds."""
         super().__init__(samples, True, names)
-        self.device = device
+        self.device, self.spare_steps = device, products // PRODUCTS_PER_STEP
         self.arguments: dict[str, list[tuple[str, int]]] = {}  # The axes of each, with their sizes.
         self.supplied: dict[str, Callable[[], Tensor]] = {}  # Arguments that are no inputs.
         self.layers = 0  # How often the library's have relied on the batch.
@@ -79,7 +84,10 @@ class FixedModel(Model):
         return "0"
 
     def search(self, steps: int) -> None:
-        require(steps <= STEPS_OF_A_CUT, f"fusec would be slower, by a search of {steps:,} steps")
+        if steps > STEPS_OF_A_CUT:
+            reason = f"fusec would be slower, by a search of {steps:,} steps"
+            require(steps <= self.spare_steps, reason)
+            self.spare_steps -= steps
 
     def without_batch(self, x: Value) -> Value:
         if not x.batch:

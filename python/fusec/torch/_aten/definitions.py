@@ -360,6 +360,12 @@ def windows_of(x: Tensor, dims: int, fill: float, ceil: bool, *settings: Sequenc
     return x.flatten(-dims)
 
 
+@defines("im2col")
+def patches(x: Tensor, kernel: Any, dilation: Any, pad: Any, stride: Any) -> Tensor:
+    found = windows_of(x, 2, 0, False, kernel, stride, pad, dilation, [0])
+    return found.flatten(-3, -2).mT.flatten(-3, -2).clone()
+
+
 def numbered(x: Tensor, dims: int) -> Tensor:
     """The places within the last dimensions, as pools report them."""
     return torch.arange(math.prod(x.shape[-dims:]), device=x.device).view(x.shape[-dims:])
