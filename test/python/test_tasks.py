@@ -52,7 +52,7 @@ output scores
 output estimate
 
 classes = cross_entropy(scores, label, smoothing=0.1, weight=[1, 2.5, 0.5])
-places = cross_entropy(pixels, mask, normalize=true)
+places = cross_entropy(pixels, mask)
 loss (classes + 0.5 * cross_entropy(scores, soft) + binary_cross_entropy(scores, tags, [1, 2, 3])
       + huber(estimate, size, delta=0.5) + places + mse(pixels, other) + mae(scores, soft))
 metric accuracy(scores, label)
@@ -84,14 +84,14 @@ class Losses(nn.Module):
             + F.mse_loss(pixels, other)
             + F.l1_loss(scores, soft)
         )
-        placed = (pixels.argmax(1) == mask).sum((1, 2)) / (mask != 255).sum((1, 2))
+        placed = (pixels.argmax(1) == mask).sum() / (mask != 255).sum()
         return {
             "loss": loss,
             "scores": scores,
             "estimate": estimate,
             "accuracy": (scores.argmax(1) == label).double().mean(),
             "tagged": ((scores > 0) == tags).double().mean(),
-            "placed": placed.mean(),
+            "placed": placed,
             "error": (estimate[:, 0] - size).abs().mean(),
         }
 
