@@ -122,8 +122,9 @@ TEST(RuleCases, CoverKindsAndAttributes) {
     kernels.insert(pool.number("kernel"));
     paddings.insert(pool.number("padding"));
   }
-  EXPECT_THAT(callees,
-              testing::ElementsAre("gelu", "relu", "sigmoid", "softplus", "swish", "tanh"));
+  EXPECT_THAT(callees, testing::ElementsAre("elu", "exact_gelu", "gelu", "hardsigmoid", "hardswish",
+                                            "hardtanh", "leaky_relu", "log_sigmoid", "mish", "relu",
+                                            "sigmoid", "softplus", "softsign", "swish", "tanh"));
   EXPECT_GE(kernels.size(), 3U);
   EXPECT_GE(paddings.size(), 2U);
 }
