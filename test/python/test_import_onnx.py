@@ -311,8 +311,8 @@ def test_refusals_name_the_node(graph, tmp_path):
 
     text = refusal(node("Conv", "xw", "y", "wide", width=2))
     assert "node 'wide' (Conv): the attribute width=2 is not supported" in text
-    text = refusal(node("Tan", "x", "s", "a"), node("Det", "s", "y", "b"))
-    assert "node 'a' (Tan)" in text and "node 'b' (Det)" in text
+    text = refusal(node("NonZero", "x", "s", "a"), node("Det", "s", "y", "b"))
+    assert "node 'a' (NonZero)" in text and "node 'b' (Det)" in text
     text = refusal(node("Softmax", "x", "y", "all", axis=0))
     assert "node 'all' (Softmax): it works across the batch" in text
     assert "nothing in the graph makes 'a'" in refusal(node("Relu", "a", "y"))

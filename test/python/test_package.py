@@ -48,7 +48,9 @@ def test_the_command_gives_the_same_weights(data, trained, tmp_path):
     options = "--data set.npz --set channels=4 --batch 16 --save command.st --json run.json"
     subprocess.run([command, REFERENCE, *options.split()], cwd=tmp_path, check=True)
     trained.save(tmp_path / "python.st")
-    assert (tmp_path / "python.st").read_bytes() == (tmp_path / "command.st").read_bytes()
+    # The files differ in their metadata: the command records how it read the data.
+    load = pytest.importorskip("safetensors.numpy").load_file
+    np.testing.assert_equal(load(tmp_path / "python.st"), load(tmp_path / "command.st"))
     assert json.loads((tmp_path / "run.json").read_text())["test_loss"] == trained.test_loss
 
 

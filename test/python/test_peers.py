@@ -13,6 +13,7 @@ TOOLS = Path(__file__).resolve().parents[2] / "tools/bench"
 sys.path.insert(0, str(TOOLS))
 worker = pytest.importorskip("peerlib.worker")
 classics = pytest.importorskip("peerlib.classics")
+sys.path.remove(str(TOOLS))  # Its kernels.py would hide the package that transformers looks for.
 
 SMALL = """
 image = input(shape=[1, 8, 8], mean=0.5, std=0.25)

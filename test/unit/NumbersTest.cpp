@@ -186,7 +186,8 @@ TEST_P(Arithmetic, QuotientsOfWholeNumbersAreExact) {
   auto wanted = [](int64_t i) {
     auto x = static_cast<float>(i);
     volatile float tenth = x * 0.1F;
-    return i / 41 + 10 * (i % 41) + 1000 * (i >= 94) + 2000 * std::floor(tenth * 0.7F * 100);
+    int64_t quotient = i / 41;
+    return quotient + 10 * (i % 41) + 1000 * (i >= 94) + 2000 * std::floor(tenth * 0.7F * 100);
   };
   EXPECT_EQ(
       run("floor(x / 41) + 10 * rest(x) + 1000 * (x / 47 >= 2) + 2000 * floor(x * 0.1 * 0.7 * 100)",
