@@ -15,6 +15,12 @@ worker = pytest.importorskip("peerlib.worker")
 classics = pytest.importorskip("peerlib.classics")
 sys.path.remove(str(TOOLS))  # Its kernels.py would hide the package that transformers looks for.
 
+
+@pytest.fixture(autouse=True)
+def tools_on_the_path(monkeypatch):
+    monkeypatch.syspath_prepend(TOOLS)
+
+
 SMALL = """
 image = input(shape=[1, 8, 8], mean=0.5, std=0.25)
 conv = conv2d(image, channels=4, kernel=3)
