@@ -10,7 +10,8 @@
 namespace fusec {
 namespace {
 
-/// A form of the instruction. In `inputs`, {0} to {4} stand for the operands after the sums.
+/// A form of the instruction. In `inputs`, {0} to {4} stand for the operands after the sums, and
+/// {5} for whether b is transposed.
 struct WgmmaForm {
   const char *caller, *name, *parameters, *suffix;
   int terms;
@@ -19,14 +20,22 @@ struct WgmmaForm {
 
 constexpr WgmmaForm wgmmaForms[] = {
     {"multiply_warpgroup<", "start_wgmma", "unsigned long long a, unsigned long long b", "", 16,
-     "%{0}, %{1}, 1, 1, 1, 0", R"("l"(a), "l"(b))"},
+     "%{0}, %{1}, 1, 1, 1, 0, {5}", R"("l"(a), "l"(b))"},
     {"multiply_held_warpgroup<", "start_held_wgmma", "const unsigned *a, unsigned long long b", "",
-     16, "{{%{0}, %{1}, %{2}, %{3}}}, %{4}, 1, 1, 1",
+     16, "{{%{0}, %{1}, %{2}, %{3}}}, %{4}, 1, 1, 1, {5}",
      R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))"},
     {"multiply_sparse_warpgroup<", "start_sparse_wgmma",
      "unsigned long long a, unsigned long long b, unsigned metadata", ".sp", 32,
-     "%{0}, %{1}, %{2}, 0, 1, 1, 1, 0", R"("l"(a), "l"(b), "r"(metadata))"},
+     "%{0}, %{1}, %{2}, 0, 1, 1, 1, 0, {5}", R"("l"(a), "l"(b), "r"(metadata))"},
 };
+
+constexpr WgmmaForm floatForm{"multiply_tf32_warpgroup<",
+                              "start_wgmma",
+                              "unsigned long long a, unsigned long long b",
+                              "",
+                              8,
+                              "%{0}, %{1}, 1, 1, 1",
+                              R"("l"(a), "l"(b))"};
 
 std::string specialization(const WgmmaForm &form, int columns, int transposed, const char *type) {
   int count = 4 * columns;
@@ -35,13 +44,14 @@ std::string specialization(const WgmmaForm &form, int columns, int transposed, c
     registers += formatted("{}%{}", i == 0 ? "" : i % 16 == 0 ? ",\"\n      \"" : ",", i);
     operands += formatted("{}\"+f\"(d[{}])", i == 0 ? "" : i % 8 == 0 ? ",\n        " : ", ", i);
   }
-  std::string inputs =
-      formatted(fmt::runtime(form.inputs), count, count + 1, count + 2, count + 3, count + 4);
+  std::string inputs = formatted(fmt::runtime(form.inputs), count, count + 1, count + 2, count + 3,
+                                 count + 4, transposed);
   return formatted("template <> FUSEC_INLINE void {0}<{1}, {2}, {3}>(float *d, {4}) {{\n"
-                   "  asm volatile(\"wgmma.mma_async{5}.sync.aligned.m64n{6}k{7}.f32.{1}.{1} \"\n"
-                   "      \"{{{8}}}, {9}, {3};\"\n      : {10}\n      : {11});\n}}\n",
+                   "  asm volatile(\"wgmma.mma_async{5}.sync.aligned.m64n{6}k{7}.f32.{12}.{12} \"\n"
+                   "      \"{{{8}}}, {9};\"\n      : {10}\n      : {11});\n}}\n",
                    form.name, type, columns, transposed, form.parameters, form.suffix, 8 * columns,
-                   form.terms, registers, inputs, operands, form.constraints);
+                   form.terms, registers, inputs, operands, form.constraints,
+                   &form == &floatForm ? "tf32" : type);
 }
 
 /// The last two template arguments of each call: its tiles of columns, and whether they are
@@ -68,6 +78,10 @@ std::string wgmmaHelpersFor(const std::string &code) {
       if (llvm::StringRef(code).contains(formatted(" {} *const ", type))) // There are such slots.
         for (auto [columns, transposed] : widthsIn(code, form.caller))
           text += specialization(form, columns, transposed, type);
+  std::set<int> floatWidths;
+  for (auto [columns, transposed] : widthsIn(code, floatForm.caller))
+    if (floatWidths.insert(columns).second)
+      text += specialization(floatForm, columns, 0, "float");
   return text.empty() ? text
                       : "\n#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(FUSEC_HOST_RUN)\n" +
                             text + "#endif\n";

@@ -39,6 +39,8 @@ constexpr const char *slabsChoice = "slabs";
 constexpr const char *chainsChoice = "chains";
 /// Tiled products with 2:4 weights use the sparse instructions.
 constexpr const char *sparseChoice = "sparse";
+/// A pass runs inside the product that reads its result: see passes/tile/Prologue.h.
+constexpr const char *prologuesChoice = "prologues";
 /// A sum into a subscript that is data goes by an inverse index, and does not test every pair.
 constexpr const char *indexChoice = "index";
 
@@ -155,8 +157,9 @@ ScheduledProgram scheduleWithoutTiles(StageProgram program, const PlanOptions &o
 
 const std::vector<TuningChoice> &tuningChoices() {
   static const std::vector<TuningChoice> choices{
-      {persistentChoice, 3}, {recomputeChoice, 3}, {tilesChoice, 3},  {slabsChoice, 3},
-      {chainsChoice, 3},     {indexChoice, 3},     {sparseChoice, 3}, {draftChoice, 2}};
+      {persistentChoice, 3}, {recomputeChoice, 3}, {tilesChoice, 3},
+      {slabsChoice, 3},      {chainsChoice, 3},    {indexChoice, 3},
+      {sparseChoice, 3},     {prologuesChoice, 3}, {draftChoice, 2}};
   return choices;
 }
 
@@ -186,10 +189,11 @@ ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options
   if (tiling::hasTiles(options.target)) {
     products = tiling::untiledProductCycles(Dataflow(program), options.target);
     if (asked.value_or(products > fewestTiledKernels * coefficientsFor(options.target).tiledLaunch))
-      tiled = tiling::scheduleTiles(program, options, asked.has_value(),
-                                    answer(options.tuning, slabsChoice),
-                                    answer(options.tuning, chainsChoice).value_or(true),
-                                    answer(options.tuning, sparseChoice));
+      tiled = tiling::scheduleTiles(
+          program, options,
+          {asked.has_value(), answer(options.tuning, chainsChoice).value_or(true),
+           answer(options.tuning, slabsChoice), answer(options.tuning, sparseChoice),
+           answer(options.tuning, prologuesChoice)});
   }
   // Where tiles clearly beat what the products alone would take, nothing else is planned.
   double clearLead = coefficientsFor(options.target).clearLead;

@@ -44,7 +44,7 @@ FUSEC_INLINE float exact_sqrt(float x) { return __fsqrt_rn(x); }
 FUSEC_INLINE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 FUSEC_INLINE float *shared_memory() {
-  extern __shared__ __align__(16) float memory[];
+  extern __shared__ __align__(256) float memory[]; // A swizzle goes by addresses.
   return memory;
 }
 

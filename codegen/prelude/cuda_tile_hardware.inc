@@ -65,6 +65,12 @@ template <typename T> FUSEC_INLINE void copy_or_clear(T *to, const T *from, bool
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
 }
 
+// The same for one float, in a slot of any type, and its load.
+FUSEC_INLINE void copy_float_or_clear(void *to, const float *from, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 4 : 0) : "memory");
+}
+FUSEC_INLINE void load_float_from_slot(float *to, const void *from) { *to = *(const float *)from; }
+
 // The thread arrives once its copies have.
 FUSEC_INLINE void arrive_after_copies(long long *barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
@@ -74,6 +80,36 @@ FUSEC_INLINE void arrive_after_copies(long long *barrier) {
 template <int N, typename T> FUSEC_INLINE void copy_to_slot(T *to, const T *from, long long *barrier) {
   asm volatile("mbarrier.expect_tx.relaxed.cta.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "n"(N * (int)sizeof(T)) : "memory");
   copy_bulk<N>(to, from, barrier);
+}
+
+// N elements of a slot, which are 16 aligned bytes.
+template <int N, typename R, typename T> FUSEC_INLINE void load_from_slot(R *to, const T *from) {
+  const uint4 words = *(const uint4 *)from;
+  const unsigned r[] = {words.x, words.y, words.z, words.w};
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    if constexpr (sizeof(T) == 4) to[i] = __uint_as_float(r[i]); else to[i].bits = r[i];
+}
+template <int N, typename T> FUSEC_INLINE void store_in_slot(T *to, const float *from) {
+  if constexpr (sizeof(T) == 4) store_vector<N>(to, from); else store_halves<N>(to, from);
+}
+
+// The block's first four warps transpose each 8 x 8 of N floats, and swizzle it for wgmma.
+template <int N> FUSEC_INLINE void transpose_floats(float *tile) {
+  constexpr int together = 4, round = 4 * 64;
+  const int lane = threadIdx.x % 32, own = threadIdx.x / 32 % 4 * 64;
+  const int from = own + lane % 4 * 8 + lane / 4, to = own + lane / 4 * 8 + lane / 16 * 4 + lane % 4;
+#pragma unroll
+  for (int first = 0; first < N; first += together * round) {
+    float held[together][2];
+#pragma unroll
+    for (int i = 0, at = first; i < together; i++, at += round)
+      if (at + own < N) held[i][0] = tile[at + from], held[i][1] = tile[at + from + 32];
+    __syncwarp();
+#pragma unroll
+    for (int i = 0, at = first; i < together; i++, at += round)
+      if (at + own < N) tile[at + to] = held[i][0], tile[at + (to ^ 4)] = held[i][1];
+  }
 }
 
 // Four warps give up registers, or take them, until each thread has N.
@@ -94,6 +130,14 @@ template <int TRANSPOSED> FUSEC_INLINE void load_matrices(unsigned *to, const vo
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
 }
+
+// A warp transposes N 8x8 matrices, of which lane 4g + t has columns 2t and 2t + 1 of row g.
+template <int N, typename Half> FUSEC_INLINE void transpose_matrices(Pair<Half> *pairs) {
+#pragma unroll
+  for (int i = 0; i < N; i++) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pairs[i].bits));
+}
+
+template <typename Half> FUSEC_INLINE void store_pair(Half *to, const Pair<Half> *from) { *(unsigned *)to = from->bits; }
 
 // Loads N (2 or 4) registers from an aligned address.
 template <int N> FUSEC_INLINE void load_vector(float *to, const float *from) {
@@ -147,7 +191,7 @@ template <int N> FUSEC_INLINE void await_products(float *sums) {
 #endif
 }
 
-// Four warps start sums (64 x 8 COLUMNS) += a (64x16) * b. Each COLUMNS has its list of registers.
+// Four warps start sums (64 x 8 COLUMNS) += a (64x16, or 64x8 floats) * b. Each COLUMNS has its list of registers.
 template <typename Half, int COLUMNS, int TRANSPOSED>
 FUSEC_INLINE void start_wgmma(float *sums, unsigned long long a, unsigned long long b);
 

@@ -85,7 +85,7 @@ FUSEC_INLINE void multiply_f32(float *sums, const float *a, int a_deep, const fl
 }
 
 // How wgmma finds a tile that is not swizzled: its start, and the steps between its core matrices
-// along the sum and across it, all in units of 16 bytes.
+// along the sum and across it. Those are given in halves, and all are kept in units of 16 bytes.
 FUSEC_INLINE unsigned long long describe_tile(const void *start, int deep, int across = 64) {
   return (shared_address(start) >> 4 & 0x3fff) | (unsigned long long)(deep / 8) << 16 | (unsigned long long)(across / 8) << 32;
 }
@@ -102,6 +102,30 @@ FUSEC_INLINE void multiply_warpgroup(float *sums, const Half *a, int a_deep, con
 #else // wgmma needs -arch=sm_90a.
     multiply_halves<1, LINES, COLUMNS, TRANSPOSED>(sums, a + thread_index() / 32 % 4 * 128, a_deep, b, b_deep, b_line);
 #endif
+}
+
+// The same on floats, with the swizzle of 32 bytes: in the second four of every eight rows or columns,
+// terms 0 to 3 and 4 to 7 have changed places.
+template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED>
+FUSEC_INLINE void multiply_tf32_warpgroup(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {
+#pragma unroll
+  for (int i = 0; i < 2 * ROWS * LINES; i++) {
+    const int k = i / (ROWS * LINES), tile = i % (ROWS * LINES);
+    const float *rows = a + k * a_deep + tile / LINES * 512, *columns = b + k * b_deep + tile % LINES * b_line;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    constexpr unsigned long long swizzle = 3ull << 62;
+    start_wgmma<float, COLUMNS, 0>(sums + tile * COLUMNS * 4, describe_tile(rows, 8, 128) | swizzle, describe_tile(columns, 8, 128) | swizzle);
+#else
+    const int lane = thread_index() % 32, low = lane / 4 * 8 + lane / 16 * 4 + lane % 4, high = low ^ 4;
+    rows += thread_index() / 32 % 4 * 128;
+    const float left[] = {rows[low], rows[low + 64], rows[high], rows[high + 64]};
+#pragma unroll
+    for (int j = 0; j < COLUMNS; j++) {
+      const float right[] = {columns[j * 64 + low], columns[j * 64 + high]};
+      mma_tf32(sums + (tile * COLUMNS + j) * 4, left, right);
+    }
+#endif
+  }
 }
 
 // Packs 16 terms that are 2:4: two values of each four, and as metadata their places, in two bits

@@ -62,9 +62,17 @@ constexpr Intrinsic intrinsics[] = {
     {"multiply_sparse", "kkkkaaiaiia"},
     {"multiply_sparse_warpgroup", "kkkkaaiaiia"},
     {"pack_halves", "kaa"},
+    {"transpose_matrices", "ka"},
+    {"store_pair", "aa"},
     {"multiply_held", "kkaaaii"},
     {"multiply_held_warpgroup", "kkaaaii"},
     {"multiply_tf32", "kkkkaaiaii"},
+    {"multiply_tf32_warpgroup", "kkkkaaiaii"},
+    {"load_from_slot", "kaa"},
+    {"copy_float_or_clear", "aab"},
+    {"load_float_from_slot", "aa"},
+    {"store_in_slot", "kaa"},
+    {"transpose_floats", "ka"},
     {"multiply_f32", "kkkkaaiaii"},
 };
 

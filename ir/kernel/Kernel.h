@@ -69,6 +69,8 @@ inline bool isGuardedLoad(const Expr &e) {
   return e->prim == Prim::Select && e->args[1]->prim == Prim::Load && sameExpr(e->args[2], real(0));
 }
 
+inline bool isLoadOrGuarded(const Expr &e) { return e->prim == Prim::Load || isGuardedLoad(e); }
+
 /// A helper of the prelude that is called for its effect.
 struct Intrinsic {
   std::string_view name;

@@ -13,6 +13,8 @@ enum TileAxis { vectorAxis, rowAxis, channelAxis, hAxis, wAxis, yAxis, xAxis, ti
 inline constexpr std::string_view tileAxisNames[] = {"vector", "row", "channel", "h",
                                                      "w",      "y",   "x"};
 using TileSizes = std::array<int64_t, tileAxisCount>;
+/// Rows and columns.
+using Size2D = std::array<int64_t, 2>;
 
 /// A block loops over tiles of the result, and for each over tiles of the sum. Its first four warps
 /// copy the operands into a ring of slots, and the others, in units, multiply them.
@@ -28,6 +30,10 @@ struct ProductSchedule {
   /// For reports, where both are possible: the cycles of the best schedule that is dense if this
   /// one is sparse, or the reverse.
   int64_t passedOver = 0;
+  /// The right operand, if the warps that copy compute it in the slots.
+  std::string prologue = {};
+  /// Neighbouring tiles that a block takes in a row, and whose sums over pixels it carries on.
+  Size2D run{1, 1};
 
   [[nodiscard]] int64_t tile(int axis) const { return perUnit[axis] * units[axis]; }
   [[nodiscard]] int warpsPerUnit() const { return warpgroups ? 4 : 1; }
@@ -38,9 +44,6 @@ struct ProductSchedule {
     return static_cast<int>(count);
   }
 };
-
-/// Rows and columns.
-using Size2D = std::array<int64_t, 2>;
 
 /// A thread has one channel of a few lanes, and works through a chunk of the map, patch by patch.
 struct ThreadSchedule {

@@ -22,10 +22,14 @@ std::string printTiles(const TileSchedule &tiles) {
   std::string text;
   if (!product.stage.empty())
     text += formatted(
-        "    multiply {}{}{}{} unit={} units={} slots={} splits={} blocks={}{};\n", product.stage,
-        product.warpgroups ? " warpgroups" : "", product.gathersTaps ? " gather_taps" : "",
-        product.sparse ? " sparse" : "", printSizes(product.perUnit), printSizes(product.units),
-        product.slots, product.splits, product.blocks,
+        "    multiply {}{}{}{} unit={} units={} slots={} splits={} blocks={}{}{}{};\n",
+        product.stage, product.warpgroups ? " warpgroups" : "",
+        product.gathersTaps ? " gather_taps" : "", product.sparse ? " sparse" : "",
+        printSizes(product.perUnit), printSizes(product.units), product.slots, product.splits,
+        product.blocks,
+        product.run != Size2D{1, 1} ? formatted(" run=[{}, {}]", product.run[0], product.run[1])
+                                    : "",
+        product.prologue.empty() ? "" : " prologue=" + product.prologue,
         product.passedOver > 0 ? formatted(" passed_over={}", product.passedOver) : "");
   text += formatted("    chunks lanes={} patch=[{}, {}] unroll=[{}, {}] size=[{}, {}]{}{}{};\n",
                     lanes, patch[0], patch[1], unroll[0], unroll[1], chunk[0], chunk[1],
@@ -41,12 +45,14 @@ void TilesParser::product(ProductSchedule &product) {
       sizes(product.perUnit);
     else if (acceptKey("units"))
       sizes(product.units);
+    else if (acceptKey("prologue"))
+      product.prologue = reader.name();
     else if (!flag("warpgroups", product.warpgroups) && !flag("gather_taps", product.gathersTaps) &&
              !flag("sparse", product.sparse) && !setting("passed_over", product.passedOver) &&
              !setting("slots", product.slots) && !setting("splits", product.splits) &&
-             !setting("blocks", product.blocks))
+             !setting("blocks", product.blocks) && !size2D("run", product.run))
       reader.failExpecting("'warpgroups', 'gather_taps', 'sparse', 'unit', 'units', 'slots', "
-                           "'splits', 'blocks', 'passed_over' or ';'");
+                           "'splits', 'blocks', 'run', 'prologue', 'passed_over' or ';'");
 }
 
 void TilesParser::threads(ThreadSchedule &threads) {

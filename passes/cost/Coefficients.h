@@ -147,6 +147,8 @@ namespace fusec::planning {
   X(refillShare,            0.8,     0, "share of the time of its copies that adds to that")       \
   X(productTraffic,         1.1,     0, "factor on the time that a product's tensors take to move") \
   X(stepLatency,            118,     0, "cycles per step, for its barriers")                       \
+  X(reworkIssue,              2,     0, "cycles per instruction of a warp that works on a slot")   \
+  X(reworkLatency,          350,     0, "cycles per slot that it works on")                        \
   X(chainStep,              300,     0, "instructions per row and step of a chain, with its waits") \
   X(slabBorder,               1,     0, "rows that a slab's halo is charged as")                   \
   X(epilogueLatency,        301,     0, "cycles per round of loads in an epilogue")                 \

@@ -1,5 +1,7 @@
 #include "passes/tile/EmitChunk.h"
 
+#include "passes/tile/Prologue.h"
+
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 
@@ -30,6 +32,11 @@ int64_t heldOf(const Patch::Value &value, const ThreadSchedule &threads) {
   return Patch::differsByLane(value.expr) ? threads.lanes : 1;
 }
 
+/// The registers of one value that a sum carries.
+int64_t heldOf(const PixelSum &sum, const ThreadSchedule &threads) {
+  return sum.sumsVectors ? elementCount(sum.window) : threads.lanes;
+}
+
 class ChunkEmitter {
 public:
   ChunkEmitter(const Patch &patch, const PartContext &context, const ChunkPlace &place,
@@ -47,35 +54,43 @@ public:
   }
 
   void emit() {
+    std::vector<std::string> earlier;
+    if (!context.product.prologue.empty())
+      for (const StageSchedule &computed : passOfPrologue(context).stages)
+        earlier.push_back(computed.name);
     for (const StageSchedule &computed : context.part.stages)
-      if (computed.name != context.product.stage)
+      if (computed.name != context.product.stage && !llvm::is_contained(earlier, computed.name))
         out.comment(printFormula(context.stage(computed.name)));
     nameLaneOrigin();
     lookUp(Time::Late);
     startSums();
     Size2D unrolls{threads.chunk[0] / threads.unroll[0], threads.chunk[1] / threads.unroll[1]};
-    loopOver("unroll", unrolls, place.product ? Loop::Unrolled : Loop::Serial,
+    loopOver("unroll", unrolls, place.product || place.inSlot ? Loop::Unrolled : Loop::Serial,
              [&](const Position &unroll) {
                fetch(Time::Late, unroll);
                forEachPatch(unroll, [&](const Position &inChunk, const Expr &inUnroll) {
-                 compute(inChunk, inUnroll);
+                 out.when(slot ? slot->isWanted : boolean(true),
+                          [&] { compute(inChunk, inUnroll); });
                });
              });
-    for (size_t output = 0; output < outputs.size(); ++output)
-      for (int64_t channel = 0; channel < std::ssize(sums[output]); ++channel)
-        storeSums(output, channel);
+    out.when(equal(place.inRun, integer(patch.grid.run[0] * patch.grid.run[1] - 1)), [&] {
+      for (size_t output = 0; output < outputs.size(); ++output)
+        for (int64_t channel = 0; channel < std::ssize(sums[output]); ++channel)
+          storeSums(output, channel);
+    });
   }
 
 private:
   struct Sums {
     PixelSum of;
     Combiner combiner;
+    Expr first = integer(0);
     std::vector<std::string> carried = {}; ///< The registers of each value.
 
     [[nodiscard]] Reduction::Values at(const Expr &index) const {
       Reduction::Values values;
       for (const std::string &array : carried)
-        values.push_back(load(array, {index}));
+        values.push_back(load(array, {first + index}));
       return values;
     }
   };
@@ -115,14 +130,18 @@ private:
                     llvm::function_ref<void(const Position &, const Expr &)> body) {
     loopOver("patch", threads.unroll, Loop::Unrolled, [&](const Position &inUnroll) {
       Position inChunk;
-      for (int axis : {0, 1}) {
+      for (int axis : {0, 1})
         inChunk[axis] = unroll[axis] * threads.unroll[axis] + inUnroll[axis];
+      if (place.inSlot)
+        slot = place.inSlot(inChunk[1]);
+      for (int axis : {0, 1}) {
         bindings[Patch::position[axis]->name] =
-            out.let(axis == 0 ? "h" : "w",
-                    axis == 1 && threads.interleaved
-                        ? inChunk[axis] * place.chunks[axis] + place.chunk[axis]
-                        : place.chunk[axis] * threads.chunk[axis] + inChunk[axis],
-                    place.chunks[axis] * threads.chunk[axis]);
+            slot ? slot->pixel[axis]
+                 : out.let(axis == 0 ? "h" : "w",
+                           axis == 1 && threads.interleaved
+                               ? inChunk[axis] * place.chunks[axis] + place.chunk[axis]
+                               : place.chunk[axis] * threads.chunk[axis] + inChunk[axis],
+                           place.chunks[axis] * threads.chunk[axis]);
       }
       body(inChunk, inUnroll[0] * threads.unroll[1] + inUnroll[1]);
     });
@@ -159,25 +178,28 @@ private:
     }
   }
 
-  std::string filled(const std::string &name, int64_t count, double value = 0) {
-    std::string array = out.registers(name, count);
-    out.loop("i", count, Loop::Unrolled,
-             [&](const Expr &i) { out.store(load(array, {i}), real(value)); });
-    return array;
-  }
-
   void startSums() {
     for (size_t i = 0; i < outputs.size(); ++i)
       while (!outputs[i].tables.empty() && std::ssize(sums[i]) < patch.grid.channelsEach) {
         const Stage &stage = context.stage(outputs[i].name);
         Sums &made =
             sums[i].emplace_back(Sums{*asPixelSum(stage, context.dataflow), stage.combiner});
-        for (const auto &[name, start] : reductionOf(stage.combiner).carried)
-          made.carried.push_back(
-              filled(formatted("{}.{}", stage.name, name),
-                     made.of.sumsVectors ? elementCount(made.of.window) : threads.lanes, start));
+        int64_t count = heldOf(made.of, threads);
+        if (!place.carried.empty())
+          made.first = place.number * count;
+        for (const auto &[name, start] : reductionOf(stage.combiner).carried) {
+          made.carried.push_back(place.carried.empty()
+                                     ? out.registers(formatted("{}.{}", stage.name, name), count)
+                                     : place.carried[i][made.carried.size()]);
+          out.loop("i", count, Loop::Unrolled, [&, value = real(start)](const Expr &k) {
+            Expr own = made.at(k).back();
+            out.store(own, select(out.simplified(startsRun()), value, own));
+          });
+        }
       }
   }
+
+  [[nodiscard]] Expr startsRun() const { return equal(place.inRun, integer(0)); }
 
   [[nodiscard]] Expr lanesIn(const std::string &tensor, const Expr &vector) const {
     return load(tensor, {vector * vectorLength + place.firstLane});
@@ -203,8 +225,17 @@ private:
             out.registers(patch.values[i].tensor + ".held", heldOf(patch.values[i], threads),
                           context.typeOf(patch.values[i].tensor));
     forEachPatch(unroll, [&](const Position &, const Expr &inUnroll) {
-      for (size_t i : fetched) {
+      for (size_t k = 0; size_t i : fetched) {
         const Patch::Value &value = patch.values[i];
+        if (slot) {
+          out.when(slot->exists, [&] {
+            out.intrinsic(
+                "load_from_slot",
+                {integer(threads.lanes), registerOf(i, inUnroll * threads.lanes), slot->inputs[k]});
+          });
+          ++k;
+          continue;
+        }
         out.intrinsic(formatted("load_{}{}_if", isLastRead(value.tensor) ? "last_" : "",
                                 place.product ? "constant" : "vector"),
                       {integer(threads.lanes), registerOf(i, inUnroll * threads.lanes),
@@ -232,8 +263,7 @@ private:
       return context.stage(value.tensor).finish ? sum : asStored(value.tensor, sum);
     }
     default:
-      if (place.product && (value.expr->prim == Prim::Load || isGuardedLoad(value.expr)) &&
-          !isHalf(context.typeOf(value.tensor)))
+      if (place.product && isLoadOrGuarded(value.expr) && !isHalf(context.typeOf(value.tensor)))
         return loadPastStores(value.tensor, bound(value.expr));
       return out.let(identifier(value.tensor), asStored(value.tensor, bound(value.expr)));
     }
@@ -243,7 +273,7 @@ private:
   Expr loadPastStores(const std::string &tensor, const Expr &read) {
     Expr held = load(out.registers(tensor + ".held", 1), {integer(0)});
     bool isGuarded = read->prim == Prim::Select;
-    if (isGuardedLoad(read) || read->prim == Prim::Load)
+    if (isLoadOrGuarded(read))
       out.intrinsic("load_constant_if", {integer(1), held, isGuarded ? read->args[1] : read,
                                          isGuarded ? read->args[0] : boolean(true)});
     else
@@ -336,7 +366,9 @@ private:
         else if (sums[result.output].empty())
           storeFloat(result);
         else if (sums[result.output][0].of.window.empty())
-          add(result, lane, both(boolean(isFirst), equal(inChunk[0] + inChunk[1], integer(0))));
+          add(result, lane,
+              both(both(boolean(isFirst), equal(inChunk[0] + inChunk[1], integer(0))),
+                   startsRun()));
         else
           i += addWindow(llvm::ArrayRef(patch.results).drop_front(i)) - 1;
       }
@@ -385,7 +417,10 @@ private:
   void storeVector(const Patch::Result &result, const std::string &held) {
     Stored tensor(outputs[result.output].name, context.dataflow);
     const Layout &layout = tensor.layout;
-    out.when(both(place.isReal, bound(result.inside)), [&] {
+    if (slot)
+      out.intrinsic("store_in_slot",
+                    {integer(threads.lanes), slot->inputs[0], load(held, {integer(0)})});
+    out.when(slot ? slot->isStored : both(place.isReal, bound(result.inside)), [&] {
       storeLanesAt(tensor, result.indices, held);
       for (int side : {0, 1})
         for (int64_t away = 1; (away - 1) * layout.pitch < layout.halo[side]; ++away) {
@@ -421,6 +456,8 @@ private:
       storeLanesAt(tensor, indices, moved);
   }
 
+  [[nodiscard]] Expr runOf(int axis) const { return place.chunk[axis] / patch.grid.run[axis]; }
+
   void storeSums(size_t output, int64_t channel) {
     const Sums &from = sums[output][channel];
     const std::vector<std::string> &tables = outputs[output].tables;
@@ -430,20 +467,21 @@ private:
     Expr exists = place.isReal;
     Size2D lengths{};
     for (int axis : {0, 1}) {
-      lengths[axis] = threads.chunk[axis] * patch.grid.scale(from.of.frame, axis);
-      exists = both(
-          exists, less(place.chunk[axis] * lengths[axis], integer(from.of.frame.pixel[axis].size)));
+      lengths[axis] = patch.grid.summedLength(from.of.frame, axis, threads);
+      exists =
+          both(exists, less(runOf(axis) * lengths[axis], integer(from.of.frame.pixel[axis].size)));
     }
     if (from.of.sumsVectors)
       return storeOverLanes(from, tables[0], channels, exists);
     out.when(exists, [&] {
       if (isPair(from.combiner))
-        makePartials(from, from.of.termsIn(place.chunk, lengths, threads.interleaved, place.outer,
-                                           slabVariable));
-      channels.insert(channels.end(), {place.chunk[0], place.chunk[1]});
+        makePartials(from, from.of.termsIn({runOf(0), runOf(1)}, lengths, threads.interleaved,
+                                           place.outer, slabVariable));
+      channels.insert(channels.end(), {runOf(0), runOf(1)});
       channels.resize(shape.size(), integer(0));
       for (size_t i = 0; i < tables.size(); ++i)
-        storeLanes(tables[i], rowMajorIndex(channels, shape) + laneOrigin, from.carried[i]);
+        storeLanes(tables[i], rowMajorIndex(channels, shape) + laneOrigin,
+                   [&](const Expr &lane) { return from.at(lane)[i]; });
     });
   }
 
@@ -455,7 +493,7 @@ private:
     if (sharing > 1)
       out.intrinsic("lane_sums", {integer(sharing - 1), integer(taps), from.at(integer(0))[0]});
     Shape shape = shapeOf(table, context.dataflow);
-    std::vector<Expr> at{laneOrigin / lanes, place.chunk[0], place.chunk[1]};
+    std::vector<Expr> at{laneOrigin / lanes, runOf(0), runOf(1)};
     at.resize(shape.size() - channels.size(), integer(0));
     llvm::append_range(at, channels);
     int64_t planes = elementCount(Shape(shape.end() - std::ssize(channels), shape.end()));
@@ -482,15 +520,16 @@ private:
     });
   }
 
-  void storeLanes(const std::string &table, const Expr &first, const std::string &from) {
+  void storeLanes(const std::string &table, const Expr &first,
+                  llvm::function_ref<Expr(const Expr &lane)> from) {
     int64_t width = std::min<int64_t>(threads.lanes, 4);
     if (patch.grid.frame.vector.size * patch.grid.frame.slabs % vectorLength == 0)
       return out.loop("part", threads.lanes / width, Loop::Unrolled, [&](const Expr &part) {
-        out.intrinsic("store_vector", {integer(width), load(table, {first + part * width}),
-                                       load(from, {part * width})});
+        out.intrinsic("store_vector",
+                      {integer(width), load(table, {first + part * width}), from(part * width)});
       });
     forEachLane([&](const Expr &lane) {
-      out.when(isRealLane(), [&] { out.store(load(table, {first + lane}), load(from, {lane})); });
+      out.when(isRealLane(), [&] { out.store(load(table, {first + lane}), from(lane)); });
     });
   }
 
@@ -502,6 +541,7 @@ private:
   Builder &out;
   Bindings bindings;
   Expr laneOrigin;
+  std::optional<SlotPlace> slot; ///< Of the patch at hand, in a prologue.
   const EarlyLoads &early;
   std::vector<std::string> arrays;     ///< Per value that has registers.
   std::vector<std::vector<Sums>> sums; ///< Per output and channel of the thread.
@@ -531,6 +571,38 @@ EarlyLoads declareEarlyLoads(const Patch &patch, const PartContext &context, int
            (value.kind == ValueKind::Fetch && threads.earlyFetches);
   };
   return declareLoads(patch, context, chunks, isEarly, out);
+}
+
+void forEachLookup(const Patch &patch, const PartContext &context, const ChunkPlace &place,
+                   LookupVisitor visitor) {
+  Bindings bindings = bindPlace(place);
+  int64_t number = 0, slabs = patch.grid.frame.slabs;
+  for (size_t i = 0; i < patch.values.size(); ++i)
+    for (int64_t lane = 0; patch.values[i].kind == ValueKind::Lookup &&
+                           lane < heldOf(patch.values[i], context.threads);
+         ++lane) {
+      Expr own = place.vector * vectorLength + place.firstLane + lane;
+      bindings[Patch::n->name] = own / slabs;
+      bindings[slabVariable->name] = own % slabs;
+      visitor(i, lane, number++, substitute(patch.values[i].expr, bindings));
+    }
+}
+
+CarriedSums declareSums(const PartContext &context, int64_t chunks, Builder &out) {
+  CarriedSums sums;
+  for (const StageSchedule &output : context.outputs) {
+    const Stage &stage = context.stage(output.name);
+    std::vector<std::string> &arrays = sums.emplace_back();
+    if (output.tables.empty())
+      continue;
+    int64_t count = chunks * heldOf(*asPixelSum(stage, context.dataflow), context.threads);
+    for (const Reduction::Carried &value : reductionOf(stage.combiner).carried) {
+      arrays.push_back(out.registers(formatted("{}.{}", stage.name, value.name), count));
+      out.loop("i", count, Loop::Unrolled,
+               [&](const Expr &i) { out.store(load(arrays.back(), {i}), real(value.start)); });
+    }
+  }
+  return sums;
 }
 
 void emitEarlyLoads(const Patch &patch, const PartContext &context, const ChunkPlace &place,

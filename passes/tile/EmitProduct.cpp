@@ -9,28 +9,7 @@ namespace {
 
 using Unrolling = Statement::Loop;
 
-constexpr int64_t copyBytes = 16;
-
-const Expr threadIndex = variable("thread"), laneIndex = threadIndex % 32;
-
-/// How many of `threads` go along each dimension of a box, so that each makes the fewest copies.
-llvm::SmallVector<int64_t, 8> spreadThreads(const Box &box, int64_t threads) {
-  llvm::SmallVector<int64_t, 8> ways(box.dimensions.size(), 1);
-  ways.back() = vectorLength;
-  for (threads /= vectorLength; threads > 1; threads /= 2) {
-    auto merit = [&](size_t d) {
-      const Box::Dimension &dimension = box.dimensions[d];
-      double gain = static_cast<double>(ceilDiv(dimension.extent, ways[d])) /
-                    static_cast<double>(ceilDiv(dimension.extent, 2 * ways[d]));
-      return std::tuple(gain, dimension.axis == box.dimensions.back().axis, d);
-    };
-    size_t best = 0;
-    for (size_t d = 1; d + 1 < ways.size(); ++d)
-      best = merit(d) > merit(best) ? d : best;
-    ways[best] *= 2;
-  }
-  return ways;
-}
+const Expr laneIndex = variable("thread") % 32;
 
 /// Whether what all blocks' epilogues fetch for one tile outlasts what passes through meanwhile.
 bool staysInCache(const PatchLoad &load, const Tiling &tiling, const ThreadSchedule &threads,
@@ -67,31 +46,29 @@ ProductEmitter::ProductEmitter(const PartContext &context, const Target &target,
 
 Ring::Ring(ElementType type, int64_t sharedBytes, Builder &out)
     : full(out.shared("full", mostSlots, 0, {}, ElementType::I64)),
-      free(out.shared("emptied", mostSlots, barrierWords / 2, {}, ElementType::I64)),
+      free(out.shared("emptied", mostSlots, barrierWords / 4, {}, ElementType::I64)),
       slots(out.shared("slots", (sharedBytes - 4 * barrierWords) / elementBytes(type), barrierWords,
                        {}, type)) {}
+
+void Ring::declareEarlierBarriers(bool hasTwoSteps, Builder &out) {
+  copied = out.shared("copied", mostSlots, barrierWords / 2, {}, ElementType::I64);
+  if (hasTwoSteps)
+    computed = out.shared("computed", mostSlots, barrierWords / 4 * 3, {}, ElementType::I64);
+}
 
 void ProductEmitter::openRing(Ring arrays, const Expr &block, bool hasWeights, Builder &out) {
   ring = std::move(arrays);
   hasFirstWeights = hasWeights && !form.sumsVectors && target.arch >= 90;
   out.when(less(threadIndex, integer(schedule.slots)), [&] {
-    out.intrinsic("open_barrier", {load(ring.full, {threadIndex}), integer(copyingThreads)});
+    for (const std::string &barriers : {ring.full, ring.copied, ring.computed})
+      if (!barriers.empty())
+        out.intrinsic("open_barrier", {load(barriers, {threadIndex}), integer(copyingThreads)});
     out.intrinsic("open_barrier",
                   {load(ring.free, {threadIndex}), integer(int64_t{schedule.warps()} * warpSize)});
-    if (hasFirstWeights)
-      copyFirstWeights(block, out);
-  });
-}
-
-/// The thread that has opened a slot's barriers does so for that slot.
-void ProductEmitter::copyFirstWeights(const Expr &block, Builder &out) const {
-  Expr slot = out.let("ring_slot", threadIndex, schedule.slots);
-  Expr number = slot / tiling.steps * schedule.blocks + block;
-  out.when(less(number, integer(tiling.tiles)), [&] {
-    Progress at{std::vector<Expr>(form.axes.size())};
-    decode(out.let("tile", number, tiling.tiles), false, at, out);
-    decode(slot % tiling.steps, true, at, out);
-    copyWeightsInBulk(at, slot, out);
+    if (hasFirstWeights) // The thread that has opened a slot's barriers does so for that slot.
+      out.when(less(threadIndex, integer(tiling.turns())), [&] {
+        inTurn(threadIndex, block, out, [&](Progress &at) { copyWeightsInBulk(at, out); });
+      });
   });
 }
 
@@ -102,39 +79,64 @@ void ProductEmitter::decode(const Expr &number, bool summed, Progress &at, Build
     order.push_back(axis);
   order.push_back(vectorAxis);
   bool turns = !summed && context.cache.backwards && !form.sumsVectors;
-  Digits digits(out, turns ? out.let("turned", integer(tiling.tiles - 1) - number, tiling.tiles)
-                           : number);
-  for (int axis : order)
-    if (form.summed[axis] == summed)
-      at.tile[axis] = digits.next(form.axes[axis].name + "_tile", tiling.count(axis));
+  int64_t runs = tiling.runs();
+  Digits digits(out, turns ? out.let("turned", integer(runs - 1) - number, runs) : number);
+  for (int axis : order) {
+    if (form.summed[axis] != summed)
+      continue;
+    std::string name = form.axes[axis].name;
+    int64_t run = axis == hAxis || axis == wAxis ? schedule.run[axis - hAxis] : 1;
+    at.tile[axis] = digits.next(name + (run > 1 ? "_run" : "_tile"), tiling.count(axis) / run);
+    if (run > 1)
+      at.tile[axis] =
+          out.let(name + "_tile",
+                  at.tile[axis] * run + at.round / (axis == hAxis ? schedule.run[1] : 1) % run,
+                  tiling.count(axis));
+  }
   if (!summed)
     at.split = digits.next("split", schedule.splits);
 }
 
-void ProductEmitter::forEachTile(const Expr &block, Builder &out,
-                                 llvm::function_ref<void(Progress &)> body) const {
-  int64_t count = tiling.tiles * schedule.splits;
-  out.loop("round", tiling.rounds(), Unrolling::Serial, [&](const Expr &round) {
-    Expr number = round * schedule.blocks + block;
-    out.when(less(number, integer(count)), [&] {
-      Progress at{std::vector<Expr>(form.axes.size()), {}, round};
-      decode(out.let("tile", number, count), false, at, out);
-      body(at);
-    });
+void ProductEmitter::inRound(const Expr &round, const Expr &block, Builder &out,
+                             ProgressBody body) const {
+  Expr number = round / tiling.tilesInRun() * schedule.blocks + block;
+  out.when(less(number, integer(tiling.runs())), [&] {
+    Progress at{std::vector<Expr>(form.axes.size()), {}, round};
+    decode(out.let("tile", number, tiling.runs()), false, at, out);
+    body(at);
   });
 }
 
-void ProductEmitter::forEachStep(
-    Progress &at, Builder &out,
-    llvm::function_ref<void(const Expr &slot, const Expr &parity)> body) const {
+void ProductEmitter::enterStep(const Expr &i, Progress &at, Builder &out) const {
+  at.term = out.let("term", at.split * tiling.stepsPerSplit() + i, tiling.steps);
+  decode(at.term, true, at, out);
+  Digits digits(out, at.turn);
+  at.slot = digits.next("ring_slot", schedule.slots);
+  at.parity = digits.next("parity", 2);
+}
+
+/// The sum must not be split.
+void ProductEmitter::inTurn(const Expr &turn, const Expr &block, Builder &out,
+                            ProgressBody body) const {
+  Expr known = out.let("turn", turn, tiling.turns());
+  inRound(out.let("round", known / tiling.steps, tiling.rounds()), block, out, [&](Progress &at) {
+    at.turn = known;
+    enterStep(known % tiling.steps, at, out);
+    body(at);
+  });
+}
+
+void ProductEmitter::forEachTile(const Expr &block, Builder &out, ProgressBody body) const {
+  out.loop("round", tiling.rounds(), Unrolling::Serial,
+           [&](const Expr &round) { inRound(round, block, out, body); });
+}
+
+void ProductEmitter::forEachStep(Progress &at, Builder &out, Builder::Body body) const {
   out.loop("i", tiling.stepsPerSplit(), Unrolling::Serial, [&](const Expr &i) {
-    Expr number = at.split * tiling.stepsPerSplit() + i;
-    out.when(less(number, integer(tiling.steps)), [&] {
-      decode(out.let("term", number, tiling.steps), true, at, out);
+    out.when(less(at.split * tiling.stepsPerSplit() + i, integer(tiling.steps)), [&] {
       at.turn = at.round * tiling.stepsPerSplit() + i;
-      Digits digits(out, at.turn);
-      Expr slot = digits.next("ring_slot", schedule.slots);
-      body(slot, digits.next("parity", 2));
+      enterStep(i, at, out);
+      body();
     });
   });
 }
@@ -149,94 +151,6 @@ Expr ProductEmitter::packedTile(const std::vector<Expr> &tile) const {
     if (movesWeights(axis))
       number = number * tiling.count(axis) + tile[axis];
   return number;
-}
-
-void ProductEmitter::copyBox(const Box &box, const Operand &operand, const Progress &at,
-                             const Expr &slot, int64_t firstVector, Builder &out) const {
-  int64_t length = copyBytes / elementBytes(type), pieces = vectorLength / length;
-  llvm::SmallVector<int64_t, 8> ways = spreadThreads(box, copyingThreads / pieces);
-  Digits digits(out, threadIndex);
-  Expr piece = digits.next("piece", pieces);
-  std::vector<Expr> own(ways.size());
-  for (bool channels : {true, false}) // Neighbouring channels are neighbours in memory.
-    for (size_t d = ways.size(); d-- > 0;)
-      if (int axis = box.dimensions[d].axis; (axis == box.dimensions.back().axis) == channels)
-        own[d] = digits.next("own_" + form.axes[axis].name, ways[d]);
-
-  Bindings axes;
-  for (int axis = 0; axis < static_cast<int>(form.axes.size()); ++axis)
-    axes[form.axes[axis].name] = at.tile[axis] * tiling.tile(axis);
-  auto copy = [&](const Expr &vector) {
-    Expr wanted = both(operand.inside, operand.tensor.hasVector(operand.indices));
-    for (const Box::Dimension &dimension : box.dimensions)
-      if (llvm::none_of(box.overlaps, [&](const Box::Overlap &overlap) {
-            return overlap.from == dimension.axis || overlap.to == dimension.axis;
-          }))
-        wanted = both(wanted, less(variable(form.axes[dimension.axis].name),
-                                   integer(form.extent(dimension.axis))));
-    Expr from = operand.tensor.vectorIndex(operand.indices) * vectorLength;
-    out.intrinsic("copy_or_clear",
-                  {load(ring.slots, {inSlot(slot, vector + firstVector) + piece * length}),
-                   load(operand.tensor.name, {substitute(from, axes) + piece * length}),
-                   withoutRepeats(out.simplified(substitute(wanted, axes)))});
-  };
-  std::function<void(size_t, const Expr &)> descend = [&](size_t d, const Expr &vector) {
-    if (d == ways.size())
-      return copy(vector);
-    const Box::Dimension &dimension = box.dimensions[d];
-    const std::string &name = form.axes[dimension.axis].name;
-    out.loop(name + "_round", ceilDiv(dimension.extent, ways[d]), Unrolling::Unrolled,
-             [&](const Expr &round) {
-               Expr position = round * ways[d] + own[d];
-               axes[name] = axes[name] + position * dimension.step;
-               out.when(less(position, integer(dimension.extent)),
-                        [&] { descend(d + 1, vector * dimension.extent + position); });
-             });
-  };
-  descend(0, integer(0));
-}
-
-void ProductEmitter::copyWeightsInBulk(const Progress &at, const Expr &slot, Builder &out) const {
-  int64_t count = tiling.leftVectors() * vectorLength;
-  out.intrinsic("copy_to_slot",
-                {integer(count), load(ring.slots, {inSlot(slot, integer(0))}),
-                 load(packed, {packedTile(at.tile) * count}), load(ring.full, {slot})});
-}
-
-void ProductEmitter::copyWeights(const Progress &at, const Expr &slot, Builder &out) const {
-  if (target.arch >= 90)
-    return out.when(equal(threadIndex, integer(0)), [&] { copyWeightsInBulk(at, slot, out); });
-  int64_t count = tiling.leftVectors() * vectorLength, length = copyBytes / elementBytes(type);
-  Expr to = inSlot(slot, integer(0)), from = packedTile(at.tile) * count;
-  out.loop("round", ceilDiv(count / length, copyingThreads), Unrolling::Unrolled,
-           [&](const Expr &round) {
-             Expr first = (round * copyingThreads + threadIndex % copyingThreads) * length;
-             out.when(less(first, integer(count)), [&] {
-               out.intrinsic("copy_or_clear", {load(ring.slots, {to + first}),
-                                               load(packed, {from + first}), boolean(true)});
-             });
-           });
-}
-
-Expr ProductEmitter::lacksWeights(const Expr &turn) const {
-  Expr isFirst = less(turn, integer(schedule.slots));
-  if (tiling.keepsWeights())
-    return hasFirstWeights ? boolean(false) : isFirst;
-  return hasFirstWeights ? lessEqual(integer(schedule.slots), turn) : boolean(true);
-}
-
-void ProductEmitter::emitCopies(const Expr &block, Builder &out) {
-  forEachTile(block, out, [&](Progress &at) {
-    forEachStep(at, out, [&](const Expr &slot, const Expr &parity) {
-      out.intrinsic("await_barrier", {load(ring.free, {slot}), integer(1) - parity});
-      if (form.sumsVectors)
-        copyBox(tiling.left, form.left, at, slot, 0, out);
-      else
-        out.when(lacksWeights(at.turn), [&] { copyWeights(at, slot, out); });
-      copyBox(tiling.right, form.right, at, slot, tiling.leftVectors(), out);
-      out.intrinsic("arrive_after_copies", {load(ring.full, {slot})});
-    });
-  });
 }
 
 /// Where the two core matrices of the left operand are that a step's instruction `k` takes.
@@ -333,6 +247,8 @@ void ProductEmitter::forEachChunk(const Patch &patch, const Progress &at, const 
     };
     ChunkPlace place{
         {}, sums->firstColumn(), out.let("c", along(frame.channel), frame.channel.size)};
+    place.inRun = at.round % tiling.tilesInRun();
+    place.carried = carried;
     for (const Axis &axis : frame.outer)
       place.outer.push_back(along(axis));
     for (int i : {0, 1}) {
@@ -400,6 +316,8 @@ void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &
       patch && staysInCache(PatchLoad(*patch, context), tiling, context.threads, target);
   sums.emplace(tiling.instruction(target), schedule.stage, tiling.rowTiles, tiling.lines,
                tiling.columnTiles, laneIndex, out);
+  if (patch && tiling.tilesInRun() > 1)
+    carried = declareSums(context, tiling.chunks(), out);
   forEachTile(block, out, [&](Progress &at) {
     EarlyLoads early;
     if (patch) {
@@ -411,13 +329,13 @@ void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &
       });
     }
     sums->clear();
-    forEachStep(at, out, [&](const Expr &slot, const Expr &parity) {
-      out.intrinsic("await_barrier", {load(ring.full, {slot}), parity});
-      multiply(unit, slot, out);
+    forEachStep(at, out, [&] {
+      out.intrinsic("await_barrier", {load(ring.full, {at.slot}), at.parity});
+      multiply(unit, at.slot, out);
       if (!schedule.warpgroups && !form.sumsVectors && target.arch >= 90 &&
           schedule.slots < tiling.turns())
         out.intrinsic("finish_reading"); // The next weights come in bulk.
-      out.intrinsic("arrive_at_barrier", {load(ring.free, {slot})});
+      out.intrinsic("arrive_at_barrier", {load(ring.free, {at.slot})});
     });
     if (!patch)
       return storePartialSums(at, unit, out);
@@ -485,7 +403,10 @@ void ProductEmitter::packVector(const Expr &index, Builder &out) const {
                          {integer(vectorLength), load(packed, {to}), load(values, {integer(0)})});
   for (int64_t first : {0, 4})
     out.intrinsic("store_vector",
-                  {integer(4), load(packed, {to + first}), load(values, {integer(first)})});
+                  {integer(4),
+                   load(packed, {start * vectorLength +
+                                 placeOfLane(own, integer(first), tiling.swizzles(target))}),
+                   load(values, {integer(first)})});
 }
 
 } // namespace fusec::tiling

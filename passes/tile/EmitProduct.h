@@ -7,12 +7,17 @@
 
 namespace fusec::tiling {
 
+inline const Expr threadIndex = variable("thread");
+
 /// The arrays in shared memory: for each slot a barrier that says it is full, one that says it is
 /// free, and its tiles. The parts of a kernel have them in common.
 struct Ring {
   Ring() = default;
   Ring(ElementType type, int64_t sharedBytes, Builder &out);
-  std::string full, free, slots;
+  /// For slots that are worked on before they are full.
+  void declareEarlierBarriers(bool hasTwoSteps, Builder &out);
+
+  std::string full, free, copied, computed, slots;
 };
 
 class ProductEmitter {
@@ -43,23 +48,38 @@ private:
 
   /// Where a block is in its loops.
   struct Progress {
-    std::vector<Expr> tile;  ///< Per axis of the form: the number of the tile.
-    Expr split, round, turn; ///< A turn is a use of a slot.
+    std::vector<Expr> tile; ///< Per axis of the form: the number of the tile.
+    Expr split, round, term;
+    Expr turn, slot, parity; ///< A turn is a use of a slot.
+  };
+  using ProgressBody = llvm::function_ref<void(Progress &)>;
+
+  /// What is copied for an operand's vector, in terms of the form's axes.
+  struct Input {
+    std::string tensor;
+    Expr vector, wanted;
   };
 
-  void forEachTile(const Expr &block, Builder &out,
-                   llvm::function_ref<void(Progress &)> body) const;
-  void forEachStep(Progress &at, Builder &out,
-                   llvm::function_ref<void(const Expr &slot, const Expr &parity)> body) const;
+  void inRound(const Expr &round, const Expr &block, Builder &out, ProgressBody body) const;
+  void enterStep(const Expr &i, Progress &at, Builder &out) const;
+  void inTurn(const Expr &turn, const Expr &block, Builder &out, ProgressBody body) const;
+  void forEachTile(const Expr &block, Builder &out, ProgressBody body) const;
+  void forEachStep(Progress &at, Builder &out, Builder::Body body) const;
   void decode(const Expr &number, bool summed, Progress &at, Builder &out) const;
   [[nodiscard]] Expr inSlot(const Expr &slot, const Expr &vector) const;
   [[nodiscard]] Expr packedTile(const std::vector<Expr> &tile) const;
-  void copyBox(const Box &box, const Operand &operand, const Progress &at, const Expr &slot,
-               int64_t firstVector, Builder &out) const;
+
+  // These are in FillSlots.cpp.
+  void copyBox(const Box &box, const Operand &operand, llvm::ArrayRef<Input> inputs,
+               const Progress &at, int64_t firstVector, Builder &out) const;
   [[nodiscard]] Expr lacksWeights(const Expr &turn) const;
-  void copyFirstWeights(const Expr &block, Builder &out) const;
-  void copyWeightsInBulk(const Progress &at, const Expr &slot, Builder &out) const;
-  void copyWeights(const Progress &at, const Expr &slot, Builder &out) const;
+  void copyWeightsInBulk(const Progress &at, Builder &out) const;
+  void copyWeights(const Progress &at, Builder &out) const;
+  void startCopies(const Progress &at, Builder &out) const;
+  [[nodiscard]] Expr storesOperand(const Progress &at) const;
+  [[nodiscard]] Expr rightBoxIn(const Expr &slot) const;
+  void reworkSlot(const Progress &at, Builder &out) const;
+
   [[nodiscard]] std::array<Distances, 2> coreMatricesAt(const Distances &unit, const Expr &k) const;
   void packVector(const Expr &index, Builder &out) const;
   void multiply(const Distances &unit, const Expr &slot, Builder &out) const;
@@ -76,6 +96,7 @@ private:
   std::string packed;
   Ring ring;
   std::optional<Accumulators> sums;
+  CarriedSums carried;
   Expr warpInUnit;
   bool hasFirstWeights = false; ///< openRing() has asked for those of each slot's first turn.
 };

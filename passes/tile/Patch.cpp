@@ -1,5 +1,7 @@
 #include "passes/tile/Patch.h"
 
+#include "passes/tile/Prologue.h"
+
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/Sequence.h>
 
@@ -38,11 +40,13 @@ void forEachIndex(const Shape &shape, llvm::function_ref<void(const std::vector<
 PartContext::PartContext(const PartSchedule &part, const Dataflow &dataflow, CacheUse cache)
     : part(part), product(part.tiles->product), threads(part.tiles->threads), dataflow(dataflow),
       isStored([&part](const std::string &name) {
-        return std::ranges::count(part.stages, name, &StageSchedule::name) == 0;
+        return std::ranges::count(part.stages, name, &StageSchedule::name) == 0 ||
+               name == part.tiles->product.prologue;
       }),
       cache(std::move(cache)) {
-  llvm::copy_if(part.stages, std::back_inserter(outputs),
-                [](const StageSchedule &stage) { return stage.ownership == Ownership::Stored; });
+  llvm::copy_if(part.stages, std::back_inserter(outputs), [&](const StageSchedule &stage) {
+    return stage.ownership == Ownership::Stored && stage.name != product.prologue;
+  });
 }
 
 Frame PartContext::frameOf(const StageSchedule &output) const {
@@ -60,8 +64,8 @@ bool PartContext::sumsChannels() const {
 }
 
 Grid::Grid(const PartContext &context, Size2D patch)
-    : frame(context.frameOf(context.outputs[0])), patch(patch), isPass(!context.part.multiplies()),
-      sumsChannels(context.sumsChannels()),
+    : frame(context.frameOf(context.outputs[0])), patch(patch), run(context.product.run),
+      isPass(!context.part.multiplies()), sumsChannels(context.sumsChannels()),
       channelsEach(sumsChannels ? channelsPerThread(frame.channel.size) : 1) {
   std::vector<Frame> frames;
   for (const StageSchedule &output : context.outputs)
@@ -80,9 +84,8 @@ Grid::Grid(const PartContext &context, Size2D patch)
 Shape Grid::tableShape(const PixelSum &sum, const ThreadSchedule &threads) const {
   Shape chunks, channels;
   for (int axis : {0, 1})
-    chunks.push_back(
-        {axis == 0 ? "chunk_h" : "chunk_w",
-         ceilDiv(sum.frame.pixel[axis].size, threads.chunk[axis] * scale(sum.frame, axis))});
+    chunks.push_back({axis == 0 ? "chunk_h" : "chunk_w",
+                      ceilDiv(sum.frame.pixel[axis].size, summedLength(sum.frame, axis, threads))});
   for (const Axis &axis : sum.frame.outer)
     channels.push_back({formatted("outer{}", channels.size()), axis.size});
   channels.push_back({"c", sum.frame.channel.size});
@@ -146,6 +149,8 @@ std::optional<ProductForm> formOf(const PartContext &context, bool gathersTaps) 
   auto form = productForm(product, context.dataflow, context.isStored, gathersTaps);
   if (!form || form->sumsVectors)
     return form;
+  if (!context.product.prologue.empty())
+    form->prologue = loadOfPrologue(context, *form);
   Grid grid(context, {1, 1});
   Frame frame(product);
   for (int axis : {0, 1})
@@ -162,6 +167,8 @@ void addHalos(const PartContext &context, Halos &halos) {
     if (form->sumsVectors)
       return widen(halos, form->left.tensor, form->left.indices, extentsOf(form->axes));
   }
+  if (!context.product.prologue.empty())
+    addHalos({passOfPrologue(context), context.dataflow}, halos);
   if (context.frameOf(context.outputs[0]).slabs > 1)
     for (const auto &[tensor, halo] : Patch(context, {1, 1}).halos)
       for (int side : {0, 1})

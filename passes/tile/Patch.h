@@ -23,6 +23,7 @@ struct PartContext {
   const ProductSchedule &product;
   const ThreadSchedule &threads;
   const Dataflow &dataflow;
+  /// These two count a prologue as a kernel before the part.
   std::vector<StageSchedule> outputs;                ///< The stages that it stores.
   std::function<bool(const std::string &)> isStored; ///< Before the part runs: it does not list it.
   CacheUse cache;
@@ -58,11 +59,16 @@ struct Grid {
   [[nodiscard]] int64_t lanesPerPartialSum(const ThreadSchedule &threads) const {
     return isPass ? vectorLength : threads.lanes;
   }
+  /// The pixels of a map along an axis that go into one partial sum.
+  [[nodiscard]] int64_t summedLength(const Frame &of, int axis,
+                                     const ThreadSchedule &threads) const {
+    return run[axis] * threads.chunk[axis] * scale(of, axis);
+  }
   /// Of the table that an output's partial sums go to.
   [[nodiscard]] Shape tableShape(const PixelSum &sum, const ThreadSchedule &threads) const;
 
   Frame frame; ///< Of the first output. The others differ only in their pixels.
-  Size2D patch, smallest, patches{1, 1};
+  Size2D patch, run, smallest, patches{1, 1};
   bool isPass, sumsChannels;
   int64_t channelsEach; ///< Of a thread. They are channelThreads() apart.
 };

@@ -25,6 +25,17 @@ struct Window {
   int64_t stride = 1, dilation = 1;
 };
 
+/// What it takes to compute a vector of the right operand in a slot. See Prologue.h.
+struct PrologueLoad {
+  int64_t inputs = 0; ///< Vectors. Without a prologue there are none.
+  /// The floats that a thread looks up, and the form's axes along which they differ.
+  int64_t lookups = 0;
+  std::array<bool, tileAxisCount> varies{};
+  double instructions = 0; ///< Per lane.
+  double readBytes = 0;    ///< Of the whole part.
+  bool stores = false;
+};
+
 /// One of two forms. In the first, vectors are an axis of the result, and the left operand, which
 /// is usually a layer's weights, is packed ahead from any layout:
 ///   result[vector, row, h, w] = sum[channel, y, x] left[row, channel, y, x] * right[vector, ...]
@@ -42,6 +53,7 @@ struct ProductForm {
   std::array<Window, 2> windows;
   std::vector<Expr> resultIndices; ///< The stage's output axes, from the form's.
   Bindings fromResult;             ///< The form's axes that are not summed, from the stage's.
+  PrologueLoad prologue;
 
   [[nodiscard]] int64_t extent(int axis) const { return axes[axis].size; }
   /// Of the table of a sum over vectors: the partial sum, the further axes, row, y, x and channel.

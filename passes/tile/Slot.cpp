@@ -97,6 +97,24 @@ int64_t Box::strideOf(int axis, int64_t step) const {
   return indexOf(distances)->integer;
 }
 
+llvm::SmallVector<int64_t, 8> Box::spread(int64_t threads) const {
+  llvm::SmallVector<int64_t, 8> ways(dimensions.size(), 1);
+  ways.back() = vectorLength;
+  for (threads /= vectorLength; threads > 1; threads /= 2) {
+    auto merit = [&](size_t d) {
+      const Dimension &dimension = dimensions[d];
+      double gain = static_cast<double>(ceilDiv(dimension.extent, ways[d])) /
+                    static_cast<double>(ceilDiv(dimension.extent, 2 * ways[d]));
+      return std::tuple(gain, dimension.axis == dimensions.back().axis, d);
+    };
+    size_t best = 0;
+    for (size_t d = 1; d + 1 < ways.size(); ++d)
+      best = merit(d) > merit(best) ? d : best;
+    ways[best] *= 2;
+  }
+  return ways;
+}
+
 Tiling::Tiling(const ProductForm &form, const ProductSchedule &schedule)
     : form(form), schedule(schedule),
       left(form.sumsVectors ? gradientBox(schedule) : weightsBox(schedule)),
@@ -107,6 +125,8 @@ Tiling::Tiling(const ProductForm &form, const ProductSchedule &schedule)
                       ? schedule.perUnit[xAxis] * schedule.perUnit[channelAxis] / vectorLength
                       : schedule.perUnit[wAxis] * schedule.perUnit[vectorAxis]),
       depth(coreMatricesDeep(form, schedule) / 2) {
+  for (const Box::Dimension &dimension : right.dimensions)
+    lookupPlaces *= form.prologue.varies[dimension.axis] ? dimension.extent : 1;
   for (size_t axis = 0; axis < form.axes.size(); ++axis)
     (form.summed[axis] ? steps : tiles) *= count(static_cast<int>(axis));
 }
@@ -167,7 +187,12 @@ const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,
   if (schedule.splits < 1 || (schedule.splits > 1 && !form.sumsVectors) ||
       (schedule.splits - 1) * tiling.stepsPerSplit() >= tiling.steps)
     return "only a sum over vectors can be split, and no part of it may be empty";
-  if (schedule.blocks < 1 || schedule.blocks > tiling.tiles * schedule.splits)
+  for (int i : {0, 1})
+    if (int64_t run = schedule.run[i];
+        run != 1 && (run < 1 || form.sumsVectors || schedule.units[hAxis + i] > 1 ||
+                     tiling.count(hAxis + i) % run != 0))
+      return "a run divides the tiles along an axis of pixels that units do not share out";
+  if (schedule.blocks < 1 || schedule.blocks > tiling.runs())
     return "each block needs a tile";
   return nullptr;
 }

@@ -7,8 +7,10 @@ namespace fusec::tiling {
 
 /// The warps that copy.
 constexpr int64_t copyingThreads = 128;
-/// At the start of shared memory: for each slot, a barrier that says it is full and one for free.
-constexpr int64_t barrierWords = 32, mostSlots = 8;
+/// What one of their threads copies at a time.
+constexpr int64_t copyBytes = 16;
+/// At the start of shared memory, each slot has room for four barriers: see Ring.
+constexpr int64_t mostSlots = 8, barrierWords = 4 * mostSlots * 2;
 
 /// An operand's tile, as an array of vectors. Its last dimension is the eight of a core matrix.
 struct Box {
@@ -30,7 +32,15 @@ struct Box {
   [[nodiscard]] Expr indexOf(std::array<Expr, tileAxisCount> distances) const;
   /// In vectors: how far a step along one axis leads from the corner.
   [[nodiscard]] int64_t strideOf(int axis, int64_t step) const;
+  /// How many of `threads` go along each dimension, so that each makes the fewest copies.
+  [[nodiscard]] llvm::SmallVector<int64_t, 8> spread(int64_t threads) const;
 };
+
+/// Where a lane of a slot's vector lies. A swizzle exchanges the halves of every other four
+/// vectors.
+inline Expr placeOfLane(const Expr &vector, const Expr &lane, bool isSwizzled) {
+  return vector * vectorLength + (isSwizzled ? (lane + vector / 4 * 4) % vectorLength : lane);
+}
 
 /// The terms that a vector of the weights stands for.
 inline int64_t termsPerVector(const ProductSchedule &schedule) {
@@ -53,14 +63,40 @@ struct Tiling {
   [[nodiscard]] int64_t leftVectors() const {
     return left.vectors() + (schedule.sparse ? left.vectors() / vectorLength : 0);
   }
-  [[nodiscard]] int64_t slotVectors() const { return leftVectors() + right.vectors(); }
+  [[nodiscard]] int64_t rightVectors() const {
+    return right.vectors() * std::max<int64_t>(form.prologue.inputs, 1);
+  }
+  /// Last come a prologue's lookups. Loads from memory would wait behind the copies of later slots.
+  /// Four fit in the 16 bytes that a thread has of a vector.
+  [[nodiscard]] int64_t slotVectors() const {
+    return leftVectors() + rightVectors() +
+           roundUp(ceilDiv(form.prologue.lookups * lookupPlaces, 4), vectorLength);
+  }
+  /// wgmma takes vectors of floats only with a swizzle, and only along the sum.
+  [[nodiscard]] bool swizzles(const Target &target) const {
+    return schedule.warpgroups && !isHalf(operandType(target.precision));
+  }
+  [[nodiscard]] bool transposes(const Target &target) const {
+    return swizzles(target) && !form.sumsVectors && !form.isTransposed;
+  }
+  /// Whether the warps that copy work on a slot before it is multiplied.
+  [[nodiscard]] bool reworksSlots(const Target &target) const {
+    return form.prologue.inputs > 0 || transposes(target);
+  }
+  /// Then: by how many turns their copies lead that work. The other slots are ready to multiply.
+  [[nodiscard]] int64_t copiesAhead() const {
+    return std::max(schedule.slots - 1 - (schedule.slots - 2) / 3, 1);
+  }
   [[nodiscard]] int64_t sharedBytes(const Target &target) const {
     return 4 * barrierWords + schedule.slots * slotVectors() * vectorLength *
                                   elementBytes(operandType(target.precision));
   }
   [[nodiscard]] int64_t stepsPerSplit() const { return ceilDiv(steps, schedule.splits); }
+  [[nodiscard]] int64_t tilesInRun() const { return schedule.run[0] * schedule.run[1]; }
+  /// What the blocks share out.
+  [[nodiscard]] int64_t runs() const { return tiles / tilesInRun() * schedule.splits; }
   /// Of a block: its tiles, and how often it fills a slot.
-  [[nodiscard]] int64_t rounds() const { return ceilDiv(tiles * schedule.splits, schedule.blocks); }
+  [[nodiscard]] int64_t rounds() const { return ceilDiv(runs(), schedule.blocks) * tilesInRun(); }
   [[nodiscard]] int64_t turns() const { return rounds() * stepsPerSplit(); }
   [[nodiscard]] int64_t accumulators() const { return 4 * rowTiles * lines * columnTiles; }
   /// That a thread's epilogue works through.
@@ -76,7 +112,8 @@ struct Tiling {
   int64_t tiles = 1, steps = 1; ///< Of the result, and of the sum.
   /// A warp's share of the result: tiles of 16 rows, by lines of tiles of 8 columns.
   int64_t rowTiles, lines, columnTiles;
-  int64_t depth; ///< Of a step, in products of two core matrices of the left operand.
+  int64_t lookupPlaces = 1; ///< Of the right box, each with lookups of its own.
+  int64_t depth;            ///< Of a step, in products of two core matrices of the left operand.
 };
 
 /// Whether the weights depend on an axis of a form that has them.

@@ -48,10 +48,9 @@ Runs runsOfChunks(const PartContext &context, const StageSchedule &output) {
   }
   llvm::transform(frame.outer, std::back_inserter(outer), indexOf);
   return {stage.combiner, output.tables, indices, summed,
-          sum.termsIn(
-              {variable("chunk_h"), variable("chunk_w")},
-              {threads.chunk[0] * grid.scale(frame, 0), threads.chunk[1] * grid.scale(frame, 1)},
-              threads.interleaved, outer, slab)};
+          sum.termsIn({variable("chunk_h"), variable("chunk_w")},
+                      {grid.summedLength(frame, 0, threads), grid.summedLength(frame, 1, threads)},
+                      threads.interleaved, outer, slab)};
 }
 
 } // namespace

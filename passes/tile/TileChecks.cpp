@@ -2,6 +2,7 @@
 
 #include "ir/graph/GraphBuilder.h"
 #include "passes/tile/PassSearch.h"
+#include "passes/tile/Prologue.h"
 #include "passes/tile/Tables.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -38,6 +39,8 @@ public:
               "a product over vectors has one output: its own sum");
     else
       checkPatches();
+    if (!context.product.prologue.empty())
+      requireNo(whyNoPrologue(context));
     if (form)
       requireNo(whyIllegal(*formOf(context, context.product.gathersTaps), context.product,
                            context.targetOfProduct(target)));

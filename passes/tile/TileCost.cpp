@@ -1,5 +1,7 @@
 #include "passes/tile/TileCost.h"
 
+#include <llvm/ADT/STLExtras.h>
+
 #include <cmath>
 
 namespace fusec::tiling {
@@ -54,6 +56,8 @@ PatchLoad::PatchLoad(const Patch &patch, const PartContext &context)
     PixelSum sum = *asPixelSum(context.stage(output.name), context.dataflow);
     (sum.sumsVectors ? scalarSums : laneSums) +=
         elementCount(sum.window) * std::ssize(output.tables) * patch.grid.channelsEach;
+    carried += (sum.sumsVectors ? elementCount(sum.window) : 2) *
+               std::ssize(reductionOf(context.stage(output.name).combiner).carried);
   }
   for (const auto &[name, count] : moved) { // Of a slice, the rest is not read.
     Stored tensor(name, context.dataflow);
@@ -109,13 +113,14 @@ double TileCost::chunkInstructions(const PatchLoad &load, const ThreadSchedule &
          once * cost.vectorAccess / 2 + cost.chunkStart;
 }
 
-double TileCost::chunkBytes(const PatchLoad &load, const ThreadSchedule &threads) const {
+double TileCost::chunkBytes(const PatchLoad &load, const ThreadSchedule &threads,
+                            int64_t run) const {
   auto words = static_cast<double>((load.fetchedBytes + load.storedBytes) * threads.lanes) / 4;
   auto sums = static_cast<double>(load.laneSums * threads.lanes) +
               static_cast<double>(load.scalarSums * (load.isPass ? threads.lanes : vectorLength)) /
                   vectorLength;
   return 4 * (area(threads.chunk) * words + static_cast<double>(load.laneLookups * threads.lanes) +
-              sums * cost.partialSumByte);
+              sums * cost.partialSumByte / static_cast<double>(run));
 }
 
 double TileCost::streaming(const PatchLoad &load, const ThreadSchedule &threads) const {
@@ -139,9 +144,41 @@ double TileCost::streaming(const PatchLoad &load, const ThreadSchedule &threads)
   return total * (1 + 0.15 / waves); // The last blocks leave the device half empty.
 }
 
+TileCost::Rework TileCost::reworking(const Tiling &tiling) const {
+  if (!tiling.reworksSlots(target))
+    return {};
+  const PrologueLoad &prologue = tiling.form.prologue;
+  auto elements = static_cast<double>(tiling.right.vectors() * vectorLength);
+  double bytes = elements * elementBytes(operandType(target.precision));
+  auto accesses = static_cast<double>(prologue.inputs > 0 ? prologue.inputs + 1 : 0);
+  double moves = tiling.transposes(target) ? 2 : 0; // Of each float.
+  double instructions = elements * moves / copyingThreads;
+  if (prologue.inputs > 0) {
+    int64_t lanes = copyBytes / elementBytes(operandType(target.precision));
+    double places = 1, vectors = 1; // Of a thread.
+    for (auto [dimension, ways] : llvm::zip(
+             tiling.right.dimensions, tiling.right.spread(copyingThreads * lanes / vectorLength))) {
+      auto rounds = static_cast<double>(ceilDiv(dimension.extent, ways));
+      vectors *= rounds;
+      places *= prologue.varies[dimension.axis] ? rounds : 1;
+    }
+    instructions +=
+        vectors *
+            (static_cast<double>(lanes) * prologue.instructions + accesses * cost.vectorAccess) +
+        places * (cost.chunkStart + static_cast<double>(prologue.lookups) * 2 * cost.vectorAccess);
+  }
+  const ProductSchedule &schedule = tiling.schedule;
+  auto own = static_cast<double>(schedule.tile(vectorAxis) * schedule.tile(channelAxis) *
+                                 schedule.tile(hAxis) * schedule.tile(wAxis)) /
+             static_cast<double>(tiling.right.vectors() * tiling.count(rowAxis) *
+                                 tiling.count(yAxis) * tiling.count(xAxis));
+  return {cost.reworkLatency + instructions * cost.reworkIssue, bytes * (accesses + moves),
+          prologue.stores ? bytes * own : 0};
+}
+
 TileCost::Block TileCost::block(const Tiling &tiling, const PatchLoad &epilogue,
                                 const ThreadSchedule &threads, double busy) const {
-  constexpr double tensorCores = 4, copyBytes = 16;
+  constexpr double tensorCores = 4;
   const ProductSchedule &schedule = tiling.schedule;
   double vectorBytes =
       static_cast<double>(elementBytes(operandType(target.precision)) * vectorLength);
@@ -170,12 +207,14 @@ TileCost::Block TileCost::block(const Tiling &tiling, const PatchLoad &epilogue,
               (1 - schedule.slots / static_cast<double>(tiling.turns()));
   double gathered = tiling.form.sumsVectors || target.arch < 90
                         ? copied
-                        : static_cast<double>(tiling.right.vectors()) * vectorBytes;
+                        : static_cast<double>(tiling.rightVectors()) * vectorBytes;
   double bytesPerCycle = std::min(cost.tileBytesPerCycle / busy, cost.loneBytesPerCycle);
+  Rework rework = reworking(tiling);
   Block cycles{
-      cost.slotLatency + filled / bytesPerCycle,
-      overlapped({multiplying, (read + copied) / cost.sharedBytesPerCycle, copied / bytesPerCycle,
-                  gathered / copyBytes / copyingThreads * cost.copyCycles}) +
+      cost.slotLatency + filled / bytesPerCycle + rework.cycles,
+      overlapped({multiplying, (read + copied + rework.sharedBytes) / cost.sharedBytesPerCycle,
+                  (copied + rework.storedBytes) / bytesPerCycle,
+                  gathered / copyBytes / copyingThreads * cost.copyCycles + rework.cycles}) +
           cost.stepLatency * (warps > 4 ? 1 : 2),
       cost.slotLatency + warps * sums * 4 / bytesPerCycle};
   // A slot that is used again must be filled in the time that the others last.
@@ -194,7 +233,8 @@ TileCost::Block TileCost::block(const Tiling &tiling, const PatchLoad &epilogue,
   cycles.epilogue =
       overlapped({chunks * chunkInstructions(epilogue, threads) *
                       std::max(warps * warpSize / cost.chunkIssueRate, cost.tiledIssue),
-                  warps * warpSize * chunks * chunkBytes(epilogue, threads) / bytesPerCycle,
+                  warps * warpSize * chunks * chunkBytes(epilogue, threads, tiling.tilesInRun()) /
+                      bytesPerCycle,
                   unrolls * cost.epilogueLatency});
   return cycles;
 }
@@ -216,10 +256,28 @@ double TileCost::kernel(const PartSchedule &part, const std::optional<ProductFor
 }
 
 double TileCost::withMemory(double cycles, const ProductForm &form, const PatchLoad &load) const {
-  double bytes = load.uniqueBytes + 4.0 * static_cast<double>(form.right.tensor.words()) +
+  double bytes = load.uniqueBytes + form.prologue.readBytes +
+                 (form.prologue.inputs == 0 || form.prologue.stores
+                      ? 4.0 * static_cast<double>(form.right.tensor.words())
+                      : 0) +
                  (form.sumsVectors ? 4.0 * static_cast<double>(form.left.tensor.words()) : 0);
   return fitsCache(bytes, target, cost) ? cycles
                                         : overlapped({cycles, cost.productTraffic * moving(bytes)});
+}
+
+std::function<double(const Coefficients &)> estimatorOf(const PartContext &context,
+                                                        const Target &device) {
+  const PartSchedule &part = context.part;
+  std::optional<ProductForm> form;
+  PatchLoad load;
+  if (part.multiplies())
+    form = formOf(context, part.tiles->product.gathersTaps);
+  if (!form || !form->sumsVectors)
+    load = {Patch(context, part.tiles->threads.patch), context};
+  Target target = form ? context.targetOfProduct(device) : device;
+  return [target, &part, form, load](const Coefficients &cost) {
+    return TileCost(target, cost).kernel(part, form, load);
+  };
 }
 
 } // namespace fusec::tiling

@@ -26,6 +26,7 @@ struct PatchLoad {
   int64_t mostLanes = vectorLength; ///< That one instruction moves, of each of its tensors.
   int64_t scalarLookups = 0, laneLookups = 0;
   int64_t laneSums = 0, scalarSums = 0; ///< Registers, and floats written per chunk.
+  int64_t carried = 0;                  ///< Registers of all those sums, per chunk of an epilogue.
   int64_t totals = 0, rounds = 0;       ///< Of sums over the channels.
   double uniqueBytes = 0;               ///< Of the whole part.
   Size2D patches{1, 1}, productScale{1, 1};
@@ -64,15 +65,25 @@ public:
                               const PatchLoad &load) const;
 
 private:
+  /// What the warps that copy do with a slot before it is multiplied.
+  struct Rework {
+    double cycles = 0, sharedBytes = 0, storedBytes = 0;
+  };
+  [[nodiscard]] Rework reworking(const Tiling &tiling) const;
   /// Of a product that would take so many cycles if all its tensors were in the cache.
   [[nodiscard]] double withMemory(double cycles, const ProductForm &form,
                                   const PatchLoad &load) const;
   [[nodiscard]] double chunkInstructions(const PatchLoad &load,
                                          const ThreadSchedule &threads) const;
-  [[nodiscard]] double chunkBytes(const PatchLoad &load, const ThreadSchedule &threads) const;
+  [[nodiscard]] double chunkBytes(const PatchLoad &load, const ThreadSchedule &threads,
+                                  int64_t run = 1) const;
 
   Target target;
   const Coefficients &cost;
 };
+
+/// The cycles of a kernel of one part, for any coefficients. The part must outlive it.
+std::function<double(const Coefficients &)> estimatorOf(const PartContext &context,
+                                                        const Target &device);
 
 } // namespace fusec::tiling

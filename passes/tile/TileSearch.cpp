@@ -20,16 +20,35 @@ int64_t evenShareOfRegisters(int warps) {
                   registersPerProcessor / (copyingThreads + int64_t{warps} * warpSize));
 }
 
+int64_t spareInEpilogue(const Tiling &tiling, const Target &target) {
+  int warps = tiling.schedule.warps();
+  return (movesRegisters(warps, tiling.accumulators(), target) ? multiplyingRegisters
+                                                               : evenShareOfRegisters(warps)) -
+         tiling.accumulators() - workingRegisters;
+}
+
+/// The longest that gives no block more tiles. Longer ones than `mostTiles` save little more, and
+/// spread the blocks over more of a map than the cache holds.
+Size2D longestRun(const Tiling &tiling, int64_t processors) {
+  constexpr int64_t mostTiles = 8;
+  auto length = [&](int axis) { return tiling.schedule.units[axis] > 1 ? 1 : tiling.count(axis); };
+  Size2D best{1, 1};
+  for (int64_t w = std::min(length(wAxis), mostTiles); w >= 1; --w)
+    for (int64_t h = 1; h * w <= mostTiles; ++h)
+      if (length(hAxis) % h == 0 && length(wAxis) % w == 0 && h * w > best[0] * best[1] &&
+          ceilDiv(tiling.tiles, processors) % (h * w) == 0)
+        best = {h, w};
+  return best;
+}
+
 /// It loads early what there are registers for.
 ThreadSchedule epilogueThreads(const Tiling &tiling, const PatchLoad &load, const Target &target) {
   const ProductSchedule &product = tiling.schedule;
   ThreadSchedule threads;
   for (int axis : {0, 1})
     threads.chunk[axis] = product.perUnit[hAxis + axis] / load.productScale[axis];
-  int64_t spare = (movesRegisters(product.warps(), tiling.accumulators(), target)
-                       ? multiplyingRegisters
-                       : evenShareOfRegisters(product.warps())) -
-                  tiling.accumulators() - workingRegisters;
+  int64_t spare = spareInEpilogue(tiling, target) -
+                  (tiling.tilesInRun() > 1 ? (tiling.chunks() - 1) * load.carried : 0);
   int64_t perPatch = load.fetchedBytes * threads.lanes / 4;
   int64_t fetched = tiling.chunks() * threads.chunk[0] * threads.chunk[1] * perPatch;
   int64_t lookedUp =
@@ -45,9 +64,8 @@ ThreadSchedule epilogueThreads(const Tiling &tiling, const PatchLoad &load, cons
 
 /// Calls `visitor` with each way to share out a tile's result among units.
 void forEachUnitLayout(const ProductForm &form, ProductSchedule schedule, int mostWarps,
-                       llvm::function_ref<void(const ProductSchedule &)> visitor) {
-  // Sparse rows cost half as much to bring as columns do, so tall tiles pay.
-  auto rows = schedule.warpgroups ? evenTiles(form.extent(rowAxis), 64, schedule.sparse ? 128 : 64)
+                       bool isTall, llvm::function_ref<void(const ProductSchedule &)> visitor) {
+  auto rows = schedule.warpgroups ? evenTiles(form.extent(rowAxis), 64, isTall ? 128 : 64)
                                   : evenTiles(form.extent(rowAxis), 16, 64);
   std::array axes = form.sumsVectors ? std::array{rowAxis, yAxis, channelAxis, vectorAxis}
                                      : std::array{rowAxis, hAxis, wAxis, vectorAxis};
@@ -123,6 +141,8 @@ const Candidates &TileSearch::productCandidates(const PartSchedule &part, int64_
       mostWarps, static_cast<int>(context.targetOfProduct(target).precision), load.fetchedBytes,
       load.storedBytes, load.instructions, load.fetches, load.stores, load.laneSums,
       load.laneLookups, load.scalarLookups, load.productScale[0], load.productScale[1]);
+  key += formatted(" {} {} {} {} {} {}", plain.prologue.lookups, load.carried, plain.isTransposed,
+                   plain.prologue.inputs, plain.prologue.instructions, plain.prologue.stores);
   for (size_t axis = 0; axis < plain.axes.size(); ++axis)
     key += formatted(" {}{}", plain.extent(static_cast<int>(axis)), plain.summed[axis] ? "+" : "");
   for (const Window &window : plain.windows)
@@ -162,12 +182,15 @@ Candidates TileSearch::searchProduct(const PartContext &context, const PatchLoad
   auto consider = [&](const ProductForm &form, ProductSchedule &schedule) {
     schedule.slots = 1;
     schedule.blocks = 1;
+    schedule.run = {1, 1};
     if (whyIllegal(form, schedule, own))
       return;
     Tiling tiling(form, schedule);
     // Parts beside it may have as many warps.
     if (form.sumsVectors && tiling.accumulators() > mostAccumulators(mostWarps))
       return;
+    if (load.carried > 0 && (tiling.chunks() - 1) * load.carried <= spareInEpilogue(tiling, target))
+      schedule.run = longestRun(tiling, processors);
     if (!form.sumsVectors)
       schedule.blocks = ceilDiv(tiling.tiles, ceilDiv(tiling.tiles, processors));
     schedule.slots = static_cast<int>(
@@ -193,15 +216,19 @@ Candidates TileSearch::searchProduct(const PartContext &context, const PatchLoad
     }
     offer(best, made, form.sumsVectors ? 1 : 1.01); // Those that seem alike may split differently.
   };
+  // Tall tiles pay where columns cost more to bring than rows: beside sparse ones, or through a
+  // prologue. An epilogue that fetches has no registers for so many rows.
+  bool isTall = isSparse || (!context.product.prologue.empty() && load.fetches <= 1);
   for (bool gathers : {false, true}) {
-    if (gathers && (isSparse || formOf(context, false)->extent(channelAxis) >= 16))
+    if (gathers && (isSparse || !context.product.prologue.empty() ||
+                    formOf(context, false)->extent(channelAxis) >= 16))
       break;
     std::optional<ProductForm> form = formOf(context, gathers);
     for (bool warpgroups : {true, false}) {
       ProductSchedule schedule{context.product.stage, warpgroups, gathers};
       schedule.sparse = isSparse;
       if (form && findInstruction(own, schedule.warpsPerUnit(), isSparse))
-        forEachUnitLayout(*form, schedule, mostWarps, [&](const ProductSchedule &units) {
+        forEachUnitLayout(*form, schedule, mostWarps, isTall, [&](const ProductSchedule &units) {
           forEachTile(*form, load.productScale, units,
                       [&](ProductSchedule &sized) { consider(*form, sized); });
         });
@@ -258,13 +285,20 @@ double TileSearch::chooseRuns(std::vector<PartSchedule> &parts, const Candidates
   return least;
 }
 
+/// Three warpgroups suit the three rows of a filter, but leave mma.sync too few registers. With an
+/// epilogue, they would also take those of the parts beside them.
+int TileSearch::mostWarpsFor(llvm::ArrayRef<PartSchedule> parts) const {
+  PartContext first = contextOf(parts[0]);
+  return findInstruction(first.targetOfProduct(target), 4) &&
+                 (parts.size() == 1 || formOf(first, false)->sumsVectors)
+             ? 12
+             : 8;
+}
+
 /// Parts either follow each other on all multiprocessors, or share those out by their times.
 std::vector<Candidates> TileSearch::shareDevice(const std::vector<PartSchedule> &parts,
                                                 bool sumsVectors) {
-  // Three warpgroups suit the three rows of a filter, but leave mma.sync too few registers. With
-  // an epilogue, they would also take those of the parts beside them.
-  bool hasWarpgroups = findInstruction(contextOf(parts[0]).targetOfProduct(target), 4) != nullptr;
-  int mostWarps = hasWarpgroups && (sumsVectors || parts.size() == 1) ? 12 : 8;
+  int mostWarps = mostWarpsFor(parts);
   std::vector<Candidates> inTurn, atOnce;
   double total = 0, longest = 0;
   for (const PartSchedule &part : parts) {
@@ -285,6 +319,14 @@ std::vector<Candidates> TileSearch::shareDevice(const std::vector<PartSchedule> 
   return sumsVectors || longest < total ? atOnce : inTurn;
 }
 
+double TileSearch::cyclesAlone(const PartSchedule &part) {
+  if (part.multiplies() && productCandidates(part, target.processors, mostWarpsFor({part})).empty())
+    return INFINITY;
+  std::vector<PartSchedule> parts{part};
+  schedule(parts, 0);
+  return estimatorOf(contextOf(parts[0]), target)(coefficientsFor(target));
+}
+
 int TileSearch::schedule(std::vector<PartSchedule> &parts, int rank) {
   bool sumsVectors = parts[0].multiplies() && formOf(contextOf(parts[0]), false)->sumsVectors;
   std::vector<Candidates> all =
@@ -298,6 +340,7 @@ int TileSearch::schedule(std::vector<PartSchedule> &parts, int rank) {
     for (size_t i = 0; i < parts.size(); ++i) {
       Candidate &own = chosen.emplace_back(all[i][std::min(r, all[i].size() - 1)]);
       own.product.stage = parts[i].tiles->product.stage;
+      own.product.prologue = parts[i].tiles->product.prologue;
       tried[i].tiles->product = own.product;
       tried[i].tiles->threads = own.threads;
       tried[i].cycles = static_cast<int64_t>(own.cycles / own.spilling);

@@ -16,8 +16,11 @@ public:
   /// Takes the schedules of this `rank` by time, and returns how many ranks there are. Several
   /// threads may call it at once.
   int schedule(std::vector<PartSchedule> &parts, int rank);
+  /// Of a kernel with this part alone, at its best. Infinite if no tiles fit.
+  double cyclesAlone(const PartSchedule &part);
 
 private:
+  [[nodiscard]] int mostWarpsFor(llvm::ArrayRef<PartSchedule> parts) const;
   [[nodiscard]] PartContext contextOf(const PartSchedule &part) const { return {part, dataflow}; }
   /// For a part that has so many multiprocessors, and at most so many warps that multiply.
   const Candidates &productCandidates(const PartSchedule &part, int64_t processors, int mostWarps);

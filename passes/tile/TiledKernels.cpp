@@ -5,6 +5,7 @@
 #include "passes/schedule/Interleave.h"
 #include "passes/tile/EmitPass.h"
 #include "passes/tile/EmitProduct.h"
+#include "passes/tile/Prologue.h"
 #include "passes/tile/TileChecks.h"
 #include "passes/tile/TileCost.h"
 
@@ -88,7 +89,8 @@ TiledKernels::TiledKernels(const ScheduledProgram &program, const Dataflow &data
       products[part.tiles->product.stage] = &part;
     }
   }
-  cacheUses = planCacheUse(program, dataflow);
+  if (llvm::any_of(program.kernels, [](const KernelSchedule &kernel) { return kernel.isTiled(); }))
+    cacheUses = planCacheUse(program, dataflow);
 }
 
 std::string TiledKernels::packedName(const std::string &product) const {
@@ -100,18 +102,7 @@ int64_t TiledKernels::wordsOf(const std::string &tensor) const {
 }
 
 std::function<double(const Coefficients &)> TiledKernels::estimatorOf(size_t k) const {
-  const PartSchedule &part = program.kernels[k].parts.at(0);
-  PartContext context = contextOf(part);
-  std::optional<ProductForm> form;
-  PatchLoad load;
-  if (part.multiplies())
-    form = formOf(context, part.tiles->product.gathersTaps);
-  if (!form || !form->sumsVectors)
-    load = {Patch(context, part.tiles->threads.patch), context};
-  Target target = form ? context.targetOfProduct(program.target) : program.target;
-  return [target, &part, form, load](const Coefficients &cost) {
-    return TileCost(target, cost).kernel(part, form, load);
-  };
+  return tiling::estimatorOf(contextOf(program.kernels[k].parts.at(0)), program.target);
 }
 
 /// Adds the part's arguments, and what --explain says about it.
@@ -128,24 +119,39 @@ void TiledKernels::describe(const PartContext &context, Kernel &kernel, KernelRe
                   fusec::wordsOf(product.operandType(), product.packedVectors() * vectorLength));
     else
       addArgument(kernel, product.form.left.tensor.name, wordsOf(product.form.left.tensor.name));
-    addArgument(kernel, product.form.right.tensor.name, wordsOf(product.form.right.tensor.name));
     Target target = context.targetOfProduct(program.target);
     text = describeProduct(product.tiling, target);
+    const std::string &operand = product.form.right.tensor.name;
+    if (context.product.prologue.empty()) {
+      addArgument(kernel, operand, wordsOf(operand));
+    } else {
+      addInputs({passOfPrologue(context), dataflow}, kernel);
+      int64_t read = 4 * wordsOf(operand);
+      text += formatted(", with a prologue that computes {} and so spares {} its {}", operand,
+                        product.form.prologue.stores ? "reading" : "writing and reading",
+                        formatBytes(static_cast<double>(read)));
+      report.bytesSaved += product.form.prologue.stores ? read : 0;
+    }
     if (hasSparseFactor(dataflow[dataflow.ids.at(context.product.stage)], dataflow))
       report.sparsity.push_back(describeSparsity(product.tiling, part.cycles, target));
   } else {
-    text = formatted("{} threads, each with one channel of {} lanes over {} x {} patches",
-                     streamingThreadCount(context), part.tiles->threads.lanes,
-                     part.tiles->threads.chunk[0], part.tiles->threads.chunk[1]);
+    int64_t channels = Grid(context, part.tiles->threads.patch).channelsEach;
+    text = formatted(
+        "{} threads, each with {} of {} lanes over {} x {} patches", streamingThreadCount(context),
+        channels == 1 ? "one channel" : formatted("{} channels", channels),
+        part.tiles->threads.lanes, part.tiles->threads.chunk[0], part.tiles->threads.chunk[1]);
     text += context.sumsChannels() ? "; a block adds up the channels" : "";
   }
   report.schedule += (report.schedule.empty() ? "" : "; beside ") + text;
   if (hasPatches)
-    for (Patch patch(context, part.tiles->threads.patch); const Patch::Value &value : patch.values)
-      if (dataflow.ids.contains(value.tensor) && context.isStored(value.tensor))
-        addArgument(kernel, value.tensor, wordsOf(value.tensor));
-
+    addInputs(context, kernel);
   describeStages(part, kernel, report, made);
+}
+
+void TiledKernels::addInputs(const PartContext &context, Kernel &kernel) const {
+  for (Patch patch(context, context.threads.patch); const Patch::Value &value : patch.values)
+    if (dataflow.ids.contains(value.tensor) && context.isStored(value.tensor))
+      addArgument(kernel, value.tensor, wordsOf(value.tensor));
 }
 
 void TiledKernels::describeStages(const PartSchedule &part, Kernel &kernel, KernelReport &report,
@@ -256,14 +262,17 @@ void TiledKernels::lowerProducts(size_t k, Kernel &kernel) const {
   std::vector<int64_t> blocks;
   int warps = 0;
   int64_t accumulators = 0;
+  bool reworks = false, reworksTwice = false;
   for (const PartSchedule &part : program.kernels[k].parts) {
     const Tiling &tiling = emitters
                                .emplace_back(contexts.emplace_back(part, dataflow, cacheUses[k]),
                                              program.target, packedName(part.tiles->product.stage))
                                .tiling;
     kernel.blocks += blocks.emplace_back(part.tiles->product.blocks);
-    kernel.sharedBytes = std::max(
-        kernel.sharedBytes, tiling.sharedBytes(contexts.back().targetOfProduct(program.target)));
+    Target target = contexts.back().targetOfProduct(program.target);
+    kernel.sharedBytes = std::max(kernel.sharedBytes, tiling.sharedBytes(target));
+    reworks |= tiling.reworksSlots(target);
+    reworksTwice |= tiling.transposes(target) && !tiling.schedule.prologue.empty();
     warps = std::max(warps, part.tiles->product.warps());
     accumulators = std::max(accumulators, tiling.accumulators());
   }
@@ -280,6 +289,8 @@ void TiledKernels::lowerProducts(size_t k, Kernel &kernel) const {
   Builder out = builderFor(kernel);
   Expr warp = out.let("warp", call("warp_index", {}), kernel.threads / warpSize);
   Ring ring(emitters[0].operandType(), kernel.sharedBytes, out);
+  if (reworks)
+    ring.declareEarlierBarriers(reworksTwice, out);
   out.sideBySide(blocks, [&](size_t i, const Expr &block) {
     auto packer = packedBy.find(emitters[i].tiling.schedule.stage);
     emitters[i].openRing(ring, block, packer != packedBy.end() && packer->second + 1 < k, out);

@@ -30,6 +30,7 @@ private:
                   std::vector<Buffer> &made) const;
   void describeStages(const PartSchedule &part, Kernel &kernel, KernelReport &report,
                       std::vector<Buffer> &made) const;
+  void addInputs(const PartContext &context, Kernel &kernel) const;
   void lowerProducts(size_t k, Kernel &kernel) const;
   void describe(const PartContext &context, Kernel &kernel, KernelReport &report,
                 std::vector<Buffer> &made) const;

@@ -9,6 +9,7 @@
 #include "passes/schedule/Interleave.h"
 #include "passes/tile/ChannelsLast.h"
 #include "passes/tile/NarrowGroups.h"
+#include "passes/tile/PrologueSearch.h"
 #include "passes/tile/Tables.h"
 #include "passes/tile/TileMapper.h"
 #include "passes/tile/TileSearch.h"
@@ -65,14 +66,12 @@ void keepFloats(const std::vector<FixedKernel> &kernels, Classified &classified)
       stage.type = ElementType::F32;
 }
 
-/// With no tile sizes yet.
+/// With no names or tile sizes yet.
 std::vector<FixedKernel> kernelsOf(const Fusion &fusion, const Classified &classified,
                                    const Dataflow &dataflow) {
   std::vector<FixedKernel> kernels;
-  for (const std::string &name :
-       nameKernels(classified.program, findContents(dataflow, fusion.kernels))) {
-    const KernelGroups &groups = fusion.kernels[kernels.size()];
-    KernelSchedule kernel{.name = "tiled_" + name, .cut = groups[0].cut};
+  for (const KernelGroups &groups : fusion.kernels) {
+    KernelSchedule kernel{.cut = groups[0].cut};
     for (const Group &group : groups)
       kernel.parts.push_back(partOnTiles(group, classified, dataflow));
     kernels.push_back({kernel, inputsOf(kernel, dataflow)});
@@ -81,8 +80,7 @@ std::vector<FixedKernel> kernelsOf(const Fusion &fusion, const Classified &class
 }
 
 void chooseTileSizes(std::vector<FixedKernel> &kernels, const Dataflow &dataflow,
-                     const PlanOptions &options, std::optional<bool> sparse) {
-  TileSearch search(options.target, dataflow, sparse);
+                     const PlanOptions &options, TileSearch &search) {
   onThreads(kernels.size(), [&](size_t k) {
     KernelSchedule &kernel = kernels[k].schedule;
     auto tuned = options.tuning.ranks.find(kernel.name);
@@ -168,16 +166,16 @@ double untiledProductCycles(const Dataflow &dataflow, const Target &target) {
 }
 
 std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOptions &options,
-                                              bool everyProduct, std::optional<bool> slabs,
-                                              bool chains, std::optional<bool> sparse) {
+                                              const TileChoices &choices) {
   nameTheBatch(program);
   reassociateSums(program);
   joinNarrowGroups(program);
   Scores scores =
-      options.fuse != FuseLevel::None && chains ? findScores(program, options) : Scores();
-  Classified classified = classify(std::move(program), options.target,
-                                   everyProduct ? LeastProduct{} : leastProduct(options.target),
-                                   slabs, std::move(scores));
+      options.fuse != FuseLevel::None && choices.chains ? findScores(program, options) : Scores();
+  Classified classified =
+      classify(std::move(program), options.target,
+               choices.everyProduct ? LeastProduct{} : leastProduct(options.target), choices.slabs,
+               std::move(scores));
   putChannelsLast(classified);
   Dataflow dataflow(classified.program);
   Fusion fusion = fuseForTiles(classified, dataflow, options);
@@ -186,7 +184,12 @@ std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOp
     return {};
   setHalos(kernels, dataflow, classified.program);
   keepFloats(kernels, classified);
-  chooseTileSizes(kernels, dataflow, options, sparse);
+  TileSearch search(options.target, dataflow, choices.sparse);
+  takePrologues(fusion.kernels, kernels, classified, dataflow, options, search, choices.prologues);
+  for (size_t k = 0; const std::string &name :
+                     nameKernels(classified.program, findContents(dataflow, fusion.kernels)))
+    kernels[k++].schedule.name = "tiled_" + name;
+  chooseTileSizes(kernels, dataflow, options, search);
   addPacking(kernels, classified, dataflow);
   StageProgram summed = classified.program;
   for (const FixedKernel &kernel : kernels)

@@ -12,10 +12,16 @@ namespace fusec::tiling {
 /// The least that a step's products take without tiles.
 double untiledProductCycles(const planning::Dataflow &dataflow, const Target &target);
 
-/// Nothing if no product suits tiles. With `everyProduct`, however small they are. The stages
-/// between tiled kernels, such as a normalization's sums over the batch, are ordinary parts.
+/// What is not set is left to the estimates.
+struct TileChoices {
+  bool everyProduct = false; ///< However small it is.
+  bool chains = true;
+  std::optional<bool> slabs, sparse, prologues;
+};
+
+/// Nothing if no product suits tiles. The stages between tiled kernels, such as a normalization's
+/// sums over the batch, are ordinary parts.
 std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOptions &options,
-                                              bool everyProduct, std::optional<bool> slabs = {},
-                                              bool chains = true, std::optional<bool> sparse = {});
+                                              const TileChoices &choices = {});
 
 } // namespace fusec::tiling

@@ -8,8 +8,6 @@
 namespace fusec::host {
 namespace {
 
-float cutToTf32(float x) { return std::bit_cast<float>(std::bit_cast<uint32_t>(x) & 0xffffe000U); }
-
 float shuffle(Machine &machine, float value, int lane) {
   return machine.exchange("a shuffle", {&value, 1})[lane & (warpSize - 1)][0];
 }

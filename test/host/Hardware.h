@@ -40,9 +40,12 @@ void await_barrier(long long *barrier, int parity);
 void arrive_at_barrier(long long *barrier);
 void finish_reading();
 void copy_or_clear(void *to, const void *from, bool wanted);
+void copy_float_or_clear(void *to, const float *from, bool wanted);
+void load_float_from_slot(float *to, const void *from);
 void arrive_after_copies(long long *barrier);
 void copyToSlot(void *to, const void *from, int words, long long *barrier);
 void loadMatrices(unsigned *to, const void *row, bool transposed);
+unsigned transposeMatrix(unsigned pair);
 void loadVector(float *to, const float *from, int count);
 void multiplyPairs(float *sums, const unsigned *a, const unsigned *b, bool isF16);
 void store_bits(void *to, unsigned bits);
@@ -52,6 +55,10 @@ void multiplySparse(float *sums, const unsigned *a, const unsigned *b, unsigned 
 void beginProducts(float *sums, int count);
 void startWgmma(float *sums, int columns, bool transposed, unsigned long long a,
                 unsigned long long b, bool isF16);
+void startFloatWgmma(float *sums, int columns, unsigned long long a, unsigned long long b);
+void loadFromSlot(void *to, const void *from);
+void storeInSlot(void *to, const void *from);
+void transposeFloats(float *tile, int count);
 void startHeldWgmma(float *sums, int columns, bool transposed, const unsigned *a,
                     unsigned long long b, bool isF16);
 void startSparseWgmma(float *sums, int columns, bool transposed, unsigned long long a,
@@ -186,16 +193,43 @@ FUSEC_HOST_HELPER void copy_to_slot(T *to, const T *from, long long *barrier) {
   static_assert(N * sizeof(T) % 16 == 0);
   copyToSlot(to, from, N * sizeof(T) / 4, barrier);
 }
+template <int N, typename T> FUSEC_HOST_HELPER void load_from_slot(void *to, const T *from) {
+  static_assert(N * sizeof(T) == 16);
+  loadFromSlot(to, from);
+}
+template <int N, typename T> FUSEC_HOST_HELPER void store_in_slot(T *to, const float *from) {
+  static_assert(N * sizeof(T) == 16);
+  if constexpr (sizeof(T) == sizeof(float)) {
+    storeInSlot(to, from);
+  } else {
+    const unsigned words[] = {T::pack(from[0], from[1]), T::pack(from[2], from[3]),
+                              T::pack(from[4], from[5]), T::pack(from[6], from[7])};
+    storeInSlot(to, words);
+  }
+}
+template <int N> FUSEC_HOST_HELPER void transpose_floats(float *tile) { transposeFloats(tile, N); }
 template <int N> FUSEC_HOST_HELPER void set_registers() { static_assert(N % 8 == 0); }
 template <int TRANSPOSED> FUSEC_HOST_HELPER void load_matrices(unsigned *to, const void *row) {
   loadMatrices(to, row, TRANSPOSED);
+}
+template <int N, typename Pair> FUSEC_HOST_HELPER void transpose_matrices(Pair *pairs) {
+  for (int i = 0; i < N; ++i)
+    pairs[i].bits = transposeMatrix(pairs[i].bits);
+}
+template <typename Half, typename Pair>
+FUSEC_HOST_HELPER void store_pair(Half *to, const Pair *from) {
+  const float values[] = {Half::unpack(from->bits, 0), Half::unpack(from->bits, 1)};
+  store_halves<2>(to, values);
 }
 template <int N> FUSEC_HOST_HELPER void begin_products(float *sums) { beginProducts(sums, N); }
 template <int N> FUSEC_HOST_HELPER void await_products(float *sums) { awaitProducts(sums); }
 template <typename Half, int COLUMNS, int TRANSPOSED>
 FUSEC_HOST_HELPER void start_wgmma(float *sums, unsigned long long a, unsigned long long b) {
   static_assert(COLUMNS <= 32);
-  startWgmma(sums, COLUMNS, TRANSPOSED, a, b, Half::isF16);
+  if constexpr (sizeof(Half) == sizeof(float))
+    startFloatWgmma(sums, COLUMNS, a, b);
+  else
+    startWgmma(sums, COLUMNS, TRANSPOSED, a, b, Half::isF16);
 }
 template <typename Half, int COLUMNS, int TRANSPOSED>
 FUSEC_HOST_HELPER void start_held_wgmma(float *sums, const unsigned *a, unsigned long long b) {

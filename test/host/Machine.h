@@ -6,6 +6,7 @@
 #include "test/host/Fiber.h"
 
 #include <array>
+#include <bit>
 
 namespace fusec::host {
 
@@ -113,6 +114,10 @@ using Rows = std::array<Terms, 2>;
 /// Of a thread's rows g and g + 8: the words for the first 16 terms and for the second.
 using Metadata = std::array<uint32_t, 2>;
 
+inline float cutToTf32(float x) {
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(x) & 0xffffe000U);
+}
+
 struct Wgmma {
   float *sums;
   int columns;
@@ -122,6 +127,7 @@ struct Wgmma {
   /// The thread's two rows of the left operand, if that came from registers.
   std::optional<Rows> held = {};
   std::optional<Metadata> metadata = {}; ///< If the left operand is 2:4.
+  bool isTf32 = false;
 };
 
 struct Warp {
@@ -207,6 +213,7 @@ public:
   /// The same by a thread, and not by wgmma.
   const float *loadFromSlot(int64_t word);
   void requireFences(const float *to, int count);
+  void writeSlot(int64_t word);
   void playWgmma(const Wgmma &product, bool starts);
 
   Thread *thread = nullptr;

@@ -59,22 +59,28 @@ void storeBits(Machine &machine, uint16_t *place, uint16_t bits) {
   *place = bits;
 }
 
-/// PTX's matrix descriptor, without swizzling: three fields of 14 bits, in units of 16 bytes.
+/// PTX's matrix descriptor: three fields of 14 bits, in units of 16 bytes, and the swizzle's two.
 struct Descriptor {
+  static constexpr uint64_t swizzleOf32Bytes = 3ULL << 62;
+
   explicit Descriptor(uint64_t bits)
       : start(static_cast<int64_t>(bits & 0x3fff) * rowWords - sharedBase / 4),
         leading(static_cast<int64_t>(bits >> 16 & 0x3fff) * rowWords),
         stride(static_cast<int64_t>(bits >> 32 & 0x3fff) * rowWords),
-        isPlain((bits & ~0x3fff3fff3fffULL) == 0) {}
+        others(bits & ~0x3fff3fff3fffULL) {}
 
   /// The first word of a row of the core matrix that holds (across, term).
   [[nodiscard]] int64_t rowOf(int across, int term, bool transposed) const {
+    if (others == swizzleOf32Bytes) { // Bit 7 of an address flips bit 4.
+      int64_t word = start + across / 8 * stride + (across % 8 * 2 + term / 8) * rowWords;
+      return word ^ (word / 32 % 2 * rowWords);
+    }
     return start + across / 8 * stride + term / 8 * leading +
            (transposed ? term : across) % 8 * rowWords;
   }
 
   int64_t start, leading, stride;
-  bool isPlain;
+  uint64_t others;
 };
 
 /// With the selector 0, lanes 4g and 4g + 1 have that of rows g and g + 8.
@@ -139,6 +145,12 @@ const float *Machine::loadFromSlot(int64_t word) {
   slotRow(word).loader = thread;
   slotRow(word).fences = thread->proxyFences;
   return readSlot(word);
+}
+
+void Machine::writeSlot(int64_t word) {
+  if (const SlotRow &row = slotRow(word); row.arriving || row.readers > 0)
+    fault(formatted("writes float {} of shared memory while {}", word,
+                    row.arriving ? "a copy is under way" : "wgmma may still read it"));
 }
 
 void Machine::requireFences(const float *to, int count) {
@@ -207,14 +219,17 @@ void Machine::awaitBarrier(Barrier &barrier, int parity) {
 /// Lane 4g + t of warp w has rows 16w + g and 16w + g + 8, and columns 2t and 2t + 1 of every 8.
 void Machine::playWgmma(const Wgmma &product, bool starts) {
   Descriptor a(product.a), b(product.b);
-  if (!a.isPlain || !b.isPlain)
-    fault("gives wgmma a descriptor with a swizzle or stray bits");
+  if (uint64_t expected = product.isTf32 ? Descriptor::swizzleOf32Bytes : 0;
+      a.others != expected || b.others != expected)
+    fault("gives wgmma a descriptor with another swizzle or stray bits");
   auto read = [&](const Descriptor &of, int across, bool transposed, int terms) {
     Terms values{};
-    for (int term = 0; term < terms; ++term) {
+    for (int term = 0; term < terms;
+         term += product.isTf32 ? 2 : 1) { // A float is two halves wide.
       int64_t word = of.rowOf(across, term, transposed);
       int within = (transposed ? across : term) % 8;
-      values[term] = halfAt(readSlot(word)[within / 2], within % 2, product.isF16);
+      float bits = readSlot(word)[within / 2];
+      values[term] = product.isTf32 ? cutToTf32(bits) : halfAt(bits, within % 2, product.isF16);
       slotRow(word).readers += starts ? 1 : -1;
     }
     return values;
@@ -296,6 +311,22 @@ void copy_or_clear(void *to, const void *from, bool wanted) {
                      machine.thread->slotCopies);
 }
 
+/// Other threads copy to the same row, so only the NaN shows that it has not arrived.
+void copy_float_or_clear(void *to, const float *from, bool wanted) {
+  Machine &machine = MACHINE;
+  machine.writeSlot(machine.thread->block->shared.indexOf(to) & -rowWords);
+  if (wanted)
+    machine.access(from, sizeof(float), false);
+  *wordAt(to) = NAN;
+  machine.thread->slotCopies.push_back({wordAt(to), wanted ? *from : 0});
+}
+
+void load_float_from_slot(float *to, const void *from) {
+  Machine &machine = MACHINE;
+  int64_t word = machine.thread->block->shared.indexOf(from);
+  *to = machine.readSlot(word & -rowWords)[word % rowWords];
+}
+
 void arrive_after_copies(long long *address) {
   Machine &machine = MACHINE;
   Barrier &barrier = machine.barrierAt(wordAt(address));
@@ -325,6 +356,15 @@ void loadMatrices(unsigned *to, const void *row, bool transposed) {
       to[matrix] |= uint32_t{bitsAt(words[within / 2], within % 2)} << 16 * half;
     }
   }
+}
+
+unsigned transposeMatrix(unsigned pair) {
+  Machine &machine = MACHINE;
+  auto own = std::bit_cast<float>(pair);
+  const Warp::Operands &lanes = machine.exchange("a transposition of halves", {&own, 1});
+  int lane = machine.thread->index % warpSize, column = lane / 4;
+  auto element = [&](int row) { return bitsAt(lanes[row * 4 + column / 2][0], column % 2); };
+  return element(lane % 4 * 2) | unsigned{element(lane % 4 * 2 + 1)} << 16;
 }
 
 void loadVector(float *to, const float *from, int count) {
@@ -385,6 +425,41 @@ static void start(Machine &machine, const Wgmma &product) {
 void startWgmma(float *sums, int columns, bool transposed, unsigned long long a,
                 unsigned long long b, bool isF16) {
   start(MACHINE, {sums, columns, transposed, a, b, isF16});
+}
+
+void startFloatWgmma(float *sums, int columns, unsigned long long a, unsigned long long b) {
+  start(MACHINE, {sums, columns, false, a, b, false, {}, {}, true});
+}
+
+void loadFromSlot(void *to, const void *from) {
+  Machine &machine = MACHINE;
+  std::memcpy(to, machine.readSlot(machine.thread->block->shared.indexOf(from)),
+              rowWords * sizeof(float));
+}
+
+void storeInSlot(void *to, const void *from) {
+  Machine &machine = MACHINE;
+  machine.writeSlot(machine.thread->block->shared.indexOf(to));
+  std::memcpy(to, from, rowWords * sizeof(float));
+}
+
+void transposeFloats(float *tile, int count) {
+  Machine &machine = MACHINE;
+  int64_t start = machine.thread->block->shared.indexOf(tile);
+  int lane = machine.thread->index % warpSize;
+  for (int first = machine.thread->index / warpSize * 64; first < count; first += 4 * 64) {
+    std::array<float, 2> own{};
+    for (int half : {0, 1}) {
+      int word = first + half * warpSize + lane;
+      machine.writeSlot(start + word - word % rowWords);
+      own[half] = tile[word];
+    }
+    const Warp::Operands &lanes = machine.exchange("a transposition", own);
+    for (int half : {0, 1}) {
+      int row = lane / 4, term = half * 4 + lane % 4;
+      tile[first + row * 8 + (term ^ row / 4 * 4)] = lanes[term % 4 * 8 + row][half];
+    }
+  }
 }
 
 void startHeldWgmma(float *sums, int columns, bool transposed, const unsigned *a,

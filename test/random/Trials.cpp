@@ -75,7 +75,8 @@ Mismatch runTrial(StepCheck &check, const Trial &trial, uint64_t seed) {
   PlanOptions options{device->target, trial.fuse};
   options.target.precision = trial.precision;
   if (trial.tiled)
-    options.tuning.choices = {{"tiles", 1}, {"slabs", trial.slabs ? 1 : 0}, {"sparse", 1}};
+    options.tuning.choices = {
+        {"tiles", 1}, {"slabs", trial.slabs ? 1 : 0}, {"sparse", 1}, {"prologues", 1}};
   if (!trial.retuned) // These models are too small to gain from one.
     options.tuning.choices["index"] = 1;
   ScheduledProgram schedule = parseSchedule(
@@ -107,7 +108,8 @@ std::string Trial::description() const {
   return formatted("--device {}{}{} --fuse {} --precision {}{}{}{}", device,
                    reverse ? "-reverse" : "", arch == 0 ? "" : formatted(" --arch sm_{}", arch),
                    levelNames[static_cast<int>(fuse)], wordFor(precisionWords, precision),
-                   tiled ? formatted(" --schedule tiles=1,sparse=1,slabs={:d}", slabs) : "",
+                   tiled ? formatted(" --schedule tiles=1,sparse=1,prologues=1,slabs={:d}", slabs)
+                         : "",
                    step == StepKind::Evaluate ? ", in evaluation" : "",
                    retuned ? ", with random schedules" : "");
 }

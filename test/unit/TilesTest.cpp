@@ -54,7 +54,7 @@ TEST(Tiles, AnOrdinaryProductHasItsMapsWithTheChannelLast) {
   options.target.processors = 8; // For which the linear layer is too small for tiles.
   options.tuning = {};
   StepCheck check(model, StepKind::Train, Precision::Bf16, {});
-  ScheduledProgram schedule = *tiling::scheduleTiles(check.program(), options, false);
+  ScheduledProgram schedule = *tiling::scheduleTiles(check.program(), options);
   EXPECT_THAT(printSchedule(schedule),
               AllOf(HasSubstr("stage y.by_pixel[n=9, h=4, w=5, c=24]"),
                     HasSubstr("stage y.grad.by_pixel[n=9, h=4, w=5, c=24]")));
