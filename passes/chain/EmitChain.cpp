@@ -120,21 +120,65 @@ private:
     });
   }
 
+  /// Whether a tensor of halves has neighbouring rows in neighbouring lanes of its vectors.
+  [[nodiscard]] static bool pairsRows(const Layout &layout, ElementType type,
+                                      const std::vector<Expr> &indices) {
+    return isHalf(type) && layout.isBlocked() && layout.slabs == 1 &&
+           sameExpr(indices[layout.vector], Chain::row) &&
+           llvm::count_if(indices, [](const Expr &e) { return uses(e, Chain::row->name); }) == 1;
+  }
+
+  /// Calls `body` with each of the lane's pairs of a transposed fragment, which are two rows of one
+  /// column, and with whether that is within `depth` and the rows' vectors.
+  void forEachPairOfRows(
+      int64_t tiles, int64_t depth,
+      llvm::function_ref<void(const Expr &pair, const Bindings &at, const Expr &inside)> body) {
+    out.loop("pair", 2 * tiles, unrolled, [&](const Expr &pair) {
+      Bindings at = bindings;
+      Expr row = at[Chain::row->name] = firstRow + pair % 2 * 8 + scores->firstColumn();
+      Expr e = at[Chain::depth->name] = pair / 2 * 8 + lane / 4;
+      body(pair, at,
+           both(less(row, integer(roundUp(chain.rows, vectorLength))), less(e, integer(depth))));
+    });
+  }
+
+  std::string holdByPairs(const Chain::Factor &factor, int64_t depth) {
+    const Stored &tensor = factor.tensor;
+    std::string pairs = out.registers(tensor.name + ".rows", depth / 2, tiling.type);
+    forEachPairOfRows(
+        depth / 8, factor.depth, [&](const Expr &pair, const Bindings &at, const Expr &inside) {
+          out.intrinsic(
+              "load_vector_if",
+              {integer(2), load(pairs, {pair * 2}),
+               load(tensor.name,
+                    {substitute(tensor.layout.offsetOf(tensor.shape, factor.indices), at)}),
+               both(inside, substitute(factor.inside, at))});
+        });
+    out.intrinsic("transpose_matrices", {integer(depth / 4), load(pairs, {integer(0)})});
+    return pairs;
+  }
+
+  std::string holdByElements(const Chain::Factor &factor, int64_t depth) {
+    Expr element = factor.tensor.element(
+        factor.indices, both(factor.inside, less(Chain::depth, integer(factor.depth))));
+    Fragment fragment(factor.tensor.name + ".rows", depth, tiling.type, out);
+    forEachRow([&](const Expr &number, const Expr &) {
+      forEachColumn(depth, [&](const Expr &tile, const Expr &half, const Expr &e) {
+        bindings[Chain::depth->name] = e;
+        out.store(fragment.at(number, tile, half),
+                  out.let("loaded", substitute(element, bindings)));
+      });
+    });
+    return fragment.pack();
+  }
+
   void holdRows() {
     for (const Chain::Score &score : chain.scores) {
       const Chain::Factor &factor = score.held;
       int64_t depth = tiling.depthOf(score.streamed);
-      Expr element = factor.tensor.element(
-          factor.indices, both(factor.inside, less(Chain::depth, integer(factor.depth))));
-      Fragment fragment(factor.tensor.name + ".rows", depth, tiling.type, out);
-      forEachRow([&](const Expr &number, const Expr &) {
-        forEachColumn(depth, [&](const Expr &tile, const Expr &half, const Expr &e) {
-          bindings[Chain::depth->name] = e;
-          out.store(fragment.at(number, tile, half),
-                    out.let("loaded", substitute(element, bindings)));
-        });
-      });
-      held.push_back(fragment.pack());
+      bool byPairs = factor.tensor.type == tiling.type && !uses(factor.inside, Chain::row->name) &&
+                     pairsRows(factor.tensor.layout, tiling.type, factor.indices);
+      held.push_back(byPairs ? holdByPairs(factor, depth) : holdByElements(factor, depth));
     }
     if (!tiling.perRow.empty())
       perRow = out.registers("per_row", 2 * std::ssize(tiling.perRow));
@@ -308,22 +352,53 @@ private:
     });
   }
 
+  void bindResults(size_t before, const Expr &number) {
+    for (size_t earlier = 0; earlier < before; ++earlier)
+      bindings[Chain::result(earlier)->name] = load(carried[earlier], {number});
+  }
+
+  void storeProduct(size_t k) {
+    const Chain::Output &output = chain.outputs[k];
+    const Stage &stage = *output.stage;
+    int64_t depth = chain.streamed[output.streamed].depth, tiles = ceilDiv(depth, 8);
+    std::optional<Fragment> fragment;
+    if (pairsRows(stage.layout, stage.type, output.indices))
+      fragment.emplace(stage.name + ".new", 8 * tiles, stage.type, out);
+    forEachRow([&](const Expr &number, const Expr &row) {
+      bindResults(k, number);
+      forEachColumn(8 * tiles, [&](const Expr &tile, const Expr &half, const Expr &e) {
+        bindings[Chain::depth->name] = e;
+        bindings[combinedName] = results->at(number, tile + firstTiles[k], half);
+        Expr value = substitute(output.value, bindings), inside = less(e, integer(depth));
+        if (fragment)
+          out.store(fragment->at(number, tile, half),
+                    select(both(inside, less(row, integer(chain.rows))), value, real(0)));
+        else
+          storeBlocked(output, row, inside, value);
+      });
+    });
+    if (!fragment)
+      return;
+    std::string pairs = fragment->pack();
+    out.intrinsic("transpose_matrices", {integer(2 * tiles), load(pairs, {integer(0)})});
+    forEachPairOfRows(tiles, depth, [&](const Expr &pair, const Bindings &at, const Expr &inside) {
+      out.when(inside, [&] {
+        out.intrinsic(
+            "store_pair",
+            {load(stage.name, {substitute(stage.layout.offsetOf(stage.shape, output.indices), at)}),
+             load(pairs, {pair * 2})});
+      });
+    });
+  }
+
   void finish(size_t k) {
     const Chain::Output &output = chain.outputs[k];
     if (output.kind == Kind::Scores)
       return;
+    if (output.kind == Kind::Product)
+      return storeProduct(k);
     forEachRow([&](const Expr &number, const Expr &row) {
-      for (size_t earlier = 0; earlier < k; ++earlier)
-        bindings[Chain::result(earlier)->name] = load(carried[earlier], {number});
-      if (output.kind == Kind::Product) {
-        int64_t depth = chain.streamed[output.streamed].depth;
-        return forEachColumn(roundUp(depth, 8), [&](const Expr &tile, const Expr &half,
-                                                    const Expr &e) {
-          bindings[Chain::depth->name] = e;
-          bindings[combinedName] = results->at(number, tile + firstTiles[k], half);
-          storeBlocked(output, row, less(e, integer(depth)), substitute(output.value, bindings));
-        });
-      }
+      bindResults(k, number);
       Expr combined = bindings[combinedName] = load(carried[k], {number});
       if (output.kind == Kind::Sum)
         combineLanes(Combiner::Sum, combined);
