@@ -305,8 +305,10 @@ private:
                     wantedFor(name));
     };
     Stage copy = placed(tensor) ? *placed(tensor) : Stage();
-    bool suits = isBlocked(result.kindOf(tensor)) && copy.layout.hasLanesOf(layout);
-    std::optional<View> view = copy.body && result.kindOf(tensor) != StageKind::Export
+    StageKind kind = result.kindOf(tensor);
+    bool suits = isBlocked(kind) && copy.layout.hasLanesOf(layout);
+    // Behind a chain's copy are scores, which only a chain can compute.
+    std::optional<View> view = copy.body && kind != StageKind::Export && !isChained(kind)
                                    ? asView(copy, layout, behind)
                                    : std::nullopt;
     if (view) {

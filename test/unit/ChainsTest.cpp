@@ -54,6 +54,18 @@ Chains checkedChains(const Graph &model, const PlanOptions &options) {
   return found;
 }
 
+TEST(Chains, AProductReadsTheCopyThatAChainStoresInAnotherLayout) {
+  // With so few tokens, it is the weighted sum that counts as scores.
+  Graph model = network("3, 1, 2",
+                        "wide = linear(tokens(x), 16)\n"
+                        "norm = token_layernorm(wide)\n"
+                        "y = wide + attention(norm, 1)",
+                        13);
+  PlanOptions options = onTiles(80, Precision::Bf16);
+  options.tuning.choices["slabs"] = 1;
+  EXPECT_GT(checkedChains(model, options).count, 0);
+}
+
 TEST(Chains, AttentionIsOneLoopForwardAndTwoBackward) {
   for (const PlanOptions &options : {onTiles(90, Precision::Bf16), onTiles(80, Precision::F16)}) {
     Chains chains = checkedChains(attending("p = softmax(4 * scores, over=[s])"), options);
