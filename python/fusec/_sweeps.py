@@ -63,7 +63,7 @@ class Run:
     def weights(self) -> dict[str, NDArray[np.float32]]:
         """What `save` kept, under a module's own names."""
         saved = self.read("weights", "`save`")
-        return {self.own_names.get(name, name): array for name, array in saved.items()}
+        return {own: x for name, x in saved.items() if (own := self.own_names.get(name, name))}
 
     def samples(self) -> dict[str, NDArray[np.float32]]:
         """`test_logits`, `train_logits` and `mask`, as far as they were kept."""

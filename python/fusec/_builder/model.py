@@ -225,21 +225,30 @@ class Builder:
         return Value(found.name, array.shape, found.axes)
 
     def table(self, array: NDArray[Any]) -> Value:
-        count, shape, flat = array.size, array.shape, array.ravel().astype(float)
-        require(count <= LARGEST_CONSTANT, f"it reads a constant of {count} numbers: use a buffer")
+        shape, flat = array.shape, array.ravel().astype(float)
         require(not np.isnan(flat).any(), "it has a constant that is NaN")
-        # A list can hold no infinity, so a number that overflows when doubled stands for it.
-        huge, text = float(np.finfo(np.float32).max), ""
+        # No list or weight may be infinite, so a number that overflows when doubled stands for that.
+        huge = float(np.finfo(np.float32).max)
+        found = self.finite_table(flat.clip(-huge, huge).reshape(shape))
+        if np.isinf(flat).any():
+            return self.like(found, f"where(abs({found}) > {huge / 2}, 2 * {found}, {found})")
+        return found
+
+    def finite_table(self, array: NDArray[Any]) -> Value:
+        count, shape, text = array.size, array.shape, ""
+        require(
+            count <= LARGEST_CONSTANT,
+            f"it reads a constant of {count} numbers, which is too many for a model's text: "
+            "make it a buffer that is in the state dict",
+        )
         for start in reversed(range(0, count, LONGEST_LIST)):
-            part = flat[start : start + LONGEST_LIST].clip(-huge, huge)
+            part = array.ravel()[start : start + LONGEST_LIST]
             items = ", ".join(f"{item:.9g}" for item in part.tolist())
             name = self.add(Line(f"[{items}]", f"[z={len(part)}]"))
             read = f"{name}[z - {start}]"
             text = f"where(z < {start + len(part)}, {read}, {text})" if text else read
         if count > LONGEST_LIST:
             name = self.add(Line(text, f"[z={count}]"))
-        if np.isinf(flat).any():
-            name = self.add(Line(f"where(abs({name}) > {huge / 2}, 2 * {name}, {name})"))
         listed = Value(name, (count,), ("z",))
         return self.formula(shape, None, lambda index: listed.at([position(index, shape)]))
 

@@ -1,5 +1,6 @@
 """From an nn.Module to the text of a model, and the weights both ways."""
 
+import base64
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -13,9 +14,9 @@ from torch import Tensor, nn
 
 from fusec._arrays import to_floats
 from fusec._builder.model import MENTION, Line, statements
-from fusec._builder.values import SAMPLE_AXES, Batch, Bounds, Unsupported, Value, require
+from fusec._builder.values import SAMPLE_AXES, Batch, Bounds, Sizes, Unsupported, Value, require
 from fusec.torch._borrowing import borrowed
-from fusec.torch._model import Model
+from fusec.torch._model import Model, ModelWithConstants
 from fusec.torch._modes import TracesDiffer, compare_modes, switch_noise_off
 from fusec.torch._operator import Operator
 from fusec.torch._precisions import follow_switches
@@ -69,6 +70,7 @@ class Conversion:
     fields: list[int]  # Which of the inputs, and of the target after them, the model reads.
     bounds: list[Bounds | None]  # That it relies on for each of them.
     outputs: list[int]  # Which of the tensors in the module's result the model gives.
+    constants: dict[str, tuple[Sizes, str]]  # As Model has them.
 
     @property
     def name(self) -> str:
@@ -91,7 +93,12 @@ class Conversion:
 
     def tensors(self) -> list[tuple[str, str, Tensor]]:
         """Each tensor with its name in the model and its name in the module."""
-        stored = stored_tensors(self.module)
+        stored = stored_tensors(self.module) | {
+            name: torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.float32).view(
+                shape
+            )
+            for name, (shape, text) in self.constants.items()
+        }
         return [
             (f"{name}.{key}", own, stored[own])
             for name, line in self.lines.items()
@@ -130,6 +137,7 @@ class Request:
     scale: str  # The mean and the std of the first input.
     augment: str
     stored: Sequence[int] | None  # The shape of the first input before that, if it is another.
+    kind: type[Model]
     counts: bool = False  # Whether the task may compute with the batch's size.
 
     def inputs(self, samples: int) -> list[Tensor]:
@@ -166,7 +174,7 @@ class Request:
     def write(self, inputs: list[Tensor], training: bool, computes: bool = False) -> Trace:
         net = self.task.net
         names = [name for name, part in net.named_modules() if stored_tensors(part)]
-        model = Model(len(inputs[0]), training, [*names, *stored_tensors(net)])
+        model = self.kind(len(inputs[0]), training, [*names, *stored_tensors(net)])
         model.definitions = definitions_in(net)
         self.fields = [self.add_field(model, k) for k in range(len(inputs))]
         return trace(
@@ -255,6 +263,7 @@ def finish(module: nn.Module, request: Request, traced: Trace, trains: bool) -> 
         fields,
         [example.widened() for example in request.examples],
         outputs,
+        model.constants,
     )
 
 
@@ -345,6 +354,7 @@ def convert(
     inputs: Sequence[Example] = (),
     target: Example | None = None,
     trains: bool = True,
+    kind: type[Model] = ModelWithConstants,
 ) -> Conversion:
     """Without `inputs`, the module takes one, of floats with samples of `shape`."""
     subject = f"cannot convert {type(module).__name__}:"
@@ -355,7 +365,7 @@ def convert(
     task, problems = Task(module, loss), hidden_problems(module) + shared_memory(module) * trains
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ConversionError(subject, problems)
-    request = Request(task, examples, f"mean={mean}, std={std}", augment, stored)
+    request = Request(task, examples, f"mean={mean}, std={std}", augment, stored, kind)
     try:
         with borrowed(task):
             conversion = convert_task(module, request, trains)
@@ -376,4 +386,4 @@ def to_cnn(
     std: float | Sequence[float] = 1,
 ) -> str:
     """The text of a model that computes what `module` does on samples of `shape`."""
-    return convert(module, shape, mean=mean, std=std).text
+    return convert(module, shape, mean=mean, std=std, kind=Model).text

@@ -1,14 +1,20 @@
 """What the converters of PyTorch's operators add to the builder."""
 
+import base64
+import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fusec._builder.model import Builder
+from fusec._builder.model import Builder, Stored
 from fusec._builder.values import Batch, Sizes, Value, changed, number, require
+
+# A kernel finds an element of a list by comparisons, and one of a tensor by a load.
+LONGEST_LISTED = 64
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class Model(Builder):
     def __init__(self, samples: int, training: bool, module_names: Iterable[str]) -> None:
         super().__init__(samples, training, module_names)
         self.checks: list[tuple[Value, str]] = []  # Each is 1, or else this is wrong.
+        # Those that the text leaves out, each as its shape and its floats in Base64.
+        self.constants: dict[str, tuple[Sizes, str]] = {}
         # Of the call that is being converted:
         self.op: Any = None
         self.operands: list[Any] = []  # As PyTorch has them.
@@ -54,3 +62,21 @@ class Model(Builder):
         drawn = self.formula(sizes, batch, lambda _: text)
         self.lines[drawn.name].in_evaluation = number(mean)
         return drawn
+
+
+class ModelWithConstants(Model):
+    """Its large constants are no part of its text, and are loaded with the weights."""
+
+    def __init__(self, samples: int, training: bool, module_names: Iterable[str]) -> None:
+        super().__init__(samples, training, module_names)
+        self.stored: dict[str, Stored] = {}
+
+    def finite_table(self, array: NDArray[Any]) -> Value:
+        if array.size <= LONGEST_LISTED:
+            return super().finite_table(array)
+        floats = array.astype(np.float32)
+        # Named by its values, so that two traces agree only if those do.
+        digest = hashlib.sha256(repr(array.shape).encode() + floats.tobytes()).hexdigest()
+        name = f"constant_{digest[:16]}"
+        self.constants[name] = array.shape, base64.b64encode(floats.tobytes()).decode()
+        return self.value(self.stored.setdefault(name, Stored(name, floats, is_trained=False)))

@@ -69,4 +69,6 @@ class SeededModules:
         return dataset
 
     def own_names(self) -> dict[str, str]:
-        return {name: own for name, own, _ in self.first.tensors()}
+        """A constant has "", being no tensor of the module's."""
+        constants = self.first.constants
+        return {name: "" if own in constants else own for name, own, _ in self.first.tensors()}
