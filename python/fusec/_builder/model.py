@@ -227,7 +227,7 @@ class Builder:
     def table(self, array: NDArray[Any]) -> Value:
         shape, flat = array.shape, array.ravel().astype(float)
         require(not np.isnan(flat).any(), "it has a constant that is NaN")
-        # No list or weight may be infinite, so a number that overflows when doubled stands for that.
+        # Lists and weights are finite, so a number that overflows when doubled stands for infinity.
         huge = float(np.finfo(np.float32).max)
         found = self.finite_table(flat.clip(-huge, huge).reshape(shape))
         if np.isinf(flat).any():
