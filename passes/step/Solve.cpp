@@ -123,7 +123,7 @@ private:
       return eliminate(equation.left->name, equation.right);
     }
     LinearForm form = linearForm(equation.left, extents);
-    if (splitByRemainder())
+    if (solveRotation(equation) || splitByRemainder())
       return;
     for (const auto &[atom, factor] : form.terms)
       if (atom->prim != Prim::Var)
@@ -142,6 +142,26 @@ private:
       else
         value = value - part.atom * part.factor;
     solveLinear(std::move(terms), offsetBy(value, -form.constant));
+  }
+
+  /// (i + shift) % m names each element at most once if i has no more than m values.
+  bool solveRotation(const Equation &equation) {
+    Expr left = fusec::simplify(equation.left, extents);
+    if (left->prim != Prim::Mod || left->type != Type::Int || !isOnIndices(left))
+      return false;
+    LinearForm dividend = linearForm(left->args[0], extents);
+    int64_t m = left->args[1]->integer;
+    if (dividend.terms.size() != 1 || dividend.constant < 0)
+      return false;
+    auto [index, factor] = dividend.terms[0];
+    if (factor != 1 || index->prim != Prim::Var || !hasUnknown(index) || extents[index->name] > m)
+      return false;
+    equations.erase(equations.begin());
+    Expr value = (equation.right + (m - dividend.constant % m)) % m;
+    requireWithin(equation.right, m);
+    requireWithin(value, extents[index->name]);
+    eliminate(index->name, value);
+    return true;
   }
 
   /// Makes the sum of the terms, whose factors are positive, equal to `value`.

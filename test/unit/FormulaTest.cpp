@@ -154,6 +154,18 @@ TEST(FormulaStages, GradientsOfMovesSumNothing) {
           << printStage(stage);
 }
 
+TEST(FormulaStages, TheGradientOfARollIsARoll) {
+  auto rolled = [](int rows) {
+    return operatorWith(
+        formatted("y[n, c, h={}, w] = x[n, c, (h + 11) % 8, w]\nreturn y * y", rows));
+  };
+  for (int rows : {5, 8})
+    for (const Stage &stage : buildStep(rolled(rows), StepKind::Operator).stages)
+      EXPECT_TRUE(stage.reduction.empty()) << printStage(stage);
+  for (int rows : {5, 8, 19}) // The last comes round more than once.
+    EXPECT_EQ(checkGradients(rolled(rows), StepKind::Operator), std::nullopt) << rows;
+}
+
 TEST(FormulaStages, DataOutsideATensorGivesNan) {
   StageProgram program =
       buildStep(parseOperatorModel("embedding(x, 2, 1)", {{"n", 1}, {"c", 4}}), StepKind::Operator);
