@@ -17,6 +17,25 @@ namespace {
 constexpr int64_t shortestLongAxis = 2048, leastTermsOfChunk = 64, leastWorkOfChunk = 2048;
 constexpr int64_t chunksPerProcessor = 8, mostPartialSums = 1 << 20, termsOfMaximum = 256;
 
+/// The sizes of the axes that the indices have.
+std::set<int64_t> lengthsOfLists(const StageProgram &program, const std::set<std::string> &keyed) {
+  std::set<int64_t> lengths;
+  for (const Stage &stage : program.stages)
+    if (Bindings names; keyed.contains(stage.name)) {
+      InverseIndex index = inverseIndexOf(stage, names);
+      for (const Axis &axis : llvm::concat<Axis>(index.rows, index.entries))
+        lengths.insert(axis.size);
+    }
+  return lengths;
+}
+
+/// Such as the tokens of a network around a small table. Tiles take their sums whole.
+bool isAxisOfMaps(const TensorInfo &tensor, const Axis &axis, const std::set<int64_t> &lists) {
+  int batch = findAxis(tensor.axes, batchAxis);
+  return batch >= 0 && tensor.axes[batch].size > 1 && axis.name != batchAxis &&
+         !lists.contains(axis.size);
+}
+
 /// How many indices of the axis a chunk takes, or 0 to leave the stage whole.
 int64_t chunkOf(const TensorInfo &tensor, const Axis &axis, const Target &target) {
   const Stage &stage = *tensor.stage;
@@ -150,16 +169,19 @@ void takeTotalsByRows(StageProgram &program, std::set<std::string> &keyed) {
   }
 }
 
-std::set<std::string> cutLongReductions(StageProgram &program, const Target &target) {
+std::set<std::string> cutLongReductions(StageProgram &program, const std::set<std::string> &keyed,
+                                        const Target &target) {
+  std::set<int64_t> lists = lengthsOfLists(program, keyed);
   Dataflow dataflow(program);
   std::vector<Stage> stages;
   std::set<std::string> joins;
   for (Stage stage : program.stages) {
     auto at = std::ranges::max_element(stage.reduction, {}, &Axis::size) - stage.reduction.begin();
-    int64_t chunk =
-        stage.reduction.empty() || !keyedForm(stage).keys.empty()
-            ? 0
-            : chunkOf(dataflow[dataflow.ids.at(stage.name)], stage.reduction[at], target);
+    const TensorInfo &tensor = dataflow[dataflow.ids.at(stage.name)];
+    int64_t chunk = stage.reduction.empty() || !keyedForm(stage).keys.empty() ||
+                            isAxisOfMaps(tensor, stage.reduction[at], lists)
+                        ? 0
+                        : chunkOf(tensor, stage.reduction[at], target);
     if (chunk == 0) {
       stages.push_back(std::move(stage));
       continue;
@@ -179,7 +201,7 @@ std::set<std::string> cutLongReductions(StageProgram &program, const Target &tar
     Expr position = variable(chunks.name) * chunk + variable(piece.reduction[at].name);
     if (axis.size % chunk == 0) {
       piece.body = stage.body;
-    } else if (dataflow[dataflow.ids.at(stage.name)].isMatrixProduct()) {
+    } else if (tensor.isMatrixProduct()) {
       piece.body = real(1);
       for (int side : {0, 1})
         piece.body =

@@ -15,6 +15,7 @@ void takeTotalsByRows(StageProgram &program, std::set<std::string> &keyed);
 
 /// Cuts each such sum or maximum into chunks, whatever the divisors of its length, and a stage that
 /// joins them in a fixed order. Returns the names of those. Stages with keys are left alone.
-std::set<std::string> cutLongReductions(StageProgram &program, const Target &target);
+std::set<std::string> cutLongReductions(StageProgram &program, const std::set<std::string> &keyed,
+                                        const Target &target);
 
 } // namespace fusec::planning

@@ -305,7 +305,7 @@ std::optional<RowStages> prepareForRows(StageProgram program, const Target &targ
   removeUnread(program);
   sinkKeyed(program.stages, keyed);
   takeTotalsByRows(program, keyed);
-  std::set<std::string> joins = cutLongReductions(program, target);
+  std::set<std::string> joins = cutLongReductions(program, keyed, target);
   std::vector<RowRole> roles = RoleFinder(program, keyed, joins).run();
   RowStages prepared{program, std::move(roles), program.stages};
   std::map<std::string, const Stage *> inlined;
