@@ -176,6 +176,8 @@ private:
     if (kind == StageKind::Elementwise)
       testRectifiedValues(stage);
     redirectLoads(stage, [&](const std::string &name) { return renamed(name); });
+    if (kind == StageKind::Elementwise)
+      storeWhatChangesLanes(stage);
     if (kind == StageKind::Product || kind == StageKind::BatchProduct)
       readStoredOperands(stage, *form);
     if (kind == StageKind::PixelSum || kind == StageKind::BatchProduct)
@@ -262,6 +264,39 @@ private:
         append(copyOf(tensor, blocked.shape, name, Role::Temporary, blocked.origin),
                StageKind::Export);
       return name;
+    });
+  }
+
+  /// The one blocked tensor that a stage only copies or scales, or null.
+  [[nodiscard]] const Stage *copiedOrScaledBy(const Stage &stage) const {
+    if (result.kindOf(stage.name) != StageKind::Elementwise)
+      return nullptr;
+    std::vector<Expr> factors =
+        stage.body->prim == Prim::Mul ? stage.body->args : std::vector{stage.body};
+    if (llvm::any_of(factors,
+                     [](const Expr &e) { return e->prim != Prim::Load && !e->args.empty(); }))
+      return nullptr;
+    std::erase_if(factors, [&](const Expr &e) {
+      return e->prim != Prim::Load || !isBlocked(result.kindOf(e->name));
+    });
+    return factors.size() == 1 ? placed(factors[0]->name) : nullptr;
+  }
+
+  /// Where the vector changes its axis, each input is read lane by lane. So a large one is computed
+  /// before, by whole vectors.
+  void storeWhatChangesLanes(const Stage &stage) {
+    const Coefficients &cost = coefficientsFor(target);
+    visitLoads(stage, [&](const Expr &load) {
+      const Stage *input = placed(load->name);
+      if (!input || !input->layout.isBlocked() ||
+          uses(load->args[input->layout.vector], stage.shape[stage.layout.vector].name))
+        return;
+      while (const Stage *behind = copiedOrScaledBy(*input))
+        input = behind;
+      auto bytes = static_cast<double>(2 * elementCount(stage.shape) * elementBytes(input->type));
+      if (result.kindOf(input->name) == StageKind::Elementwise &&
+          bytes > cost.tiledLaunch * cost.streamBytesPerCycle * target.processors)
+        result.operands.insert(input->name);
     });
   }
 

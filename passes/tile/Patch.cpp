@@ -366,7 +366,30 @@ Expr Patch::element(const std::string &tensor, std::vector<Expr> indices) {
   Expr read = simplify(stored.element(indices, withinShape(indices, stored.shape)), extents);
   bool varies = uses(read, position[0]->name) || uses(read, position[1]->name);
   visit(read, [&](const Expr &e) { varies |= e->prim == Prim::Var && e->type == Type::Float; });
+  if (varies && stored.layout.isBlocked())
+    noteGather(stored, indices[stored.layout.vector]);
   return known[key] = add({varies ? Value::Kind::Formula : Value::Kind::Lookup, tensor, read});
+}
+
+/// `along` is the subscript of the tensor's vector axis.
+void Patch::noteGather(const Stored &tensor, const Expr &along) {
+  gatheredBytes += vectorLength * elementBytes(tensor.type);
+  Bindings at;
+  for (const std::string &name : llvm::make_first_range(extents))
+    at[name] = integer(0);
+  for (int axis : {0, 1}) {
+    std::map<int64_t, std::set<int64_t>> lanes; // By vector.
+    for (int64_t i = 0; i < vectorLength; ++i) {
+      at[position[axis]->name] = integer(i);
+      if (Expr index = simplify(substitute(along, at), {}); index->prim == Prim::Int)
+        lanes[index->integer / vectorLength].insert(index->integer);
+    }
+    at[position[axis]->name] = integer(0);
+    int64_t most = 1;
+    for (const std::set<int64_t> &used : llvm::make_second_range(lanes))
+      most = std::max(most, std::ssize(used));
+    sharing[axis] = std::min(sharing[axis], most);
+  }
 }
 
 Size2D Patch::pixelInPatch(const Stage &stage, const std::vector<Expr> &indices) {

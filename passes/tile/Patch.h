@@ -144,12 +144,17 @@ public:
   /// A patch this many times as large would turn its subscripts' remainders into constants.
   Size2D divisors{1, 1};
   Halos halos;
+  /// Of blocked tensors that are read lane by lane: the bytes of the vectors that one lane touches,
+  /// and how many neighbouring pixels touch the same.
+  int64_t gatheredBytes = 0;
+  Size2D sharing{vectorLength, vectorLength};
 
 private:
   [[nodiscard]] Expr ownChannel(int64_t number) const;
   void traceOutput(size_t output, int64_t channel);
   Expr evaluate(const Expr &e, const Bindings &bindings);
   Expr element(const std::string &tensor, std::vector<Expr> indices);
+  void noteGather(const Stored &tensor, const Expr &along);
   Expr compute(const Stage &stage, const std::vector<Expr> &indices);
   Expr reduce(const Stage &stage, Bindings bindings);
   Expr addUpChannels(const Stage &stage, Bindings bindings);

@@ -21,9 +21,9 @@ double area(const Size2D &size) { return static_cast<double>(size[0] * size[1]);
 
 PatchLoad::PatchLoad(const Patch &patch, const PartContext &context)
     : instructions(static_cast<double>(patch.cost())),
-      fetches(patch.count(Patch::Value::Kind::Fetch)),
-      totals(patch.count(Patch::Value::Kind::Total)), patches(patch.grid.patches),
-      channelThreads(patch.grid.channelThreads()),
+      fetches(patch.count(Patch::Value::Kind::Fetch)), gatheredBytes(patch.gatheredBytes),
+      sharing(patch.sharing), totals(patch.count(Patch::Value::Kind::Total)),
+      patches(patch.grid.patches), channelThreads(patch.grid.channelThreads()),
       planes(channelThreads * elementCount(patch.grid.frame.outer)),
       vectors(patch.grid.frame.vectors()), isPass(patch.grid.isPass) {
   std::map<std::string, int64_t> moved; // The vectors of each tensor that a patch moves.
@@ -80,7 +80,7 @@ PatchLoad PatchLoad::grown(const PatchLoad &wide, const PatchLoad &tall, const P
   };
   grow(&PatchLoad::instructions);
   for (auto count : {&PatchLoad::fetches, &PatchLoad::stores, &PatchLoad::fetchedBytes,
-                     &PatchLoad::storedBytes, &PatchLoad::totals})
+                     &PatchLoad::storedBytes, &PatchLoad::gatheredBytes, &PatchLoad::totals})
     grow(count);
   load.patches = {ceilDiv(patches[0], times[0]), ceilDiv(patches[1], times[1])};
   return load;
@@ -116,6 +116,12 @@ double TileCost::chunkInstructions(const PatchLoad &load, const ThreadSchedule &
 double TileCost::chunkBytes(const PatchLoad &load, const ThreadSchedule &threads,
                             int64_t run) const {
   auto words = static_cast<double>((load.fetchedBytes + load.storedBytes) * threads.lanes) / 4;
+  // The first cache serves the pixels of a chunk that gather from the same vectors.
+  auto shared = [&](int axis) {
+    return std::min(load.sharing[axis], threads.chunk[axis] * threads.patch[axis]);
+  };
+  words += static_cast<double>(load.gatheredBytes * threads.lanes) / 4 /
+           static_cast<double>(std::max(shared(0), shared(1)));
   auto sums = static_cast<double>(load.laneSums * threads.lanes) +
               static_cast<double>(load.scalarSums * (load.isPass ? threads.lanes : vectorLength)) /
                   vectorLength;

@@ -23,6 +23,8 @@ struct PatchLoad {
   double instructions = 0; ///< Per lane.
   int64_t fetches = 0, stores = 0;
   int64_t fetchedBytes = 0, storedBytes = 0; ///< Per lane.
+  int64_t gatheredBytes = 0;                 ///< This and `sharing` are as in a Patch.
+  Size2D sharing{1, 1};
   int64_t mostLanes = vectorLength; ///< That one instruction moves, of each of its tensors.
   int64_t scalarLookups = 0, laneLookups = 0;
   int64_t laneSums = 0, scalarSums = 0; ///< Registers, and floats written per chunk.

@@ -38,10 +38,7 @@ private:
       return kinds[id] == StageKind::Cheap ? Need::Recomputed : Need::Input;
     if (kinds[id] == StageKind::Score)
       return Need::Recomputed;
-    if (!isBlocked(kinds[id]) || isChained(kinds[id]) ||
-        classified.operands.contains(tensor.name) ||
-        classified.readByOrdinary.contains(tensor.name) ||
-        (tensor.stage->boundary && leavesItsLabel(id)))
+    if (mustBeStored(id))
       return Need::Stored;
     if (kinds[id] == StageKind::Product)
       return Need::Owner;
@@ -53,6 +50,14 @@ private:
     auto inputs =
         llvm::count_if(candidate.inputs, [&](int input) { return isBlocked(kinds[input]); });
     return inputs > mostRepeatedInputs && reuseOf(id).loads > 1 ? Need::Owner : Need::Either;
+  }
+
+  [[nodiscard]] bool mustBeStored(int id) const {
+    const TensorInfo &tensor = dataflow[id];
+    return !isBlocked(kinds[id]) || isChained(kinds[id]) ||
+           classified.operands.contains(tensor.name) ||
+           classified.readByOrdinary.contains(tensor.name) ||
+           (tensor.stage->boundary && leavesItsLabel(id));
   }
 
   /// A window's reduction is computed once: by itself, or with the only stage that reads it. That
@@ -108,11 +113,26 @@ private:
   [[nodiscard]] Reuse reuseOf(int id) const override {
     if (double repeats = repeatsOf(id); repeats > 0)
       return {cost.rereads, repeats};
-    // Sums share their part.
-    const std::vector<int> &readers = dataflow[id].readers;
-    int64_t sums =
-        llvm::count_if(readers, [&](int reader) { return kinds[reader] == StageKind::PixelSum; });
-    return {static_cast<double>(std::ssize(readers) - std::max<int64_t>(sums - 1, 0))};
+    auto [others, sums] = readersOf(id);
+    return {static_cast<double>(others + std::min<int64_t>(sums, 1))}; // Sums share their part.
+  }
+
+  /// How many read it, also through reshapes: those that are no sums over pixels, and those that
+  /// are.
+  [[nodiscard]] std::pair<int64_t, int64_t> readersOf(int id) const {
+    int64_t others = 0, sums = 0;
+    for (int reader : dataflow[id].readers) {
+      const TensorInfo &info = dataflow[reader];
+      if (kinds[reader] == StageKind::Elementwise && info.stage->body->prim == Prim::Load &&
+          info.elements == dataflow[id].elements && !mustBeStored(reader)) {
+        auto [furtherOthers, furtherSums] = readersOf(reader);
+        others += furtherOthers;
+        sums += furtherSums;
+      } else {
+        ++(kinds[reader] == StageKind::PixelSum ? sums : others);
+      }
+    }
+    return {others, sums};
   }
 
   /// Filters' gradients wait until the end, where they fill the device together. Each alone would
