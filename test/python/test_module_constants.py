@@ -50,6 +50,24 @@ def test_each_module_trains_and_predicts_with_its_own(data):
         torch.testing.assert_close(predicted, net(data[0]), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(1, 9, 12), (3, 1, 30), (9, 12, 1), (1, 80, 1)])
+def test_one_that_repeats_along_a_dimension(data, shape):
+    class Spread(nn.Module):
+        def __init__(self):
+            super().__init__()
+            table = torch.randn(shape).repeat([4 if size == 1 else 1 for size in shape])
+            self.register_buffer("table", table, persistent=False)
+            self.first, self.last = nn.Linear(5, table.shape[2]), nn.Linear(table.numel(), 3)
+
+        def forward(self, x):
+            return self.last((self.first(x)[:, None, None] * self.table).tanh().flatten(1))
+
+    net = Spread()
+    expected = stepped(net, data)
+    fusec.train(net, data, optimizer="sgd(lr=0.1)", batch=8, epochs=1, check=False)
+    torch.testing.assert_close(net.state_dict(), expected, rtol=1e-3, atol=1e-5)
+
+
 def test_a_change_in_place_counts(data):
     net = Masked(12)
     fusec.predict(net, data[0])

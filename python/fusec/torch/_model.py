@@ -74,9 +74,12 @@ class ModelWithConstants(Model):
     def finite_table(self, array: NDArray[Any]) -> Value:
         if array.size <= LONGEST_LISTED:
             return super().finite_table(array)
-        floats = array.astype(np.float32)
+        floats = array.squeeze().astype(np.float32)
         # Named by its values, so that two traces agree only if those do.
-        digest = hashlib.sha256(repr(array.shape).encode() + floats.tobytes()).hexdigest()
+        digest = hashlib.sha256(repr(floats.shape).encode() + floats.tobytes()).hexdigest()
         name = f"constant_{digest[:16]}"
-        self.constants[name] = array.shape, base64.b64encode(floats.tobytes()).decode()
-        return self.value(self.stored.setdefault(name, Stored(name, floats, is_trained=False)))
+        self.constants[name] = floats.shape, base64.b64encode(floats.tobytes()).decode()
+        found = self.value(self.stored.setdefault(name, Stored(name, floats, is_trained=False)))
+        # The caller spreads it along the dimensions of size 1, which therefore get no axis.
+        axes = iter(found.axes)
+        return Value(found.name, array.shape, tuple(next(axes) if n > 1 else None for n in array.shape))
