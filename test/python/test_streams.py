@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import gc
 import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -76,6 +78,22 @@ def test_the_workers_draw_anew_for_each_epoch(monkeypatch):
     loader = DataLoader(noisy, 5, num_workers=2, persistent_workers=True)
     losses = [epoch.loss for epoch in fusec.train(nn.Linear(4, 3), loader, lr=0, epochs=3).epochs]
     assert len(set(losses)) == 3 and max(losses) < 10 and len(noisy.reads) <= 16
+
+
+def test_a_worker_may_collect_the_garbage_of_an_earlier_run():
+    def collect(_):
+        signal.alarm(30)
+        # These take the places of the threads that the fork left behind.
+        for _ in range(4):
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+        garbage.clear()
+        gc.collect()
+
+    garbage = [nn.Linear(4, 3)]
+    garbage.append(fusec.train(garbage[0], (X, Y), epochs=1, device="cpu"))
+    fusec.predict(garbage[0], X, device="cpu")
+    loader = DataLoader(Rows(), 21, num_workers=1, worker_init_fn=collect)
+    torch.testing.assert_close(next(iter(loader)), [X, Y])
 
 
 def test_ctrl_c_keeps_the_steps_of_a_stream(everything_is_large):

@@ -82,4 +82,6 @@ class ModelWithConstants(Model):
         found = self.value(self.stored.setdefault(name, Stored(name, floats, is_trained=False)))
         # The caller spreads it along the dimensions of size 1, which therefore get no axis.
         axes = iter(found.axes)
-        return Value(found.name, array.shape, tuple(next(axes) if n > 1 else None for n in array.shape))
+        return Value(
+            found.name, array.shape, tuple(next(axes) if n > 1 else None for n in array.shape)
+        )

@@ -2,6 +2,8 @@
 
 #include "runtime/device/Timing.h"
 
+#include <tuple>
+
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
@@ -40,17 +42,22 @@ constexpr double spinSeconds = 500e-6;
 
 } // namespace
 
-ThreadPool::ThreadPool(int threads) : shares(threads) {
+ThreadPool::ThreadPool(int threads) : shares(threads), workers(new std::thread[threads]) {
   for (int thread = 1; thread < threads; ++thread)
-    workers.emplace_back([this, thread] { serve(thread); });
+    workers[thread] = std::thread([this, thread] { serve(thread); });
 }
 
 ThreadPool::~ThreadPool() {
+  // A fork, such as a DataLoader's worker, has the handles but not the threads.
+  if (getpid() != process) {
+    std::ignore = workers.release();
+    return;
+  }
   stopping = true;
   ++generation;
   generation.notify_all();
-  for (std::thread &worker : workers)
-    worker.join();
+  for (int thread = 1; thread < size(); ++thread)
+    workers[thread].join();
 }
 
 void ThreadPool::serve(int thread) {

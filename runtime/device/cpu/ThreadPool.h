@@ -5,7 +5,9 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <thread>
+#include <unistd.h>
 #include <vector>
 
 namespace fusec {
@@ -34,7 +36,8 @@ private:
   void work(int thread);
 
   std::vector<Share> shares;
-  std::vector<std::thread> workers;
+  std::unique_ptr<std::thread[]> workers; ///< By their numbers, so the first is empty.
+  pid_t process = getpid();
   Job current;
   std::atomic<bool> stopping{false};
   alignas(64) std::atomic<int> generation{0};
