@@ -139,6 +139,7 @@ class Request:
     stored: Sequence[int] | None  # The shape of the first input before that, if it is another.
     kind: type[Model]
     counts: bool = False  # Whether the task may compute with the batch's size.
+    spreads: bool = False  # Whether what it repeats for each sample is computed for each.
 
     def inputs(self, samples: int) -> list[Tensor]:
         first, *others = (x.samples[torch.arange(samples) % len(x.samples)] for x in self.examples)
@@ -175,7 +176,7 @@ class Request:
         net = self.task.net
         names = [name for name, part in net.named_modules() if stored_tensors(part)]
         model = self.kind(len(inputs[0]), training, [*names, *stored_tensors(net)])
-        model.definitions = definitions_in(net)
+        model.definitions, model.spreads = definitions_in(net), self.spreads
         self.fields = [self.add_field(model, k) for k in range(len(inputs))]
         return trace(
             self.task, inputs, model, [value for _, value in self.fields], self.counts, computes
@@ -316,12 +317,18 @@ def convert_for_prediction(module: nn.Module, request: Request) -> Conversion:
 
 
 def convert_task(module: nn.Module, request: Request, trains: bool) -> Conversion:
-    attempt = convert_for_training if trains else convert_for_prediction
+    """Counting is slow to trace and spreading is slow to run, so each is only a second attempt."""
     try:
-        return attempt(module, request)
-    except TracesDiffer as reason:
+        return (convert_for_training if trains else convert_for_prediction)(module, request)
+    except (TracesDiffer, ConversionError) as reason:
+        if isinstance(reason, TracesDiffer) and not request.counts:
+            request = replace(request, counts=True)
+        elif not request.spreads:
+            request = replace(request, spreads=True)
+        else:
+            raise
         try:
-            return attempt(module, replace(request, counts=True))
+            return convert_task(module, request, trains)
         except (Unsupported, ConversionError):
             raise reason from None
 

@@ -280,6 +280,8 @@ class Writer:
             return NotImplemented
         model, results = self.model, tensors_in(result)
         meanings = tree_map_only(Tensor, self.meaning, operands)
+        if model.spreads:
+            meanings = tree_map_only((Value, Tensor), model.per_sample, meanings)
 
         model.op, model.operands, model.result = op, operands, result
         model.reads_all_results = reads_all
