@@ -197,6 +197,14 @@ def windows_and_positions():
     return Net(forward, places=places, head=nn.Linear(80, 3), **norms)
 
 
+def stacked_heads():
+    def forward(net, x):
+        x = x.flatten(1)
+        return torch.stack([net.first(x), net.second(x).tanh(), x[:, :3]]).logsumexp(0)
+
+    return Net(forward, first=nn.Linear(32, 3), second=nn.Linear(32, 3))
+
+
 def partly_frozen():
     def forward(net, x):
         with torch.no_grad():
@@ -209,7 +217,9 @@ def partly_frozen():
     return Net(forward, fixed=nn.Conv2d(2, 2, 1), body=body, head=nn.Linear(3, 3))
 
 
-@pytest.mark.parametrize("make", [image_tricks, transformer, windows_and_positions, partly_frozen])
+@pytest.mark.parametrize(
+    "make", [image_tricks, transformer, windows_and_positions, stacked_heads, partly_frozen]
+)
 def test_ordinary_pytorch_trains_alike_and_its_state_dict_loads(make, tmp_path):
     torch.manual_seed(0)
     net, x = make(), torch.randn(8, 2, 4, 4)

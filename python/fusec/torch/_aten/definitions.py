@@ -41,6 +41,12 @@ def padded(x: Tensor, dim: int, before: int, after: int, fill: float) -> Tensor:
     return F.pad(x, [0, 0] * (x.ndim - 1 - dim % x.ndim) + [before, after], value=fill)
 
 
+@defines("stack")
+def stack(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """PyTorch's joins them along a dimension that they have, which may be the batch."""
+    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
 # Reductions and scans
 
 
