@@ -25,6 +25,12 @@ def constant(net, x):
     return torch.cat([net.norm(table).softmax(2)[:, 1:], x], 1)
 
 
+def position_ids(net, x):
+    ids = torch.tensor([3, 0, 2, 2, 1]).expand(len(x), -1)
+    hidden = (ids == 0)[:, :, None]
+    return (x + net.norm(nn.functional.embedding(ids, net.queries))).masked_fill(hidden, 0)
+
+
 def make(body, dropout=0.0):
     torch.manual_seed(0)
     net = Net(
@@ -37,7 +43,7 @@ def make(body, dropout=0.0):
     return net
 
 
-@pytest.mark.parametrize("body", [decoder, batch_second, constant])
+@pytest.mark.parametrize("body", [decoder, batch_second, constant, position_ids])
 def test_they_train_as_in_pytorch(body):
     assert_trains_alike(make(body), torch.randn(8, 5, 8), torch.arange(8) % 3)
 

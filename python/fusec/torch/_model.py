@@ -63,12 +63,13 @@ class Model(Builder):
             sizes = () if operand.batch else operand.sizes
             dims = [d for d, n in enumerate(sizes) if n == self.samples and not operand.axes[d]]
         else:
-            sizes = operand.shape if operand.is_floating_point() else ()
-            dims = [d for d, n in enumerate(sizes) if n == self.samples]
+            dims = [d for d, n in enumerate(operand.shape) if n == self.samples]
             dims = [d for d in dims if (operand == operand.narrow(d, 0, 1)).all()]
         if not dims:
             return operand
         x = self.value(operand)
+        if isinstance(operand, Tensor) and not operand.is_floating_point():
+            x = replace(x, bounds=(int(operand.min()), int(operand.max())))
         found = self.formula(changed(x.sizes, dims[0], 1), Batch(dims[0]), x.at, x.axes)
         return replace(found, bounds=x.bounds)
 
