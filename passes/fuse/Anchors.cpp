@@ -20,6 +20,12 @@ Anchors::Anchors(const Mapper &mapper)
   }
 }
 
+bool Anchors::isReadByOtherMapper(int tensor) const {
+  return llvm::any_of(dataflow[tensor].readers, [&](int reader) {
+    return needs[reader] == Need::Input || (!anchored[reader] && isReadByOtherMapper(reader));
+  });
+}
+
 Anchor Anchors::trace(int stage) const {
   Anchor anchor{stage};
   llvm::SetVector<int> computed;

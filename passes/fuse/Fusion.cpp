@@ -57,9 +57,7 @@ private:
         ownership[stage] = Ownership::Recomputed;
     }
     for (int member : members)
-      if (outlivesStep(*dataflow[member].stage) ||
-          llvm::any_of(dataflow[member].readers,
-                       [&](int reader) { return anchors.needOf(reader) == Need::Input; }) ||
+      if (outlivesStep(*dataflow[member].stage) || anchors.isReadByOtherMapper(member) ||
           llvm::any_of(users[member], [&](int user) { return !ownership.contains(user); }))
         ownership[member] = Ownership::Stored;
     Draft made{std::move(members), groupOf(ownership)};

@@ -62,6 +62,23 @@ TEST(Tiles, AnOrdinaryProductHasItsMapsWithTheChannelLast) {
             std::nullopt);
 }
 
+TEST(Tiles, ASumIsStoredForAnOrdinaryPartThatReadsItThroughACheapStage) {
+  const std::pair<const char *, StepKind> cases[] = {
+      {"a = conv2d(x, channels=32, kernel=1, stride=2)\n"
+       "y = mean(a * tanh(0.5 + 0.1 * mean(a, over=[c, h])), over=[h, w])",
+       StepKind::Evaluate},
+      {"a = conv2d(x, channels=1, kernel=1)\n"
+       "b = linear(tokens(a), 32)\n"
+       "y = b + token_layernorm(b)",
+       StepKind::Train}};
+  PlanOptions options = onTiles(80, Precision::Bf16);
+  for (auto [layers, kind] : cases)
+    EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), network("1, 1, 12", layers, 3), kind,
+                          options, {}),
+              std::nullopt)
+        << layers;
+}
+
 TEST(Tiles, AnOrdinaryPartReadsABlockedTensorWhereItLies) {
   // The sum is too long for a thread on tiles, and its terms are also a product's operand.
   for (int batch : {9, 2}) {
