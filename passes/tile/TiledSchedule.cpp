@@ -44,15 +44,19 @@ void nameTheBatch(StageProgram &program) {
         });
 }
 
+/// A row beyond a halo counts as zero, which may hide the reads that depend on its value. So this
+/// goes on until no halo grows.
 void setHalos(const std::vector<FixedKernel> &kernels, const Dataflow &dataflow,
               StageProgram &program) {
   Halos halos;
-  for (const FixedKernel &kernel : kernels)
-    for (const PartSchedule &part : kernel.schedule.parts)
-      if (part.tiles)
-        addHalos({part, dataflow}, halos);
-  for (Stage &stage : program.stages)
-    stage.layout.halo = halos[stage.name];
+  for (bool grew = true; std::exchange(grew, false);) {
+    for (const FixedKernel &kernel : kernels)
+      for (const PartSchedule &part : kernel.schedule.parts)
+        if (part.tiles)
+          addHalos({part, dataflow}, halos);
+    for (Stage &stage : program.stages)
+      grew |= std::exchange(stage.layout.halo, halos[stage.name]) != halos[stage.name];
+  }
 }
 
 /// What is stored for ordinary parts alone, such as the scores for a loss, is not rounded.

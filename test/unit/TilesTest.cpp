@@ -79,6 +79,20 @@ TEST(Tiles, ASumIsStoredForAnOrdinaryPartThatReadsItThroughACheapStage) {
         << layers;
 }
 
+TEST(Tiles, AReadThatAnotherSlabsValueDecidesHasAHalo) {
+  Graph model = network("1, 5, 5",
+                        "v[n, c, d=5, h=1, w] = x[n, c, d + h, w]\n"
+                        "a = conv3d(v, 8, kernel=3, padding=1)\n"
+                        "b = maxpool3d(a, 3, stride=1, padding=1)\n"
+                        "flat[n, c, h=5, w] = b[n, c, h, 0, w]\n"
+                        "y = mean(flat, over=[h, w])",
+                        1);
+  PlanOptions options = onTiles(80, Precision::F32);
+  options.fuse = FuseLevel::None;
+  EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
+            std::nullopt);
+}
+
 TEST(Tiles, AnOrdinaryPartReadsABlockedTensorWhereItLies) {
   // The sum is too long for a thread on tiles, and its terms are also a product's operand.
   for (int batch : {9, 2}) {
