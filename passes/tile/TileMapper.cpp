@@ -278,12 +278,28 @@ private:
   std::vector<bool> waits;
 };
 
+/// Stages join a part as if all that it owns were stored. A small output makes a thread's patch
+/// large, and a later stage may rely on that.
+void storeToStayLocal(Group &group, const Classified &classified, const Dataflow &dataflow) {
+  if (!llvm::is_contained(group.ownership, Ownership::Owned))
+    return;
+  PartSchedule part = partOnTiles(group, classified, dataflow);
+  if (!part.multiplies())
+    return;
+  if (PartContext context(part, dataflow); !Patch(context, {1, 1}).isLocal)
+    std::ranges::replace(group.ownership, Ownership::Owned, Ownership::Stored);
+}
+
 } // namespace
 
 Fusion fuseForTiles(const Classified &classified, const Dataflow &dataflow,
                     const PlanOptions &options) {
   TileMapper mapper(classified, dataflow, options);
-  return fuseStages(mapper);
+  Fusion fusion = fuseStages(mapper);
+  for (KernelGroups &groups : fusion.kernels)
+    for (Group &group : groups)
+      storeToStayLocal(group, classified, dataflow);
+  return fusion;
 }
 
 PartSchedule partOnTiles(const Group &group, const Classified &classified,

@@ -93,6 +93,18 @@ TEST(Tiles, AReadThatAnotherSlabsValueDecidesHasAHalo) {
             std::nullopt);
 }
 
+TEST(Tiles, AnEpilogueKeepsTheColumnThatItSumsInOneThread) {
+  Graph model = network("1, 4, 17",
+                        "a = conv2d(x, channels=6, kernel=1)\n"
+                        "b = erf(a - 0.8 * mean(a, over=[h]))\n"
+                        "c = conv2d(b - 0.8 * mean(b, over=[h]), channels=16, kernel=3)\n"
+                        "y = mean(c, over=[h, w])",
+                        9);
+  PlanOptions options = onTiles(80, Precision::F32);
+  EXPECT_EQ(compareStep(*openHostDevice(options.target, {}), model, StepKind::Train, options, {}),
+            std::nullopt);
+}
+
 TEST(Tiles, AnOrdinaryPartReadsABlockedTensorWhereItLies) {
   // The sum is too long for a thread on tiles, and its terms are also a product's operand.
   for (int batch : {9, 2}) {
