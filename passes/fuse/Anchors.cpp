@@ -20,10 +20,13 @@ Anchors::Anchors(const Mapper &mapper)
   }
 }
 
-bool Anchors::isReadByOtherMapper(int tensor) const {
-  return llvm::any_of(dataflow[tensor].readers, [&](int reader) {
-    return needs[reader] == Need::Input || (!anchored[reader] && isReadByOtherMapper(reader));
-  });
+std::vector<bool> Anchors::readByOtherMapper() const {
+  std::vector<bool> isRead(dataflow.stageCount);
+  for (int stage = dataflow.stageCount - 1; stage >= 0; --stage)
+    isRead[stage] = llvm::any_of(dataflow[stage].readers, [&](int reader) {
+      return needs[reader] == Need::Input || (!anchored[reader] && isRead[reader]);
+    });
+  return isRead;
 }
 
 Anchor Anchors::trace(int stage) const {

@@ -12,8 +12,8 @@ public:
 
   [[nodiscard]] Need needOf(int tensor) const { return needs[tensor]; }
   [[nodiscard]] bool contains(int tensor) const { return anchored[tensor]; }
-  /// Also through stages that are computed wherever they are needed.
-  [[nodiscard]] bool isReadByOtherMapper(int tensor) const;
+  /// Per stage: whether another mapper reads it, also through stages that are no anchors.
+  [[nodiscard]] std::vector<bool> readByOtherMapper() const;
   /// What a stage would bring into a group, given the anchors.
   [[nodiscard]] Anchor trace(int stage) const;
   /// In an order in which they can run, the updates last.

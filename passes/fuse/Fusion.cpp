@@ -39,6 +39,7 @@ private:
   std::vector<int> traceAnchors() {
     std::vector<int> order;
     users.assign(dataflow.size(), {});
+    readByOtherMapper = anchors.readByOtherMapper();
     for (Anchor &anchor : anchors.inOrder()) {
       for (int input : anchor.inputs)
         users[input].push_back(anchor.stage);
@@ -57,7 +58,7 @@ private:
         ownership[stage] = Ownership::Recomputed;
     }
     for (int member : members)
-      if (outlivesStep(*dataflow[member].stage) || anchors.isReadByOtherMapper(member) ||
+      if (outlivesStep(*dataflow[member].stage) || readByOtherMapper[member] ||
           llvm::any_of(users[member], [&](int user) { return !ownership.contains(user); }))
         ownership[member] = Ownership::Stored;
     Draft made{std::move(members), groupOf(ownership)};
@@ -279,8 +280,9 @@ private:
   const Dataflow &dataflow;
   Anchors anchors;
   std::map<int, Anchor> traced;
-  std::vector<int> owner;                     ///< Per anchor: its draft.
-  std::vector<std::vector<int>> users;        ///< Per tensor: the anchors that have it as an input.
+  std::vector<int> owner;              ///< Per anchor: its draft.
+  std::vector<std::vector<int>> users; ///< Per tensor: the anchors that have it as an input.
+  std::vector<bool> readByOtherMapper;
   std::vector<std::optional<int>> lastNeeded; ///< See lastGroupFor().
   std::vector<Draft> drafts;
   Fusion result;

@@ -79,6 +79,16 @@ TEST(Tiles, ASumIsStoredForAnOrdinaryPartThatReadsItThroughACheapStage) {
         << layers;
 }
 
+TEST(Tiles, PlanningDoesNotFollowEachPathThroughALayer) {
+  std::string layers = "a0 = conv2d(x, 16, 3)\n";
+  for (int i = 0; i < 50; ++i) // Each doubles the paths.
+    layers += formatted("a{} = tanh(a{}) * sigmoid(a{})\n", i + 1, i, i);
+  StageProgram step =
+      buildStep(network("3, 8, 8", layers + "y = conv2d(a50, 16, 3)", 8), StepKind::Train);
+  EXPECT_THAT(printSchedule(scheduleStages(step, onTiles(90, Precision::Bf16))),
+              HasSubstr("multiply y "));
+}
+
 TEST(Tiles, AReadThatAnotherSlabsValueDecidesHasAHalo) {
   Graph model = network("1, 5, 5",
                         "v[n, c, d=5, h=1, w] = x[n, c, d + h, w]\n"
