@@ -16,7 +16,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusec._builder.arithmetic import combine
 from fusec._builder.model import Stored
-from fusec._builder.values import AcrossBatch, Batch, Unsupported, Value, name_axes, require
+from fusec._builder.values import (
+    AcrossBatch,
+    Batch,
+    Unsupported,
+    Value,
+    changed,
+    name_axes,
+    require,
+)
 from fusec.torch._aliases import Aliases, View, memory
 from fusec.torch._aten import integers
 from fusec.torch._aten.layers import Updated
@@ -275,13 +283,33 @@ class Writer:
             lost = Unreadable("fusec gives only its first result", self.node)
             self.bind(tensor, (meaning or lost) if tensor.numel() else nothing_like(tensor))
 
+    def bounded(self, tensor: Tensor, meaning: Tensor | Stored) -> Value:
+        bounds = integers.bounds_of(tensor, meaning) if integers.is_whole(tensor) else None
+        return replace(self.model.value(meaning), bounds=bounds)
+
+    def per_sample(self, operand: Value | Tensor) -> Value | Tensor:
+        """With the batch, if it is repeated as often as there are samples, as learned queries are.
+        Where that is by chance, the traces of two batch sizes differ."""
+        samples = self.model.samples
+        if isinstance(operand, Value):
+            sizes = () if operand.batch else operand.sizes
+            dims = [d for d, n in enumerate(sizes) if n == samples and not operand.axes[d]]
+        else:
+            dims = [d for d, n in enumerate(operand.shape) if n == samples]
+            dims = [d for d in dims if (operand == operand.narrow(d, 0, 1)).all()]
+        if not dims:
+            return operand
+        x = operand if isinstance(operand, Value) else self.bounded(operand, operand)
+        found = self.model.formula(changed(x.sizes, dims[0], 1), Batch(dims[0]), x.at, x.axes)
+        return replace(found, bounds=x.bounds)
+
     def convert(self, op: Any, operands: list[Any], result: Any, reads_all: bool) -> Any:
         if not (key := key_in(CONVERTERS, op)):
             return NotImplemented
         model, results = self.model, tensors_in(result)
         meanings = tree_map_only(Tensor, self.meaning, operands)
         if model.spreads:
-            meanings = tree_map_only((Value, Tensor), model.per_sample, meanings)
+            meanings = tree_map_only((Value, Tensor), self.per_sample, meanings)
 
         model.op, model.operands, model.result = op, operands, result
         model.reads_all_results = reads_all
@@ -352,8 +380,7 @@ class Writer:
             require(is_alike or tensor is not results[0], f"it has no definition in {tensor.dtype}")
             meaning = self.meaning(part) if is_alike and part.numel() else None
             if isinstance(meaning, Tensor | Stored):
-                bounds = integers.bounds_of(part, meaning) if integers.is_whole(part) else None
-                meaning = replace(self.model.value(meaning), bounds=bounds)
+                meaning = self.bounded(part, meaning)
             found.append(meaning)
         return found
 

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class Model(Builder):
         self.checks: list[tuple[Value, str]] = []  # Each is 1, or else this is wrong.
         # Those that the text leaves out, each as its shape and its floats in Base64.
         self.constants: dict[str, tuple[Sizes, str]] = {}
-        self.spreads = False  # Whether operands go through per_sample().
+        self.spreads = False  # Whether operands go through Writer.per_sample().
         # Of the call that is being converted:
         self.op: Any = None
         self.operands: list[Any] = []  # As PyTorch has them.
@@ -55,23 +55,6 @@ class Model(Builder):
             once = operand[tuple(slice(None if step else 1) for step in operand.stride())]
             operand = np.broadcast_to(once.double().numpy(force=True), operand.shape)
         return super().value(operand)
-
-    def per_sample(self, operand: Value | Tensor) -> Value | Tensor:
-        """With the batch, if it is repeated as often as there are samples, as learned queries are.
-        Where that is by chance, the traces of two batch sizes differ."""
-        if isinstance(operand, Value):
-            sizes = () if operand.batch else operand.sizes
-            dims = [d for d, n in enumerate(sizes) if n == self.samples and not operand.axes[d]]
-        else:
-            dims = [d for d, n in enumerate(operand.shape) if n == self.samples]
-            dims = [d for d in dims if (operand == operand.narrow(d, 0, 1)).all()]
-        if not dims:
-            return operand
-        x = self.value(operand)
-        if isinstance(operand, Tensor) and not operand.is_floating_point():
-            x = replace(x, bounds=(int(operand.min()), int(operand.max())))
-        found = self.formula(changed(x.sizes, dims[0], 1), Batch(dims[0]), x.at, x.axes)
-        return replace(found, bounds=x.bounds)
 
     def draw(self, shape: Sizes, text: str, mean: float, sample: Callable[..., Tensor]) -> Value:
         """Random numbers by a formula, which are like those that `sample` gives for a shape."""
@@ -99,7 +82,5 @@ class ModelWithConstants(Model):
         self.constants[name] = floats.shape, base64.b64encode(floats.tobytes()).decode()
         found = self.value(self.stored.setdefault(name, Stored(name, floats, is_trained=False)))
         # The caller spreads it along the dimensions of size 1, which therefore get no axis.
-        axes = iter(found.axes)
-        return Value(
-            found.name, array.shape, tuple(next(axes) if n > 1 else None for n in array.shape)
-        )
+        dims = iter(range(found.rank))
+        return found.arranged([next(dims) if size > 1 else None for size in array.shape])
