@@ -3,7 +3,7 @@
 #include "ir/support/Format.h"
 
 #include <llvm/ADT/SmallVector.h>
-#include <llvm/ADT/StringRef.h>
+#include <llvm/ADT/StringExtras.h>
 
 #include <set>
 
@@ -72,16 +72,17 @@ std::set<std::pair<int, int>> widthsIn(llvm::StringRef code, llvm::StringRef cal
 } // namespace
 
 std::string wgmmaHelpersFor(const std::string &code) {
-  std::string text;
+  std::set<std::string> helpers;
   for (const char *type : {"bf16", "f16"})
     for (const WgmmaForm &form : wgmmaForms)
       if (llvm::StringRef(code).contains(formatted(" {} *const ", type))) // There are such slots.
         for (auto [columns, transposed] : widthsIn(code, form.caller))
-          text += specialization(form, columns, transposed, type);
-  std::set<int> floatWidths;
+          helpers.insert(specialization(form, columns, transposed, type));
+  for (auto [columns, transposed] : widthsIn(code, "multiply_pieces_warpgroup<"))
+    helpers.insert(specialization(wgmmaForms[0], columns, transposed, "bf16"));
   for (auto [columns, transposed] : widthsIn(code, floatForm.caller))
-    if (floatWidths.insert(columns).second)
-      text += specialization(floatForm, columns, 0, "float");
+    helpers.insert(specialization(floatForm, columns, 0, "float"));
+  std::string text = llvm::join(helpers, "");
   return text.empty() ? text
                       : "\n#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(FUSEC_HOST_RUN)\n" +
                             text + "#endif\n";

@@ -94,6 +94,16 @@ template <int N, typename T> FUSEC_INLINE void store_in_slot(T *to, const float 
   if constexpr (sizeof(T) == 4) store_vector<N>(to, from); else store_halves<N>(to, from);
 }
 
+FUSEC_INLINE float float_of_bits(unsigned bits) { return __uint_as_float(bits); }
+
+FUSEC_INLINE void warp_barrier() { __syncwarp(); }
+
+// Of two bf16: the largest finite one in place of an infinity or NaN.
+FUSEC_INLINE unsigned finite_pair(unsigned pair) {
+  asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x7f7f7f7fu));
+  return pair;
+}
+
 // The block's first four warps transpose each 8 x 8 of N floats, and swizzle it for wgmma.
 template <int N> FUSEC_INLINE void transpose_floats(float *tile) {
   constexpr int together = 4, round = 4 * 64;
@@ -105,7 +115,7 @@ template <int N> FUSEC_INLINE void transpose_floats(float *tile) {
 #pragma unroll
     for (int i = 0, at = first; i < together; i++, at += round)
       if (at + own < N) held[i][0] = tile[at + from], held[i][1] = tile[at + from + 32];
-    __syncwarp();
+    warp_barrier();
 #pragma unroll
     for (int i = 0, at = first; i < together; i++, at += round)
       if (at + own < N) tile[at + to] = held[i][0], tile[at + (to ^ 4)] = held[i][1];

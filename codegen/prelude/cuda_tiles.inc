@@ -7,21 +7,21 @@ FUSEC_INLINE float coarse_erf(float x) {
 }
 
 // Products of tiles in shared memory: sums += a * b, over 16 terms. Both are made of 8x8 core
-// matrices, which follow each other along the rows of a and along each line of b's columns. The
+// matrices, which are APART along the rows of a and along each line of b's columns. The
 // second eight terms are `a_deep` and `b_deep` elements further. A core matrix has the terms innermost,
 // or in b, if TRANSPOSED, the columns. The sums are [ROWS][LINES][COLUMNS] fragments of mma.m16n8.
-template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED, typename Half>
+template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED, int APART = 64, typename Half>
 FUSEC_INLINE void multiply_halves(float *sums, const Half *a, int a_deep, const Half *b, int b_deep, int b_line) {
   const int lane = thread_index() % 32;
   unsigned left[ROWS][4], right[4];
 #pragma unroll
-  for (int i = 0; i < ROWS; i++) load_matrices<0>(left[i], a + i * 128 + lane % 16 * 8 + lane / 16 * a_deep);
+  for (int i = 0; i < ROWS; i++) load_matrices<0>(left[i], a + (i * 2 + lane / 8 % 2) * APART + lane % 8 * 8 + lane / 16 * a_deep);
 #pragma unroll
   for (int line = 0; line < LINES; line++)
 #pragma unroll
     for (int j = 0; j < COLUMNS; j++) {
       if (j % 2 == 0)
-        load_matrices<TRANSPOSED>(right, b + line * b_line + (j + 1 < COLUMNS ? j + lane / 16 : j) * 64 + lane / 8 % 2 * b_deep + lane % 8 * 8);
+        load_matrices<TRANSPOSED>(right, b + line * b_line + (j + 1 < COLUMNS ? j + lane / 16 : j) * APART + lane / 8 % 2 * b_deep + lane % 8 * 8);
 #pragma unroll
       for (int i = 0; i < ROWS; i++) Half::multiply(sums + ((i * LINES + line) * COLUMNS + j) * 4, left[i], right + j % 2 * 2);
     }
@@ -91,20 +91,76 @@ FUSEC_INLINE unsigned long long describe_tile(const void *start, int deep, int a
 }
 
 // As multiply_halves, by four warps with 16 of every 64 rows each, between begin_products() and await_products().
-template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED, typename Half>
+template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED, int APART = 64, typename Half>
 FUSEC_INLINE void multiply_warpgroup(float *sums, const Half *a, int a_deep, const Half *b, int b_deep, int b_line) {
 #pragma unroll
-  for (int i = 0; i < ROWS; i++, sums += LINES * COLUMNS * 4, a += 512)
+  for (int i = 0; i < ROWS; i++, sums += LINES * COLUMNS * 4, a += 8 * APART)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #pragma unroll
     for (int line = 0; line < LINES; line++)
-      start_wgmma<Half, COLUMNS, TRANSPOSED>(sums + line * COLUMNS * 4, describe_tile(a, a_deep), describe_tile(b + line * b_line, b_deep));
+      start_wgmma<Half, COLUMNS, TRANSPOSED>(sums + line * COLUMNS * 4, describe_tile(a, a_deep, APART), describe_tile(b + line * b_line, b_deep, APART));
 #else // wgmma needs -arch=sm_90a.
-    multiply_halves<1, LINES, COLUMNS, TRANSPOSED>(sums, a + thread_index() / 32 % 4 * 128, a_deep, b, b_deep, b_line);
+    multiply_halves<1, LINES, COLUMNS, TRANSPOSED, APART>(sums, a + thread_index() / 32 % 4 * 2 * APART, a_deep, b, b_deep, b_line);
 #endif
 }
 
-// The same on floats, with the swizzle of 32 bytes: in the second four of every eight rows or columns,
+// A float is exactly the sum of three bf16, its pieces. This makes a vector of each from eight floats.
+// Only the last piece can be infinite. It meets only first pieces, which are zero only if their float is.
+FUSEC_INLINE void split_vector(float *pieces, const float *vector) {
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    float low = vector[2 * i], high = vector[2 * i + 1];
+#pragma unroll
+    for (int piece = 0; piece < 3; piece++) {
+      const unsigned pair = piece < 2 ? finite_pair(bf16::pack(low, high)) : bf16::pack(low, high);
+      pieces[4 * piece + i] = float_of_bits(pair);
+      low -= bf16::unpack(pair, 0), high -= bf16::unpack(pair, 1);
+    }
+  }
+}
+
+// Stores them as a row of three core matrices that follow each other.
+FUSEC_INLINE void store_pieces(float *to, const float *vector) {
+  float pieces[12];
+  split_vector(pieces, vector);
+#pragma unroll
+  for (int piece = 0; piece < 3; piece++) store_vector<4>(to + 32 * piece, pieces + 4 * piece);
+}
+
+// The block's first four warps do so in place, for N swizzled vectors with room for that after every eight.
+template <int N> FUSEC_INLINE void split_floats(float *tile) {
+  constexpr int together = 4;
+  const int thread = thread_index() % 128, row = thread % 8;
+#pragma unroll
+  for (int first = 0; first < N; first += together * 128) {
+    float held[together][8], pieces[12];
+#pragma unroll
+    for (int i = 0; i < 2 * together; i++)
+      if (const int vector = first + i / 2 * 128 + thread; vector < N)
+        load_from_slot<4>(held[i / 2] + i % 2 * 4, tile + vector / 8 * 96 + row * 8 + (i % 2 ^ row / 4) * 4);
+    warp_barrier();
+#pragma unroll
+    for (int i = 0; i < together; i++)
+      if (const int vector = first + i * 128 + thread; vector < N) {
+        split_vector(pieces, held[i]);
+#pragma unroll
+        for (int piece = 0; piece < 3; piece++) store_in_slot<4>(tile + vector / 8 * 96 + 32 * piece + row * 4, pieces + 4 * piece);
+      }
+  }
+}
+
+// As multiply_warpgroup, on one piece of each operand. The distances are in floats.
+template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED>
+FUSEC_INLINE void multiply_pieces_warpgroup(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {
+  multiply_warpgroup<ROWS, LINES, COLUMNS, TRANSPOSED, 192>(sums, (const bf16 *)a, 2 * a_deep, (const bf16 *)b, 2 * b_deep, 2 * b_line);
+}
+
+template <int N> FUSEC_INLINE void add_sums(float *sums, const float *more) {
+#pragma unroll
+  for (int i = 0; i < N; i++) sums[i] += more[i];
+}
+
+// As multiply_warpgroup on floats, with the swizzle of 32 bytes: in the second four of every eight rows or columns,
 // terms 0 to 3 and 4 to 7 have changed places.
 template <int ROWS, int LINES, int COLUMNS, int TRANSPOSED>
 FUSEC_INLINE void multiply_tf32_warpgroup(float *sums, const float *a, int a_deep, const float *b, int b_deep, int b_line) {

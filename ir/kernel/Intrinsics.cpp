@@ -73,6 +73,10 @@ constexpr Intrinsic intrinsics[] = {
     {"load_float_from_slot", "aa"},
     {"store_in_slot", "kaa"},
     {"transpose_floats", "ka"},
+    {"store_pieces", "aa"},
+    {"split_floats", "ka"},
+    {"multiply_pieces_warpgroup", "kkkkaaiaii"},
+    {"add_sums", "kaa"},
     {"multiply_f32", "kkkkaaiaii"},
 };
 

@@ -14,6 +14,7 @@ const MatrixInstruction *findInstruction(const Target &target, int warps, bool s
       {"wgmma",    Bf16, 90, 90,     4, 16, InOrder,    "multiply_warpgroup",        "multiply_held_warpgroup", "",         &C::warpgroupProducts, 1},
       {"wgmma",    F16,  90, 90,     4, 16, InOrder,    "multiply_warpgroup",        "multiply_held_warpgroup", "",         &C::warpgroupProducts, 1},
       {"wgmma",    Tf32, 90, 90,     4, 8,  InOrder,    "multiply_tf32_warpgroup",   "",                        "",         &C::warpgroupProducts, 0.5},
+      {"wgmma",    F32,  90, 90,     4, 16, InOrder,    "multiply_pieces_warpgroup", "",                        "",         &C::warpgroupProducts, 1.0 / std::size(piecePairs)},
       {"wgmma.sp", Bf16, 90, 90,     4, 32, InOrder,    "multiply_sparse_warpgroup", "",                        "",         &C::warpgroupProducts, 2, true},
       {"wgmma.sp", F16,  90, 90,     4, 32, InOrder,    "multiply_sparse_warpgroup", "",                        "",         &C::warpgroupProducts, 2, true},
       {"mma.sync", Bf16, 80, newest, 1, 16, InOrder,    "multiply_halves",           "multiply_held",           "mma_bf16", &C::warpProducts,      1},
@@ -36,8 +37,7 @@ const char *whyNoInstruction(const Target &target, int warps, bool needsTensorCo
   const MatrixInstruction *found = findInstruction(target, warps);
   if (found && (!needsTensorCores || (found->usesTensorCores() && target.hasTensorCores)))
     return nullptr;
-  return warps > 1 ? "warpgroups need sm_90, and tf32, bf16 or f16"
-                   : "they need f16, or on sm_80 or newer tf32 or bf16";
+  return warps > 1 ? "warpgroups need sm_90" : "they need f16, or on sm_80 or newer tf32 or bf16";
 }
 
 } // namespace fusec::planning

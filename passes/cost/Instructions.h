@@ -25,8 +25,18 @@ struct MatrixInstruction {
   bool isSparse = false;
 
   [[nodiscard]] int rows() const { return 16 * warps; }
-  [[nodiscard]] bool usesTensorCores() const { return precision != Precision::F32; }
+  [[nodiscard]] bool usesTensorCores() const { return terms > 1; }
+  /// Whether it takes each float as the sum of three bf16, its pieces.
+  [[nodiscard]] bool takesPieces() const {
+    return precision == Precision::F32 && usesTensorCores();
+  }
+  /// Products of pieces are summed apart for a few terms, and then added with proper rounding.
+  [[nodiscard]] int registersPerSum() const { return takesPieces() ? 2 : 1; }
 };
+
+/// The pieces of two floats that are multiplied. The other three products are below a float's last
+/// bit. Tensor cores cut their sums off, so the small ones come first.
+constexpr std::array<int, 2> piecePairs[] = {{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}};
 
 /// The one that so many warps run together in the target's precision, or null.
 const MatrixInstruction *findInstruction(const Target &target, int warps = 1, bool sparse = false);

@@ -81,6 +81,14 @@ void Accumulators::awaiting(Builder::Body add) const {
   out.intrinsic("await_products", all);
 }
 
+void Accumulators::addApart(llvm::function_ref<void(const Accumulators &)> add) const {
+  Accumulators apart(instruction, name + ".apart", rowTiles, lines, columnTiles, lane, out);
+  apart.clear();
+  apart.awaiting([&] { add(apart); });
+  out.intrinsic("add_sums", {integer(4 * rowTiles * lines * columnTiles), load(sums, {integer(0)}),
+                             load(apart.sums, {integer(0)})});
+}
+
 void Accumulators::forEachRow(llvm::function_ref<void(const Expr &, const Expr &)> body) const {
   out.loop("own_row", 2 * rowTiles, Builder::Loop::Unrolled, [&](const Expr &number) {
     // The rows of a warpgroup's other warps lie between a warp's tiles.

@@ -56,6 +56,8 @@ public:
                bool transposed) const;
   /// Calls `add`, and waits for instructions that run beside the warp.
   void awaiting(Builder::Body add) const;
+  /// The same with other sums that start from zero, and which the lanes then add to these.
+  void addApart(llvm::function_ref<void(const Accumulators &)> add) const;
 
   /// Calls `body` with each of the lane's rows, and with its number among them.
   void forEachRow(llvm::function_ref<void(const Expr &row, const Expr &number)> body) const;

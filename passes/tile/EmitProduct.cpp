@@ -40,8 +40,9 @@ std::vector<int> packingOrder(const ProductForm &form) {
 } // namespace
 
 ProductEmitter::ProductEmitter(const PartContext &context, const Target &target, std::string packed)
-    : form(*formOf(context, context.product.gathersTaps)), tiling(form, context.product),
-      context(context), schedule(context.product), target(context.targetOfProduct(target)),
+    : form(*formOf(context, context.product.gathersTaps)),
+      tiling(form, context.product, context.targetOfProduct(target)), context(context),
+      schedule(context.product), target(context.targetOfProduct(target)),
       type(planning::operandType(this->target.precision)), packed(std::move(packed)) {}
 
 Ring::Ring(ElementType type, int64_t sharedBytes, Builder &out)
@@ -107,22 +108,26 @@ void ProductEmitter::inRound(const Expr &round, const Expr &block, Builder &out,
   });
 }
 
-void ProductEmitter::enterStep(const Expr &i, Progress &at, Builder &out) const {
-  at.term = out.let("term", at.split * tiling.stepsPerSplit() + i, tiling.steps);
-  decode(at.term, true, at, out);
-  Digits digits(out, at.turn);
-  at.slot = digits.next("ring_slot", schedule.slots);
-  at.parity = digits.next("parity", 2);
+/// The last part of a split sum may have fewer steps.
+void ProductEmitter::inStep(const Expr &i, Progress &at, Builder &out, Builder::Body body) const {
+  Expr term = at.split * tiling.stepsPerSplit() + i;
+  out.when(less(term, integer(tiling.steps)), [&] {
+    at.term = out.let("term", term, tiling.steps);
+    decode(at.term, true, at, out);
+    Digits digits(out, at.turn);
+    at.slot = digits.next("ring_slot", schedule.slots);
+    at.parity = digits.next("parity", 2);
+    body();
+  });
 }
 
-/// The sum must not be split.
 void ProductEmitter::inTurn(const Expr &turn, const Expr &block, Builder &out,
                             ProgressBody body) const {
   Expr known = out.let("turn", turn, tiling.turns());
-  inRound(out.let("round", known / tiling.steps, tiling.rounds()), block, out, [&](Progress &at) {
+  int64_t steps = tiling.stepsPerSplit();
+  inRound(out.let("round", known / steps, tiling.rounds()), block, out, [&](Progress &at) {
     at.turn = known;
-    enterStep(known % tiling.steps, at, out);
-    body(at);
+    inStep(known % steps, at, out, [&] { body(at); });
   });
 }
 
@@ -133,11 +138,8 @@ void ProductEmitter::forEachTile(const Expr &block, Builder &out, ProgressBody b
 
 void ProductEmitter::forEachStep(Progress &at, Builder &out, Builder::Body body) const {
   out.loop("i", tiling.stepsPerSplit(), Unrolling::Serial, [&](const Expr &i) {
-    out.when(less(at.split * tiling.stepsPerSplit() + i, integer(tiling.steps)), [&] {
-      at.turn = at.round * tiling.stepsPerSplit() + i;
-      enterStep(i, at, out);
-      body();
-    });
+    at.turn = at.round * tiling.stepsPerSplit() + i;
+    inStep(i, at, out, body);
   });
 }
 
@@ -185,11 +187,13 @@ void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &
         (box.indexOf(second) - box.indexOf(first)) * length};
   };
   // Longer code is no faster, and slow to compile. A warpgroup's instructions are few and large.
-  constexpr int64_t mostInstructions = 144;
-  int64_t unrolled = schedule.warpgroups ? tiling.depth
-                     : !tiling.instruction(target).usesTensorCores()
+  // With pieces, the error grows with the instructions that add to one sum.
+  constexpr int64_t mostInstructions = 144, mostOnPieces = 4;
+  int64_t unrolled = tiling.instruction.takesPieces() ? mostOnPieces
+                     : schedule.warpgroups            ? tiling.depth
+                     : !tiling.instruction.usesTensorCores()
                          ? 1
-                         : mostInstructions / (tiling.accumulators() / 4);
+                         : mostInstructions / (tiling.sums() / 4);
   while (tiling.depth % unrolled != 0)
     --unrolled;
   out.loop("k_round", tiling.depth / unrolled, Unrolling::Serial, [&](const Expr &round) {
@@ -202,16 +206,24 @@ void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &
                            tileIn(tiling.left, tiling.left.vectors(), 1, round * unrolled + k));
       });
     }
-    sums->awaiting([&] {
+    // A piece's core matrices lie among those of the others.
+    auto add = [&](const Accumulators &to, std::array<int, 2> pieces) {
       out.loop("k", unrolled, Unrolling::Unrolled, [&](const Expr &k) {
-        Accumulators::Tile right =
-            tileIn(tiling.right, tiling.leftVectors(), vectorLength, round * unrolled + k);
+        constexpr int64_t perPiece = pieceLength / vectorLength;
+        Accumulators::Tile right = tileIn(tiling.right, tiling.leftVectors() + pieces[1] * perPiece,
+                                          tiling.pitch(), round * unrolled + k);
         if (schedule.sparse) // It has two core matrices for each of the left one's.
           right.deep = integer(tiling.right.strideOf(channelAxis, vectorLength) * vectorLength);
-        sums->addTiles(tileIn(tiling.left, 0, vectorLength, round * unrolled + k), right,
-                       lineStride * vectorLength, !form.sumsVectors && !form.isTransposed,
-                       metadataAt(k));
+        to.addTiles(tileIn(tiling.left, pieces[0] * perPiece, tiling.pitch(), round * unrolled + k),
+                    right, lineStride * tiling.pitch(), !form.sumsVectors && !form.isTransposed,
+                    metadataAt(k));
       });
+    };
+    if (!tiling.instruction.takesPieces())
+      return sums->awaiting([&] { add(*sums, {0, 0}); });
+    sums->addApart([&](const Accumulators &apart) {
+      for (const std::array<int, 2> &pieces : piecePairs)
+        add(apart, pieces);
     });
   });
 }
@@ -314,7 +326,7 @@ void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &
     patch.emplace(context, Size2D{1, 1});
   bool prefetches =
       patch && staysInCache(PatchLoad(*patch, context), tiling, context.threads, target);
-  sums.emplace(tiling.instruction(target), schedule.stage, tiling.rowTiles, tiling.lines,
+  sums.emplace(tiling.instruction, schedule.stage, tiling.rowTiles, tiling.lines,
                tiling.columnTiles, laneIndex, out);
   if (patch && tiling.tilesInRun() > 1)
     carried = declareSums(context, tiling.chunks(), out);
@@ -347,7 +359,7 @@ void ProductEmitter::emitProducts(const Expr &block, const Expr &warp, Builder &
 
 void ProductEmitter::emitPacking(const Expr &thread, Builder &out) const {
   int64_t count = tiling.packedTiles() * tiling.left.vectors();
-  out.when(schedule.sparse ? less(thread, integer(count)) : boolean(true),
+  out.when(count < packedVectors() ? less(thread, integer(count)) : boolean(true),
            [&] { packVector(out.let("index", thread, count), out); });
 }
 
@@ -376,7 +388,7 @@ void ProductEmitter::packVector(const Expr &index, Builder &out) const {
   std::string values = out.registers("values", terms);
   out.loop("k", terms, Unrolling::Unrolled, [&](const Expr &k) {
     using enum MatrixInstruction::Terms;
-    auto order = form.isTransposed ? InOrder : tiling.instruction(target).order;
+    auto order = form.isTransposed ? InOrder : tiling.instruction.order;
     Expr &term = axes[form.axes[channelAxis].name], &row = axes[form.axes[rowAxis].name];
     if (order == RowsInTurn) { // The vectors of rows g and g + 8 have four terms of both.
       term = term + row / 8 % 2 * 4 + k / 2;
@@ -401,11 +413,16 @@ void ProductEmitter::packVector(const Expr &index, Builder &out) const {
   if (isHalf(type))
     return out.intrinsic("store_halves",
                          {integer(vectorLength), load(packed, {to}), load(values, {integer(0)})});
+  if (tiling.instruction.takesPieces())
+    return out.intrinsic("store_pieces", {load(packed, {start * vectorLength +
+                                                        own / vectorLength * (3 * pieceLength) +
+                                                        own % vectorLength * 4}),
+                                          load(values, {integer(0)})});
   for (int64_t first : {0, 4})
     out.intrinsic("store_vector",
                   {integer(4),
-                   load(packed, {start * vectorLength +
-                                 placeOfLane(own, integer(first), tiling.swizzles(target))}),
+                   load(packed, {to + (schedule.warpgroups ? swizzled(own, integer(first))
+                                                           : integer(first))}),
                    load(values, {integer(first)})});
 }
 

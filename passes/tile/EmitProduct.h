@@ -32,7 +32,8 @@ public:
   /// `warp` counts from the first that multiplies.
   void emitProducts(const Expr &block, const Expr &warp, Builder &out);
 
-  /// Each of `packedVectors()` threads writes one, but that metadata goes with its vector.
+  /// Each of `packedVectors()` threads writes one, but that metadata and pieces go with their
+  /// vector.
   void emitPacking(const Expr &thread, Builder &out) const;
   [[nodiscard]] int64_t packedVectors() const {
     return tiling.packedTiles() * tiling.leftVectors();
@@ -61,7 +62,7 @@ private:
   };
 
   void inRound(const Expr &round, const Expr &block, Builder &out, ProgressBody body) const;
-  void enterStep(const Expr &i, Progress &at, Builder &out) const;
+  void inStep(const Expr &i, Progress &at, Builder &out, Builder::Body body) const;
   void inTurn(const Expr &turn, const Expr &block, Builder &out, ProgressBody body) const;
   void forEachTile(const Expr &block, Builder &out, ProgressBody body) const;
   void forEachStep(Progress &at, Builder &out, Builder::Body body) const;

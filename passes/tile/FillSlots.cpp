@@ -214,8 +214,7 @@ private:
     slot.isWanted = both(slot.exists, share.holdsHere(share.wants(tiling.form.right)));
     slot.isStored = share.holdsHere(stores);
     for (int64_t i = 0; i < tiling.form.prologue.inputs; ++i)
-      slot.inputs.push_back(
-          inSlot((share.vector() + i * tiling.right.vectors()) * vectorLength + share.firstLane));
+      slot.inputs.push_back(inSlot(tiling.placeOfLane(share.vector(), share.firstLane, i)));
     return slot;
   }
 
@@ -239,12 +238,11 @@ Expr ProductEmitter::rightBoxIn(const Expr &slot) const {
 void ProductEmitter::copyBox(const Box &box, const Operand &operand, llvm::ArrayRef<Input> inputs,
                              const Progress &at, int64_t firstVector, Builder &out) const {
   BoxShare share(box, tiling, at.tile, type, out);
-  bool isSwizzled = tiling.swizzles(target) && !tiling.transposes(target);
   share.forEach(share.all(), [&] {
-    for (int64_t first = firstVector; const Input &input : inputs) {
-      Expr to = placeOfLane(share.vector() + std::exchange(first, first + box.vectors()),
-                            share.firstLane, isSwizzled);
-      out.intrinsic("copy_or_clear", {load(ring.slots, {inSlot(at.slot, integer(0)) + to}),
+    for (int64_t number = 0; const Input &input : inputs) {
+      Expr to = inSlot(at.slot, integer(firstVector)) +
+                tiling.placeOfLane(share.vector(), share.firstLane, number++);
+      out.intrinsic("copy_or_clear", {load(ring.slots, {to}),
                                       load(input.tensor, {share.here(input.vector) * vectorLength +
                                                           share.firstLane}),
                                       share.holdsHere(both(share.wants(operand), input.wanted))});
@@ -306,7 +304,7 @@ void ProductEmitter::startCopies(const Progress &at, Builder &out) const {
   if (form.prologue.lookups > 0)
     PrologueEmitter(context, tiling, at.tile, rightBoxIn(at.slot), out).copyLookups();
   out.intrinsic("arrive_after_copies",
-                {load(tiling.reworksSlots(target) ? ring.copied : ring.full, {at.slot})});
+                {load(tiling.reworksSlots() ? ring.copied : ring.full, {at.slot})});
 }
 
 /// In terms of the form's axes. Tiles that differ only in their rows take the steps in turn.
@@ -338,19 +336,23 @@ void ProductEmitter::reworkSlot(const Progress &at, Builder &out) const {
     out.comment("The prologue.");
     PrologueEmitter(context, tiling, at.tile, rightBoxIn(at.slot), out).compute(storesOperand(at));
   }
-  if (tiling.transposes(target)) {
-    if (!schedule.prologue.empty()) {
-      out.intrinsic("arrive_at_barrier", {load(ring.computed, {at.slot})});
-      out.intrinsic("await_barrier", {load(ring.computed, {at.slot}), at.parity});
-    }
+  if (tiling.reformsFloats() && !schedule.prologue.empty()) {
+    out.intrinsic("arrive_at_barrier", {load(ring.computed, {at.slot})});
+    out.intrinsic("await_barrier", {load(ring.computed, {at.slot}), at.parity});
+  }
+  if (tiling.transposes())
     out.intrinsic("transpose_floats",
                   {integer(tiling.right.vectors() * vectorLength), rightBoxIn(at.slot)});
-  }
+  else if (tiling.instruction.takesPieces() && form.sumsVectors)
+    out.intrinsic("split_floats", {integer(tiling.left.vectors() + tiling.right.vectors()),
+                                   load(ring.slots, {inSlot(at.slot, integer(0))})});
+  else if (tiling.instruction.takesPieces())
+    out.intrinsic("split_floats", {integer(tiling.right.vectors()), rightBoxIn(at.slot)});
   out.intrinsic("arrive_at_barrier", {load(ring.full, {at.slot})});
 }
 
 void ProductEmitter::emitCopies(const Expr &block, Builder &out) {
-  if (!tiling.reworksSlots(target))
+  if (!tiling.reworksSlots())
     return forEachTile(block, out,
                        [&](Progress &at) { forEachStep(at, out, [&] { startCopies(at, out); }); });
   int64_t lead = tiling.copiesAhead();

@@ -115,8 +115,9 @@ llvm::SmallVector<int64_t, 8> Box::spread(int64_t threads) const {
   return ways;
 }
 
-Tiling::Tiling(const ProductForm &form, const ProductSchedule &schedule)
+Tiling::Tiling(const ProductForm &form, const ProductSchedule &schedule, const Target &target)
     : form(form), schedule(schedule),
+      instruction(*findInstruction(target, schedule.warpsPerUnit(), schedule.sparse)),
       left(form.sumsVectors ? gradientBox(schedule) : weightsBox(schedule)),
       right(form.sumsVectors ? windowsBox(form, schedule) : pixelsBox(form, schedule)),
       rowTiles(schedule.perUnit[rowAxis] / 16 / schedule.warpsPerUnit()),
@@ -132,6 +133,16 @@ Tiling::Tiling(const ProductForm &form, const ProductSchedule &schedule)
 }
 
 int64_t Tiling::count(int axis) const { return ceilDiv(form.extent(axis), tile(axis)); }
+
+Expr Tiling::placeOfLane(const Expr &vector, const Expr &lane, int64_t input) const {
+  bool isSwizzled = schedule.warpgroups && !isHalf(operandType(instruction.precision));
+  Expr within = isSwizzled && !transposes() ? swizzled(vector, lane) : lane;
+  if (input > 0)
+    return (vector + (input - 1) * right.vectors()) * vectorLength + right.vectors() * pitch() +
+           within;
+  return vector * vectorLength + vector / vectorLength * (vectorLength * (pitch() - vectorLength)) +
+         within;
+}
 
 int64_t Tiling::packedTiles() const {
   int64_t product = 1;
@@ -178,11 +189,10 @@ const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,
         (taps != form.extent(yAxis + i) || (form.sumsVectors && form.windows[i].dilation > 1)))
       return "a tile has one tap or all, and over vectors only one that is dilated";
   }
-  Tiling tiling(form, schedule);
+  Tiling tiling(form, schedule, target);
   if (tiling.accumulators() > mostAccumulators(schedule.warps()))
     return "a thread's sums do not fit in its registers";
-  if (schedule.slots < 1 || schedule.slots > mostSlots ||
-      tiling.sharedBytes(target) > target.sharedBytes)
+  if (schedule.slots < 1 || schedule.slots > mostSlots || tiling.sharedBytes() > target.sharedBytes)
     return "the slots do not fit in shared memory";
   if (schedule.splits < 1 || (schedule.splits > 1 && !form.sumsVectors) ||
       (schedule.splits - 1) * tiling.stepsPerSplit() >= tiling.steps)

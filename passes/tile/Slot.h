@@ -36,11 +36,15 @@ struct Box {
   [[nodiscard]] llvm::SmallVector<int64_t, 8> spread(int64_t threads) const;
 };
 
-/// Where a lane of a slot's vector lies. A swizzle exchanges the halves of every other four
-/// vectors.
-inline Expr placeOfLane(const Expr &vector, const Expr &lane, bool isSwizzled) {
-  return vector * vectorLength + (isSwizzled ? (lane + vector / 4 * 4) % vectorLength : lane);
+/// Where a lane of a vector of floats lies, if every other four vectors have their halves
+/// exchanged. wgmma needs that in tf32, and it spares the threads that split floats a bank
+/// conflict.
+inline Expr swizzled(const Expr &vector, const Expr &lane) {
+  return (lane + vector / 4 * 4) % vectorLength;
 }
+
+/// In floats: a core matrix of pieces. Three of them take the place of one of floats.
+constexpr int64_t pieceLength = vectorLength * vectorLength / 2;
 
 /// The terms that a vector of the weights stands for.
 inline int64_t termsPerVector(const ProductSchedule &schedule) {
@@ -49,47 +53,51 @@ inline int64_t termsPerVector(const ProductSchedule &schedule) {
 
 /// What follows from a product's schedule.
 struct Tiling {
-  Tiling(const ProductForm &form, const ProductSchedule &schedule);
+  /// `target` is in the product's precision, and has the schedule's instruction.
+  Tiling(const ProductForm &form, const ProductSchedule &schedule, const Target &target);
 
   /// How many tiles cover an axis of the form.
   [[nodiscard]] int64_t count(int axis) const;
   [[nodiscard]] int64_t tile(int axis) const {
     return axis < tileAxisCount ? schedule.tile(axis) : 1;
   }
-  [[nodiscard]] const MatrixInstruction &instruction(const Target &target) const {
-    return *findInstruction(target, schedule.warpsPerUnit(), schedule.sparse);
+  /// The elements of a slot that each vector of an operand has.
+  [[nodiscard]] int64_t pitch() const {
+    return instruction.takesPieces() ? 3 * pieceLength / vectorLength : vectorLength;
   }
   /// After the vectors of sparse weights comes their metadata, which is 16 bits for each.
   [[nodiscard]] int64_t leftVectors() const {
-    return left.vectors() + (schedule.sparse ? left.vectors() / vectorLength : 0);
+    return left.vectors() * (pitch() + (schedule.sparse ? 1 : 0)) / vectorLength;
   }
+  /// A prologue's further inputs follow the operand.
   [[nodiscard]] int64_t rightVectors() const {
-    return right.vectors() * std::max<int64_t>(form.prologue.inputs, 1);
+    return right.vectors() * pitch() / vectorLength +
+           right.vectors() * std::max<int64_t>(form.prologue.inputs - 1, 0);
   }
+  /// Where a lane of a vector is copied to, from the start of its box. `input` is a prologue's.
+  [[nodiscard]] Expr placeOfLane(const Expr &vector, const Expr &lane, int64_t input = 0) const;
   /// Last come a prologue's lookups. Loads from memory would wait behind the copies of later slots.
   /// Four fit in the 16 bytes that a thread has of a vector.
   [[nodiscard]] int64_t slotVectors() const {
     return leftVectors() + rightVectors() +
            roundUp(ceilDiv(form.prologue.lookups * lookupPlaces, 4), vectorLength);
   }
-  /// wgmma takes vectors of floats only with a swizzle, and only along the sum.
-  [[nodiscard]] bool swizzles(const Target &target) const {
-    return schedule.warpgroups && !isHalf(operandType(target.precision));
+  /// wgmma takes tf32 only along the sum.
+  [[nodiscard]] bool transposes() const {
+    return schedule.warpgroups && instruction.precision == Precision::Tf32 && !form.sumsVectors &&
+           !form.isTransposed;
   }
-  [[nodiscard]] bool transposes(const Target &target) const {
-    return swizzles(target) && !form.sumsVectors && !form.isTransposed;
-  }
-  /// Whether the warps that copy work on a slot before it is multiplied.
-  [[nodiscard]] bool reworksSlots(const Target &target) const {
-    return form.prologue.inputs > 0 || transposes(target);
-  }
+  /// Whether the warps that copy put a slot's floats into another form.
+  [[nodiscard]] bool reformsFloats() const { return transposes() || instruction.takesPieces(); }
+  /// Whether they work on a slot at all before it is multiplied.
+  [[nodiscard]] bool reworksSlots() const { return form.prologue.inputs > 0 || reformsFloats(); }
   /// Then: by how many turns their copies lead that work. The other slots are ready to multiply.
   [[nodiscard]] int64_t copiesAhead() const {
     return std::max(schedule.slots - 1 - (schedule.slots - 2) / 3, 1);
   }
-  [[nodiscard]] int64_t sharedBytes(const Target &target) const {
+  [[nodiscard]] int64_t sharedBytes() const {
     return 4 * barrierWords + schedule.slots * slotVectors() * vectorLength *
-                                  elementBytes(operandType(target.precision));
+                                  elementBytes(operandType(instruction.precision));
   }
   [[nodiscard]] int64_t stepsPerSplit() const { return ceilDiv(steps, schedule.splits); }
   [[nodiscard]] int64_t tilesInRun() const { return schedule.run[0] * schedule.run[1]; }
@@ -98,7 +106,9 @@ struct Tiling {
   /// Of a block: its tiles, and how often it fills a slot.
   [[nodiscard]] int64_t rounds() const { return ceilDiv(runs(), schedule.blocks) * tilesInRun(); }
   [[nodiscard]] int64_t turns() const { return rounds() * stepsPerSplit(); }
-  [[nodiscard]] int64_t accumulators() const { return 4 * rowTiles * lines * columnTiles; }
+  /// Of a thread: its share of the result, and the registers that this takes.
+  [[nodiscard]] int64_t sums() const { return 4 * rowTiles * lines * columnTiles; }
+  [[nodiscard]] int64_t accumulators() const { return sums() * instruction.registersPerSum(); }
   /// That a thread's epilogue works through.
   [[nodiscard]] int64_t chunks() const { return 2 * rowTiles * schedule.perUnit[vectorAxis]; }
   /// Whether a slot holds the same weights in each of its turns, which are then copied once.
@@ -108,6 +118,7 @@ struct Tiling {
 
   const ProductForm &form;
   const ProductSchedule &schedule;
+  const MatrixInstruction &instruction;
   Box left, right;
   int64_t tiles = 1, steps = 1; ///< Of the result, and of the sum.
   /// A warp's share of the result: tiles of 16 rows, by lines of tiles of 8 columns.

@@ -151,14 +151,21 @@ double TileCost::streaming(const PatchLoad &load, const ThreadSchedule &threads)
 }
 
 TileCost::Rework TileCost::reworking(const Tiling &tiling) const {
-  if (!tiling.reworksSlots(target))
+  if (!tiling.reworksSlots())
     return {};
   const PrologueLoad &prologue = tiling.form.prologue;
   auto elements = static_cast<double>(tiling.right.vectors() * vectorLength);
   double bytes = elements * elementBytes(operandType(target.precision));
   auto accesses = static_cast<double>(prologue.inputs > 0 ? prologue.inputs + 1 : 0);
-  double moves = tiling.transposes(target) ? 2 : 0; // Of each float.
-  double instructions = elements * moves / copyingThreads;
+  double instructions = 0, moved = bytes * accesses;
+  if (tiling.reformsFloats()) {
+    constexpr double perSplit = 7.5, perTransposition = 2; // Instructions, for each float.
+    double vectors = static_cast<double>(tiling.right.vectors() +
+                                         (tiling.form.sumsVectors ? tiling.left.vectors() : 0));
+    instructions = vectors * vectorLength / copyingThreads *
+                   (tiling.transposes() ? perTransposition : perSplit);
+    moved += 4 * vectors * static_cast<double>(vectorLength + tiling.pitch());
+  }
   if (prologue.inputs > 0) {
     int64_t lanes = copyBytes / elementBytes(operandType(target.precision));
     double places = 1, vectors = 1; // Of a thread.
@@ -178,7 +185,7 @@ TileCost::Rework TileCost::reworking(const Tiling &tiling) const {
                                  schedule.tile(hAxis) * schedule.tile(wAxis)) /
              static_cast<double>(tiling.right.vectors() * tiling.count(rowAxis) *
                                  tiling.count(yAxis) * tiling.count(xAxis));
-  return {cost.reworkLatency + instructions * cost.reworkIssue, bytes * (accesses + moves),
+  return {cost.reworkLatency + instructions * cost.reworkIssue, moved,
           prologue.stores ? bytes * own : 0};
 }
 
@@ -189,12 +196,12 @@ TileCost::Block TileCost::block(const Tiling &tiling, const PatchLoad &epilogue,
   double vectorBytes =
       static_cast<double>(elementBytes(operandType(target.precision)) * vectorLength);
   double warps = schedule.warps(), depth = static_cast<double>(tiling.depth);
-  auto sums = static_cast<double>(tiling.accumulators() * warpSize);
+  auto sums = static_cast<double>(tiling.sums() * warpSize);
   auto lines = static_cast<double>(tiling.lines);
   // The vectors of the right operand's columns that go with one of each row.
   auto columns = static_cast<double>(tiling.columnTiles * termsPerVector(schedule));
   // Each tensor core serves its own warps.
-  const MatrixInstruction &instruction = tiling.instruction(target);
+  const MatrixInstruction &instruction = tiling.instruction;
   bool isExact = !instruction.usesTensorCores();
   double rate = cost.*instruction.rate * instruction.speed;
   // A warp that has a scheduler to itself leaves it idle during its loads.
@@ -202,18 +209,24 @@ TileCost::Block TileCost::block(const Tiling &tiling, const PatchLoad &epilogue,
   double multiplying =
       depth * static_cast<double>(2 * termsPerVector(schedule)) * sums * tensorCores * turns / rate;
   auto rows = static_cast<double>(16 * tiling.rowTiles);
+  // Each piece has half the bytes of a float.
+  double reads = instruction.takesPieces() ? std::size(piecePairs) / 2.0 : 1;
   double read =
-      2 * depth * vectorBytes *
+      2 * depth * vectorBytes * reads *
       (schedule.warpgroups ? warps / 4 * rows / 16 * lines * (64 + columns)
        : isExact ? warps * (cost.exactRowReads * rows + cost.exactColumnReads * lines * columns)
                  : warps * (rows + lines * columns));
-  double filled = static_cast<double>(tiling.slotVectors()) * vectorBytes, copied = filled;
+  // Floats are split on chip, unless they are packed.
+  int64_t rightRoom = tiling.right.vectors() * (tiling.pitch() - vectorLength) / vectorLength;
+  int64_t leftRoom = tiling.form.sumsVectors ? tiling.leftVectors() - tiling.left.vectors() : 0;
+  double filled = static_cast<double>(tiling.slotVectors() - leftRoom - rightRoom) * vectorBytes;
+  double copied = filled;
   if (tiling.keepsWeights() && schedule.slots < tiling.turns())
     copied -= static_cast<double>(tiling.leftVectors()) * vectorBytes *
               (1 - schedule.slots / static_cast<double>(tiling.turns()));
   double gathered = tiling.form.sumsVectors || target.arch < 90
                         ? copied
-                        : static_cast<double>(tiling.rightVectors()) * vectorBytes;
+                        : static_cast<double>(tiling.rightVectors() - rightRoom) * vectorBytes;
   double bytesPerCycle = std::min(cost.tileBytesPerCycle / busy, cost.loneBytesPerCycle);
   Rework rework = reworking(tiling);
   Block cycles{
@@ -226,7 +239,7 @@ TileCost::Block TileCost::block(const Tiling &tiling, const PatchLoad &epilogue,
   // A slot that is used again must be filled in the time that the others last.
   if (schedule.slots < tiling.turns())
     cycles.step = schedule.slots > 1
-                      ? overlapped({cycles.step, (cost.refillLatency +
+                      ? overlapped({cycles.step, (cost.refillLatency + rework.cycles +
                                                   cost.refillShare * copied / bytesPerCycle) /
                                                      (schedule.slots - 1)})
                       : cycles.step + cycles.fill;
@@ -249,7 +262,7 @@ double TileCost::kernel(const PartSchedule &part, const std::optional<ProductFor
                         const PatchLoad &load) const {
   if (!form)
     return cost.tiledLaunch + streaming(load, part.tiles->threads);
-  Tiling tiling(*form, part.tiles->product);
+  Tiling tiling(*form, part.tiles->product, target);
   int64_t waves = ceilDiv(part.tiles->product.blocks, target.processors);
   Block cycles = block(tiling, load, part.tiles->threads,
                        static_cast<double>(part.tiles->product.blocks) /

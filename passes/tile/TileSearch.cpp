@@ -91,6 +91,7 @@ void forEachUnitLayout(const ProductForm &form, ProductSchedule schedule, int mo
 
 /// Calls `visitor` with each size of a unit's share and of a step.
 void forEachTile(const ProductForm &form, const Size2D &scale, ProductSchedule schedule,
+                 const MatrixInstruction &instruction,
                  llvm::function_ref<void(ProductSchedule &)> visitor) {
   TileSizes &size = schedule.perUnit;
   auto share = [&](int axis) { return ceilDiv(form.extent(axis), schedule.units[axis]); };
@@ -101,7 +102,7 @@ void forEachTile(const ProductForm &form, const Size2D &scale, ProductSchedule s
   int64_t sums = form.sumsVectors || schedule.warps() <= 8
                      ? mostAccumulators(8)
                      : evenShareOfRegisters(schedule.warps()) - workingRegisters;
-  int64_t room = sums / 4 * 16 * schedule.warpsPerUnit() / size[rowAxis];
+  int64_t room = sums / instruction.registersPerSum() / 4 * instruction.rows() / size[rowAxis];
   for (int64_t x : wholeOrOne(xAxis))
     for (int64_t y : wholeOrOne(yAxis)) {
       size[xAxis] = x;
@@ -185,7 +186,7 @@ Candidates TileSearch::searchProduct(const PartContext &context, const PatchLoad
     schedule.run = {1, 1};
     if (whyIllegal(form, schedule, own))
       return;
-    Tiling tiling(form, schedule);
+    Tiling tiling(form, schedule, own);
     // Parts beside it may have as many warps.
     if (form.sumsVectors && tiling.accumulators() > mostAccumulators(mostWarps))
       return;
@@ -194,7 +195,7 @@ Candidates TileSearch::searchProduct(const PartContext &context, const PatchLoad
     if (!form.sumsVectors)
       schedule.blocks = ceilDiv(tiling.tiles, ceilDiv(tiling.tiles, processors));
     schedule.slots = static_cast<int>(
-        std::min({target.sharedBytes / tiling.sharedBytes(own), mostSlots, tiling.turns()}));
+        std::min({target.sharedBytes / tiling.sharedBytes(), mostSlots, tiling.turns()}));
     // With a multiple of the steps, each slot could keep its weights.
     if (!form.sumsVectors && schedule.slots > tiling.steps) {
       int most = std::exchange(schedule.slots,
@@ -227,9 +228,10 @@ Candidates TileSearch::searchProduct(const PartContext &context, const PatchLoad
     for (bool warpgroups : {true, false}) {
       ProductSchedule schedule{context.product.stage, warpgroups, gathers};
       schedule.sparse = isSparse;
-      if (form && findInstruction(own, schedule.warpsPerUnit(), isSparse))
+      const auto *instruction = findInstruction(own, schedule.warpsPerUnit(), isSparse);
+      if (form && instruction)
         forEachUnitLayout(*form, schedule, mostWarps, isTall, [&](const ProductSchedule &units) {
-          forEachTile(*form, load.productScale, units,
+          forEachTile(*form, load.productScale, units, *instruction,
                       [&](ProductSchedule &sized) { consider(*form, sized); });
         });
     }

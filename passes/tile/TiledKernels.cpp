@@ -36,8 +36,8 @@ void addArgument(Kernel &kernel, const std::string &buffer, int64_t words) {
   kernel.bytes += 4 * words;
 }
 
-std::string describeProduct(const Tiling &tiling, const Target &target) {
-  const MatrixInstruction &instruction = tiling.instruction(target);
+std::string describeProduct(const Tiling &tiling) {
+  const MatrixInstruction &instruction = tiling.instruction;
   const ProductSchedule &schedule = tiling.schedule;
   std::vector<std::string> result, sum;
   for (int axis = 0; axis < tileAxisCount; ++axis)
@@ -47,13 +47,13 @@ std::string describeProduct(const Tiling &tiling, const Target &target) {
                      : axis == rowAxis     ? formatted("{} rows", size)
                      : axis == channelAxis ? formatted("{} channels", size)
                                            : formatted("{} in {}", size, tileAxisNames[axis]));
-  return formatted("{} blocks with {} warps {} tensor cores ({}): tiles of {}, in {} steps of {} "
-                   "through {} slots{}",
-                   schedule.blocks, schedule.warps(),
-                   instruction.usesTensorCores() ? "on" : "without", instruction.name,
-                   llvm::join(result, " x "), tiling.stepsPerSplit(), llvm::join(sum, " x "),
-                   schedule.slots,
-                   schedule.splits > 1 ? formatted(", to {} partial sums", schedule.splits) : "");
+  return formatted(
+      "{} blocks with {} warps {} tensor cores ({}{}): tiles of {}, in {} steps of {} "
+      "through {} slots{}",
+      schedule.blocks, schedule.warps(), instruction.usesTensorCores() ? "on" : "without",
+      instruction.name, instruction.takesPieces() ? ", on floats in three pieces" : "",
+      llvm::join(result, " x "), tiling.stepsPerSplit(), llvm::join(sum, " x "), schedule.slots,
+      schedule.splits > 1 ? formatted(", to {} partial sums", schedule.splits) : "");
 }
 
 /// Of a product with 2:4 weights.
@@ -120,7 +120,7 @@ void TiledKernels::describe(const PartContext &context, Kernel &kernel, KernelRe
     else
       addArgument(kernel, product.form.left.tensor.name, wordsOf(product.form.left.tensor.name));
     Target target = context.targetOfProduct(program.target);
-    text = describeProduct(product.tiling, target);
+    text = describeProduct(product.tiling);
     const std::string &operand = product.form.right.tensor.name;
     if (context.product.prologue.empty()) {
       addArgument(kernel, operand, wordsOf(operand));
@@ -269,10 +269,9 @@ void TiledKernels::lowerProducts(size_t k, Kernel &kernel) const {
                                              program.target, packedName(part.tiles->product.stage))
                                .tiling;
     kernel.blocks += blocks.emplace_back(part.tiles->product.blocks);
-    Target target = contexts.back().targetOfProduct(program.target);
-    kernel.sharedBytes = std::max(kernel.sharedBytes, tiling.sharedBytes(target));
-    reworks |= tiling.reworksSlots(target);
-    reworksTwice |= tiling.transposes(target) && !tiling.schedule.prologue.empty();
+    kernel.sharedBytes = std::max(kernel.sharedBytes, tiling.sharedBytes());
+    reworks |= tiling.reworksSlots();
+    reworksTwice |= tiling.reformsFloats() && !tiling.schedule.prologue.empty();
     warps = std::max(warps, part.tiles->product.warps());
     accumulators = std::max(accumulators, tiling.accumulators());
   }

@@ -207,6 +207,14 @@ template <int N, typename T> FUSEC_HOST_HELPER void store_in_slot(T *to, const f
     storeInSlot(to, words);
   }
 }
+FUSEC_INLINE float float_of_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
+FUSEC_INLINE void warp_barrier() { lane_value(0, 0); }
+FUSEC_INLINE unsigned finite_pair(unsigned pair) {
+  auto finite = [](unsigned half) {
+    return half % 0x8000 > 0x7f7f ? half / 0x8000 * 0x8000 + 0x7f7f : half;
+  };
+  return finite(pair % 0x10000) | finite(pair >> 16) << 16;
+}
 template <int N> FUSEC_HOST_HELPER void transpose_floats(float *tile) { transposeFloats(tile, N); }
 template <int N> FUSEC_HOST_HELPER void set_registers() { static_assert(N % 8 == 0); }
 template <int TRANSPOSED> FUSEC_HOST_HELPER void load_matrices(unsigned *to, const void *row) {

@@ -107,6 +107,12 @@ double dot(const Terms &row, const Terms &column, int half,
   return sum;
 }
 
+/// Tensor cores round their sums toward zero.
+float cutToFloat(double x) {
+  constexpr uint64_t beyondFloat = (uint64_t{1} << 29) - 1;
+  return static_cast<float>(std::bit_cast<double>(std::bit_cast<uint64_t>(x) & ~beyondFloat));
+}
+
 const Warp::Operands &shareRegisters(Machine &machine, const char *operation, const unsigned *own) {
   std::array<float, 4> words{};
   std::memcpy(words.data(), own, sizeof words);
@@ -240,9 +246,10 @@ void Machine::playWgmma(const Wgmma &product, bool starts) {
   for (int i = 0; i < 2 * product.columns; ++i) {
     Terms column =
         read(b, i / 2 * 8 + lane % 4 * 2 + i % 2, product.transposed, product.metadata ? 32 : 16);
-    for (int half = 0; half < 2 && !starts; ++half)
-      product.sums[i / 2 * 4 + half * 2 + i % 2] +=
-          static_cast<float>(dot(rows[half], column, half, product.metadata));
+    for (int half = 0; half < 2 && !starts; ++half) {
+      float &sum = product.sums[i / 2 * 4 + half * 2 + i % 2];
+      sum = cutToFloat(sum + dot(rows[half], column, half, product.metadata));
+    }
   }
 }
 

@@ -468,6 +468,31 @@ def test_only_convolutions_take_tf32_by_default(device):
         assert exact < 1e-6 and 1e-5 < rounded < 1e-3
 
 
+@pytest.mark.parametrize("draw", [torch.randn, torch.rand])  # Equal signs show a biased rounding.
+def test_large_products_of_float32_are_as_exact_as_pytorchs(device, draw):
+    if device != "cuda":
+        pytest.skip("only a GPU has tensor cores")
+    x, weight, slope = (draw(n, 2048, device=device) for n in (4096, 2048, 4096))
+
+    def results(linear, dtype):
+        given = [each.to(dtype).requires_grad_() for each in (x.clone(), weight.clone())]
+        y = linear(*given)
+        return y, *torch.autograd.grad(y, given, slope.to(dtype))
+
+    compiled = torch.compile(lambda x, weight: F.linear(x, weight), backend="fusec")
+    runs = (compiled, torch.float32), (F.linear, torch.float32), (F.linear, torch.float64)
+    for ours, theirs, right in zip(*(results(*run) for run in runs), strict=True):
+        assert (ours - right).norm() <= (theirs - right).norm()
+
+    weight.copy_(torch.eye(2048))
+    assert torch.equal(results(compiled, torch.float32)[0], x)
+
+    weight.normal_()
+    x[0, 0], x[1, 1], x[2, 2], weight[0, 0] = torch.inf, -torch.inf, torch.nan, torch.inf
+    ours, theirs = (results(linear, torch.float32)[0] for linear in (compiled, F.linear))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0, equal_nan=True)
+
+
 def test_reduce_overhead_replays_cuda_graphs(device, monkeypatch):
     if device != "cuda":
         pytest.skip("only a GPU has graphs")

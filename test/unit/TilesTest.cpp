@@ -312,8 +312,8 @@ TEST(Tiles, TheHostRunCatchesAWrongDescriptorAndAnEarlyRelease) {
       return error.what();
     }
   };
-  EXPECT_EQ(run("int across = 64", "int across = 64"), std::nullopt);
-  EXPECT_NE(run("int across = 64", "int across = 128"), std::nullopt);
+  EXPECT_EQ(run("(across / 8) << 32", "(across / 8) << 32"), std::nullopt);
+  EXPECT_NE(run("(across / 8) << 32", "(across / 4) << 32"), std::nullopt);
   EXPECT_THAT(
       run("await_products<", "arrive_at_barrier(&emptied[ring_slot]); if (i == 2) await_products<"),
       Optional(HasSubstr("wgmma may still read it")));
