@@ -9,6 +9,8 @@ using OutputKind = Chain::Output::Kind;
 
 /// Of a formula with all that it recomputes.
 constexpr int mostChainedLoads = 200;
+/// That a thread has registers for. Any others are read where they are needed.
+constexpr size_t mostTables = 2;
 
 bool readsAny(const Expr &e, std::string_view prefix) {
   return (e->prim == Prim::Var && e->name.starts_with(prefix)) ||
@@ -121,7 +123,7 @@ private:
     // A value may be computed ahead of the choice that guards it, so it has a guard of its own.
     Expr inside = simplify(withinShape(indices, tensor.shape()), extents);
     if (!tensor.stage || !isComputed(tensor.name))
-      return simplify(Stored(tensor.name, dataflow).element(indices, inside), extents);
+      return lookUp(Stored(tensor.name, dataflow), indices, inside);
     Bindings at = bindAxes(tensor.shape(), indices);
     if (!tensor.reduces())
       return readsSamples(tensor.stage->body)
@@ -129,6 +131,16 @@ private:
                  : traced(tensor.stage->body, at);
     at[combinedName] = scoreOf(tensor, at);
     return tensor.stage->finish ? traced(tensor.stage->finish, at) : at[combinedName];
+  }
+
+  Expr lookUp(const Stored &tensor, const std::vector<Expr> &indices, const Expr &inside) {
+    Expr read = simplify(tensor.element(indices, inside), extents);
+    auto isSame = [&](const Expr &other) { return sameExpr(other, read); };
+    if (read->prim == Prim::Load && tensor.type == ElementType::F32 && !usesFloats(read->args[0]) &&
+        !isPerRow(read) && !isPerColumn(read) && llvm::none_of(chain.tables, isSame) &&
+        chain.tables.size() < mostTables)
+      chain.tables.push_back(read);
+    return read;
   }
 
   Expr scoreOf(const TensorInfo &product, Bindings at) {
@@ -296,10 +308,22 @@ std::optional<Chain> Chain::of(llvm::ArrayRef<const Stage *> outputs, const Data
   return chain;
 }
 
+bool Chain::hasPairsOfColumns(const Expr &load) const {
+  Extents extents{{batch->name, batches}, {row->name, rows}, {column->name, columns}};
+  auto at = [&](int64_t within) {
+    return substitute(load->args[0], {{column->name, column * vectorLength + within}});
+  };
+  for (int64_t first = 0; first < vectorLength; first += 2)
+    if (!isInteger(simplify(at(first + 1) - at(first), extents), 1) ||
+        !isInteger(simplify(at(first) % 2, extents), 0))
+      return false;
+  return true;
+}
+
 int64_t Chain::registers(int64_t step) const {
   // A warp has 16 rows, so a thread has a float of every two columns, or a pair of halves of every
   // four.
-  int64_t count = 0;
+  int64_t count = std::ssize(tables) * step / 2;
   for (const Score &score : scores)
     count += roundUp(score.held.depth, 16) / 4 + step / 2;
   for (const Output &output : outputs)

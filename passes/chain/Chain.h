@@ -59,6 +59,8 @@ struct Chain {
   static std::optional<Chain> of(llvm::ArrayRef<const Stage *> outputs, const Dataflow &dataflow,
                                  const std::function<bool(const std::string &)> &isComputed);
 
+  /// Whether one of its `tables` has each even column and the next in one aligned pair.
+  [[nodiscard]] bool hasPairsOfColumns(const Expr &load) const;
   /// That a thread needs for its tiles, with so many columns in a step.
   [[nodiscard]] int64_t registers(int64_t step) const;
 
@@ -66,6 +68,8 @@ struct Chain {
   std::vector<Factor> streamed;
   std::vector<Score> scores;
   std::vector<Output> outputs;
+  /// The loads of floats that need no guard, and differ along both the rows and the columns.
+  std::vector<Expr> tables;
   Origin origin; ///< Of a product.
 };
 

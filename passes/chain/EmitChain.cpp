@@ -128,17 +128,24 @@ private:
            llvm::count_if(indices, [](const Expr &e) { return uses(e, Chain::row->name); }) == 1;
   }
 
+  /// What a fragment's columns stand for: a variable, its value in the first, and its end.
+  struct Across {
+    Expr variable, first;
+    int64_t end;
+  };
+
   /// Calls `body` with each of the lane's pairs of a transposed fragment, which are two rows of one
-  /// column, and with whether that is within `depth` and the rows' vectors.
+  /// column, and with whether that is before the end and within the rows' vectors.
   void forEachPairOfRows(
-      int64_t tiles, int64_t depth,
+      int64_t tiles, const Across &across,
       llvm::function_ref<void(const Expr &pair, const Bindings &at, const Expr &inside)> body) {
     out.loop("pair", 2 * tiles, unrolled, [&](const Expr &pair) {
       Bindings at = bindings;
       Expr row = at[Chain::row->name] = firstRow + pair % 2 * 8 + scores->firstColumn();
-      Expr e = at[Chain::depth->name] = pair / 2 * 8 + lane / 4;
+      Expr e = at[across.variable->name] = across.first + pair / 2 * 8 + lane / 4;
       body(pair, at,
-           both(less(row, integer(roundUp(chain.rows, vectorLength))), less(e, integer(depth))));
+           both(less(row, integer(roundUp(chain.rows, vectorLength))),
+                less(e, integer(across.end))));
     });
   }
 
@@ -146,7 +153,8 @@ private:
     const Stored &tensor = factor.tensor;
     std::string pairs = out.registers(tensor.name + ".rows", depth / 2, tiling.type);
     forEachPairOfRows(
-        depth / 8, factor.depth, [&](const Expr &pair, const Bindings &at, const Expr &inside) {
+        depth / 8, {Chain::depth, integer(0), factor.depth},
+        [&](const Expr &pair, const Bindings &at, const Expr &inside) {
           out.intrinsic(
               "load_vector_if",
               {integer(2), load(pairs, {pair * 2}),
@@ -208,7 +216,34 @@ private:
     out.intrinsic("block_barrier");
   }
 
-  [[nodiscard]] Expr fromAhead(const Expr &e, const Expr &number, const Expr &column) const {
+  /// Before the step's products, so that the loads arrive meanwhile.
+  void lookUpScores(const Expr &i) {
+    perScore.clear();
+    for (const Expr &read : chain.tables) {
+      const Accumulators &held =
+          perScore.emplace_back(tiling.instruction(), read->name, 1, 1, step / 8, lane, out);
+      auto from = [&](const Expr &column) {
+        bindings[Chain::column->name] = column;
+        return substitute(read, bindings);
+      };
+      bool byPairs = chain.hasPairsOfColumns(read);
+      forEachRow([&](const Expr &number, const Expr &) {
+        forEachColumn(step, [&](const Expr &tile, const Expr &half, const Expr &within) {
+          Expr column = i * step + within, to = held.at(number, tile, half);
+          out.when(byPairs ? equal(half, integer(0)) : boolean(true), [&] {
+            out.intrinsic("load_constant_if", {integer(byPairs ? 2 : 1), to, from(column),
+                                               less(column, integer(chain.columns))});
+          });
+        });
+      });
+    }
+  }
+
+  [[nodiscard]] Expr fromAhead(const Expr &e, const Expr &number, const Expr &column,
+                               const Expr &tile, const Expr &half) const {
+    for (auto [read, held] : llvm::zip(chain.tables, perScore))
+      if (sameExpr(e, read))
+        return held.at(number, tile, half);
     for (int k = 0; k < std::ssize(tiling.perRow); ++k)
       if (sameExpr(e, tiling.perRow[k]))
         return load(perRow, {number + 2 * k});
@@ -217,7 +252,7 @@ private:
         return load(perColumn, {column + tiling.steps * step * k});
     std::vector<Expr> args;
     for (const Expr &arg : e->args)
-      args.push_back(fromAhead(arg, number, column));
+      args.push_back(fromAhead(arg, number, column, tile, half));
     return args.empty() ? e : withArguments(e, std::move(args));
   }
 
@@ -230,7 +265,8 @@ private:
       bindings[Chain::column->name] = withinColumns(column);
       for (int k = 0; k < std::ssize(chain.scores); ++k)
         bindings[Chain::score(k)->name] = scores->at(number, tile + k * step / 8, half);
-      body({out.let("term", substitute(fromAhead(output.term, number, column), bindings)),
+      body({out.let("term",
+                    substitute(fromAhead(output.term, number, column, tile, half), bindings)),
             less(column, integer(chain.columns))},
            tile, half);
     });
@@ -280,6 +316,25 @@ private:
     });
   }
 
+  [[nodiscard]] static bool storesPairs(const Chain::Output &output) {
+    return pairsRows(output.stage->layout, output.stage->type, output.indices);
+  }
+
+  void storePairs(const Chain::Output &output, const Fragment &fragment, int64_t tiles,
+                  const Across &across) {
+    const Stage &stage = *output.stage;
+    std::string pairs = fragment.pack();
+    out.intrinsic("transpose_matrices", {integer(2 * tiles), load(pairs, {integer(0)})});
+    forEachPairOfRows(tiles, across, [&](const Expr &pair, const Bindings &at, const Expr &inside) {
+      out.when(inside, [&] {
+        out.intrinsic(
+            "store_pair",
+            {load(stage.name, {substitute(stage.layout.offsetOf(stage.shape, output.indices), at)}),
+             load(pairs, {pair * 2})});
+      });
+    });
+  }
+
   void multiplyScores(const Expr &i) {
     scores->clear();
     scores->awaiting([&] {
@@ -310,11 +365,13 @@ private:
 
   void takeStep(const Expr &i) {
     int slots = tiling.schedule.slots;
+    lookUpScores(i);
     out.intrinsic("await_barrier", {load(ring.full, {i % slots}), i / slots % 2});
     multiplyScores(i);
     std::map<size_t, Fragment> fragments;
     for (size_t k = 0; k < chain.outputs.size(); ++k)
-      if (chain.outputs[k].kind == Kind::Product)
+      if (const Chain::Output &output = chain.outputs[k];
+          output.kind == Kind::Product || (output.kind == Kind::Scores && storesPairs(output)))
         fragments.try_emplace(k, chain.outputs[k].stage->name + ".terms", step, tiling.type, out);
     forEachRow([&](const Expr &number, const Expr &row) {
       for (size_t k = 0; k < chain.outputs.size(); ++k) {
@@ -331,6 +388,9 @@ private:
                       else if (output.kind == Kind::Product)
                         out.store(fragments.at(k).at(number, tile, half),
                                   select(term.counts, term.value, real(0)));
+                      else if (storesPairs(output))
+                        out.store(fragments.at(k).at(number, tile, half),
+                                  select(less(row, integer(chain.rows)), term.value, real(0)));
                       else
                         storeBlocked(output, row, term.counts, term.value);
                     });
@@ -338,7 +398,10 @@ private:
     });
     std::map<size_t, std::string> terms;
     for (const auto &[k, fragment] : fragments)
-      terms[k] = fragment.pack();
+      if (chain.outputs[k].kind == Kind::Product)
+        terms[k] = fragment.pack();
+      else
+        storePairs(chain.outputs[k], fragment, step / 8, {Chain::column, i * step, chain.columns});
     if (results)
       multiplyTerms(i, terms);
     if (slots >= tiling.steps)
@@ -362,7 +425,7 @@ private:
     const Stage &stage = *output.stage;
     int64_t depth = chain.streamed[output.streamed].depth, tiles = ceilDiv(depth, 8);
     std::optional<Fragment> fragment;
-    if (pairsRows(stage.layout, stage.type, output.indices))
+    if (storesPairs(output))
       fragment.emplace(stage.name + ".new", 8 * tiles, stage.type, out);
     forEachRow([&](const Expr &number, const Expr &row) {
       bindResults(k, number);
@@ -377,18 +440,8 @@ private:
           storeBlocked(output, row, inside, value);
       });
     });
-    if (!fragment)
-      return;
-    std::string pairs = fragment->pack();
-    out.intrinsic("transpose_matrices", {integer(2 * tiles), load(pairs, {integer(0)})});
-    forEachPairOfRows(tiles, depth, [&](const Expr &pair, const Bindings &at, const Expr &inside) {
-      out.when(inside, [&] {
-        out.intrinsic(
-            "store_pair",
-            {load(stage.name, {substitute(stage.layout.offsetOf(stage.shape, output.indices), at)}),
-             load(pairs, {pair * 2})});
-      });
-    });
+    if (fragment)
+      storePairs(output, *fragment, tiles, {Chain::depth, integer(0), depth});
   }
 
   void finish(size_t k) {
@@ -423,6 +476,7 @@ private:
   std::vector<std::string> carried; ///< Per output that reduces a row: a register for each of two.
   std::vector<int64_t> firstTiles;  ///< Per output that is a product, among the results.
   std::string perRow, perColumn;
+  std::vector<Accumulators> perScore; ///< A step's values of each of the chain's tables.
 };
 
 } // namespace

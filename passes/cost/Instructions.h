@@ -37,6 +37,8 @@ struct MatrixInstruction {
 /// The pieces of two floats that are multiplied. The other three products are below a float's last
 /// bit. Tensor cores cut their sums off, so the small ones come first.
 constexpr std::array<int, 2> piecePairs[] = {{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}};
+/// So many terms are summed there at a time, since the error grows with them.
+constexpr int64_t mostTermsApart = 64;
 
 /// The one that so many warps run together in the target's precision, or null.
 const MatrixInstruction *findInstruction(const Target &target, int warps = 1, bool sparse = false);

@@ -112,10 +112,15 @@ private:
                : "";
   }
 
-  /// The first group that an anchor may join, which holds what it reads, and the last two.
-  [[nodiscard]] std::set<int> groupsToTry(int earliest) const {
+  /// The first group that an anchor may join, which holds what it reads, the last two, and those
+  /// that compute one of its products again too.
+  [[nodiscard]] std::set<int> groupsToTry(const Anchor &anchor, int earliest) const {
     int count = static_cast<int>(drafts.size());
     std::set<int> indices{earliest, count - 2, count - 1};
+    for (int stage : anchor.recomputed)
+      for (int index = earliest; index < count && dataflow[stage].isMatrixProduct(); ++index)
+        if (llvm::is_contained(drafts[index].group.stages, stage))
+          indices.insert(index);
     std::erase_if(indices, [&](int index) { return index < earliest || index >= count; });
     return indices;
   }
@@ -127,7 +132,7 @@ private:
     auto [earliest, awaited] = earliestGroup(anchor);
     std::optional<Draft> best;
     double bestGain = 0;
-    for (int index : groupsToTry(earliest)) {
+    for (int index : groupsToTry(anchor, earliest)) {
       const Draft &to = drafts[index];
       if (std::string reason = refusal(to, anchor); !reason.empty()) {
         if (index == earliest)

@@ -109,7 +109,50 @@ bool reassociate(Stage &sum, int id, int side, const Dataflow &dataflow) {
   return false;
 }
 
+/// If a stage is a number times one load: the two.
+std::optional<std::pair<Expr, Expr>> asScaled(const Stage &stage) {
+  for (int side = 0; side < 2 && stage.combiner == Combiner::None && stage.body->prim == Prim::Mul;
+       ++side)
+    if (stage.body->args[side]->prim == Prim::Float &&
+        stage.body->args[1 - side]->prim == Prim::Load)
+      return std::pair(stage.body->args[side], stage.body->args[1 - side]);
+  return {};
+}
+
+bool multipliesActivations(const TensorInfo &tensor, const Dataflow &dataflow) {
+  return tensor.isMatrixProduct() && !tensor.stage->finish &&
+         llvm::all_of(tensor.accesses,
+                      [&](const Access &access) {
+                        return findAxis(dataflow[access.tensor].shape(), "n") >= 0;
+                      }) &&
+         findAxis(tensor.stage->shape, "n") >= 0;
+}
+
 } // namespace
+
+void moveScalesIntoProducts(StageProgram &program) {
+  Dataflow dataflow(program);
+  for (int id = 0; id < dataflow.stageCount; ++id) {
+    auto scaled = asScaled(program.stages[id]);
+    if (!scaled || outlivesStep(program.stages[id]))
+      continue;
+    auto [scale, element] = *scaled;
+    int input = dataflow.ids.at(element->name);
+    std::vector<int> products = dataflow[id].readers;
+    if (dataflow[input].readers.size() == 1 && multipliesActivations(dataflow[input], dataflow) &&
+        !outlivesStep(*dataflow[input].stage))
+      products = {input};
+    if (!llvm::all_of(products, [&](int product) {
+          const TensorInfo &tensor = dataflow[product];
+          return multipliesActivations(tensor, dataflow) &&
+                 tensor.accesses[0].tensor != tensor.accesses[1].tensor;
+        }))
+      continue;
+    program.stages[id].body = element;
+    for (int product : products)
+      program.stages[product].finish = variable(combinedName, Type::Float) * scale;
+  }
+}
 
 void reassociateSums(StageProgram &program) {
   Dataflow dataflow(program);

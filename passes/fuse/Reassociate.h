@@ -9,4 +9,8 @@ namespace fusec::planning {
 /// the gradient of a softmax before a product gets by without a pass over the scores.
 void reassociateSums(StageProgram &program);
 
+/// A number that scales a factor or the result of a product of two activations goes into its
+/// finish. Such tensors are often slices, and the scaled one would be a copy.
+void moveScalesIntoProducts(StageProgram &program);
+
 } // namespace fusec::planning

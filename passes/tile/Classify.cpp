@@ -10,9 +10,6 @@
 namespace fusec::tiling {
 namespace {
 
-/// Instructions that a thread may spend on a value in place of one load.
-constexpr int cheapCost = 8;
-
 /// If `e` is zero where `test` holds and another value elsewhere: that value.
 Expr maskedBy(const Expr &e, const Expr &test) {
   if (e->prim == Prim::Select && sameExpr(e->args[0], test) && sameExpr(e->args[1], real(0)))
@@ -32,7 +29,8 @@ public:
         scores(std::move(scores)) {
     result.program.sources = original.sources;
     result.program.operators = original.operators;
-    std::vector<Layout> layouts = chooseLayouts(dataflow, target, {least.flops, slabs});
+    std::vector<Layout> layouts =
+        chooseLayouts(dataflow, target, {least.flops, slabs, this->scores.outputs});
     for (int id = 0; id < dataflow.size(); ++id)
       if (layouts[id].isBlocked())
         result.wanted[dataflow[id].name] = layouts[id];
@@ -76,7 +74,8 @@ private:
     return Frame(shapeOf(tensor, dataflow), wantedFor(tensor)).pixels() > 1;
   }
 
-  /// A chain computes such a stage for each row, and so can go on from its own reductions.
+  /// A chain or a pass computes such a stage for each row, and so can go on from its own
+  /// reductions.
   [[nodiscard]] bool followsRows(const TensorInfo &tensor) const {
     return !outlivesStep(*tensor.stage) &&
            llvm::none_of(tensor.accesses,
@@ -134,7 +133,7 @@ private:
       // Such as a softmax: it would only go back and forth between the layouts.
       return isMap(tensor.name) || tables == 0 ? StageKind::Elementwise : StageKind::Ordinary;
     bool cheap = isMap(tensor.name) ||
-                 (tensor.bodyCost <= cheapCost && tablesBehind(*tensor.stage).size() <= 1);
+                 (tensor.bodyCost <= cheapStageCost && tablesBehind(*tensor.stage).size() <= 1);
     return cheap && !outlivesStep(*tensor.stage) ? StageKind::Cheap : StageKind::Ordinary;
   }
 
@@ -229,8 +228,9 @@ private:
             indices.begin());
       };
       Layout layout{along(isScore ? own : summed), along(isScore ? summed : own)};
-      both[side] = load(*factors.insert(withLanes(both[side]->name, layout, stage.origin)).first,
-                        both[side]->args);
+      both[side] =
+          load(*factors.insert(withLanes(both[side]->name, layout, stage.origin, true)).first,
+               both[side]->args);
       stage.body = withArguments(stage.body, both);
     }
     visitLoads(stage, [&](const Expr &load) {
@@ -288,8 +288,7 @@ private:
     const Coefficients &cost = coefficientsFor(target);
     visitLoads(stage, [&](const Expr &load) {
       const Stage *input = placed(load->name);
-      if (!input || !input->layout.isBlocked() ||
-          uses(load->args[input->layout.vector], stage.shape[stage.layout.vector].name))
+      if (!input || !input->layout.isBlocked() || !changesLanes(stage, load, input->layout))
         return;
       while (const Stage *behind = copiedOrScaledBy(*input))
         input = behind;
@@ -313,8 +312,8 @@ private:
     for (const Operand *operand : {&form.left, &form.right}) {
       Expr &factor = factors[operand->side];
       if (operand == &form.right || form.sumsVectors)
-        factor =
-            load(withLanes(factor->name, operand->tensor.layout, product.origin), factor->args);
+        factor = load(withLanes(factor->name, operand->tensor.layout, product.origin, false),
+                      factor->args);
       else
         keepForPacking(factor->name);
     }
@@ -331,23 +330,47 @@ private:
       result.operands.insert(tensor);
   }
 
+  [[nodiscard]] Stored behind(const std::string &name) const {
+    return {name, placed(name) ? placed(name)->shape : shapeOf(name, dataflow), wantedFor(name)};
+  }
+
+  /// Behind a chain's copy are scores, which only a chain can compute.
+  [[nodiscard]] std::vector<View> viewsBehind(const std::string &tensor,
+                                              const Layout &layout) const {
+    StageKind kind = result.kindOf(tensor);
+    if (!placed(tensor) || kind == StageKind::Export || isChained(kind))
+      return {};
+    return viewsOf(*placed(tensor), layout, [&](const std::string &name) { return behind(name); });
+  }
+
+  /// Whether all that lies behind a tensor is stored anyway, with these lanes.
+  [[nodiscard]] bool isInMemory(const std::string &tensor, const Layout &layout,
+                                ElementType type) const {
+    StageKind kind = result.kindOf(tensor);
+    if (!isBlocked(kind) || !placed(tensor)->layout.hasLanesOf(layout) ||
+        placed(tensor)->type != type)
+      return false;
+    std::vector<View> views = viewsBehind(tensor, layout);
+    return kind == StageKind::Chained || result.operands.contains(tensor) ||
+           (!views.empty() && llvm::all_of(views, [&](const View &view) {
+             return isInMemory(view.load->name, view.layout, type);
+           }));
+  }
+
   /// The tensor itself if it has the lanes of `layout` and the type that `product` takes, and else
   /// a copy that has. A product reads through padding and the like, so there it is what lies behind
-  /// that is copied.
-  std::string withLanes(const std::string &tensor, const Layout &layout, const Origin &product) {
-    auto behind = [&](const std::string &name) {
-      return Stored(name, placed(name) ? placed(name)->shape : shapeOf(name, dataflow),
-                    wantedFor(name));
-    };
+  /// that is copied. Only tiles read through a concatenation.
+  std::string withLanes(const std::string &tensor, const Layout &layout, const Origin &product,
+                        bool isChainFactor) {
     Stage copy = placed(tensor) ? *placed(tensor) : Stage();
     StageKind kind = result.kindOf(tensor);
     bool suits = isBlocked(kind) && copy.layout.hasLanesOf(layout);
-    // Behind a chain's copy are scores, which only a chain can compute.
-    std::optional<View> view = copy.body && kind != StageKind::Export && !isChained(kind)
-                                   ? asView(copy, layout, behind)
-                                   : std::nullopt;
+    std::vector<View> views = viewsBehind(tensor, layout);
+    if (!isChainFactor && views.size() > 1 && isInMemory(tensor, layout, typeFor(product)))
+      return tensor;
+    const View *view = views.size() == 1 ? views.data() : nullptr;
     if (view) {
-      std::string inner = withLanes(view->load->name, view->layout, product);
+      std::string inner = withLanes(view->load->name, view->layout, product, isChainFactor);
       suits &= inner == view->load->name;
       redirectLoads(copy, [&](const std::string &) { return inner; });
     } else {
@@ -489,8 +512,10 @@ private:
         kind == StageKind::PixelSum ? asSecondOfPair(stage) : std::nullopt;
     if (const Stage &stated = *dataflow[dataflow.ids.at(stage.name)].stage;
         !final && kind == StageKind::PixelSum && !outlivesStep(stage) &&
-        frameOfChannelSum(stated, dataflow))
+        frameOfChannelSum(stated, dataflow)) {
+      perRow.insert(stage.name);
       return append(std::move(stage), StageKind::ChannelSum);
+    }
     if (!final) {
       Stage terms = termsOf(stage, freshName(stage.name + ".terms", dataflow));
       const Stage *same = findTerms(terms, kind);
@@ -511,7 +536,7 @@ private:
   const Target &target;
   LeastProduct least;
   Scores scores;
-  std::set<std::string> perRow; ///< Reductions of scores, and formulas on those.
+  std::set<std::string> perRow; ///< Reductions of scores or over channels, and formulas on those.
   Classified result;
   std::map<std::string, size_t> positions;
   std::map<std::string, std::string> values; ///< The new names of results that are blocked.

@@ -187,9 +187,8 @@ void ProductEmitter::multiply(const Distances &unit, const Expr &slot, Builder &
         (box.indexOf(second) - box.indexOf(first)) * length};
   };
   // Longer code is no faster, and slow to compile. A warpgroup's instructions are few and large.
-  // With pieces, the error grows with the instructions that add to one sum.
-  constexpr int64_t mostInstructions = 144, mostOnPieces = 4;
-  int64_t unrolled = tiling.instruction.takesPieces() ? mostOnPieces
+  constexpr int64_t mostInstructions = 144;
+  int64_t unrolled = tiling.instruction.takesPieces() ? mostTermsApart / tiling.instruction.terms
                      : schedule.warpgroups            ? tiling.depth
                      : !tiling.instruction.usesTensorCores()
                          ? 1

@@ -71,6 +71,7 @@ private:
   [[nodiscard]] Expr packedTile(const std::vector<Expr> &tile) const;
 
   // These are in FillSlots.cpp.
+  [[nodiscard]] static Input inputOf(const Operand &operand);
   void copyBox(const Box &box, const Operand &operand, llvm::ArrayRef<Input> inputs,
                const Progress &at, int64_t firstVector, Builder &out) const;
   [[nodiscard]] Expr lacksWeights(const Expr &turn) const;

@@ -239,15 +239,29 @@ void ProductEmitter::copyBox(const Box &box, const Operand &operand, llvm::Array
                              const Progress &at, int64_t firstVector, Builder &out) const {
   BoxShare share(box, tiling, at.tile, type, out);
   share.forEach(share.all(), [&] {
-    for (int64_t number = 0; const Input &input : inputs) {
+    auto copy = [&](const Input &input, int64_t number, const Operand &slice) {
       Expr to = inSlot(at.slot, integer(firstVector)) +
-                tiling.placeOfLane(share.vector(), share.firstLane, number++);
+                tiling.placeOfLane(share.vector(), share.firstLane, number);
       out.intrinsic("copy_or_clear", {load(ring.slots, {to}),
                                       load(input.tensor, {share.here(input.vector) * vectorLength +
                                                           share.firstLane}),
-                                      share.holdsHere(both(share.wants(operand), input.wanted))});
-    }
+                                      share.holdsHere(both(share.wants(slice), input.wanted))});
+    };
+    Expr chosen = integer(0); // The first slice also clears what none has.
+    for (int64_t k = 0; const Operand &slice : operand.others)
+      chosen = select(share.holdsHere(slice.inside), integer(++k), chosen);
+    chosen = out.let("slice", chosen, std::ssize(operand.others) + 1);
+    for (int64_t k = 0; const Operand &slice : operand.others)
+      out.when(equal(chosen, integer(++k)), [&] { copy(inputOf(slice), 0, slice); });
+    out.when(equal(chosen, integer(0)), [&] {
+      for (int64_t number = 0; const Input &input : inputs)
+        copy(input, number++, operand);
+    });
   });
+}
+
+ProductEmitter::Input ProductEmitter::inputOf(const Operand &operand) {
+  return {operand.tensor.name, operand.tensor.vectorIndex(operand.indices), boolean(true)};
 }
 
 void ProductEmitter::copyWeightsInBulk(const Progress &at, Builder &out) const {
@@ -280,12 +294,9 @@ Expr ProductEmitter::lacksWeights(const Expr &turn) const {
 }
 
 void ProductEmitter::startCopies(const Progress &at, Builder &out) const {
-  auto itself = [](const Operand &operand) {
-    return Input{operand.tensor.name, operand.tensor.vectorIndex(operand.indices), boolean(true)};
-  };
   std::vector<Input> inputs;
   if (schedule.prologue.empty()) {
-    inputs.push_back(itself(form.right));
+    inputs.push_back(inputOf(form.right));
   } else {
     PartSchedule pass = passOfPrologue(context);
     PartContext own(pass, context.dataflow);
@@ -297,7 +308,7 @@ void ProductEmitter::startCopies(const Progress &at, Builder &out) const {
   }
   out.intrinsic("await_barrier", {load(ring.free, {at.slot}), integer(1) - at.parity});
   if (form.sumsVectors)
-    copyBox(tiling.left, form.left, itself(form.left), at, 0, out);
+    copyBox(tiling.left, form.left, inputOf(form.left), at, 0, out);
   else
     out.when(lacksWeights(at.turn), [&] { copyWeights(at, out); });
   copyBox(tiling.right, form.right, inputs, at, tiling.leftVectors(), out);

@@ -13,6 +13,8 @@ namespace fusec::tiling {
 using namespace planning;
 
 constexpr int64_t mostBlockThreads = 1024, mostThreadRegisters = 255;
+/// Instructions that a thread may spend on a value in place of one load.
+constexpr int cheapStageCost = 8;
 
 /// Their copies and barriers came with sm_80.
 inline bool hasTiles(const Target &target) { return target.cuda && target.arch >= 80; }
@@ -82,6 +84,11 @@ struct Stored {
 /// axis is free. `extents` are those of the load's variables.
 std::optional<Layout> layoutUnder(const Expr &load, const Shape &shape, int channel,
                                   const Lanes &lanes, const Extents &extents);
+
+/// Whether a blocked stage reads a blocked tensor lane by lane, since their vectors differ.
+inline bool changesLanes(const Stage &reader, const Expr &load, const Layout &ofInput) {
+  return !uses(load->args[ofInput.vector], reader.shape[reader.layout.vector].name);
+}
 
 /// `condition` without the tests that hold wherever `index` is in [0, size).
 Expr withoutBounds(const Expr &condition, const Expr &index, int64_t size);

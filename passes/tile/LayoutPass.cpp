@@ -1,6 +1,7 @@
 #include "passes/tile/LayoutPass.h"
 
 #include "passes/fuse/Prepare.h"
+#include "passes/tile/MinimumCut.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -125,6 +126,32 @@ private:
     return -1;
   }
 
+  /// A vector has spread as far as it can. But it had better change back to samples where the
+  /// fewest elements have to change their lanes, as before a wide layer that a convolution reads.
+  void yieldToSamples(const Proposals &anchors) {
+    int source = dataflow.size(), sink = source + 1;
+    Edges edges(sink + 1);
+    auto nodeOf = [&](int id) {
+      return vectors[id].axis < 0 && isPerSample(dataflow[id].shape()) ? sink : id;
+    };
+    auto join = [&](int a, int b, int64_t elements) {
+      edges[a][b] += elements;
+      edges[b][a] += elements;
+    };
+    for (const auto &[id, mark] : anchors)
+      edges[source][id] = edges[id][source] = INT64_MAX / 4;
+    for (int id = 0; id < dataflow.stageCount; ++id)
+      for (const Access &access : dataflow[id].accesses)
+        if (const TensorInfo &input = dataflow[access.tensor];
+            batchAxisOf(dataflow[id]) >= 0 && isPerSample(input.shape()))
+          join(nodeOf(id), nodeOf(access.tensor),
+               std::min(input.elements, dataflow[id].iterations));
+    std::vector<bool> yields = minimumCut(std::move(edges), source, sink);
+    for (int id = 0; id < dataflow.size(); ++id)
+      if (yields[id])
+        vectors[id] = {};
+  }
+
   void chooseVectors() {
     std::vector<bool> isUpdate = findUpdateStages(dataflow);
     auto accepted = [&](int id, int axis) {
@@ -146,9 +173,15 @@ private:
           bool isWhole = axis >= 0 && dimensionThatIs(dataflow[reader], access, axis) == mark.axis;
           return accepted(reader, isWhole ? axis : -1);
         }};
+    Proposals anchors;
+    for (const auto &[name, layout] : options.given)
+      if (layout.isBlocked() && dataflow[dataflow.ids.at(name)].reduces())
+        anchors.emplace_back(dataflow.ids.at(name), Mark{layout.vector});
+    spread(vectors, anchors, rule);
     for (int id = 0; id < dataflow.stageCount; ++id)
       if (int axis = anchorOfVector(dataflow[id]); axis >= 0 && !isUpdate[id])
-        spread(vectors, {{id, {axis}}}, rule);
+        spread(vectors, {anchors.emplace_back(id, Mark{axis})}, rule);
+    yieldToSamples(anchors);
     for (int id = 0; id < dataflow.size(); ++id) {
       int axis = vectors[id].axis;
       if (axis < 0 || axis >= dataflow[id].rank)

@@ -15,6 +15,7 @@ struct LayoutOptions {
   int64_t leastFlops = 0;
   /// Whether to cut maps into slabs. If it is not set, that is done where it saves time.
   std::optional<bool> slabs;
+  std::map<std::string, Layout> given; ///< By name: those that chains give their outputs.
 };
 
 /// Per tensor of the dataflow. It is row-major where none fits.

@@ -163,9 +163,10 @@ void addHalos(const PartContext &context, Halos &halos) {
   std::optional<ProductForm> form =
       context.part.multiplies() ? formOf(context, false) : std::nullopt;
   if (form) {
-    widen(halos, form->right.tensor, form->right.indices, extentsOf(form->axes));
+    for (const Operand &slice : form->slicesInSlots())
+      widen(halos, slice.tensor, slice.indices, extentsOf(form->axes));
     if (form->sumsVectors)
-      return widen(halos, form->left.tensor, form->left.indices, extentsOf(form->axes));
+      return;
   }
   if (!context.product.prologue.empty())
     addHalos({passOfPrologue(context), context.dataflow}, halos);

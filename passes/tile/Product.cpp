@@ -246,30 +246,45 @@ private:
     return {Stored(element->name, dataflow), element->args, inside, side};
   }
 
-  [[nodiscard]] std::optional<Operand> operandOfVectors(int side, IsStored isStored) const {
-    Expr element = factors[side], inside = boolean(true);
-    Layout layout = *layouts[side];
+  /// Returns whether it can be read by vectors.
+  bool addSlices(const View &view, int side, IsStored isStored,
+                 std::vector<Operand> &slices) const {
     auto stored = [&](const std::string &name) { return Stored(name, dataflow); };
-    for (const Stage *copy = nullptr; (copy = unstored(element, isStored));) {
-      std::optional<View> view = asView(*copy, layout, stored);
-      if (!view)
-        break;
-      Bindings axes = bindAxes(copy->shape, element->args);
-      element = substitute(view->load, axes);
-      inside = both(inside, substitute(view->inside, axes));
-      layout = view->layout;
-    }
-    Stored tensor = stored(element->name);
-    if (!tensor.layout.hasLanesOf(layout))
-      tensor.layout = layout;
+    if (const Stage *copy = unstored(view.load, isStored))
+      if (std::vector<View> behind = viewsOf(*copy, view.layout, stored); !behind.empty())
+        return llvm::all_of(behind, [&](const View &inner) {
+          Bindings axes = bindAxes(copy->shape, view.load->args);
+          return addSlices({substitute(inner.load, axes),
+                            both(view.inside, substitute(inner.inside, axes)), inner.layout},
+                           side, isStored, slices);
+        });
+    Stored tensor = stored(view.load->name);
+    if (!tensor.layout.hasLanesOf(view.layout))
+      tensor.layout = view.layout;
     Extents rows = extents();
     rows[slabVariable->name] = lanes.slabs;
     const Lanes &read = transposed ? *transposed : lanes;
-    auto indices = tensor.vectorAt(lanes.inSlabs(element, extents())->args, read,
+    auto indices = tensor.vectorAt(lanes.inSlabs(view.load, extents())->args, read,
                                    variable(read.vector.name), rows);
-    if (!indices)
+    if (indices)
+      slices.push_back({tensor, *indices, lanes.inSlabs(view.inside, extents()), side});
+    return indices.has_value();
+  }
+
+  [[nodiscard]] std::optional<Operand> operandOfVectors(int side, IsStored isStored) const {
+    std::vector<Operand> slices;
+    if (!addSlices({factors[side], boolean(true), *layouts[side]}, side, isStored, slices))
       return {};
-    return Operand{tensor, *indices, lanes.inSlabs(inside, extents()), side};
+    slices[0].others.assign(slices.begin() + 1, slices.end());
+    return slices[0];
+  }
+
+  static void rebind(Operand &operand, const Bindings &bindings) {
+    operand.inside = substitute(operand.inside, bindings);
+    for (Expr &index : operand.indices)
+      index = substitute(index, bindings);
+    for (Operand &other : operand.others)
+      rebind(other, bindings);
   }
 
   /// A slot has the same core matrices as for any right operand, each with its two axes exchanged.
@@ -278,9 +293,7 @@ private:
     Expr term = variable(sum.name), own = variable(lanes.vector.name);
     Bindings exchanged{{sum.name, term / vectorLength},
                        {own->name, own * vectorLength + term % vectorLength}};
-    for (Expr &index : form.right.indices)
-      index = substitute(index, exchanged);
-    form.right.inside = substitute(form.right.inside, exchanged);
+    rebind(form.right, exchanged);
     form.left.inside = both(form.left.inside, less(term, integer(sum.size)));
     form.isTransposed = true;
     sum.size = roundUp(sum.size, vectorLength);
@@ -321,11 +334,8 @@ private:
         if (!hasRole(axis.name))
           add(formatted("loop{}", form.axes.size() - tileAxisCount), axis.name, summed);
 
-    for (Operand *operand : {&form.left, &form.right}) {
-      operand->inside = substitute(operand->inside, renamed);
-      for (Expr &index : operand->indices)
-        index = substitute(index, renamed);
-    }
+    rebind(form.left, renamed);
+    rebind(form.right, renamed);
     for (const Expr &index : result)
       form.resultIndices.push_back(substitute(index, renamed));
     form.isSparse =
@@ -351,7 +361,54 @@ private:
   std::array<Window, 2> windows;
 };
 
+/// Returns whether `e` only chooses among loads, by their subscripts.
+bool addChoices(const Expr &e, const Expr &inside, std::vector<View> &views) {
+  if (e->prim == Prim::Load)
+    return llvm::none_of(views.emplace_back(View{e, inside}).load->args, readsData);
+  if (e->prim != Prim::Select || e->args[0]->prim != Prim::Less || usesFloats(e->args[0]))
+    return false;
+  const Expr &test = e->args[0];
+  return addChoices(e->args[1], both(inside, test), views) &&
+         addChoices(e->args[2], both(inside, lessEqual(test->args[1], test->args[0])), views);
+}
+
+/// Gives a view of `tensor` its layout, and returns whether there is one.
+bool fitView(View &view, const Stage &stage, const Layout &layout, const Stored &tensor) {
+  auto &[load, inside, behind] = view;
+  Frame frame(stage.shape, layout);
+  Extents extents = extentsOf(stage.shape);
+  std::optional<Layout> needed =
+      layoutUnder(load, tensor.shape, tensor.layout.channel, frame, extents);
+  if (!needed)
+    return false;
+  if (needed->cut >= 0) { // The lanes cannot be told apart, so the halo has to supply the zeros.
+    const Expr &row = load->args[needed->cut];
+    int64_t size = tensor.shape[needed->cut].size;
+    inside = withoutBounds(inside, row, size);
+    // Beyond both of its own ends, a view must then lead beyond those of the tensor behind it.
+    auto rowAt = [&](int64_t index) {
+      return rangeOf(substitute(row, {{frame.cut.name, integer(index)}}), extents);
+    };
+    if (rowAt(frame.cut.size).low < static_cast<double>(size) ||
+        rowAt(frame.pitch - 1).high >= static_cast<double>(needed->pitch))
+      return false;
+  }
+  behind = *needed;
+  return !uses(inside, frame.vector.name) &&
+         !uses(frame.inSlabs(inside, extents), slabVariable->name);
+}
+
 } // namespace
+
+std::vector<Operand> ProductForm::slicesInSlots() const {
+  std::vector<Operand> slices;
+  for (const Operand *operand : {&left, &right})
+    if (operand == &right || sumsVectors) {
+      slices.push_back(*operand);
+      llvm::append_range(slices, operand->others);
+    }
+  return slices;
+}
 
 Shape ProductForm::tableShape(int64_t splits) const {
   Shape shape{{"split", splits}};
@@ -363,33 +420,22 @@ Shape ProductForm::tableShape(int64_t splits) const {
   return shape;
 }
 
-std::optional<View> asView(const Stage &stage, const Layout &layout,
-                           llvm::function_ref<Stored(const std::string &)> behind) {
-  if (!isGuardedCopy(stage) || outlivesStep(stage))
+std::vector<View> viewsOf(const Stage &stage, const Layout &layout,
+                          llvm::function_ref<Stored(const std::string &)> behind) {
+  if (stage.combiner != Combiner::None || stage.finish || outlivesStep(stage))
     return {};
-  auto [load, inside] = guardedLoad(stage);
-  Frame frame(stage.shape, layout);
-  Stored tensor = behind(load->name);
-  Extents extents = extentsOf(stage.shape);
-  std::optional<Layout> needed =
-      layoutUnder(load, tensor.shape, tensor.layout.channel, frame, extents);
-  if (!needed)
+  std::vector<View> views;
+  if (isGuardedCopy(stage)) {
+    auto [load, inside] = guardedLoad(stage);
+    views.push_back({load, inside});
+  } else if (layout.slabs > 1 || !addChoices(stage.body, boolean(true), views)) {
     return {};
-  if (needed->cut >= 0) { // The lanes cannot be told apart, so the halo has to supply the zeros.
-    const Expr &row = load->args[needed->cut];
-    int64_t size = tensor.shape[needed->cut].size;
-    inside = withoutBounds(inside, row, size);
-    // Beyond both of its own ends, a view must then lead beyond those of the tensor behind it.
-    auto rowAt = [&](int64_t index) {
-      return rangeOf(substitute(row, {{frame.cut.name, integer(index)}}), extents);
-    };
-    if (rowAt(frame.cut.size).low < static_cast<double>(size) ||
-        rowAt(frame.pitch - 1).high >= static_cast<double>(needed->pitch))
-      return {};
   }
-  if (uses(inside, frame.vector.name) || uses(frame.inSlabs(inside, extents), slabVariable->name))
-    return {};
-  return View{load, inside, *needed};
+  return llvm::all_of(
+             views,
+             [&](View &view) { return fitView(view, stage, layout, behind(view.load->name)); })
+             ? views
+             : std::vector<View>();
 }
 
 std::optional<ProductForm> productForm(const Stage &stage, const Dataflow &dataflow,

@@ -18,6 +18,8 @@ struct Operand {
   std::vector<Expr> indices; ///< Of such a vector, and else of an element.
   Expr inside;
   int side; ///< Among the stage's factors.
+  /// Of a concatenation: its other tensors. At most one of them all is `inside` in any place.
+  std::vector<Operand> others = {};
 };
 
 /// The right operand depends on a pixel axis and its tap only as pixel * stride + tap * dilation.
@@ -56,6 +58,8 @@ struct ProductForm {
   PrologueLoad prologue;
 
   [[nodiscard]] int64_t extent(int axis) const { return axes[axis].size; }
+  /// Each tensor of the operands that are not packed.
+  [[nodiscard]] std::vector<Operand> slicesInSlots() const;
   /// Of the table of a sum over vectors: the partial sum, the further axes, row, y, x and channel.
   [[nodiscard]] Shape tableShape(int64_t splits) const;
 };
@@ -63,12 +67,13 @@ struct ProductForm {
 /// A stage that is `inside ? load : 0`, such as padding, which a product can read through.
 struct View {
   Expr load, inside;
-  Layout layout; ///< That the tensor behind it needs, for the view to have its own.
+  Layout layout = {}; ///< That the tensor behind it needs, for the view to have its own.
 };
 
-/// `behind` gives the shape of a tensor, and the channel that it would rather have.
-std::optional<View> asView(const Stage &stage, const Layout &layout,
-                           llvm::function_ref<Stored(const std::string &)> behind);
+/// One for such a stage, one for each slice of a concatenation, and else none. `behind` gives the
+/// shape of a tensor, and the channel that it would rather have.
+std::vector<View> viewsOf(const Stage &stage, const Layout &layout,
+                          llvm::function_ref<Stored(const std::string &)> behind);
 
 /// Nothing if the stage is no such product, or has no taps to gather. Without `layoutOf`, the
 /// layouts are the stages' own.

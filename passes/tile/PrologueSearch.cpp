@@ -38,9 +38,10 @@ public:
     if (parts.size() > 1 || !parts[0].multiplies() ||
         classified.kindOf(parts[0].tiles->product.stage) != StageKind::Product)
       return {};
-    std::string operand = formOf({parts[0], dataflow}, false)->right.tensor.name;
+    Operand right = formOf({parts[0], dataflow}, false)->right;
+    const std::string &operand = right.tensor.name;
     auto pass = passes.find(operand);
-    if (pass == passes.end() || readers.at(operand)[0] != k ||
+    if (pass == passes.end() || !right.others.empty() || readers.at(operand)[0] != k ||
         classified.readByOrdinary.contains(operand) ||
         labelOf(operand) != labelOf(parts[0].tiles->product.stage))
       return {};

@@ -26,10 +26,9 @@ public:
                          context.product.gathersTaps);
       require(form.has_value(), "'{}' is not a product that tiles can take in this way",
               context.product.stage);
-      checkOperand(form->right);
-      if (form->sumsVectors)
-        checkOperand(form->left);
-      else
+      for (const Operand &operand : form->slicesInSlots())
+        checkOperand(operand);
+      if (!form->sumsVectors)
         require(isPacked, "no kernel before this one packs the weights of '{}'",
                 context.product.stage);
     }

@@ -275,11 +275,10 @@ double TileCost::kernel(const PartSchedule &part, const std::optional<ProductFor
 }
 
 double TileCost::withMemory(double cycles, const ProductForm &form, const PatchLoad &load) const {
-  double bytes = load.uniqueBytes + form.prologue.readBytes +
-                 (form.prologue.inputs == 0 || form.prologue.stores
-                      ? 4.0 * static_cast<double>(form.right.tensor.words())
-                      : 0) +
-                 (form.sumsVectors ? 4.0 * static_cast<double>(form.left.tensor.words()) : 0);
+  double bytes = load.uniqueBytes + form.prologue.readBytes;
+  if (form.prologue.inputs == 0 || form.prologue.stores)
+    for (const Operand &slice : form.slicesInSlots())
+      bytes += 4 * static_cast<double>(slice.tensor.words());
   return fitsCache(bytes, target, cost) ? cycles
                                         : overlapped({cycles, cost.productTraffic * moving(bytes)});
 }

@@ -45,8 +45,13 @@ private:
     auto isWindow = [&](int stage) { return kinds[stage] == StageKind::Window; };
     if (isWindow(id) || llvm::any_of(candidate.recomputed, isWindow))
       return handsOn(id) ? Need::Recomputed : spreads(candidate) ? Need::Either : Need::Owner;
-    if (isGuardedCopy(*tensor.stage))
-      return Need::Recomputed;
+    if (isGuardedCopy(*tensor.stage)) // Windows would gather each element for each of their taps.
+      return isBlocked(kinds[tensor.accesses[0].tensor]) &&
+                     changesLanes(*tensor.stage, tensor.accesses[0].load,
+                                  dataflow[tensor.accesses[0].tensor].layout()) &&
+                     repeatsOf(id) > 0
+                 ? Need::Owner
+                 : Need::Recomputed;
     auto inputs =
         llvm::count_if(candidate.inputs, [&](int input) { return isBlocked(kinds[input]); });
     return inputs > mostRepeatedInputs && reuseOf(id).loads > 1 ? Need::Owner : Need::Either;

@@ -113,7 +113,9 @@ void forEachTile(const ProductForm &form, const Size2D &scale, ProductSchedule s
           form.sumsVectors
               ? evenTiles(share(channelAxis), vectorLength, room * vectorLength / (x * y))
               : evenTiles(form.extent(channelAxis), 2 * termsPerVector(schedule),
-                          x * y > 1 ? 32 : 128);
+                          x * y > 1                   ? 32
+                          : instruction.takesPieces() ? mostTermsApart
+                                                      : 128);
       for (int64_t channels : llvm::ArrayRef<int64_t>(depths).take_back(4))
         for (int64_t h : evenTiles(share(hAxis), scale[0], form.sumsVectors ? 8 : 4))
           for (int64_t w : evenTiles(share(wAxis), scale[1], form.sumsVectors ? 16 : room / h)) {

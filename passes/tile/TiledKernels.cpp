@@ -117,13 +117,12 @@ void TiledKernels::describe(const PartContext &context, Kernel &kernel, KernelRe
     if (hasPatches)
       addArgument(kernel, packedName(part.tiles->product.stage),
                   fusec::wordsOf(product.operandType(), product.packedVectors() * vectorLength));
-    else
-      addArgument(kernel, product.form.left.tensor.name, wordsOf(product.form.left.tensor.name));
     Target target = context.targetOfProduct(program.target);
     text = describeProduct(product.tiling);
     const std::string &operand = product.form.right.tensor.name;
     if (context.product.prologue.empty()) {
-      addArgument(kernel, operand, wordsOf(operand));
+      for (const Operand &slice : product.form.slicesInSlots())
+        addArgument(kernel, slice.tensor.name, wordsOf(slice.tensor.name));
     } else {
       addInputs({passOfPrologue(context), dataflow}, kernel);
       int64_t read = 4 * wordsOf(operand);

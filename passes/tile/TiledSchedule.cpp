@@ -2,11 +2,14 @@
 
 #include "ir/support/Parallel.h"
 #include "passes/chain/ChainSchedule.h"
+#include "passes/chain/ScoreTables.h"
+#include "passes/fuse/Concatenations.h"
 #include "passes/fuse/PartialSums.h"
 #include "passes/fuse/Prepare.h"
 #include "passes/fuse/Reassociate.h"
 #include "passes/schedule/Contents.h"
 #include "passes/schedule/Interleave.h"
+#include "passes/tile/Alignment.h"
 #include "passes/tile/ChannelsLast.h"
 #include "passes/tile/NarrowGroups.h"
 #include "passes/tile/PrologueSearch.h"
@@ -173,13 +176,16 @@ std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOp
                                               const TileChoices &choices) {
   nameTheBatch(program);
   reassociateSums(program);
+  moveScalesIntoProducts(program);
+  findConcatenations(program);
   joinNarrowGroups(program);
   Scores scores =
       options.fuse != FuseLevel::None && choices.chains ? findScores(program, options) : Scores();
+  tileScoreTables(program, scores);
+  LeastProduct least = choices.everyProduct ? LeastProduct{} : leastProduct(options.target);
+  alignFrames(program, options.target, {least.flops, false, scores.outputs});
   Classified classified =
-      classify(std::move(program), options.target,
-               choices.everyProduct ? LeastProduct{} : leastProduct(options.target), choices.slabs,
-               std::move(scores));
+      classify(std::move(program), options.target, least, choices.slabs, std::move(scores));
   putChannelsLast(classified);
   Dataflow dataflow(classified.program);
   Fusion fusion = fuseForTiles(classified, dataflow, options);

@@ -116,7 +116,7 @@ TEST(Chains, ALearnedBiasStoresOnlyItsGradientsTerms) {
                 "b = bias(scores)\np = softmax(scores + b, over=[s])",
                 30),
       onTiles(90, Precision::Bf16));
-  EXPECT_EQ(chains.count, 4); // One more stores them.
+  EXPECT_EQ(chains.count, 3);
   EXPECT_EQ(chains.storedScores, 1);
 }
 

@@ -7,11 +7,15 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 COUNTER = "num_batches_tracked"
+# Up to so many elements, computing is faster than importing what PyTorch needs to infer shapes.
+MOST_COMPUTED = 1 << 22
 
 
 usual_threads: list[int] = []  # What few_threads() will go back to.
@@ -83,8 +87,38 @@ def borrowed(module: nn.Module, on_cpu: bool = True) -> Iterator[None]:
                 own.update(before)
 
 
+def memory_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def blank_like(meta: Tensor) -> Tensor:
+    """Zeros, which take neither time nor memory until they are read."""
+    memory = np.zeros(max(meta.untyped_storage().nbytes(), 1), np.uint8)
+    blank = torch.empty(0, dtype=meta.dtype, device="cpu")
+    return blank.set_(torch.from_numpy(memory).untyped_storage(), 0, meta.shape, meta.stride())
+
+
+def without_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of a call, with blanks in place of its new tensors."""
+    originals: dict[int, Tensor] = {}
+
+    def to_meta(tensor: Tensor) -> Tensor:
+        meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        originals[id(meta)] = tensor
+        return meta
+
+    meta_args, meta_kwargs = tree_map_only(Tensor, to_meta, (args, kwargs))
+    result = op(*meta_args, **meta_kwargs)
+    return tree_map_only(
+        Tensor, lambda x: originals[id(x)] if id(x) in originals else blank_like(x), result
+    )
+
+
 class Recorder(TorchDispatchMode):
-    """Lists each call with its operands: a tensor by where it came from, or else by its values."""
+    """Lists each call with its operands: a tensor by where it came from, or else by its values.
+
+    No module that converts depends on the values of what follows from the `given` tensors. So once
+    such a tensor is large, the CPU computes nothing more from it."""
 
     def __init__(self, given: Sequence[Tensor]) -> None:
         super().__init__()
@@ -92,6 +126,8 @@ class Recorder(TorchDispatchMode):
         self.numbers: dict[int, int] = {}  # By the address of the memory.
         self.alive: list[Any] = []  # So that no address is used twice.
         self.learn(given)
+        self.from_given = set(self.numbers)
+        self.blanks: set[int] = set()
 
     def learn(self, result: Any) -> None:
         for tensor in result if isinstance(result, tuple | list) else [result]:
@@ -104,24 +140,41 @@ class Recorder(TorchDispatchMode):
             return [self.describe(item) for item in operand]
         if not isinstance(operand, Tensor):
             return repr(operand)
-        number = self.numbers.get(operand.untyped_storage()._cdata)
+        number = self.numbers.get(memory_of(operand))
         if number is None:
             values = operand.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
             return operand.shape, operand.dtype, hashlib.sha1(values).digest()
         return number, operand.shape, operand.dtype, operand.storage_offset()
 
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        read = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+        unknown = [x for x in read if memory_of(x) in self.from_given]
+        is_left_out = any(
+            x.is_cpu and (memory_of(x) in self.blanks or x.numel() > MOST_COMPUTED) for x in unknown
+        )
+        result = None
+        if is_left_out and not op.is_view and torch.Tag.inplace_view not in op.tags:
+            with contextlib.suppress(RuntimeError):  # It needs values, and so gets the zeros.
+                result = without_values(op, args, kwargs)
+        if result is None:
+            result = op(*args, **kwargs)
+        made = {memory_of(x) for x in tree_leaves(result) if isinstance(x, Tensor)}
+        self.from_given |= made if unknown else set()
+        self.blanks |= made if is_left_out else set()
+        return result
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = self.describe([*args, *(kwargs or {}).items()])
         self.calls.append((op, operands, torch.is_grad_enabled()))
-        result = op(*args, **(kwargs or {}))
-        shared = {x.untyped_storage()._cdata for x in args if isinstance(x, Tensor)}
+        result = self.run(op, args, kwargs or {})
+        shared = {memory_of(x) for x in args if isinstance(x, Tensor)}
         results = result if isinstance(result, tuple | list) else [result]
         # A view of a constant is still a constant.
         self.learn(
             [
                 x
                 for x in results
-                if isinstance(x, Tensor) and x.untyped_storage()._cdata not in shared
+                if isinstance(x, Tensor) and memory_of(x) not in shared
             ]
         )
         return result

@@ -303,11 +303,24 @@ class Writer:
         found = self.model.formula(changed(x.sizes, dims[0], 1), Batch(dims[0]), x.at, x.axes)
         return replace(found, bounds=x.bounds)
 
+    def by_period(self, constant: Tensor) -> Value | Tensor:
+        """With the batch, if it has the same rows for each sample, as the masks of windows do."""
+        samples = self.model.samples
+        if samples == 1 or constant.ndim < 2 or len(constant) % samples or not constant.numel():
+            return constant
+        each = constant.unflatten(0, (samples, -1))
+        if not (each == each[0]).all() or (constant == constant[0]).all():
+            return constant
+        x = self.bounded(each[0], each[0])
+        return replace(self.model.formula(x.sizes, Batch(0, len(each[0])), x.at, x.axes), bounds=x.bounds)
+
     def convert(self, op: Any, operands: list[Any], result: Any, reads_all: bool) -> Any:
         if not (key := key_in(CONVERTERS, op)):
             return NotImplemented
         model, results = self.model, tensors_in(result)
         meanings = tree_map_only(Tensor, self.meaning, operands)
+        if model.spreads or model.is_fixed:
+            meanings = tree_map_only(Tensor, self.by_period, meanings)
         if model.spreads:
             meanings = tree_map_only((Value, Tensor), self.per_sample, meanings)
 
