@@ -29,13 +29,14 @@ public:
   [[nodiscard]] Dimensions all() const {
     return llvm::to_vector<8>(llvm::seq<size_t>(0, ways.size()));
   }
+  [[nodiscard]] Dimensions along(llvm::function_ref<bool(int axis)> isWanted) const {
+    Dimensions found = all();
+    llvm::erase_if(found, [&](size_t d) { return !isWanted(box.dimensions[d].axis); });
+    return found;
+  }
   /// Those along which a prologue's lookups differ, or the others.
   [[nodiscard]] Dimensions withLookups(bool differ) const {
-    Dimensions found = all();
-    llvm::erase_if(found, [&](size_t d) {
-      return tiling.form.prologue.varies[box.dimensions[d].axis] != differ;
-    });
-    return found;
+    return along([&](int axis) { return tiling.form.prologue.varies[axis] == differ; });
   }
 
   void forEach(llvm::ArrayRef<size_t> dimensions, Builder::Body body) {
@@ -238,25 +239,31 @@ Expr ProductEmitter::rightBoxIn(const Expr &slot) const {
 void ProductEmitter::copyBox(const Box &box, const Operand &operand, llvm::ArrayRef<Input> inputs,
                              const Progress &at, int64_t firstVector, Builder &out) const {
   BoxShare share(box, tiling, at.tile, type, out);
-  share.forEach(share.all(), [&] {
-    auto copy = [&](const Input &input, int64_t number, const Operand &slice) {
-      Expr to = inSlot(at.slot, integer(firstVector)) +
-                tiling.placeOfLane(share.vector(), share.firstLane, number);
-      out.intrinsic("copy_or_clear", {load(ring.slots, {to}),
-                                      load(input.tensor, {share.here(input.vector) * vectorLength +
-                                                          share.firstLane}),
-                                      share.holdsHere(both(share.wants(slice), input.wanted))});
-    };
+  auto choosesSlice = [&](int axis) {
+    return llvm::any_of(operand.others, [&](const Operand &slice) {
+      return uses(slice.inside, form.axes[axis].name);
+    });
+  };
+  auto copy = [&](const Operand &slice, llvm::ArrayRef<Input> from) {
+    share.forEach(share.along(std::not_fn(choosesSlice)), [&] {
+      for (int64_t number = 0; const Input &input : from) {
+        Expr to = inSlot(at.slot, integer(firstVector)) +
+                  tiling.placeOfLane(share.vector(), share.firstLane, number++);
+        out.intrinsic("copy_or_clear",
+                      {load(ring.slots, {to}),
+                       load(input.tensor, {share.here(input.vector) * vectorLength + share.firstLane}),
+                       share.holdsHere(both(share.wants(slice), input.wanted))});
+      }
+    });
+  };
+  share.forEach(share.along(choosesSlice), [&] {
     Expr chosen = integer(0); // The first slice also clears what none has.
     for (int64_t k = 0; const Operand &slice : operand.others)
       chosen = select(share.holdsHere(slice.inside), integer(++k), chosen);
     chosen = out.let("slice", chosen, std::ssize(operand.others) + 1);
+    out.when(equal(chosen, integer(0)), [&] { copy(operand, inputs); });
     for (int64_t k = 0; const Operand &slice : operand.others)
-      out.when(equal(chosen, integer(++k)), [&] { copy(inputOf(slice), 0, slice); });
-    out.when(equal(chosen, integer(0)), [&] {
-      for (int64_t number = 0; const Input &input : inputs)
-        copy(input, number++, operand);
-    });
+      out.when(equal(chosen, integer(++k)), [&] { copy(slice, inputOf(slice)); });
   });
 }
 

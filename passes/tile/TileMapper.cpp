@@ -227,7 +227,8 @@ private:
     // over the product's own size, but not one over a map several times as large.
     auto own =
         std::ranges::find(context.outputs, dataflow[anchor.stage].name, &StageSchedule::name);
-    bool pays =
+    // Nor do its threads share the loads of the windows that a filter's gradient sums.
+    bool pays = !(kinds[anchor.stage] == StageKind::PixelSum && hasWindows(anchor.stage)) &&
         load.fetches <= mostFetchesPerSum * patch.count(Patch::Value::Kind::Product) &&
         (context.frameOf(*own).pixels() <= Frame(context.stage(context.product.stage)).pixels() ||
          TileCost(target, cost).moving(load.uniqueBytes) < 3 * cost.shortKernel);
