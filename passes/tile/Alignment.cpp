@@ -85,7 +85,7 @@ public:
       if (a == b)
         return;
       Split &split = splits[std::max(a, b)];
-      --split.gain; // A reshape goes between them.
+      split.gain -= dataflow[input].elements; // A reshape goes between them.
       split.isPossible &=
           a < 0 || isPerSample(dataflow[input].shape()) || !dataflow[reader].reduces();
     });
@@ -120,7 +120,7 @@ public:
 private:
   struct Split {
     int64_t width = 0;
-    int gain = 0; ///< In reshapes.
+    int64_t gain = 0; ///< In elements that are reshaped.
     bool isPossible = true;
   };
 
@@ -129,8 +129,8 @@ private:
       Split &split = splits[classes.classOf(id, axis)];
       int64_t size = dataflow[id].axes[axis].size;
       if (width > 1 && width < size && size % width == 0 &&
-          (split.gain == 0 || split.width == width))
-        split = {width, split.gain + 1};
+          (split.width == 0 || split.width == width))
+        split = {width, split.gain + dataflow[id].elements};
     };
     for (int id = 0; id < dataflow.stageCount; ++id)
       for (const Access &access : dataflow[id].accesses)

@@ -249,10 +249,11 @@ void ProductEmitter::copyBox(const Box &box, const Operand &operand, llvm::Array
       for (int64_t number = 0; const Input &input : from) {
         Expr to = inSlot(at.slot, integer(firstVector)) +
                   tiling.placeOfLane(share.vector(), share.firstLane, number++);
-        out.intrinsic("copy_or_clear",
-                      {load(ring.slots, {to}),
-                       load(input.tensor, {share.here(input.vector) * vectorLength + share.firstLane}),
-                       share.holdsHere(both(share.wants(slice), input.wanted))});
+        out.intrinsic(
+            "copy_or_clear",
+            {load(ring.slots, {to}),
+             load(input.tensor, {share.here(input.vector) * vectorLength + share.firstLane}),
+             share.holdsHere(both(share.wants(slice), input.wanted))});
       }
     });
   };

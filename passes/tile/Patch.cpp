@@ -400,7 +400,7 @@ Size2D Patch::pixelInPatch(const Stage &stage, const std::vector<Expr> &indices)
   if (frame.slabs > 1)
     at[frame.cut.name] = simplify(at[frame.cut.name] - frame.alongCut(integer(0)), extents);
   auto equals = [&](const Axis &axis, const Expr &index) {
-    return (axis.size == 1 && axis.name != frame.cut.name) ||
+    return (axis.size == 1 && (frame.slabs == 1 || axis.name != frame.cut.name)) ||
            sameExpr(at[axis.name], simplify(index, extents));
   };
   isLocal &=

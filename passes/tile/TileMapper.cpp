@@ -228,7 +228,8 @@ private:
     auto own =
         std::ranges::find(context.outputs, dataflow[anchor.stage].name, &StageSchedule::name);
     // Nor do its threads share the loads of the windows that a filter's gradient sums.
-    bool pays = !(kinds[anchor.stage] == StageKind::PixelSum && hasWindows(anchor.stage)) &&
+    bool pays =
+        !(kinds[anchor.stage] == StageKind::PixelSum && hasWindows(anchor.stage)) &&
         load.fetches <= mostFetchesPerSum * patch.count(Patch::Value::Kind::Product) &&
         (context.frameOf(*own).pixels() <= Frame(context.stage(context.product.stage)).pixels() ||
          TileCost(target, cost).moving(load.uniqueBytes) < 3 * cost.shortKernel);

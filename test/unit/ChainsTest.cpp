@@ -120,6 +120,54 @@ TEST(Chains, ALearnedBiasStoresOnlyItsGradientsTerms) {
   EXPECT_EQ(chains.storedScores, 1);
 }
 
+std::string scheduleOf(const Graph &model) {
+  return printSchedule(
+      scheduleStages(buildStep(model, StepKind::Train), onTiles(90, Precision::Bf16)));
+}
+
+TEST(Chains, ABiasThatTheSamplesShareIsReadInTiles) {
+  // The head is innermost in the bias, and a mask is repeated for each sample.
+  Graph model =
+      attending("def bias(like) {\n  param table[t, s, head] = normal(1)\n  return table\n}\n"
+                "def mask(like) {\n  state table[t, s] = normal(1)\n  return table\n}\n"
+                "b = bias(scores)\nm = mask(scores)\nrepeated[n, t, s] = m\n"
+                "biased = scores + b\nmasked = biased + repeated\n"
+                "p = softmax(masked, over=[s])",
+                30);
+  EXPECT_THAT(scheduleOf(model),
+              testing::AllOf(HasSubstr("biased.table1[head=2, t_tile=4, s_tile=4, t=8, s=8]"),
+                             HasSubstr("masked.table1[t_tile=4, s_tile=4, t=8, s=8]")));
+  EXPECT_EQ(checkedChains(model, onTiles(90, Precision::Bf16)).count, 3);
+}
+
+TEST(Chains, AMaskOfEachSamplesOwnStaysAsItIs) {
+  Graph model = attending("own[n, t, s] = all[n, t, 0] * all[n, s, 1]\nmask = detach(own)\n"
+                          "p = softmax(scores + mask, over=[s])",
+                          30);
+  EXPECT_THAT(scheduleOf(model), testing::Not(HasSubstr(".table1")));
+  checkedChains(model, onTiles(90, Precision::Bf16));
+}
+
+TEST(Chains, NeitherScaledQueriesNorTheJoinedGradientsAreStored) {
+  Graph model = network("24, 3, 10",
+                        "wide = linear(tokens(x), 24)\n"
+                        "all = linear(tanh(wide), 48)\n"
+                        "parts[n, part=3, head=2, t, d=8] = all[n, t, part * 16 + head * 8 + d]\n"
+                        "q[n, head=2, t=30, d=8] = parts[n, 0, head, t, d]\n"
+                        "k[n, head=2, s=30, d=8] = parts[n, 1, head, s, d]\n"
+                        "v[n, head=2, s=30, d=8] = parts[n, 2, head, s, d]\n"
+                        "scaled = q * 0.35\n"
+                        "scores[n, head, t, s] = sum[d] scaled * k\n"
+                        "p = softmax(scores, over=[s])\n"
+                        "y[n, head, t, d] = sum[s] p * v",
+                        2);
+  EXPECT_THAT(
+      scheduleOf(model),
+      testing::AllOf(HasSubstr("recompute parts.grad;"),
+                     testing::Not(testing::ContainsRegex("store (scaled|parts.grad|all.grad);"))));
+  EXPECT_EQ(checkedChains(model, onTiles(90, Precision::Bf16)).count, 3);
+}
+
 TEST(Chains, TheCheckCatchesASumThatIsNotScaledWhenItsMaximumGrows) {
   Graph model = attending("p = softmax(30 * scores, over=[s])", 150);
   PlanOptions options = onTiles(80, Precision::Bf16);

@@ -134,6 +134,55 @@ TEST(Layouts, PaddingStaysZeroBeforeAViewThatStartsWithinItsSlabs) {
   EXPECT_EQ(hostRunOf(model, onTiles(90, Precision::F32)), std::nullopt);
 }
 
+constexpr const char *asMap = "map[n, c, h=6, w=8] = {}[n, h * 8 + w, c]\n";
+
+TEST(Layouts, AWideLayerThatAFilterReadsHasVectorsOfSamples) {
+  Graph model = network("3, 6, 8",
+                        "a = linear(tokens(x), 16)\n"
+                        "b = attention(a, 1)\n"
+                        "wide = linear(b, 128)\n" +
+                            formatted(fmt::runtime(asMap), "wide") +
+                            "filtered = conv2d(map, 128, kernel=3, padding=1, groups=128)\n"
+                            "active = gelu(tokens(filtered))\n"
+                            "y = mean(linear(active, 16), over=[t])",
+                        8);
+  PlanOptions options = onTiles(90, Precision::Bf16);
+  EXPECT_THAT(
+      scheduleOf(model, options),
+      AllOf(ContainsRegex("stage wide.n=8, t_row=6, t_column=8, c=128[^{]*.bf16, layout=.vector=n"),
+            Not(HasSubstr("store filtered;"))));
+  EXPECT_EQ(hostRunOf(model, options), std::nullopt);
+}
+
+TEST(Layouts, AReshapeAndATranspositionPartNoPass) {
+  Graph model = network("3, 6, 8",
+                        "a = conv2d(x, 32, 1)\n"
+                        "flat = tokens(a)\n"
+                        "b = linear(flat, 32)\n"
+                        "joined = flat + b\n" +
+                            formatted(fmt::runtime(asMap), "joined") +
+                            "turned[n, c, h=8, w=6] = map[n, c, w, h]\n"
+                            "norm = token_layernorm(turned)\n"
+                            "d = conv2d(norm, 32, 1)\n"
+                            "y[n, c, h=6, w=8] = map + d[n, c, w, h]",
+                        8);
+  PlanOptions options = onTiles(90, Precision::Bf16);
+  std::string text = scheduleOf(model, options);
+  EXPECT_THAT(text, AllOf(HasSubstr("stage joined[n=8, t_row=6, t_column=8, c=32]"),
+                          HasSubstr("stage norm[n=8, c=32, w=6, h=8]")));
+  EXPECT_EQ(hostRunOf(model, options), std::nullopt);
+}
+
+TEST(Layouts, ASumOverChannelsMayHaveAnOuterAxisOfOne) {
+  Graph model = network("3, 6, 4",
+                        "a = conv2d(x, 24, 1)\n"
+                        "lifted[n, e=1, c, h, w] = tanh(a)\n"
+                        "total = sum(lifted, over=[c])\n"
+                        "y = lifted * total",
+                        8);
+  EXPECT_EQ(hostRunOf(model, onTiles(90, Precision::Bf16)), std::nullopt);
+}
+
 TEST(Layouts, EachProductHasThePrecisionThatItsLayerNames) {
   Graph model = network("3, 6, 6",
                         "a = relu(conv2d(x, 16, kernel=3, padding=1))\n"
