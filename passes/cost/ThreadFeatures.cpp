@@ -26,6 +26,9 @@ double distinctLoads(const Access &access, const Mapping &mapping) {
   for (const Subscript &subscript : access.subscripts) {
     int64_t points = 1, span = 1;
     for (const auto &term : subscript.terms) {
+      if (subscript.irregular &&
+          &*std::ranges::find(subscript.terms, term.axis, &Subscript::Term::axis) != &term)
+        continue; // A long subscript may name an axis many times.
       const AxisMapping &axis = mapping.axes[term.axis];
       int64_t values = axis.runUnrolled ? ceilDiv(axis.run, term.divisor) : 1;
       points *= values;

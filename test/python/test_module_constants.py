@@ -10,6 +10,7 @@ fusec = pytest.importorskip("fusec")
 
 import torch.nn.functional as F  # noqa: E402
 from fusec.torch import ConversionError, to_cnn  # noqa: E402
+from fusec.torch._borrowing import behaviour  # noqa: E402
 from torch import nn  # noqa: E402
 
 
@@ -91,3 +92,52 @@ def test_a_models_text_lists_them_or_says_that_it_cannot():
     assert f"{net.mask.max().item():.9g}" in to_cnn(net, (5,))
     with pytest.raises(ConversionError, match=r"67600 numbers.*in the state dict"):
         to_cnn(Masked(), (5,))
+
+
+class Windows(nn.Module):
+    """Repeats the masks of its windows for each sample, as Hugging Face's Swin does."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(5, 4 * 3 * 2), nn.Linear(4 * 3 * 2, 3)
+        self.bias = nn.Parameter(torch.randn(3, 3))
+
+    def forward(self, x):
+        windows = self.first(x).view(-1, 3, 2)
+        masks = torch.arange(4 * 3 * 3.0).sin().view(4, 3, 3)
+        masks = masks.expand(len(x), -1, -1, -1).reshape(-1, 3, 3)
+        mixed = (windows @ windows.mT + (self.bias + masks)).softmax(-1) @ windows
+        return self.last(mixed.view(len(x), -1))
+
+
+def test_one_that_is_repeated_for_the_windows_of_each_sample(data):
+    net = Windows()
+    expected = stepped(net, data)
+    torch.compiler.reset()
+    compiled = torch.compile(net, backend="fusec", fullgraph=True)
+    torch.testing.assert_close(compiled(data[0]), net(data[0]), rtol=1e-3, atol=1e-5)
+    fusec.train(net, data, optimizer="sgd(lr=0.1)", batch=8, epochs=1, check=False)
+    torch.testing.assert_close(net.state_dict(), expected, rtol=1e-3, atol=1e-5)
+
+
+def test_a_large_module_shows_what_it_does_without_computing_it():
+    class Large(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.slope, self.seen = nn.Conv2d(1, 64, 3), 0.1, []
+
+        def forward(self, x):
+            y = nn.functional.leaky_relu_(self.conv(x) + 1, self.slope)
+            self.seen.append(y)
+            return y.flatten(2).amax(2) * torch.ones(1 << 23).sum().item()
+
+    def calls():
+        return behaviour(net, net, [torch.randn(2, 1, 200, 200)], True)
+
+    net = Large()
+    before = calls()
+    assert not net.seen[0].any() and net.seen[0].shape == (2, 64, 198, 198)
+    assert repr(float(1 << 23)) in str(before)  # Constants keep their values.
+    assert calls() == before
+    net.slope = 0.2
+    assert calls() != before

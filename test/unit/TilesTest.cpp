@@ -371,6 +371,19 @@ TEST(Tiles, NoKernelOfADeepNetworkHasTooManyArguments) {
     EXPECT_LT(kernel.arguments.size() * sizeof(float *), 4000) << kernel.name;
 }
 
+TEST(Tiles, ASubscriptThatNamesAnAxisManyTimesCostsNoMoreLoads) {
+  std::string index = "0";
+  for (int i = 0; i < 40; ++i)
+    index += formatted(" + (e + {}) % {}", i, i + 2);
+  Graph model = network(
+      "7, 4, 4",
+      formatted("a = tanh(x)\ny[n, h, w] = sum[e=4000] a[n, ({}) % 7, h, w] * sin(e)", index), 37);
+  for (const KernelSchedule &kernel :
+       scheduleStages(buildStep(model, StepKind::Train), {Target::typicalCuda(80)}).kernels)
+    for (const PartSchedule &part : kernel.parts)
+      EXPECT_THAT(part.cycles, AllOf(testing::Ge(0), testing::Lt(1'000'000))) << kernel.name;
+}
+
 TEST(Tiles, NoThreadFindsALongMaximumAlone) {
   Graph model =
       network("2, 40, 30", "y = conv2d(x / max(abs(x), over=[n, c, h, w]), 8, kernel=1)", 3);

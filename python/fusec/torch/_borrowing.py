@@ -170,13 +170,7 @@ class Recorder(TorchDispatchMode):
         shared = {memory_of(x) for x in args if isinstance(x, Tensor)}
         results = result if isinstance(result, tuple | list) else [result]
         # A view of a constant is still a constant.
-        self.learn(
-            [
-                x
-                for x in results
-                if isinstance(x, Tensor) and memory_of(x) not in shared
-            ]
-        )
+        self.learn([x for x in results if isinstance(x, Tensor) and memory_of(x) not in shared])
         return result
 
 

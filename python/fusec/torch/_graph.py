@@ -312,7 +312,9 @@ class Writer:
         if not (each == each[0]).all() or (constant == constant[0]).all():
             return constant
         x = self.bounded(each[0], each[0])
-        return replace(self.model.formula(x.sizes, Batch(0, len(each[0])), x.at, x.axes), bounds=x.bounds)
+        return replace(
+            self.model.formula(x.sizes, Batch(0, len(each[0])), x.at, x.axes), bounds=x.bounds
+        )
 
     def convert(self, op: Any, operands: list[Any], result: Any, reads_all: bool) -> Any:
         if not (key := key_in(CONVERTERS, op)):
