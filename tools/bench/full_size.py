@@ -35,6 +35,7 @@ NETWORKS: dict[str, tuple[str | int, int, int]] = {
     "efficientnet": ("efficientnet_b0", 64, 224),
     "convnext": ("convnext_tiny", 64, 224),
     "vit": ("vit_small_patch16_224", 64, 224),
+    "swin": ("swin_tiny_patch4_window7_224", 64, 224),
     "unet": (2, 4, 256),
     "unet3d": (3, 2, 96),
 }
