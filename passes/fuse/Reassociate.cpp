@@ -119,6 +119,13 @@ std::optional<std::pair<Expr, Expr>> asScaled(const Stage &stage) {
   return {};
 }
 
+/// Then it is stored as it is. Any other value may need its scale to be within the range of f16.
+bool isSliceOfProduct(const TensorInfo &tensor, const Dataflow &dataflow) {
+  return tensor.isMatrixProduct() ||
+         (tensor.stage && isGuardedCopy(*tensor.stage) &&
+          isSliceOfProduct(dataflow[tensor.accesses[0].tensor], dataflow));
+}
+
 bool multipliesActivations(const TensorInfo &tensor, const Dataflow &dataflow) {
   return tensor.isMatrixProduct() && !tensor.stage->finish &&
          llvm::all_of(tensor.accesses,
@@ -138,6 +145,10 @@ void moveScalesIntoProducts(StageProgram &program) {
       continue;
     auto [scale, element] = *scaled;
     int input = dataflow.ids.at(element->name);
+    if (program.stages[id].origin.direction ==
+            Direction::Forward && // Gradients have the loss's scale.
+        !isSliceOfProduct(dataflow[input], dataflow))
+      continue;
     std::vector<int> products = dataflow[id].readers;
     if (dataflow[input].readers.size() == 1 && multipliesActivations(dataflow[input], dataflow) &&
         !outlivesStep(*dataflow[input].stage))

@@ -268,7 +268,10 @@ void alignFrames(StageProgram &program, const Target &target, const LayoutOption
   auto rewriteBy =
       [&](llvm::function_ref<void(const Dataflow &, const std::vector<Layout> &)> step) {
         Dataflow dataflow(program);
-        step(dataflow, chooseLayouts(dataflow, target, options));
+        std::vector<Layout> layouts = chooseLayouts(dataflow, target, options);
+        for (const auto &[name, layout] : options.given) // A chain's outputs keep their axes.
+          layouts[dataflow.ids.at(name)] = layout;
+        step(dataflow, layouts);
       };
   rewriteBy([&](const Dataflow &dataflow, const std::vector<Layout> &layouts) {
     PixelClasses classes(dataflow, layouts);

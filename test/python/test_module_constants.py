@@ -129,6 +129,7 @@ def test_a_large_module_shows_what_it_does_without_computing_it():
         def forward(self, x):
             y = nn.functional.leaky_relu_(self.conv(x) + 1, self.slope)
             self.seen.append(y)
+            torch._assert_async(y.isfinite().all())
             return y.flatten(2).amax(2) * torch.ones(1 << 23).sum().item()
 
     def calls():

@@ -168,6 +168,13 @@ TEST(Chains, NeitherScaledQueriesNorTheJoinedGradientsAreStored) {
   EXPECT_EQ(checkedChains(model, onTiles(90, Precision::Bf16)).count, 3);
 }
 
+TEST(Chains, AScaleStaysOnQueriesThatNeedItToFitInF16) {
+  Graph model = attending("large = exp(tanh(q) + 12)\nsmall = large * 0.00001\n"
+                          "own[n, head, t, s] = sum[d] small * k\np = softmax(own, over=[s])",
+                          30);
+  checkedChains(model, onTiles(90, Precision::F16));
+}
+
 TEST(Chains, TheCheckCatchesASumThatIsNotScaledWhenItsMaximumGrows) {
   Graph model = attending("p = softmax(30 * scores, over=[s])", 150);
   PlanOptions options = onTiles(80, Precision::Bf16);

@@ -152,11 +152,11 @@ class Recorder(TorchDispatchMode):
         is_left_out = any(
             x.is_cpu and (memory_of(x) in self.blanks or x.numel() > MOST_COMPUTED) for x in unknown
         )
-        result = None
+        result = NotImplemented
         if is_left_out and not op.is_view and torch.Tag.inplace_view not in op.tags:
             with contextlib.suppress(RuntimeError):  # It needs values, and so gets the zeros.
                 result = without_values(op, args, kwargs)
-        if result is None:
+        if result is NotImplemented:
             result = op(*args, **kwargs)
         made = {memory_of(x) for x in tree_leaves(result) if isinstance(x, Tensor)}
         self.from_given |= made if unknown else set()
