@@ -200,8 +200,8 @@ ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options
   if (tiled && (asked || estimatedCycles(*tiled) < clearLead * products))
     return std::move(*tiled);
   ScheduledProgram untiled = scheduleWithoutTiles(std::move(program), options);
-  // In f32, tiles bring no faster instructions, and gain only where the operands are large. Among
-  // many models, what their further kernels pass on has left the cache.
+  // In f32, tiles gain only where the operands are large. Among many models, what their further
+  // kernels pass on has left the cache.
   double lead =
       options.target.precision == Precision::F32 || options.target.models > 1 ? clearLead : 1;
   return tiled && estimatedCycles(*tiled) < lead * estimatedCycles(untiled) ? std::move(*tiled)
