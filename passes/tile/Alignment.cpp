@@ -209,8 +209,8 @@ private:
   std::vector<Stage> stages;
 };
 
-/// Two classes have the order in which they first meet.
-void orderPixels(StageProgram &program, const Dataflow &dataflow, const PixelClasses &classes) {
+/// Two classes have the order in which they first meet. Returns whether any axes moved.
+bool orderPixels(StageProgram &program, const Dataflow &dataflow, const PixelClasses &classes) {
   std::set<std::pair<int, int>> orders;
   std::map<std::string, std::vector<int>> swapped;
   for (int id = 0; id < dataflow.stageCount; ++id)
@@ -221,11 +221,13 @@ void orderPixels(StageProgram &program, const Dataflow &dataflow, const PixelCla
       else
         orders.emplace(a, b);
     }
+  if (swapped.empty())
+    return false;
   for (Stage &stage : program.stages) {
     if (auto own = swapped.find(stage.name); own != swapped.end())
       std::swap(stage.shape[own->second[0]], stage.shape[own->second[1]]);
     for (Expr *formula : {&stage.body, &stage.finish})
-      if (*formula && !swapped.empty())
+      if (*formula)
         *formula = rewrite(*formula, [&](const Expr &e) {
           auto read = e->prim == Prim::Load ? swapped.find(e->name) : swapped.end();
           if (read == swapped.end())
@@ -235,6 +237,7 @@ void orderPixels(StageProgram &program, const Dataflow &dataflow, const PixelCla
           return load(e->name, indices);
         });
   }
+  return true;
 }
 
 /// A sum for each sample suits vectors of samples. With other vectors it has a frame of its own.
@@ -265,25 +268,23 @@ void joinSumsOverSamples(StageProgram &program, const Dataflow &dataflow,
 } // namespace
 
 void alignFrames(StageProgram &program, const Target &target, const LayoutOptions &options) {
-  auto rewriteBy =
-      [&](llvm::function_ref<void(const Dataflow &, const std::vector<Layout> &)> step) {
-        Dataflow dataflow(program);
-        std::vector<Layout> layouts = chooseLayouts(dataflow, target, options);
-        for (const auto &[name, layout] : options.given) // A chain's outputs keep their axes.
-          layouts[dataflow.ids.at(name)] = layout;
-        step(dataflow, layouts);
-      };
-  rewriteBy([&](const Dataflow &dataflow, const std::vector<Layout> &layouts) {
-    PixelClasses classes(dataflow, layouts);
-    if (std::vector<Stage> split = TokenSplitter(dataflow, classes).run(); !split.empty())
-      program.stages = std::move(split);
-  });
-  rewriteBy([&](const Dataflow &dataflow, const std::vector<Layout> &layouts) {
-    orderPixels(program, dataflow, PixelClasses(dataflow, layouts));
-  });
-  rewriteBy([&](const Dataflow &dataflow, const std::vector<Layout> &layouts) {
-    joinSumsOverSamples(program, dataflow, layouts);
-  });
+  std::optional<Dataflow> dataflow;
+  std::vector<Layout> layouts;
+  auto analyze = [&] {
+    dataflow.emplace(program);
+    layouts = chooseLayouts(*dataflow, target, options);
+    for (const auto &[name, layout] : options.given) // A chain's outputs keep their axes.
+      layouts[dataflow->ids.at(name)] = layout;
+  };
+  analyze();
+  if (auto split = TokenSplitter(*dataflow, PixelClasses(*dataflow, layouts)).run();
+      !split.empty()) {
+    program.stages = std::move(split);
+    analyze();
+  }
+  if (orderPixels(program, *dataflow, PixelClasses(*dataflow, layouts)))
+    analyze();
+  joinSumsOverSamples(program, *dataflow, layouts);
   step::removeDeadStages(program, StepKind::Train);
 }
 

@@ -129,6 +129,8 @@ private:
   /// A vector has spread as far as it can. But it had better change back to samples where the
   /// fewest elements have to change their lanes, as before a wide layer that a convolution reads.
   void yieldToSamples(const Proposals &anchors) {
+    if (anchors.empty())
+      return;
     int source = dataflow.size(), sink = source + 1;
     Edges edges(sink + 1);
     auto nodeOf = [&](int id) {
