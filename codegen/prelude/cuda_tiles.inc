@@ -104,17 +104,46 @@ FUSEC_INLINE void multiply_warpgroup(float *sums, const Half *a, int a_deep, con
 #endif
 }
 
-// A float is exactly the sum of three bf16, its pieces. This makes a vector of each from eight floats.
+// A float is exactly the sum of three bf16, its pieces. This makes a pair of each from two floats.
 // Only the last piece can be infinite. It meets only first pieces, which are zero only if their float is.
-FUSEC_INLINE void split_vector(float *pieces, const float *vector) {
+template <int PIECES> FUSEC_INLINE void split_pair(unsigned *pairs, float low, float high) {
+#pragma unroll
+  for (int piece = 0; piece < PIECES; piece++) {
+    pairs[piece] = piece + 1 < PIECES ? finite_pair(bf16::pack(low, high)) : bf16::pack(low, high);
+    low -= bf16::unpack(pairs[piece], 0), high -= bf16::unpack(pairs[piece], 1);
+  }
+}
+
+// A vector of each from eight floats.
+template <int PIECES = 3> FUSEC_INLINE void split_vector(float *pieces, const float *vector) {
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-    float low = vector[2 * i], high = vector[2 * i + 1];
+    unsigned pairs[PIECES];
+    split_pair<PIECES>(pairs, vector[2 * i], vector[2 * i + 1]);
 #pragma unroll
-    for (int piece = 0; piece < 3; piece++) {
-      const unsigned pair = piece < 2 ? finite_pair(bf16::pack(low, high)) : bf16::pack(low, high);
-      pieces[4 * piece + i] = float_of_bits(pair);
-      low -= bf16::unpack(pair, 0), high -= bf16::unpack(pair, 1);
+    for (int piece = 0; piece < PIECES; piece++) pieces[4 * piece + i] = float_of_bits(pairs[piece]);
+  }
+}
+
+// The same within shared memory, from the two halves of a vector, to places that are APART.
+template <int PIECES, int APART> FUSEC_INLINE void split_from_slot(bf16 *to, const float *first, const float *second) {
+  float vector[8], pieces[4 * PIECES];
+  load_from_slot<4>(vector, first), load_from_slot<4>(vector + 4, second);
+  split_vector<PIECES>(pieces, vector);
+#pragma unroll
+  for (int piece = 0; piece < PIECES; piece++) store_in_slot<4>((float *)(to + piece * APART), pieces + 4 * piece);
+}
+
+// As pack_halves, for each piece of N floats in turn.
+template <int N, int PIECES> FUSEC_INLINE void pack_pieces(Pair<bf16> *to, const float *from) {
+#pragma unroll
+  for (int i = 0; i < N / 2; i++) {
+    unsigned pairs[PIECES];
+    split_pair<PIECES>(pairs, from[2 * i], from[2 * i + 1]);
+#pragma unroll
+    for (int piece = 0; piece < PIECES; piece++) {
+      asm volatile("" : "+r"(pairs[piece]));
+      to[piece * N / 2 + i].bits = pairs[piece];
     }
   }
 }

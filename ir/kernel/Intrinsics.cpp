@@ -75,6 +75,8 @@ constexpr Intrinsic intrinsics[] = {
     {"transpose_floats", "ka"},
     {"store_pieces", "aa"},
     {"split_floats", "ka"},
+    {"split_from_slot", "kkaaa"},
+    {"pack_pieces", "kkaa"},
     {"multiply_pieces_warpgroup", "kkkkaaiaii"},
     {"add_sums", "kaa"},
     {"multiply_f32", "kkkkaaiaii"},

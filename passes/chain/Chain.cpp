@@ -320,16 +320,4 @@ bool Chain::hasPairsOfColumns(const Expr &load) const {
   return true;
 }
 
-int64_t Chain::registers(int64_t step) const {
-  // A warp has 16 rows, so a thread has a float of every two columns, or a pair of halves of every
-  // four.
-  int64_t count = std::ssize(tables) * step / 2;
-  for (const Score &score : scores)
-    count += roundUp(score.held.depth, 16) / 4 + step / 2;
-  for (const Output &output : outputs)
-    if (output.kind == OutputKind::Product)
-      count += roundUp(streamed[output.streamed].depth, 16) / 2 + step / 4;
-  return count;
-}
-
 } // namespace fusec::tiling

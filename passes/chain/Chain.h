@@ -61,8 +61,6 @@ struct Chain {
 
   /// Whether one of its `tables` has each even column and the next in one aligned pair.
   [[nodiscard]] bool hasPairsOfColumns(const Expr &load) const;
-  /// That a thread needs for its tiles, with so many columns in a step.
-  [[nodiscard]] int64_t registers(int64_t step) const;
 
   int64_t batches = 1, rows = 1, columns = 1;
   std::vector<Factor> streamed;

@@ -1,6 +1,6 @@
 #include "passes/chain/EmitChain.h"
 
-#include "passes/tile/EmitProduct.h"
+#include "passes/chain/ChainSlots.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -9,28 +9,20 @@
 namespace fusec::tiling {
 namespace {
 
-/// All threads copy the streamed factors into a ring of slots, a few steps ahead. A warp keeps its
-/// rows of the other factors and of the results in registers, where the scores pass through too.
+/// A warp keeps its rows of the held factors and of the results in registers, where the scores pass
+/// through too.
 class ChainEmitter {
 public:
   ChainEmitter(const ChainTiling &tiling, Builder &out)
       : tiling(tiling), chain(tiling.chain), step(tiling.schedule.step),
-        threads(tiling.warps * warpSize), out(out), ring(tiling.type, tiling.ringBytes(), out) {}
+        threads(tiling.warps * warpSize), out(out), slots(tiling, out) {}
 
   void emit() {
     Digits digits(out, variable("block"));
     Expr tile = digits.next("row_tile", tiling.rowTiles);
     bindings[Chain::batch->name] = digits.next("batch", chain.batches);
     firstRow = (tile * tiling.warps + out.let("warp", call("warp_index", {}), tiling.warps)) * 16;
-    out.when(less(thread, integer(tiling.schedule.slots)), [&] {
-      for (const std::string &barriers : {ring.full, ring.free})
-        out.intrinsic("open_barrier", {load(barriers, {thread}), integer(threads)});
-    });
-    out.intrinsic("block_barrier");
-    if (tiling.target.arch >= 90)
-      out.intrinsic("await_previous_kernel");
-    out.loop("i", std::min<int64_t>(tiling.schedule.slots, tiling.steps), unrolled,
-             [&](const Expr &i) { fillSlot(i); });
+    slots.open(bindings[Chain::batch->name]);
     declareSums();
     holdRows();
     tabulateColumns();
@@ -47,36 +39,6 @@ public:
 private:
   using Kind = Chain::Output::Kind;
   static constexpr Builder::Loop unrolled = Builder::Loop::Unrolled;
-
-  [[nodiscard]] Expr slotOf(const Expr &i, size_t factor) const {
-    return i % tiling.schedule.slots * tiling.startOf(chain.streamed.size()) +
-           tiling.startOf(factor);
-  }
-
-  /// A factor's tile is core matrices of eight depths by eight columns, with the columns' inside.
-  void fillSlot(const Expr &i) {
-    for (size_t k = 0; k < chain.streamed.size(); ++k) {
-      const Chain::Factor &factor = chain.streamed[k];
-      int64_t depth = tiling.depthOf(k), vectors = step / vectorLength;
-      out.stridedLoop("piece", thread, depth * vectors, threads, [&](const Expr &piece) {
-        Expr e = piece % depth, vector = piece / depth;
-        Bindings at = bindings;
-        at[Chain::depth->name] = e;
-        at[Chain::column->name] = i * vectors + vector;
-        Expr wanted = both(both(factor.inside, less(Chain::depth, integer(factor.depth))),
-                           both(less(Chain::column, integer(ceilDiv(chain.columns, vectorLength))),
-                                factor.tensor.hasVector(factor.indices)));
-        out.intrinsic(
-            "copy_or_clear",
-            {load(ring.slots,
-                  {slotOf(i, k) + ((e / 8 * vectors + vector) * 8 + e % 8) * vectorLength}),
-             load(factor.tensor.name,
-                  {substitute(factor.tensor.vectorIndex(factor.indices), at) * vectorLength}),
-             withoutRepeats(out.simplified(substitute(wanted, at)))});
-      });
-    }
-    out.intrinsic("arrive_after_copies", {load(ring.full, {i % tiling.schedule.slots})});
-  }
 
   void declareSums() {
     int64_t tiles = 0;
@@ -177,7 +139,12 @@ private:
                   out.let("loaded", substitute(element, bindings)));
       });
     });
-    return fragment.pack();
+    return operandOf(fragment);
+  }
+
+  /// Its pieces follow each other.
+  [[nodiscard]] std::string operandOf(const Fragment &fragment) const {
+    return tiling.pieces > 1 ? fragment.split(tiling.pieces) : fragment.pack();
   }
 
   void holdRows() {
@@ -207,7 +174,7 @@ private:
       return;
     int64_t length = tiling.steps * step;
     perColumn =
-        out.shared("per_column", std::ssize(tiling.perColumn) * length, tiling.ringBytes() / 4);
+        out.shared("per_column", std::ssize(tiling.perColumn) * length, tiling.operandBytes() / 4);
     out.stridedLoop("column", thread, length, threads, [&](const Expr &column) {
       bindings[Chain::column->name] = withinColumns(column);
       for (int k = 0; const Expr &value : tiling.perColumn)
@@ -338,35 +305,42 @@ private:
   void multiplyScores(const Expr &i) {
     scores->clear();
     scores->awaiting([&] {
-      for (int k = 0; k < std::ssize(chain.scores); ++k)
-        out.loop(
-            "k", tiling.depthOf(chain.scores[k].streamed) / 16, unrolled, [&](const Expr &terms) {
-              scores->addHeld(
-                  k * step / 8, step / 8, load(held[k], {terms * 8}),
-                  {load(ring.slots, {slotOf(i, chain.scores[k].streamed) + terms * (16 * step)}),
-                   integer(8 * step)},
-                  64, true);
-            });
+      for (const std::array<int, 2> &pair : pairsOf(tiling.pieces))
+        for (int k = 0; k < std::ssize(chain.scores); ++k) {
+          size_t factor = chain.scores[k].streamed;
+          int64_t depth = tiling.depthOf(factor);
+          out.loop("k", depth / 16, unrolled, [&](const Expr &terms) {
+            scores->addHeld(
+                k * step / 8, step / 8, load(held[k], {terms * 8 + pair[0] * depth / 2}),
+                {slots.elementOf(i, factor, pair[1], terms * (16 * step)), integer(8 * step)}, 64,
+                true);
+          });
+        }
     });
   }
 
   void multiplyTerms(const Expr &i, const std::map<size_t, std::string> &terms) {
-    results->awaiting([&] {
-      for (const auto &product : terms) {
-        size_t factor = chain.outputs[product.first].streamed;
-        out.loop("k", step / 16, unrolled, [&](const Expr &k) {
-          results->addHeld(
-              firstTiles[product.first], tiling.depthOf(factor) / 8, load(product.second, {k * 8}),
-              {load(ring.slots, {slotOf(i, factor) + k * 128}), integer(64)}, 8 * step, false);
-        });
-      }
-    });
+    auto addTo = [&](const Accumulators &sums) {
+      for (const std::array<int, 2> &pair : pairsOf(tiling.pieces))
+        for (const auto &product : terms) {
+          size_t factor = chain.outputs[product.first].streamed;
+          out.loop("k", step / 16, unrolled, [&](const Expr &k) {
+            sums.addHeld(firstTiles[product.first], tiling.depthOf(factor) / 8,
+                         load(product.second, {k * 8 + pair[0] * step / 2}),
+                         {slots.elementOf(i, factor, pair[1], k * 128), integer(64)}, 8 * step,
+                         false);
+          });
+        }
+    };
+    if (sumsApart(chain, step, tiling.pieces))
+      results->addApart(addTo);
+    else
+      results->awaiting([&] { addTo(*results); });
   }
 
   void takeStep(const Expr &i) {
-    int slots = tiling.schedule.slots;
     lookUpScores(i);
-    out.intrinsic("await_barrier", {load(ring.full, {i % slots}), i / slots % 2});
+    slots.await(i);
     multiplyScores(i);
     std::map<size_t, Fragment> fragments;
     for (size_t k = 0; k < chain.outputs.size(); ++k)
@@ -399,20 +373,12 @@ private:
     std::map<size_t, std::string> terms;
     for (const auto &[k, fragment] : fragments)
       if (chain.outputs[k].kind == Kind::Product)
-        terms[k] = fragment.pack();
+        terms[k] = operandOf(fragment);
       else
         storePairs(chain.outputs[k], fragment, step / 8, {Chain::column, i * step, chain.columns});
     if (results)
       multiplyTerms(i, terms);
-    if (slots >= tiling.steps)
-      return;
-    out.intrinsic("arrive_at_barrier", {load(ring.free, {i % slots})});
-    out.comment("The slot of the step before, so that warps may be a step apart.");
-    out.when(both(less(integer(0), i), less(i + (slots - 1), integer(tiling.steps))), [&] {
-      Expr next = out.let("next", i + (slots - 1), tiling.steps + slots);
-      out.intrinsic("await_barrier", {load(ring.free, {next % slots}), (next / slots + 1) % 2});
-      fillSlot(next);
-    });
+    slots.release(i);
   }
 
   void bindResults(size_t before, const Expr &number) {
@@ -468,7 +434,7 @@ private:
   const Chain &chain;
   int64_t step, threads;
   Builder &out;
-  Ring ring;
+  ChainSlots slots;
   Expr thread = variable("thread"), lane = thread % warpSize, firstRow;
   Bindings bindings;
   std::optional<Accumulators> scores, results;
@@ -497,10 +463,11 @@ std::string emitChain(const PartSchedule &part, const Dataflow &dataflow, const 
   for (const std::string &argument : kernel.arguments)
     out.reserve(argument);
   ChainEmitter(tiling, out).emit();
-  return formatted("{} blocks with {} warps on tensor cores ({}): a chain over {} rows, in {} "
+  return formatted("{} blocks with {} warps on tensor cores ({}{}): a chain over {} rows, in {} "
                    "steps of {} columns through {} slots",
-                   kernel.blocks, tiling.warps, tiling.instruction().name, 16 * tiling.warps,
-                   tiling.steps, tiling.schedule.step, tiling.schedule.slots);
+                   kernel.blocks, tiling.warps, tiling.instruction().name,
+                   tiling.pieces > 1 ? formatted(", on floats in {} pieces", tiling.pieces) : "",
+                   16 * tiling.warps, tiling.steps, tiling.schedule.step, tiling.schedule.slots);
 }
 
 } // namespace fusec::tiling

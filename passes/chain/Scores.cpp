@@ -1,6 +1,6 @@
 #include "passes/chain/Scores.h"
 
-#include "passes/chain/Chain.h"
+#include "passes/chain/ChainSchedule.h"
 #include "passes/fuse/Mapper.h"
 
 #include <llvm/ADT/IntEqClasses.h>
@@ -12,7 +12,7 @@ namespace {
 /// Whether each factor runs whole along one axis of the result, and the two are smaller than that.
 bool expands(const TensorInfo &tensor, const Target &target) {
   if (!tensor.contraction || !tensor.contraction->windows.empty() ||
-      !isHalf(operandType(targetFor(tensor.stage->origin, target).precision)))
+      piecesInChains(targetFor(tensor.stage->origin, target)) == 0)
     return false;
   auto subscriptsWith = [&](int side, int axis) {
     std::vector<Expr> found;
@@ -102,7 +102,8 @@ private:
       program.stages[id].layout = layout;
       std::optional<Chain> chain = Chain::of(tensor.stage, dataflow, isComputed);
       program.stages[id].layout = {};
-      if (chain && (layout.isBlocked() || !outlivesStep(*tensor.stage)))
+      if (chain && fitsRegisters(*chain, target) &&
+          (layout.isBlocked() || !outlivesStep(*tensor.stage)))
         return layout;
     }
     return {};

@@ -149,6 +149,7 @@ namespace fusec::planning {
   X(stepLatency,            118,     0, "cycles per step, for its barriers")                       \
   X(reworkIssue,              2,     0, "cycles per instruction of a warp that works on a slot")   \
   X(reworkLatency,          350,     0, "cycles per slot that it works on")                        \
+  X(splitPiece,               2,     0, "instructions that take a piece off a float")              \
   X(chainStep,              300,     0, "instructions per row and step of a chain, with its waits") \
   X(slabBorder,               1,     0, "rows that a slab's halo is charged as")                   \
   X(epilogueLatency,        301,     0, "cycles per round of loads in an epilogue")                 \

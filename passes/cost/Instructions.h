@@ -4,6 +4,8 @@
 #include "ir/support/Tensor.h"
 #include "passes/cost/Coefficients.h"
 
+#include <span>
+
 namespace fusec::planning {
 
 /// sums (16 * warps x 8) += a (16 * warps x terms) * b (terms x 8). All leave their sums as
@@ -34,9 +36,14 @@ struct MatrixInstruction {
   [[nodiscard]] int registersPerSum() const { return takesPieces() ? 2 : 1; }
 };
 
+constexpr int piecesOfFloat = 3;
 /// The pieces of two floats that are multiplied. The other three products are below a float's last
 /// bit. Tensor cores cut their sums off, so the small ones come first.
 constexpr std::array<int, 2> piecePairs[] = {{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}};
+/// Those of numbers with so many pieces.
+inline std::span<const std::array<int, 2>> pairsOf(int pieces) {
+  return std::span(piecePairs).last(pieces * (pieces + 1) / 2);
+}
 /// So many terms are summed there at a time, since the error grows with them.
 constexpr int64_t mostTermsApart = 64;
 

@@ -9,6 +9,13 @@ std::string Fragment::pack() const {
   return packed;
 }
 
+std::string Fragment::split(int pieces) const {
+  std::string packed = out.registers(name + ".pieces", pieces * terms / 2, ElementType::Bf16);
+  out.intrinsic("pack_pieces", {integer(terms / 2), integer(pieces), load(packed, {integer(0)}),
+                                load(floats, {integer(0)})});
+  return packed;
+}
+
 Accumulators::Accumulators(const MatrixInstruction &instruction, const std::string &name,
                            int64_t rowTiles, int64_t lines, int64_t columnTiles, Expr lane,
                            Builder &out)

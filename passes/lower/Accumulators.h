@@ -18,6 +18,8 @@ public:
   }
   /// Returns the registers with its halves, eight for every sixteen terms.
   [[nodiscard]] std::string pack() const;
+  /// The same for each of its pieces in turn.
+  [[nodiscard]] std::string split(int pieces) const;
 
 private:
   std::string name, floats;

@@ -247,7 +247,7 @@ private:
       return "it needs the end of that loop, or takes other rows";
     if (merged->scores.size() == to->scores.size() + alone->scores.size())
       return "their loops have no scores in common";
-    return fitsRegisters(*merged) ? nullptr : "a thread has no registers for both";
+    return fitsRegisters(*merged, target) ? nullptr : "a thread has no registers for both";
   }
 
   [[nodiscard]] const char *whyApart(const Merge &merge) const {

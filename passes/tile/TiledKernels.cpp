@@ -51,7 +51,7 @@ std::string describeProduct(const Tiling &tiling) {
       "{} blocks with {} warps {} tensor cores ({}{}): tiles of {}, in {} steps of {} "
       "through {} slots{}",
       schedule.blocks, schedule.warps(), instruction.usesTensorCores() ? "on" : "without",
-      instruction.name, instruction.takesPieces() ? ", on floats in three pieces" : "",
+      instruction.name, instruction.takesPieces() ? ", on floats in 3 pieces" : "",
       llvm::join(result, " x "), tiling.stepsPerSplit(), llvm::join(sum, " x "), schedule.slots,
       schedule.splits > 1 ? formatted(", to {} partial sums", schedule.splits) : "");
 }

@@ -74,6 +74,15 @@ TEST(Chains, AttentionIsOneLoopForwardAndTwoBackward) {
   }
 }
 
+TEST(Chains, FloatsGoThroughThemInPieces) {
+  for (Precision precision : {Precision::F32, Precision::Tf32}) {
+    Chains chains =
+        checkedChains(attending("p = softmax(4 * scores, over=[s])"), onTiles(90, precision));
+    EXPECT_EQ(chains.count, 3);
+    EXPECT_EQ(chains.storedScores, 0);
+  }
+}
+
 TEST(Chains, TheyTakeAUsersMaskScoreFunctionAndDropout) {
   // The first rows have no key at all, and the others none in their last steps.
   Chains chains = checkedChains(

@@ -88,7 +88,8 @@ TEST(Pieces, TheyKeepEveryBitAndInfinities) {
       EXPECT_EQ(y[i], -x[i / rows * terms + i % rows]) << i;
 
   x[terms + 1] = 1;
-  EXPECT_NE(multiplied(x, w, "piece < 2 ?", "piece == 2 ? 0 : piece < 2 ?"), multiplied(x, w));
+  EXPECT_NE(multiplied(x, w, "piece + 1 < PIECES ?", "piece == 2 ? 0 : piece < 2 ?"),
+            multiplied(x, w));
 }
 
 } // namespace
