@@ -18,6 +18,9 @@ struct Buffer {
   /// For reports, unless it is floats in row-major order: "bf16 [n/8][h][w][c][n%8]".
   std::string layout;
   ElementType type = ElementType::F32; ///< What kernels index it by.
+  /// Words beyond those of plain floats, so less than 0 for most halves. A copy of a source has
+  /// only such.
+  int64_t surplus = 0;
 };
 
 struct Statement {

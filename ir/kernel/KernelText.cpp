@@ -40,6 +40,8 @@ std::string printBuffer(const Buffer &buffer) {
     text += formatted(" {}", typeName(buffer.type));
   if (!buffer.layout.empty())
     text += formatted(" layout=\"{}\"", buffer.layout);
+  if (buffer.surplus != 0)
+    text += formatted(" surplus={}", buffer.surplus);
   const Storage &storage = buffer.storage;
   if (storage != Storage{})
     text += formatted(" shape=[{}] fill={} bound={}",
@@ -102,6 +104,8 @@ private:
       buffer.offset = reader.integer();
     acceptWord(elementTypeNames, buffer.type);
     setting("layout", buffer.layout);
+    if (acceptKey("surplus"))
+      buffer.surplus = reader.integer();
     if (acceptKey("shape"))
       list("[", "]", [&] { buffer.storage.savedShape.push_back(reader.integer()); });
     if (acceptKey("fill"))

@@ -36,6 +36,11 @@ void addArgument(Kernel &kernel, const std::string &buffer, int64_t words) {
   kernel.bytes += 4 * words;
 }
 
+bool copiesSource(const TensorInfo &tensor, const Dataflow &dataflow) {
+  return !tensor.stage || (isGuardedCopy(*tensor.stage) &&
+                           copiesSource(dataflow[tensor.accesses[0].tensor], dataflow));
+}
+
 std::string describeProduct(const Tiling &tiling) {
   const MatrixInstruction &instruction = tiling.instruction;
   const ProductSchedule &schedule = tiling.schedule;
@@ -161,9 +166,16 @@ void TiledKernels::describeStages(const PartSchedule &part, Kernel &kernel, Kern
     if (stage.ownership == Ownership::Stored) {
       std::string layout =
           tensor.layout().isBlocked() ? Stored(stage.name, dataflow).describe() : "";
+      int64_t words = wordsOf(stage.name);
       if (stage.tables.empty())
-        made.push_back(
-            {stage.name, wordsOf(stage.name), tensor.stage->role, {}, 0, layout, tensor.type()});
+        made.push_back({stage.name,
+                        words,
+                        tensor.stage->role,
+                        {},
+                        0,
+                        layout,
+                        tensor.type(),
+                        words - (copiesSource(tensor, dataflow) ? 0 : tensor.elements)});
       for (const std::string &name : stage.written()) {
         addArgument(kernel, name, wordsOf(name));
         report.values.push_back({name, "global", 4 * wordsOf(name), layout});
@@ -208,7 +220,8 @@ void TiledKernels::lowerStreams(size_t k, const std::set<std::string> &pending, 
                     0,
                     formatted("{} in the order of its tiles{}", typeName(product.operandType()),
                               product.tiling.schedule.sparse ? ", 2:4" : ""),
-                    product.operandType()});
+                    product.operandType(),
+                    words});
     report.values.push_back({made.back().name, "global", 4 * words, made.back().layout});
     addArgument(kernel, product.form.left.tensor.name, wordsOf(product.form.left.tensor.name));
     addArgument(kernel, made.back().name, words);

@@ -12,6 +12,7 @@
 #include "passes/tile/Alignment.h"
 #include "passes/tile/ChannelsLast.h"
 #include "passes/tile/NarrowGroups.h"
+#include "passes/tile/Packing.h"
 #include "passes/tile/PrologueSearch.h"
 #include "passes/tile/Tables.h"
 #include "passes/tile/TileMapper.h"
@@ -21,9 +22,6 @@
 
 namespace fusec::tiling {
 namespace {
-
-/// Each takes two of a kernel's arguments, of which NVRTC 12.0 allows 512.
-constexpr size_t mostPacks = 128;
 
 /// Along a batch of one, subscripts have been simplified to 0. Layouts go by the subscripts.
 void nameTheBatch(StageProgram &program) {
@@ -98,53 +96,6 @@ void chooseTileSizes(std::vector<FixedKernel> &kernels, const Dataflow &dataflow
   });
 }
 
-/// Weights that do not depend on the samples are packed together, before anything else.
-void addPacking(std::vector<FixedKernel> &kernels, const Classified &classified,
-                const Dataflow &dataflow) {
-  std::vector<bool> early(dataflow.size(), true);
-  for (int id = 0; id < dataflow.stageCount; ++id)
-    early[id] = !isPerSample(*dataflow[id].stage) &&
-                !isTiled(classified.kindOf(dataflow[id].name)) &&
-                llvm::all_of(dataflow[id].accesses, [&](auto &read) { return early[read.tensor]; });
-  std::vector<FixedKernel> all{{{"pack_weights"}}};
-  std::map<std::string, int> weightsOf; // By product.
-  for (FixedKernel &kernel : kernels) {
-    FixedKernel late{{"pack_" + kernel.schedule.name}};
-    late.schedule.cut = "the weights of the next kernel are computed in this step";
-    for (const PartSchedule &part : kernel.schedule.parts) {
-      if (!part.tiles || classified.kindOf(part.tiles->product.stage) != StageKind::Product)
-        continue;
-      std::string weights = formOf({part, dataflow}, false)->left.tensor.name;
-      FixedKernel &packer =
-          early[weightsOf[part.tiles->product.stage] = dataflow.ids.at(weights)] ? all[0] : late;
-      packer.schedule.packs.push_back(part.tiles->product.stage);
-      packer.inputs.insert(weights);
-    }
-    all.push_back(std::move(late));
-    all.push_back(std::move(kernel));
-  }
-  // A layer's input gradient then finds the weights in the cache.
-  std::ranges::stable_sort(all[0].schedule.packs, {},
-                           [&](const std::string &product) { return weightsOf[product]; });
-  while (all[0].schedule.packs.size() > mostPacks) {
-    std::vector<std::string> &packs = all[0].schedule.packs;
-    FixedKernel more{{formatted("pack_weights_{}", ceilDiv(std::ssize(packs), mostPacks))}};
-    more.schedule.packs.assign(packs.end() - mostPacks, packs.end());
-    more.schedule.cut = formatted("a kernel packs at most {} weights", mostPacks);
-    packs.resize(packs.size() - mostPacks);
-    all.insert(all.begin() + 1, std::move(more));
-  }
-  std::erase_if(all, [](const FixedKernel &kernel) { return !kernel.schedule.isTiled(); });
-  auto isAtHand = [&](const std::string &input) { return !dataflow[dataflow.ids.at(input)].stage; };
-  if (all.size() > 1 && !all[0].schedule.packs.empty() && llvm::all_of(all[1].inputs, isAtHand) &&
-      all[1].schedule.packs.empty() && !all[1].schedule.parts[0].multiplies() &&
-      !PartContext(all[1].schedule.parts[0], dataflow).sumsChannels()) {
-    all[0].schedule.parts = std::move(all[1].schedule.parts); // Such as the images' copy.
-    all.erase(all.begin() + 1);
-  }
-  kernels = std::move(all);
-}
-
 double untiledFlopsPerCycle(const Target &target) {
   const Coefficients &cost = coefficientsFor(target);
   return (target.precision == Precision::F32 ? cost.untiledExactFlops : cost.untiledFlops) *
@@ -200,7 +151,7 @@ std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOp
                      nameKernels(classified.program, findContents(dataflow, fusion.kernels)))
     kernels[k++].schedule.name = "tiled_" + name;
   chooseTileSizes(kernels, dataflow, options, search);
-  addPacking(kernels, classified, dataflow);
+  addPacking(kernels, classified, dataflow, options.target);
   StageProgram summed = classified.program;
   for (const FixedKernel &kernel : kernels)
     for (const PartSchedule &part : kernel.schedule.parts)

@@ -6,10 +6,10 @@
 #include "passes/step/Builder.h"
 #include "passes/step/Passes.h"
 #include "runtime/train/PlanCache.h"
+#include "runtime/train/Recomputation.h"
 #include "runtime/train/Trainer.h"
 
 #include <llvm/ADT/STLExtras.h>
-#include <llvm/ADT/Sequence.h>
 
 #include <numeric>
 #include <utility>
@@ -45,11 +45,11 @@ static std::map<std::string, std::string> detachUpdates(StageProgram &program) {
   return renamed;
 }
 
-/// Which kernels the `results` need. The plan may have put some, such as the statistics' updates,
-/// after those of the backward pass.
-static std::vector<bool> findForward(const Module &module, std::set<std::string> results) {
-  auto all = llvm::seq(size_t{0}, module.kernels.size());
-  Lifetimes lifetimes = findLifetimes(module, std::vector(all.begin(), all.end()));
+/// Puts first the launches that the `results` need, and returns how many. The plan may have some,
+/// such as the statistics' updates, after those of the backward pass.
+static int putForwardFirst(const Module &module, std::vector<Launch> &launches,
+                           std::set<std::string> results) {
+  Lifetimes lifetimes = findLifetimes(module, launches);
   std::vector<bool> isForward(module.kernels.size());
   for (size_t k = module.kernels.size(); k-- > 0;) {
     const std::vector<std::string> &arguments = module.kernels[k].arguments;
@@ -63,7 +63,9 @@ static std::vector<bool> findForward(const Module &module, std::set<std::string>
     if (isForward[k])
       results.insert(arguments.begin(), arguments.end());
   }
-  return isForward;
+  std::ranges::stable_partition(launches,
+                                [&](const Launch &launch) { return isForward[launch.kernel]; });
+  return static_cast<int>(std::ranges::count(isForward, true));
 }
 
 /// The gradients of weights gain from waiting for each other, but meanwhile keep the gradients of
@@ -104,15 +106,15 @@ OperatorKernels::OperatorKernels(Device &device, Graph graph, bool training, Pre
   options.target.precision = supports(device.target, precision) ? precision : Precision::F32;
   if (use == Use::Network)
     options.buckets = bucketsToFreeMemory(program);
-  Module module = planThroughCache(std::move(program), options, Cache::user()).module;
+  Plan plan = planThroughCache(std::move(program), options, Cache::user());
+  const Module &module = plan.module;
 
-  std::vector<bool> isForward = findForward(module, results);
-  std::vector<size_t> order;
-  for (bool goesForward : {true, false})
-    for (size_t k = 0; k < module.kernels.size(); ++k)
-      if (isForward[k] == goesForward)
-        launches.push_back({order.emplace_back(k)});
-  auto early = static_cast<int>(std::ranges::count(isForward, true));
+  std::vector<Launch> order;
+  for (const Kernel &kernel : module.kernels)
+    order.push_back({order.size(), kernel.arguments});
+  int early = putForwardFirst(module, order, results);
+  if (use == Use::Network)
+    recomputeForSurplus(plan, order, early);
   Lifetimes lifetimes = findLifetimes(module, order);
   OperatorMemory memory = placeTemporaries(lifetimes, early, use == Use::Network);
   forward = {0, static_cast<size_t>(early), {}, memory.forwardScratch};
@@ -122,14 +124,15 @@ OperatorKernels::OperatorKernels(Device &device, Graph graph, bool training, Pre
   savedElements = memory.saved;
   if (memory.savedEarly > 0)
     sizes["saved.early"] = memory.savedEarly;
-  placeArguments(module, std::move(memory.places), renamed);
+  placeArguments(module, order, std::move(memory.places), renamed);
   for (const std::string &result : results)
     if (forward.buffers.contains(result + ".grad"))
       fail("the plan does not keep the forward pass apart from the backward pass");
   executable = device.build(module);
 }
 
-void OperatorKernels::placeArguments(const Module &module, OperatorMemory::Places places,
+void OperatorKernels::placeArguments(const Module &module, std::span<const Launch> named,
+                                     OperatorMemory::Places places,
                                      const std::map<std::string, std::string> &renamed) {
   std::map<std::string, int64_t> caches;
   for (const Buffer &buffer : module.buffers)
@@ -145,19 +148,21 @@ void OperatorKernels::placeArguments(const Module &module, OperatorMemory::Place
   for (Half *half : {&forward, &backward, &ending}) {
     if (readsFeed)
       half->buffers.insert("feed");
-    std::span<Launch> own = std::span(launches).subspan(half->first, half->end - half->first);
+    std::span<const Launch> own = named.subspan(half->first, half->end - half->first);
     for (const Launch &launch : own)
-      for (const std::string &name : module.kernels[launch.kernel].arguments) {
+      for (const std::string &name : launch.arguments) {
         if (caches.contains(name) && places.try_emplace(name, "cache", half->cacheElements).second)
           half->cacheElements += caches[name];
         half->buffers.insert(places.at(name).first);
       }
     std::vector<std::string> sorted(half->buffers.begin(), half->buffers.end());
-    for (Launch &launch : own)
-      for (const std::string &name : module.kernels[launch.kernel].arguments) {
+    for (const Launch &launch : own) {
+      PlacedLaunch &placed = launches.emplace_back(PlacedLaunch{launch.kernel});
+      for (const std::string &name : launch.arguments) {
         const auto &[buffer, offset] = places.at(name);
-        launch.arguments.emplace_back(llvm::lower_bound(sorted, buffer) - sorted.begin(), offset);
+        placed.arguments.emplace_back(llvm::lower_bound(sorted, buffer) - sorted.begin(), offset);
       }
+    }
   }
 }
 

@@ -53,17 +53,18 @@ public:
   std::map<std::string, int64_t> sizes; ///< Of the buffers but the last three, in elements.
 
 private:
-  struct Launch {
+  struct PlacedLaunch {
     size_t kernel;
     /// Each is a position in Half::buffers, and an offset.
     std::vector<std::pair<size_t, int64_t>> arguments;
   };
 
-  void placeArguments(const Module &module, OperatorMemory::Places places,
+  void placeArguments(const Module &module, std::span<const Launch> named,
+                      OperatorMemory::Places places,
                       const std::map<std::string, std::string> &renamed);
 
   bool readsFeed = false;
-  std::vector<Launch> launches;
+  std::vector<PlacedLaunch> launches;
   std::unique_ptr<Executable> executable;
 };
 

@@ -12,12 +12,14 @@
 
 namespace fusec {
 
-Lifetimes findLifetimes(const Module &module, std::span<const size_t> order) {
+Lifetimes findLifetimes(const Module &module, std::span<const Launch> launches) {
   Lifetimes lifetimes;
   for (const Buffer &buffer : module.buffers)
-    lifetimes.emplace(buffer.name, Lifetime{buffer.role, buffer.elements});
-  for (int i = 0; i < std::ssize(order); ++i)
-    for (const std::string &name : module.kernels[order[i]].arguments) {
+    lifetimes.emplace(
+        buffer.name,
+        Lifetime{.role = buffer.role, .elements = buffer.elements, .surplus = buffer.surplus});
+  for (int i = 0; i < std::ssize(launches); ++i)
+    for (const std::string &name : launches[i].arguments) {
       Lifetime &life = lifetimes.at(name);
       life.first = std::min(life.first, i);
       life.last = i;
@@ -113,7 +115,7 @@ private:
     int64_t whole = peak, all = writtenBy(INT_MAX);
     peak += all;
     // An ending costs the host a call, and the device an overlap.
-    int64_t wanted = peak - std::max<int64_t>(peak / 128, 1 << 20);
+    int64_t wanted = peak - std::max(peak / 128, leastElementsToSpare);
     std::vector<int64_t> tops{0}; // Of the items before each.
     for (const Item &item : items)
       tops.push_back(std::max(tops.back(), item.end()));

@@ -10,15 +10,24 @@
 
 namespace fusec {
 
+/// Less memory than this is not worth a launch.
+constexpr int64_t leastElementsToSpare = 1 << 20;
+
+struct Launch {
+  size_t kernel;
+  std::vector<std::string> arguments; ///< Names of buffers.
+};
+
 struct Lifetime {
   Role role;
   int64_t elements;
   int first = INT_MAX, last = -1; ///< Launches.
+  int64_t surplus = 0;            ///< See Buffer.
 };
 using Lifetimes = std::map<std::string, Lifetime>;
 
-/// Of the buffers that are used, if the kernels run in this order.
-Lifetimes findLifetimes(const Module &module, std::span<const size_t> order);
+/// Of the buffers that are used.
+Lifetimes findLifetimes(const Module &module, std::span<const Launch> launches);
 
 struct OperatorMemory {
   /// For each of the module's buffers, one of the caller's and an offset.
