@@ -41,6 +41,8 @@ constexpr const char *chainsChoice = "chains";
 constexpr const char *sparseChoice = "sparse";
 /// A pass runs inside the product that reads its result: see passes/tile/Prologue.h.
 constexpr const char *prologuesChoice = "prologues";
+/// A normalization's gradient is folded into the products before it: see passes/tile/Folding.h.
+constexpr const char *foldsChoice = "folds";
 /// A sum into a subscript that is data goes by an inverse index, and does not test every pair.
 constexpr const char *indexChoice = "index";
 
@@ -157,9 +159,9 @@ ScheduledProgram scheduleWithoutTiles(StageProgram program, const PlanOptions &o
 
 const std::vector<TuningChoice> &tuningChoices() {
   static const std::vector<TuningChoice> choices{
-      {persistentChoice, 3}, {recomputeChoice, 3}, {tilesChoice, 3},
-      {slabsChoice, 3},      {chainsChoice, 3},    {indexChoice, 3},
-      {sparseChoice, 3},     {prologuesChoice, 3}, {draftChoice, 2}};
+      {persistentChoice, 3}, {recomputeChoice, 3}, {tilesChoice, 3},  {slabsChoice, 3},
+      {chainsChoice, 3},     {indexChoice, 3},     {sparseChoice, 3}, {prologuesChoice, 3},
+      {foldsChoice, 3},      {draftChoice, 2}};
   return choices;
 }
 
@@ -193,7 +195,7 @@ ScheduledProgram scheduleStages(StageProgram program, const PlanOptions &options
           program, options,
           {asked.has_value(), answer(options.tuning, chainsChoice).value_or(true),
            answer(options.tuning, slabsChoice), answer(options.tuning, sparseChoice),
-           answer(options.tuning, prologuesChoice)});
+           answer(options.tuning, prologuesChoice), answer(options.tuning, foldsChoice)});
   }
   // Where tiles clearly beat what the products alone would take, nothing else is planned.
   double clearLead = coefficientsFor(options.target).clearLead;

@@ -94,6 +94,12 @@ FUSEC_INLINE float round_bf16(float x) { return bf16::unpack(bf16::pack(0.0f, x)
 
 FUSEC_INLINE float round_f16(float x) { return f16::unpack(f16::pack(0.0f, x), 1); }
 
+FUSEC_INLINE float cut_tf32(float x) {
+  union { float value; unsigned bits; } cut = {x};
+  cut.bits &= ~0x1fffu;
+  return cut.value;
+}
+
 // The same as mma_tf32 on a[0..4), b[0..2) and then on a[4..8), b[2..4), rounded to halves.
 template <typename Half> FUSEC_INLINE void mma_halves(float *sums, const float *a, const float *b) {
   const unsigned left[] = {Half::pack(a[0], a[4]), Half::pack(a[1], a[5]), Half::pack(a[2], a[6]), Half::pack(a[3], a[7])};

@@ -65,6 +65,12 @@ template <typename T> FUSEC_INLINE void copy_or_clear(T *to, const T *from, bool
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
 }
 
+// The same with zeros for all but the first `count` elements.
+template <typename T> FUSEC_INLINE void copy_first_or_clear(T *to, const T *from, bool wanted, int count) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(wanted ? max(min(count * (int)sizeof(T), 16), 0) : 0) : "memory");
+}
+
 // The same for one float, in a slot of any type, and its load.
 FUSEC_INLINE void copy_float_or_clear(void *to, const float *from, bool wanted) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 4 : 0) : "memory");

@@ -51,6 +51,7 @@ constexpr Intrinsic intrinsics[] = {
     {"finish_reading", ""},
     {"arrive_after_copies", "a"},
     {"copy_or_clear", "aab"},
+    {"copy_first_or_clear", "aabi"},
     {"copy_to_slot", "kaaa"},
     {"set_registers", "k"},
     {"begin_products", "ka"},

@@ -8,6 +8,12 @@
 namespace fusec {
 namespace {
 
+double withBits(double x, int bits, double (*toWhole)(double)) {
+  int exponent = 0;
+  double fraction = std::frexp(x, &exponent);
+  return std::ldexp(toWhole(std::ldexp(fraction, bits)), exponent - bits);
+}
+
 constexpr Function functions[] = {
     {"exp", Type::Float, 1, 4, false, [](double a, double) { return std::exp(a); }},
     {"log", Type::Float, 1, 16, false, [](double a, double) { return std::log(a); }},
@@ -62,13 +68,17 @@ constexpr Function functions[] = {
     {"step_index", Type::Int, 0, 0, true},
     {"setting", Type::Float, 1, 0, true},
     {"uniform", Type::Float, 2, 18, true},
+    // What tensor cores make of an operand.
+    {"round_bf16", Type::Float, 1, 2, false,
+     [](double a, double) { return withBits(a, 8, std::nearbyint); }},
+    {"cut_tf32", Type::Float, 1, 1, false,
+     [](double a, double) { return withBits(a, 11, std::trunc); }},
     // Only in kernels.
     {"lane_value", Type::Float, 2, 2, false}, // (value, lane): what that lane of the warp holds.
     {"lane_xor", Type::Float, 2, 2, false},   // The same for this lane's number, xor a mask.
     {"bits_of", Type::Int, 1, 0, false},      // The integer that a word of memory holds.
     {"warp_index", Type::Int, 0, 1, false},
     {"coarse_erf", Type::Float, 1, 12, false},
-    {"round_bf16", Type::Float, 1, 2, false},
     {"round_f16", Type::Float, 1, 2, false},
     {"cycle_count", Type::Int, 0, 1, false},
     // (k): whether the block lacks what it left in Module::keptFloats, k steps before this one.

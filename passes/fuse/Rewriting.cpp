@@ -10,6 +10,15 @@ std::string freshName(std::string name, const Dataflow &dataflow) {
   return name;
 }
 
+Expr sampleCounts() { return less(variable(batchAxis), call("batch_size", {})); }
+
+bool masksSamples(const Stage &stage) {
+  const std::vector<Expr> &parts = stage.body->args;
+  return stage.combiner == Combiner::None && stage.body->prim == Prim::Select &&
+         sameExpr(parts[0], sampleCounts()) && parts[1]->prim == Prim::Load &&
+         llvm::none_of(parts[1]->args, readsData) && sameExpr(parts[2], real(0));
+}
+
 Stage copyOf(const std::string &tensor, const Shape &shape, std::string name, Role role,
              Origin origin) {
   Stage copy{std::move(name), shape};

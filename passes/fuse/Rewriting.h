@@ -30,6 +30,11 @@ std::vector<Expr> conjuncts(const Expr &condition);
 /// The same condition, with each of those operands once.
 Expr withoutRepeats(const Expr &condition);
 
+/// Whether the sample `n` is one of the batch, which may be smaller than its tensors.
+Expr sampleCounts();
+/// Whether a stage is one load for such samples, and zero for the others.
+bool masksSamples(const Stage &stage);
+
 Stage copyOf(const std::string &tensor, const Shape &shape, std::string name, Role role,
              Origin origin);
 /// Whether a stage only moves elements, and perhaps puts zeros among them, as padding does.

@@ -24,9 +24,9 @@ Expr maskedBy(const Expr &e, const Expr &test) {
 class Classifier {
 public:
   Classifier(StageProgram program, const Target &target, LeastProduct least,
-             std::optional<bool> slabs, Scores scores)
+             std::optional<bool> slabs, Scores scores, const std::set<std::string> &slices)
       : original(std::move(program)), dataflow(original), target(target), least(least),
-        scores(std::move(scores)) {
+        scores(std::move(scores)), slices(slices) {
     result.program.sources = original.sources;
     result.program.operators = original.operators;
     std::vector<Layout> layouts =
@@ -50,6 +50,10 @@ public:
           stage, dataflow, [](const std::string &) { return true; }, false,
           [&](const std::string &name) { return wantedFor(name); });
       StageKind kind = kindOf(dataflow[id], form);
+      if (slices.contains(stage.name) && (kind == StageKind::Cheap || isBlocked(kind))) {
+        kind = kind == StageKind::Cheap ? StageKind::Elementwise : kind;
+        result.operands.insert(stage.name);
+      }
       if (isBlocked(kind))
         stage.layout = wantedFor(stage.name);
       if (kind == StageKind::Cheap && followsRows(dataflow[id]))
@@ -536,6 +540,7 @@ private:
   const Target &target;
   LeastProduct least;
   Scores scores;
+  const std::set<std::string> &slices;
   std::set<std::string> perRow; ///< Reductions of scores or over channels, and formulas on those.
   Classified result;
   std::map<std::string, size_t> positions;
@@ -545,8 +550,8 @@ private:
 } // namespace
 
 Classified classify(StageProgram program, const Target &target, LeastProduct least,
-                    std::optional<bool> slabs, Scores scores) {
-  return Classifier(std::move(program), target, least, slabs, std::move(scores)).run();
+                    std::optional<bool> slabs, Scores scores, const std::set<std::string> &slices) {
+  return Classifier(std::move(program), target, least, slabs, std::move(scores), slices).run();
 }
 
 } // namespace fusec::tiling

@@ -68,8 +68,9 @@ struct LeastProduct {
   int64_t samples = 0; ///< If it is a sum over them.
 };
 
-/// For `slabs`, see LayoutOptions.
+/// For `slabs`, see LayoutOptions. The `slices` are stored, so that products can read through
+/// their concatenations.
 Classified classify(StageProgram program, const Target &target, LeastProduct least,
-                    std::optional<bool> slabs, Scores scores);
+                    std::optional<bool> slabs, Scores scores, const std::set<std::string> &slices);
 
 } // namespace fusec::tiling

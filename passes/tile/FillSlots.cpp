@@ -245,15 +245,19 @@ void ProductEmitter::copyBox(const Box &box, const Operand &operand, llvm::Array
     });
   };
   auto copy = [&](const Operand &slice, llvm::ArrayRef<Input> from) {
+    Expr samples = slice.isMasked ? out.let("samples", call("batch_size", {})) : Expr();
     share.forEach(share.along(std::not_fn(choosesSlice)), [&] {
       for (int64_t number = 0; const Input &input : from) {
         Expr to = inSlot(at.slot, integer(firstVector)) +
                   tiling.placeOfLane(share.vector(), share.firstLane, number++);
-        out.intrinsic(
-            "copy_or_clear",
-            {load(ring.slots, {to}),
-             load(input.tensor, {share.here(input.vector) * vectorLength + share.firstLane}),
-             share.holdsHere(both(share.wants(slice), input.wanted))});
+        std::vector<Expr> arguments{
+            load(ring.slots, {to}),
+            load(input.tensor, {share.here(input.vector) * vectorLength + share.firstLane}),
+            share.holdsHere(both(share.wants(slice), input.wanted))};
+        if (slice.isMasked)
+          arguments.push_back(samples - share.firstLane -
+                              share.here(slice.indices[slice.tensor.layout.vector]) * vectorLength);
+        out.intrinsic(slice.isMasked ? "copy_first_or_clear" : "copy_or_clear", arguments);
       }
     });
   };

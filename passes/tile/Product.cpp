@@ -255,7 +255,8 @@ private:
         return llvm::all_of(behind, [&](const View &inner) {
           Bindings axes = bindAxes(copy->shape, view.load->args);
           return addSlices({substitute(inner.load, axes),
-                            both(view.inside, substitute(inner.inside, axes)), inner.layout},
+                            both(view.inside, substitute(inner.inside, axes)), inner.layout,
+                            view.isMasked || inner.isMasked},
                            side, isStored, slices);
         });
     Stored tensor = stored(view.load->name);
@@ -267,7 +268,8 @@ private:
     auto indices = tensor.vectorAt(lanes.inSlabs(view.load, extents())->args, read,
                                    variable(read.vector.name), rows);
     if (indices)
-      slices.push_back({tensor, *indices, lanes.inSlabs(view.inside, extents()), side});
+      slices.push_back(
+          {tensor, *indices, lanes.inSlabs(view.inside, extents()), side, {}, view.isMasked});
     return indices.has_value();
   }
 
@@ -374,7 +376,7 @@ bool addChoices(const Expr &e, const Expr &inside, std::vector<View> &views) {
 
 /// Gives a view of `tensor` its layout, and returns whether there is one.
 bool fitView(View &view, const Stage &stage, const Layout &layout, const Stored &tensor) {
-  auto &[load, inside, behind] = view;
+  auto &[load, inside, behind, isMasked] = view;
   Frame frame(stage.shape, layout);
   Extents extents = extentsOf(stage.shape);
   std::optional<Layout> needed =
@@ -428,6 +430,9 @@ std::vector<View> viewsOf(const Stage &stage, const Layout &layout,
   if (isGuardedCopy(stage)) {
     auto [load, inside] = guardedLoad(stage);
     views.push_back({load, inside});
+  } else if (masksSamples(stage) && layout.slabs == 1 &&
+             stage.shape[layout.vector].name == batchAxis) {
+    views.push_back({.load = stage.body->args[1], .inside = boolean(true), .isMasked = true});
   } else if (layout.slabs > 1 || !addChoices(stage.body, boolean(true), views)) {
     return {};
   }

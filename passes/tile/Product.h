@@ -20,6 +20,7 @@ struct Operand {
   int side; ///< Among the stage's factors.
   /// Of a concatenation: its other tensors. At most one of them all is `inside` in any place.
   std::vector<Operand> others = {};
+  bool isMasked = false; ///< See View.
 };
 
 /// The right operand depends on a pixel axis and its tap only as pixel * stride + tap * dilation.
@@ -67,7 +68,8 @@ struct ProductForm {
 /// A stage that is `inside ? load : 0`, such as padding, which a product can read through.
 struct View {
   Expr load, inside;
-  Layout layout = {}; ///< That the tensor behind it needs, for the view to have its own.
+  Layout layout = {};    ///< That the tensor behind it needs, for the view to have its own.
+  bool isMasked = false; ///< Its lanes are samples, and zeros for those beyond the batch.
 };
 
 /// One for such a stage, one for each slice of a concatenation, and else none. `behind` gives the

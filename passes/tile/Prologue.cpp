@@ -130,7 +130,7 @@ const char *whyNoPrologue(const PartContext &context) {
                           context.product.gathersTaps);
   auto listed = std::ranges::find(context.part.stages, name, &StageSchedule::name);
   if (!form || form->sumsVectors || form->right.tensor.name != name ||
-      !form->right.others.empty() || form->left.tensor.name == name ||
+      !form->right.others.empty() || form->right.isMasked || form->left.tensor.name == name ||
       listed == context.part.stages.end() || !context.isBlocked(name))
     return "a prologue is a stage of its part, and the right operand of packed weights";
   if (context.stage(name).layout.halo != Size2D{})

@@ -41,8 +41,8 @@ public:
     Operand right = formOf({parts[0], dataflow}, false)->right;
     const std::string &operand = right.tensor.name;
     auto pass = passes.find(operand);
-    if (pass == passes.end() || !right.others.empty() || readers.at(operand)[0] != k ||
-        classified.readByOrdinary.contains(operand) ||
+    if (pass == passes.end() || !right.others.empty() || right.isMasked ||
+        readers.at(operand)[0] != k || classified.readByOrdinary.contains(operand) ||
         labelOf(operand) != labelOf(parts[0].tiles->product.stage))
       return {};
     std::map<int, Ownership> stages;

@@ -45,6 +45,8 @@ private:
     auto isWindow = [&](int stage) { return kinds[stage] == StageKind::Window; };
     if (isWindow(id) || llvm::any_of(candidate.recomputed, isWindow))
       return handsOn(id) ? Need::Recomputed : spreads(candidate) ? Need::Either : Need::Owner;
+    if (masksSamples(*tensor.stage))
+      return Need::Recomputed;
     if (isGuardedCopy(*tensor.stage)) // Windows would gather each element for each of their taps.
       return isBlocked(kinds[tensor.accesses[0].tensor]) &&
                      changesLanes(*tensor.stage, tensor.accesses[0].load,

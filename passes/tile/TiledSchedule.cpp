@@ -11,6 +11,7 @@
 #include "passes/schedule/Interleave.h"
 #include "passes/tile/Alignment.h"
 #include "passes/tile/ChannelsLast.h"
+#include "passes/tile/Folding.h"
 #include "passes/tile/NarrowGroups.h"
 #include "passes/tile/Packing.h"
 #include "passes/tile/PrologueSearch.h"
@@ -130,13 +131,15 @@ std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOp
   moveScalesIntoProducts(program);
   findConcatenations(program);
   joinNarrowGroups(program);
+  std::set<std::string> slices = foldGradients(
+      program, options.target, options.fuse == FuseLevel::None ? false : choices.folds);
   Scores scores =
       options.fuse != FuseLevel::None && choices.chains ? findScores(program, options) : Scores();
   tileScoreTables(program, scores);
   LeastProduct least = choices.everyProduct ? LeastProduct{} : leastProduct(options.target);
   alignFrames(program, options.target, {least.flops, false, scores.outputs});
   Classified classified =
-      classify(std::move(program), options.target, least, choices.slabs, std::move(scores));
+      classify(std::move(program), options.target, least, choices.slabs, std::move(scores), slices);
   putChannelsLast(classified);
   Dataflow dataflow(classified.program);
   Fusion fusion = fuseForTiles(classified, dataflow, options);

@@ -16,7 +16,7 @@ double untiledProductCycles(const planning::Dataflow &dataflow, const Target &ta
 struct TileChoices {
   bool everyProduct = false; ///< However small it is.
   bool chains = true;
-  std::optional<bool> slabs, sparse, prologues;
+  std::optional<bool> slabs, sparse, prologues, folds;
 };
 
 /// Nothing if no product suits tiles. The stages between tiled kernels, such as a normalization's

@@ -40,6 +40,7 @@ void await_barrier(long long *barrier, int parity);
 void arrive_at_barrier(long long *barrier);
 void finish_reading();
 void copy_or_clear(void *to, const void *from, bool wanted);
+void copyFirstBytes(void *to, const void *from, int bytes);
 void copy_float_or_clear(void *to, const float *from, bool wanted);
 void load_float_from_slot(float *to, const void *from);
 void arrive_after_copies(long long *barrier);
@@ -192,6 +193,10 @@ template <int N, typename T>
 FUSEC_HOST_HELPER void copy_to_slot(T *to, const T *from, long long *barrier) {
   static_assert(N * sizeof(T) % 16 == 0);
   copyToSlot(to, from, N * sizeof(T) / 4, barrier);
+}
+template <typename T>
+FUSEC_HOST_HELPER void copy_first_or_clear(T *to, const T *from, bool wanted, int count) {
+  copyFirstBytes(to, from, wanted ? count * static_cast<int>(sizeof(T)) : 0);
 }
 template <int N, typename T> FUSEC_HOST_HELPER void load_from_slot(void *to, const T *from) {
   static_assert(N * sizeof(T) == 16);

@@ -318,6 +318,13 @@ void copy_or_clear(void *to, const void *from, bool wanted) {
                      machine.thread->slotCopies);
 }
 
+void copyFirstBytes(void *to, const void *from, int bytes) {
+  copy_or_clear(to, from, bytes > 0);
+  std::span<Transfer> words = std::span(MACHINE.thread->slotCopies).last(rowWords);
+  for (int byte = std::max(bytes, 0); byte < 4 * rowWords; ++byte)
+    std::as_writable_bytes(std::span(&words[byte / 4].value, 1))[byte % 4] = {};
+}
+
 /// Other threads copy to the same row, so only the NaN shows that it has not arrived.
 void copy_float_or_clear(void *to, const float *from, bool wanted) {
   Machine &machine = MACHINE;
