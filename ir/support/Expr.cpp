@@ -71,6 +71,8 @@ constexpr Function functions[] = {
     // What tensor cores make of an operand.
     {"round_bf16", Type::Float, 1, 2, false,
      [](double a, double) { return withBits(a, 8, std::nearbyint); }},
+    {"round_f16", Type::Float, 1, 2, false,
+     [](double a, double) { return withBits(a, 11, std::nearbyint); }},
     {"cut_tf32", Type::Float, 1, 1, false,
      [](double a, double) { return withBits(a, 11, std::trunc); }},
     // Only in kernels.
@@ -79,7 +81,6 @@ constexpr Function functions[] = {
     {"bits_of", Type::Int, 1, 0, false},      // The integer that a word of memory holds.
     {"warp_index", Type::Int, 0, 1, false},
     {"coarse_erf", Type::Float, 1, 12, false},
-    {"round_f16", Type::Float, 1, 2, false},
     {"cycle_count", Type::Int, 0, 1, false},
     // (k): whether the block lacks what it left in Module::keptFloats, k steps before this one.
     {"starts_cold", Type::Bool, 1, 0, false},

@@ -8,10 +8,6 @@ namespace fusec::planning {
 struct Affine {
   std::map<std::string, Expr> factors; ///< By the map's name.
   Expr constant = real(0);
-
-  [[nodiscard]] Expr factorOf(const std::string &map) const {
-    return factors.contains(map) ? factors.at(map) : real(0);
-  }
 };
 
 /// `e` is in terms of the axes of the map `about`, whose pixels are all but the batch and

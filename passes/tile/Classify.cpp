@@ -4,21 +4,12 @@
 #include "passes/fuse/PartialSums.h"
 #include "passes/fuse/Prepare.h"
 #include "passes/step/Passes.h"
+#include "passes/tile/Rectifiers.h"
 
 #include <llvm/ADT/STLExtras.h>
 
 namespace fusec::tiling {
 namespace {
-
-/// If `e` is zero where `test` holds and another value elsewhere: that value.
-Expr maskedBy(const Expr &e, const Expr &test) {
-  if (e->prim == Prim::Select && sameExpr(e->args[0], test) && sameExpr(e->args[1], real(0)))
-    return e->args[2];
-  for (int side = 0; side < 2 && e->prim == Prim::Mul; ++side)
-    if (sameExpr(e->args[side], select(test, real(0), real(1))))
-      return e->args[1 - side];
-  return {};
-}
 
 /// Builds the new program stage by stage, since a stage's kind follows from those of its inputs.
 class Classifier {
@@ -408,53 +399,12 @@ private:
       const TensorInfo &tested = dataflow[dataflow.ids.at(e->args[0]->name)];
       if (!tested.stage || (!tested.reduces() && tablesBehind(*tested.stage).size() == 1))
         return e; // It follows from one tensor, which is likely to be read anyway.
-      Expr x = load(tested.name, ownIndices(tested.stage->shape));
-      Expr relu = select(lessEqual(x, real(0)), real(0), x);
-      for (int reader : tested.readers) {
-        const Stage &other = *dataflow[reader].stage;
-        if (other.shape != tested.stage->shape || !sameExpr(other.body, relu))
-          continue;
-        if (result.operands.contains(other.name))
+      for (int reader : tested.readers)
+        if (const Stage &other = *dataflow[reader].stage;
+            result.operands.contains(other.name) && rectifies(other, *tested.stage))
           return lessEqual(load(other.name, e->args[0]->args), real(0));
-        if (Expr maximum = maximumBehind(stage, e, dataflow[reader]))
-          return lessEqual(maximum, real(0));
-      }
       return e;
     });
-  }
-
-  /// If `stage` is the gradient of a max pooling of `pooled` where `test` fails, and else zero: the
-  /// window's maximum, which is the element itself wherever that gradient is not zero.
-  [[nodiscard]] Expr maximumBehind(const Stage &stage, const Expr &test,
-                                   const TensorInfo &pooled) const {
-    Expr masked = maskedBy(stage.body, test);
-    if (!masked || masked->prim != Prim::Load ||
-        !std::ranges::equal(masked->args, test->args[0]->args, sameExpr))
-      return {};
-    const Stage *gradient = dataflow[dataflow.ids.at(masked->name)].stage;
-    if (!gradient || gradient->combiner != Combiner::None)
-      return {};
-    Expr inside = boolean(true),
-         e = substitute(gradient->body, bindAxes(gradient->shape, masked->args));
-    for (; e->prim == Prim::Select && sameExpr(e->args[2], real(0)); e = e->args[1])
-      for (const Expr &condition : conjuncts(e->args[0])) {
-        if (!readsData(condition)) {
-          inside = both(inside, condition);
-          continue;
-        }
-        if (condition->prim != Prim::Equal || condition->args[0]->prim != Prim::Load)
-          return {};
-        const Expr &position = condition->args[0];
-        const Stage *argmax = dataflow[dataflow.ids.at(position->name)].stage;
-        for (int reader : pooled.readers)
-          if (const Stage &max = *dataflow[reader].stage;
-              argmax && argmax->combiner == Combiner::Argmax && max.combiner == Combiner::Max &&
-              !max.finish && max.shape == argmax->shape && max.reduction == argmax->reduction &&
-              max.body->prim == Prim::Load && sameExpr(max.body, argmax->body))
-            return select(inside, load(max.name, position->args), real(0));
-        return {};
-      }
-    return {};
   }
 
   /// If the terms are those of the second reduction of a pair, with one reference for all pixels:

@@ -1,14 +1,15 @@
 // Folds the gradient of a normalization over the batch into the products of the layer before it.
 //
-// Let z = W a be a product without windows that has more channels than its input. If its gradient
-// is alpha g + beta z + gamma, with factors per channel, that map need not be formed, nor z be
-// read:
+// Let z = W a have the gradient alpha g + beta z + gamma, with factors per channel. That map need
+// not be formed, since with G = g a':
 //
-//   a's gradient     (alpha W)' g + (W' beta W) a + W' gamma
-//   W's gradient     alpha G + beta W (a a') + gamma sum(a)'     where G = g a'
-//   the sum of g z   that of G W along each row
+//   the sum of g z   is that of G W along each row
+//   W's gradient     is alpha G + beta z a' + gamma sum(a)'
+//   a's gradient     is (alpha W)' g + (W' beta W) a + W' gamma
 //
-// Only the two products with g read a wide map. The others are of a's size, or of the weights'.
+// A first layer needs no gradient for a, and takes its sums with g, z and ones in one product. A
+// layer without windows has z a' = W (a a'), and so reads a in the place of z, which pays if it
+// widens.
 #pragma once
 
 #include "ir/stage/Stage.h"

@@ -70,7 +70,7 @@ void forEachUnitLayout(const ProductForm &form, ProductSchedule schedule, int mo
   std::array axes = form.sumsVectors ? std::array{rowAxis, yAxis, channelAxis, vectorAxis}
                                      : std::array{rowAxis, hAxis, wAxis, vectorAxis};
   Sizes counts{1, 2, 4, 8};
-  Sizes alongRows = schedule.warpgroups && !form.sumsVectors ? Sizes{1, 2, 3} : counts;
+  Sizes alongRows = schedule.warpgroups ? Sizes{1, 2, 3} : counts;
   for (int64_t perUnit : rows) {
     schedule.perUnit[rowAxis] = perUnit;
     for (int64_t a : alongRows)

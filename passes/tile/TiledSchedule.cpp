@@ -15,6 +15,7 @@
 #include "passes/tile/NarrowGroups.h"
 #include "passes/tile/Packing.h"
 #include "passes/tile/PrologueSearch.h"
+#include "passes/tile/Rectifiers.h"
 #include "passes/tile/Tables.h"
 #include "passes/tile/TileMapper.h"
 #include "passes/tile/TileSearch.h"
@@ -133,6 +134,7 @@ std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOp
   joinNarrowGroups(program);
   std::set<std::string> slices = foldGradients(
       program, options.target, options.fuse == FuseLevel::None ? false : choices.folds);
+  maskBeforeSpreading(program, slices);
   Scores scores =
       options.fuse != FuseLevel::None && choices.chains ? findScores(program, options) : Scores();
   tileScoreTables(program, scores);

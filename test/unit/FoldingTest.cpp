@@ -38,7 +38,7 @@ std::string checkedSchedule(const Graph &model, const PlanOptions &options = fol
 
 const auto isFolded =
     testing::AllOf(HasSubstr("store wide.products.terms"), Not(HasSubstr("stage wide.grad[")),
-                   Not(testing::ContainsRegex("store wide.(joined|counted|input)")));
+                   Not(testing::ContainsRegex("store wide.(joined|counted|rest)")));
 
 TEST(Folding, TheWideGradientIsNeverFormed) {
   Graph model = widening("wide = conv2d(a, channels=48, kernel=1)\ny = tanh(batchnorm(wide))");
@@ -66,6 +66,17 @@ TEST(Folding, AnInputMayHaveALargeMean) {
       checkedSchedule(widening(
           "far = a + 20\nwide = conv2d(far, channels=48, kernel=1)\ny = tanh(batchnorm(wide))")),
       isFolded);
+}
+
+TEST(Folding, AFirstLayerMayHaveWindowsAndAPooling) {
+  Graph model = network("3, 13, 12",
+                        "wide = conv2d(x, channels=24, kernel=5, stride=2, padding=2)\n"
+                        "pool = maxpool2d(relu(batchnorm(wide)), kernel=3, stride=2, padding=1)\n"
+                        "y = conv2d(pool, channels=8, kernel=1)",
+                        16);
+  for (Precision precision : {Precision::Bf16, Precision::F16, Precision::Tf32})
+    EXPECT_THAT(checkedSchedule(model, folding(90, precision)),
+                testing::AllOf(isFolded, HasSubstr(".masked")));
 }
 
 TEST(Folding, ASmallBatchIsRightInSlabs) {

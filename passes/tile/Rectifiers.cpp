@@ -1,0 +1,115 @@
+#include "passes/tile/Rectifiers.h"
+
+#include "passes/fuse/Rewriting.h"
+
+#include <llvm/ADT/STLExtras.h>
+
+namespace fusec::tiling {
+namespace {
+
+using namespace planning;
+
+/// If a stage is one load where another is above zero, and else zero: the two, in that order.
+std::optional<std::pair<Expr, Expr>> asMasked(const Stage &stage) {
+  const Expr &e = stage.body;
+  for (int side = 0; side < 2 && stage.combiner == Combiner::None; ++side) {
+    const Expr &choice = e->prim == Prim::Mul ? e->args[side] : e;
+    if (choice->prim != Prim::Select || !sameExpr(choice->args[1], real(0)))
+      continue;
+    const Expr &test = choice->args[0];
+    Expr value = e->prim == Prim::Mul ? e->args[1 - side] * choice->args[2] : choice->args[2];
+    if (test->prim == Prim::LessEqual && sameExpr(test->args[1], real(0)) &&
+        test->args[0]->prim == Prim::Load && value->prim == Prim::Load &&
+        std::ranges::equal(value->args, test->args[0]->args, sameExpr))
+      return std::pair(value, test->args[0]);
+  }
+  return {};
+}
+
+/// If a stage's terms are a gradient where an argmax has some value: the loads of the two.
+std::optional<std::pair<Expr, Expr>> asSpread(const Stage &stage) {
+  Expr position, e = stage.body;
+  for (; e->prim == Prim::Select && sameExpr(e->args[2], real(0)); e = e->args[1])
+    for (const Expr &condition : conjuncts(e->args[0]))
+      if (readsData(condition) &&
+          (condition->prim != Prim::Equal || std::exchange(position, condition->args[0])))
+        return {};
+  if (!position || position->prim != Prim::Load || e->prim != Prim::Load || stage.finish ||
+      stage.origin.direction != Direction::Backward ||
+      !std::ranges::equal(e->args, position->args, sameExpr))
+    return {};
+  return std::pair(e, position);
+}
+
+/// The maximum over the rectified values of `tested` that an argmax goes with, or -1.
+int maximumBeside(const Stage &argmax, const TensorInfo &tested, const Dataflow &dataflow) {
+  for (int rectified : tested.readers)
+    for (int reader : dataflow[rectified].readers) {
+      const Stage &max = *dataflow[reader].stage;
+      Expr term = max.body;
+      while (term->prim == Prim::Select && !readsData(term->args[0]))
+        term = term->args[1];
+      if (argmax.combiner == Combiner::Argmax && max.combiner == Combiner::Max && !max.finish &&
+          max.shape == argmax.shape && max.reduction == argmax.reduction &&
+          sameExpr(max.body, argmax.body) && term->prim == Prim::Load &&
+          dataflow[reader].accesses.size() == 1 &&
+          rectifies(*dataflow[rectified].stage, *tested.stage))
+        return reader;
+    }
+  return -1;
+}
+
+/// As a normalized map does from the product before it, which the gradient reads too.
+bool followsFromOneMap(const TensorInfo &tested, const Dataflow &dataflow) {
+  std::set<int, std::greater<>> behind{dataflow.ids.at(tested.name)};
+  int maps = 0;
+  for (int id : behind)
+    if (!dataflow[id].stage || dataflow[id].reduces())
+      ++maps;
+    else
+      for (const Access &access : dataflow[id].accesses)
+        if (dataflow[access.tensor].elements >= tested.elements && access.tensor < id)
+          behind.insert(access.tensor);
+  return !tested.reduces() && maps == 1;
+}
+
+} // namespace
+
+bool rectifies(const Stage &stage, const Stage &tested) {
+  Expr x = load(tested.name, ownIndices(tested.shape));
+  return stage.shape == tested.shape &&
+         sameExpr(stage.body, select(lessEqual(x, real(0)), real(0), x));
+}
+
+void maskBeforeSpreading(StageProgram &program, const std::set<std::string> &folded) {
+  Dataflow dataflow(program);
+  std::map<int, Stage, std::greater<>> added; // By the stage that each goes before.
+  for (int id = 0; id < dataflow.stageCount; ++id) {
+    auto masked = asMasked(program.stages[id]);
+    if (!masked)
+      continue;
+    int spreadId = dataflow.ids.at(masked->first->name);
+    const TensorInfo &spread = dataflow[spreadId];
+    const TensorInfo &tested = dataflow[dataflow.ids.at(masked->second->name)];
+    auto loads = spread.stage && spread.readers.size() == 1 && !outlivesStep(*spread.stage)
+                     ? asSpread(*spread.stage)
+                     : std::nullopt;
+    const Stage *argmax = loads ? dataflow[dataflow.ids.at(loads->second->name)].stage : nullptr;
+    int maximum = argmax && tested.stage ? maximumBeside(*argmax, tested, dataflow) : -1;
+    if (maximum < 0 || (followsFromOneMap(tested, dataflow) && !folded.contains(dataflow[id].name)))
+      continue;
+    const std::string &gradient = loads->first->name;
+    Stage &own = added[spreadId] =
+        copyOf(gradient, argmax->shape, freshName(spread.name + ".masked", dataflow),
+               Role::Temporary, spread.stage->origin);
+    own.body =
+        select(lessEqual(load(dataflow[maximum].name, own.body->args), real(0)), real(0), own.body);
+    redirectLoads(program.stages[spreadId],
+                  [&](const std::string &name) { return name == gradient ? own.name : name; });
+    program.stages[id].body = masked->first;
+  }
+  for (auto &[place, stage] : added)
+    program.stages.insert(program.stages.begin() + place, std::move(stage));
+}
+
+} // namespace fusec::tiling
