@@ -36,12 +36,10 @@ public:
         i(terms[0]), j{freshAxis("j", dataflow[dataflow.ids.at(z->name)].axes), i.size},
         other(ofInput ? i : o), all{o.name, o.size + other.size + vectorLength} {}
 
-  /// The weights for a's gradient have that gradient's range, for which f16 has no room. In f32, a
-  /// sum of squares would lose what the rounding of the operands has not.
+  /// In f32, a sum of squares would lose what the rounding of the operands has not.
   [[nodiscard]] bool isPossible() const {
     return target.precision != Precision::F32 &&
-           (!ofInput ||
-            (target.precision != Precision::F16 && terms.size() == 1 && i.size < o.size));
+           (!ofInput || (terms.size() == 1 && i.size < o.size));
   }
 
   /// In cycles. It spares two reads of z, and the gradient's write and one read of it.
@@ -116,21 +114,25 @@ private:
            (isMasked ? call("float", {call("batch_size", {})}) : real(batch));
   }
 
-  Expr sumOf(const char *role, const Shape &shape, const Shape &reduction, const Expr &body) {
+  Expr sumOf(const char *role, const Shape &shape, const Shape &reduction, const Expr &body,
+             Combiner combiner = Combiner::Sum) {
+    Origin origin{z->origin.op, Direction::Backward, z->origin.precision};
+    if (target.precision == Precision::F16 && !isPerSample(shape) && !isPerSample(reduction))
+      origin.precision = Precision::Tf32; // It has as many bits, and the range that these need.
     for (const auto &[before, same] : changes.inserted)
       if (before <= place && same.shape == shape && same.reduction == reduction &&
-          same.origin.precision == z->origin.precision && sameExpr(same.body, body))
+          same.origin.precision == origin.precision && sameExpr(same.body, body))
         return load(same.name, ownIndices(shape));
-    Stage stage{freshName(formatted("{}.{}", z->name, role), dataflow), shape, reduction,
-                reduction.empty() ? Combiner::None : Combiner::Sum, body};
+    Stage stage{freshName(formatted("{}.{}", z->name, role), dataflow), shape, reduction, combiner,
+                body};
     while (!changes.names.insert(stage.name).second)
       stage.name += "_";
-    stage.origin = {z->origin.op, Direction::Backward, z->origin.precision};
+    stage.origin = origin;
     return load(changes.inserted.emplace(place, std::move(stage))->second.name, ownIndices(shape));
   }
 
   Expr formula(const char *role, const Shape &shape, const Expr &body) {
-    return sumOf(role, shape, {}, body);
+    return sumOf(role, shape, {}, body, Combiner::None);
   }
 
   [[nodiscard]] static Bindings inverseOf(const Bindings &axes) {
@@ -162,6 +164,16 @@ private:
     return formula("joined", mapOf(all), concatenated(o, o.size, element(g), rest, other));
   }
 
+  /// Some of the weights for a's gradient are of that gradient's size. In this unit, the largest
+  /// for each channel is near the top of f16's range.
+  Expr unitFor(const Expr &square, const Expr &meanOfA, const Expr &constant) {
+    constexpr double top = 0x1p15, least = 0x1p-100;
+    auto size = [](const Expr &e) { return call("abs", {e}); };
+    Expr bound = sumOf("largest", {i}, {o}, size(alpha * w), Combiner::Max) + size(constant) +
+                 sumOf("reach", {i}, {j}, size(square) * (size(meanOfA) + real(1)));
+    return formula("unit", {i}, bound * real(1 / top) + real(least));
+  }
+
   /// Returns W's gradient without g's share. All is about a's mean, since products round their
   /// operands, and nothing large may cancel after that.
   Expr foldThroughInput(const Expr &joined) {
@@ -170,14 +182,15 @@ private:
     Expr scaled = formula("scaled", {o, wider},
                           concatenated(j, j.size, beta * withIndex(w, i, one), offset, j));
     Expr square = sumOf("square", {wider, i}, {o}, scaled * w);
-    Expr shift =
-        withIndex(square, j, integer(j.size)) - sumOf("drift", {i}, {j}, rounded(square) * meanOfA);
+    Expr constant = withIndex(square, j, integer(j.size));
+    Expr unit = target.precision == Precision::F16 ? unitFor(square, meanOfA, constant) : real(1);
+    Expr shift = constant / unit - sumOf("drift", {i}, {j}, rounded(square / unit) * meanOfA);
     // Two of the ones take the shift, which needs more bits than a weight has.
     Expr ofOnes = select(less(one, integer(1)), shift,
                          select(less(one, integer(2)), shift - rounded(shift), real(0)));
-    Expr weights =
-        formula("weights", {all, i},
-                concatenated(o, o.size, alpha * w, concatenated(j, j.size, square, ofOnes, j), j));
+    Expr weights = formula("weights", {all, i},
+                           concatenated(o, o.size, alpha * w / unit,
+                                        concatenated(j, j.size, square / unit, ofOnes, j), j));
 
     Stage &stage = changes.replaced[ofInput->stage] = *dataflow[ofInput->stage].stage;
     Bindings own = inverseOf(ofInput->axes);
@@ -185,6 +198,8 @@ private:
       own.try_emplace(axis.name, integer(0));
     stage.reduction = {{own.at(o.name)->name, all.size}};
     stage.body = substitute(joined * weights, own);
+    if (Expr sum = variable(combinedName, Type::Float) * substitute(unit, own); readsData(sum))
+      stage.finish = stage.finish ? substitute(stage.finish, {{combinedName, sum}}) : sum;
 
     Expr spread = formula("spread", {j, i}, withOthers(j) - meanOfA * totalOfA());
     return sumOf("mixed", {o, i}, {j}, scaled * spread) + offset * totalOfA();

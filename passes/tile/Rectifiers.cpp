@@ -26,19 +26,18 @@ std::optional<std::pair<Expr, Expr>> asMasked(const Stage &stage) {
   return {};
 }
 
-/// If a stage's terms are a gradient where an argmax has some value: the loads of the two.
-std::optional<std::pair<Expr, Expr>> asSpread(const Stage &stage) {
+/// If a stage's terms are zero but where some tensor has a given value: the load of that.
+Expr positionIn(const Stage &stage) {
   Expr position, e = stage.body;
   for (; e->prim == Prim::Select && sameExpr(e->args[2], real(0)); e = e->args[1])
     for (const Expr &condition : conjuncts(e->args[0]))
       if (readsData(condition) &&
           (condition->prim != Prim::Equal || std::exchange(position, condition->args[0])))
         return {};
-  if (!position || position->prim != Prim::Load || e->prim != Prim::Load || stage.finish ||
-      stage.origin.direction != Direction::Backward ||
-      !std::ranges::equal(e->args, position->args, sameExpr))
-    return {};
-  return std::pair(e, position);
+  return position && position->prim == Prim::Load && !stage.finish &&
+                 stage.origin.direction == Direction::Backward
+             ? position
+             : Expr();
 }
 
 /// The maximum over the rectified values of `tested` that an argmax goes with, or -1.
@@ -91,21 +90,21 @@ void maskBeforeSpreading(StageProgram &program, const std::set<std::string> &fol
     int spreadId = dataflow.ids.at(masked->first->name);
     const TensorInfo &spread = dataflow[spreadId];
     const TensorInfo &tested = dataflow[dataflow.ids.at(masked->second->name)];
-    auto loads = spread.stage && spread.readers.size() == 1 && !outlivesStep(*spread.stage)
-                     ? asSpread(*spread.stage)
-                     : std::nullopt;
-    const Stage *argmax = loads ? dataflow[dataflow.ids.at(loads->second->name)].stage : nullptr;
+    Expr position = spread.stage && spread.readers.size() == 1 && !outlivesStep(*spread.stage)
+                        ? positionIn(*spread.stage)
+                        : Expr();
+    int argmaxId = position ? dataflow.ids.at(position->name) : -1;
+    const Stage *argmax = position ? dataflow[argmaxId].stage : nullptr;
     int maximum = argmax && tested.stage ? maximumBeside(*argmax, tested, dataflow) : -1;
     if (maximum < 0 || (followsFromOneMap(tested, dataflow) && !folded.contains(dataflow[id].name)))
       continue;
-    const std::string &gradient = loads->first->name;
-    Stage &own = added[spreadId] =
-        copyOf(gradient, argmax->shape, freshName(spread.name + ".masked", dataflow),
-               Role::Temporary, spread.stage->origin);
-    own.body =
-        select(lessEqual(load(dataflow[maximum].name, own.body->args), real(0)), real(0), own.body);
+    Stage &own = added[std::max(argmaxId, maximum) + 1] =
+        copyOf(argmax->name, argmax->shape, freshName(argmax->name + ".masked", dataflow),
+               Role::Temporary, argmax->origin);
+    own.body = select(lessEqual(load(dataflow[maximum].name, own.body->args), real(0)), real(-1),
+                      own.body);
     redirectLoads(program.stages[spreadId],
-                  [&](const std::string &name) { return name == gradient ? own.name : name; });
+                  [&](const std::string &name) { return name == argmax->name ? own.name : name; });
     program.stages[id].body = masked->first;
   }
   for (auto &[place, stage] : added)

@@ -8,8 +8,8 @@
 namespace fusec::tiling {
 
 /// Behind a max pooling, the window's maximum is the element itself wherever the gradient is not
-/// zero. So the gradient is masked before it is spread, unless the tested map is read anyway. None
-/// is beside the gradients that are `folded`.
+/// zero. So a window whose maximum fails the test gets no position, unless the tested map is read
+/// anyway. None is beside the gradients that are `folded`.
 void maskBeforeSpreading(StageProgram &program, const std::set<std::string> &folded);
 
 /// Whether a stage is the rectified value of `tested`.

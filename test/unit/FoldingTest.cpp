@@ -42,7 +42,8 @@ const auto isFolded =
 
 TEST(Folding, TheWideGradientIsNeverFormed) {
   Graph model = widening("wide = conv2d(a, channels=48, kernel=1)\ny = tanh(batchnorm(wide))");
-  for (const PlanOptions &options : {folding(), folding(80), folding(90, Precision::Tf32)})
+  for (const PlanOptions &options :
+       {folding(), folding(80), folding(90, Precision::Tf32), folding(90, Precision::F16)})
     EXPECT_THAT(checkedSchedule(model, options), isFolded);
 }
 
@@ -68,6 +69,16 @@ TEST(Folding, AnInputMayHaveALargeMean) {
       isFolded);
 }
 
+TEST(Folding, InF16ItsWeightsStayInRange) {
+  // The normalization's factor is then far below f16's least number, or above its largest.
+  for (const char *sizes : {"small = 1e-7 * batchnorm(wide)\ny = tanh(small * 1e7)",
+                            "y = tanh(batchnorm(wide, eps=1e-20))"})
+    EXPECT_THAT(
+        checkedSchedule(widening(formatted("wide = conv2d(a, channels=48, kernel=1)\n{}", sizes)),
+                        folding(90, Precision::F16)),
+        isFolded);
+}
+
 TEST(Folding, AFirstLayerMayHaveWindowsAndAPooling) {
   Graph model = network("3, 13, 12",
                         "wide = conv2d(x, channels=24, kernel=5, stride=2, padding=2)\n"
@@ -86,15 +97,11 @@ TEST(Folding, ASmallBatchIsRightInSlabs) {
                   options);
 }
 
-TEST(Folding, ItLeavesFactorsPerSampleWindowsAndF16) {
+TEST(Folding, ItLeavesFactorsPerSampleAndWindows) {
   for (const char *layers :
        {"wide = conv2d(a, channels=48, kernel=1)\ny = tanh(groupnorm(wide, 4))",
         "wide = conv2d(a, channels=48, kernel=3)\ny = tanh(batchnorm(wide))"})
     EXPECT_THAT(checkedSchedule(widening(layers)), Not(HasSubstr("wide.products")));
-  EXPECT_THAT(
-      checkedSchedule(widening("wide = conv2d(a, channels=48, kernel=1)\ny = batchnorm(wide)"),
-                      folding(90, Precision::F16)),
-      Not(HasSubstr("wide.products")));
 }
 
 TEST(Folding, TheCheckCatchesSamplesBeyondTheBatchAndAMissingTerm) {
