@@ -29,6 +29,18 @@ template <int N, typename R, typename T> FUSEC_INLINE void load_constant_if(R *t
 template <int N, typename R, typename T> FUSEC_INLINE void load_last_vector_if(R *to, const T *from, bool wanted) { FUSEC_LOAD_IF("ld.global.cs") }
 template <int N, typename R, typename T> FUSEC_INLINE void load_last_constant_if(R *to, const T *from, bool wanted) { FUSEC_LOAD_IF("ld.global.cs.nc") }
 
+// The two bytes with a vector's signs, or zeros.
+FUSEC_INLINE void load_signs_if(float *to, const void *signs, int vector, bool wanted) {
+  unsigned bits = 0;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p ld.global.u16 %0, [%1];\n}" : "+r"(bits) : "l"((const short *)signs + vector), "r"((int)wanted));
+  *to = __uint_as_float(bits);
+}
+
+template <int N> FUSEC_INLINE void store_bytes(void *to, int first, unsigned bits) {
+  if constexpr (N == 1) ((char *)to)[first] = bits;
+  else *(short *)((char *)to + first) = bits;
+}
+
 // A barrier is in shared memory. Each time `count` arrivals are in, its phase changes.
 FUSEC_INLINE void open_barrier(long long *barrier, int count) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count) : "memory");

@@ -6,6 +6,19 @@ FUSEC_INLINE float coarse_erf(float x) {
   return a < 0.0078125f ? x * 1.12837917f : copysignf(1.0f - fast_exp2(-a * p), x);
 }
 
+// A byte for each four of N lanes, with a bit for each that a rectifier lets through.
+template <int N> FUSEC_INLINE void store_signs(void *signs, int first, const float *lanes) {
+  unsigned bits = 0;
+#pragma unroll
+  for (int i = 0; i < N; i++) bits |= lanes[i] <= 0 ? 0 : 1 << (i + i / 4 * 4);
+  store_bytes<N / 4>(signs, first, bits);
+}
+
+FUSEC_INLINE float lane_sign(float signs, int lane) {
+  const union { float word; unsigned bits; } held = {signs};
+  return held.bits & 1 << (lane + lane / 4 * 4) ? 1.0f : 0.0f;
+}
+
 // Products of tiles in shared memory: sums += a * b, over 16 terms. Both are made of 8x8 core
 // matrices, which are APART along the rows of a and along each line of b's columns. The
 // second eight terms are `a_deep` and `b_deep` elements further. A core matrix has the terms innermost,

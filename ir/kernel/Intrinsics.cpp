@@ -45,6 +45,8 @@ constexpr Intrinsic intrinsics[] = {
     {"load_last_vector_if", "kaab"},
     {"load_last_constant_if", "kaab"},
     {"store_halves", "kaa"},
+    {"store_signs", "kaia"},
+    {"load_signs_if", "aaib"},
     {"open_barrier", "ai"},
     {"await_barrier", "ai"},
     {"arrive_at_barrier", "a"},

@@ -69,6 +69,7 @@ struct ChainSchedule {
 struct TileSchedule {
   ProductSchedule product; ///< With no stage, the part only streams through its inputs.
   ThreadSchedule threads;
+  bool isPrologue = false; ///< No schedule states such a part: it is taken out of a product's.
 };
 
 } // namespace fusec

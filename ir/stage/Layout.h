@@ -27,6 +27,9 @@ struct Layout {
   /// Before and after its own rows, a slab repeats so many of its neighbours', or zeros. A window
   /// that crosses its border then stays in its lane.
   std::array<int64_t, 2> halo{};
+  /// The vectors are followed by a byte for each four lanes, with a bit for each that is above zero
+  /// or NaN. A rectifier's gradient reads only those.
+  bool hasSigns = false;
 
   [[nodiscard]] bool isBlocked() const { return vector >= 0; }
   /// Of each slab, without the halo. Slabs overlap if the last one needs more than the pitch.

@@ -50,7 +50,7 @@ std::string printLayout(const Layout &layout, const Shape &shape) {
   if (layout.cut >= 0)
     text += formatted(", cut={}, slabs={}, pitch={}, before={}, after={}", shape[layout.cut].name,
                       layout.slabs, layout.pitch, layout.halo[0], layout.halo[1]);
-  return text + "]";
+  return text + (layout.hasSigns ? ", signs]" : "]");
 }
 
 class StageParser {
@@ -156,8 +156,11 @@ private:
         layout.halo[0] = smallInteger();
       else if (acceptKey("after"))
         layout.halo[1] = smallInteger();
+      else if (reader.accept("signs"))
+        layout.hasSigns = true;
       else
-        reader.failExpecting("'vector', 'channel', 'cut', 'slabs', 'pitch', 'before' or 'after'");
+        reader.failExpecting(
+            "'vector', 'channel', 'cut', 'slabs', 'pitch', 'before', 'after' or 'signs'");
     });
     return layout;
   }

@@ -62,12 +62,15 @@ private:
   }
 
   void checkLayout(const Stage &stage) const {
-    const auto &[vector, channel, cut, slabs, pitch, halo] = stage.layout;
+    const auto &[vector, channel, cut, slabs, pitch, halo, hasSigns] = stage.layout;
     require(!outlivesStep(stage), "what outlives the step is row-major");
     require(vector >= 0 && channel >= 0 && vector != channel && cut != vector && cut != channel,
             "a layout has different axes as its vector, its channel and its cut");
     if (cut < 0)
-      return require(stage.layout == Layout{vector, channel}, "slabs need an axis to cut");
+      return require(stage.layout ==
+                         Layout{.vector = vector, .channel = channel, .hasSigns = hasSigns},
+                     "slabs need an axis to cut");
+    require(!hasSigns, "slabs have no signs");
     require(slabs > 1 && vectorLength % slabs == 0 && pitch >= 1,
             "an axis is cut into 2, 4 or 8 slabs of a row or more");
     require(std::min(halo[0], halo[1]) >= 0 && std::max(halo[0], halo[1]) <= slabs * pitch,

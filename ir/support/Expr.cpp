@@ -80,6 +80,7 @@ constexpr Function functions[] = {
     {"lane_xor", Type::Float, 2, 2, false},   // The same for this lane's number, xor a mask.
     {"bits_of", Type::Int, 1, 0, false},      // The integer that a word of memory holds.
     {"warp_index", Type::Int, 0, 1, false},
+    {"lane_sign", Type::Float, 2, 1, false}, // (signs, lane)
     {"coarse_erf", Type::Float, 1, 12, false},
     {"cycle_count", Type::Int, 0, 1, false},
     // (k): whether the block lacks what it left in Module::keptFloats, k steps before this one.

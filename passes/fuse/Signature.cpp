@@ -14,9 +14,9 @@ std::string textOf(llvm::ArrayRef<Axis> axes) {
 }
 
 std::string layoutOf(const TensorInfo &tensor) {
-  const auto &[vector, channel, cut, slabs, pitch, halo] = tensor.layout();
-  return formatted("{} {} {} {} {} {} {} {}", typeName(tensor.type()), vector, channel, cut, slabs,
-                   pitch, halo[0], halo[1]);
+  const auto &[vector, channel, cut, slabs, pitch, halo, hasSigns] = tensor.layout();
+  return formatted("{} {} {} {} {} {} {} {} {}", typeName(tensor.type()), vector, channel, cut,
+                   slabs, pitch, halo[0], halo[1], hasSigns);
 }
 
 /// Its loads name their tensors by the order of their first appearance.

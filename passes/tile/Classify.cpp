@@ -393,8 +393,7 @@ private:
   /// x <= 0 exactly where relu(x) <= 0. A product keeps the latter in memory anyway.
   void testRectifiedValues(Stage &stage) const {
     stage.body = rewrite(stage.body, [&](const Expr &e) {
-      if (e->prim != Prim::LessEqual || e->args[0]->prim != Prim::Load ||
-          !sameExpr(e->args[1], real(0)))
+      if (!testedBy(e))
         return e;
       const TensorInfo &tested = dataflow[dataflow.ids.at(e->args[0]->name)];
       if (!tested.stage || (!tested.reduces() && tablesBehind(*tested.stage).size() == 1))

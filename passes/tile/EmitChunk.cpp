@@ -28,8 +28,13 @@ Bindings bindPlace(const ChunkPlace &place) {
 /// The elements that a fetch holds for one unrolled loop, or a lookup for one chunk.
 int64_t heldOf(const Patch::Value &value, const ThreadSchedule &threads) {
   if (value.kind == ValueKind::Fetch)
-    return threads.unroll[0] * threads.unroll[1] * threads.lanes;
+    return threads.unroll[0] * threads.unroll[1] * (value.isSign ? 1 : threads.lanes);
   return Patch::differsByLane(value.expr) ? threads.lanes : 1;
+}
+
+ElementType heldAs(const Patch::Value &value, const PartContext &context) {
+  return value.kind == ValueKind::Fetch && !value.isSign ? context.typeOf(value.tensor)
+                                                         : ElementType::F32;
 }
 
 /// The registers of one value that a sum carries.
@@ -223,7 +228,7 @@ private:
       for (size_t i : fetched)
         arrays[i] =
             out.registers(patch.values[i].tensor + ".held", heldOf(patch.values[i], threads),
-                          context.typeOf(patch.values[i].tensor));
+                          heldAs(patch.values[i], context));
     forEachPatch(unroll, [&](const Position &, const Expr &inUnroll) {
       for (size_t k = 0; size_t i : fetched) {
         const Patch::Value &value = patch.values[i];
@@ -234,6 +239,12 @@ private:
                 {integer(threads.lanes), registerOf(i, inUnroll * threads.lanes), slot->inputs[k]});
           });
           ++k;
+          continue;
+        }
+        if (value.isSign) {
+          out.intrinsic("load_signs_if",
+                        {registerOf(i, inUnroll), Stored(value.tensor, context.dataflow).signs(),
+                         bound(value.expr), bound(value.wanted)});
           continue;
         }
         out.intrinsic(formatted("load_{}{}_if", isLastRead(value.tensor) ? "last_" : "",
@@ -248,7 +259,10 @@ private:
     const Patch::Value &value = patch.values[i];
     switch (value.kind) {
     case ValueKind::Fetch:
-      return out.let(identifier(value.tensor), registerOf(i, inUnroll * threads.lanes + lane));
+      return out.let(identifier(value.tensor),
+                     value.isSign
+                         ? call("lane_sign", {registerOf(i, inUnroll), place.firstLane + lane})
+                         : registerOf(i, inUnroll * threads.lanes + lane));
     case ValueKind::Lookup:
       return arrays[i].empty()
                  ? bound(Patch::valueNumber(i))
@@ -422,6 +436,11 @@ private:
                     {integer(threads.lanes), slot->inputs[0], load(held, {integer(0)})});
     out.when(slot ? slot->isStored : both(place.isReal, bound(result.inside)), [&] {
       storeLanesAt(tensor, result.indices, held);
+      if (layout.hasSigns)
+        out.intrinsic("store_signs",
+                      {integer(threads.lanes), tensor.signs(),
+                       bound(tensor.vectorIndex(result.indices)) * 2 + place.firstLane / 4,
+                       load(held, {integer(0)})});
       for (int side : {0, 1})
         for (int64_t away = 1; (away - 1) * layout.pitch < layout.halo[side]; ++away) {
           int64_t shift = side == 0 ? away : -away, rows = layout.rows(tensor.shape);
@@ -554,12 +573,10 @@ EarlyLoads declareLoads(const Patch &patch, const PartContext &context, int64_t 
                         llvm::function_ref<bool(const Patch::Value &)> isEarly, Builder &out) {
   EarlyLoads early;
   for (const Patch::Value &value : patch.values)
-    early.push_back(
-        isEarly(value)
-            ? out.registers(value.tensor + ".early", chunks * heldOf(value, context.threads),
-                            value.kind == ValueKind::Fetch ? context.typeOf(value.tensor)
-                                                           : ElementType::F32)
-            : "");
+    early.push_back(isEarly(value) ? out.registers(value.tensor + ".early",
+                                                   chunks * heldOf(value, context.threads),
+                                                   heldAs(value, context))
+                                   : "");
   return early;
 }
 
@@ -630,8 +647,13 @@ void prefetchChunk(const Patch &patch, const PartContext &context, const ChunkPl
     for (const Patch::Value &value : patch.values)
       if (value.kind == ValueKind::Fetch)
         out.when(substitute(value.wanted, bindings), [&] {
-          out.intrinsic("prefetch",
-                        {load(value.tensor, {substitute(value.expr, bindings) * vectorLength})});
+          Expr vector = substitute(value.expr, bindings),
+               signs = Stored(value.tensor, context.dataflow).signs()->args[0];
+          out.intrinsic(
+              "prefetch",
+              {load(value.tensor,
+                    {value.isSign ? signs + vector * 2 / elementBytes(context.typeOf(value.tensor))
+                                  : vector * vectorLength})});
         });
   });
 }

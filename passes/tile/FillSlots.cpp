@@ -12,11 +12,11 @@ namespace {
 class BoxShare {
 public:
   BoxShare(const Box &box, const Tiling &tiling, const std::vector<Expr> &tile, ElementType type,
-           Builder &out)
+           Builder &out, llvm::function_ref<bool(int axis)> choosesSlice = nullptr)
       : box(box), tiling(tiling), tile(tile), out(out), own(box.dimensions.size()),
         positions(own.size(), integer(0)) {
     int64_t length = copyBytes / elementBytes(type), pieces = vectorLength / length;
-    ways = box.spread(copyingThreads / pieces);
+    ways = box.spread(copyingThreads / pieces, choosesSlice);
     Digits digits(out, threadIndex);
     firstLane = digits.next("piece", pieces) * length;
     for (bool channels : {true, false}) // Neighbouring channels are neighbours in memory.
@@ -238,12 +238,12 @@ Expr ProductEmitter::rightBoxIn(const Expr &slot) const {
 
 void ProductEmitter::copyBox(const Box &box, const Operand &operand, llvm::ArrayRef<Input> inputs,
                              const Progress &at, int64_t firstVector, Builder &out) const {
-  BoxShare share(box, tiling, at.tile, type, out);
   auto choosesSlice = [&](int axis) {
     return llvm::any_of(operand.others, [&](const Operand &slice) {
       return uses(slice.inside, form.axes[axis].name);
     });
   };
+  BoxShare share(box, tiling, at.tile, type, out, choosesSlice);
   auto copy = [&](const Operand &slice, llvm::ArrayRef<Input> from) {
     Expr samples = slice.isMasked ? out.let("samples", call("batch_size", {})) : Expr();
     share.forEach(share.along(std::not_fn(choosesSlice)), [&] {

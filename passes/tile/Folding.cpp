@@ -36,10 +36,14 @@ public:
         i(terms[0]), j{freshAxis("j", dataflow[dataflow.ids.at(z->name)].axes), i.size},
         other(ofInput ? i : o), all{o.name, o.size + other.size + vectorLength} {}
 
-  /// In f32, a sum of squares would lose what the rounding of the operands has not.
+  /// Its sums cancel, so they have to be of just the numbers that the forward pass had. But tf32
+  /// cuts z after its mean is taken, and a only on tensor cores. In f32 their own rounding would
+  /// show.
   [[nodiscard]] bool isPossible() const {
-    return target.precision != Precision::F32 &&
-           (!ofInput || (terms.size() == 1 && i.size < o.size));
+    if (!ofInput)
+      return isHalf(operandType(target.precision));
+    return target.precision != Precision::F32 && terms.size() == 1 && i.size >= vectorLength &&
+           i.size < o.size;
   }
 
   /// In cycles. It spares two reads of z, and the gradient's write and one read of it.

@@ -74,6 +74,8 @@ std::string Stored::describe() const {
       text += formatted("[{}]", shape[axis].name);
   if (inVector > 1)
     text += formatted("[{}%{}]", vector, inVector);
+  if (layout.hasSigns)
+    text += " with signs";
   return layout.cut < 0 ? text : text + formatted("[{}/{}]", shape[layout.cut].name, layout.pitch);
 }
 

@@ -58,6 +58,11 @@ struct Stored {
   Stored(const std::string &tensor, const Dataflow &dataflow);
 
   [[nodiscard]] int64_t words() const { return wordsOf(type, layout.elements(shape)); }
+  [[nodiscard]] int64_t wordsOfSigns() const {
+    return layout.hasSigns ? ceilDiv(layout.elements(shape), 16) : 0;
+  }
+  /// Where those start.
+  [[nodiscard]] Expr signs() const { return load(name, {integer(layout.elements(shape))}); }
   [[nodiscard]] Expr vectorIndex(const std::vector<Expr> &indices) const {
     return layout.vectorIndex(shape, indices);
   }

@@ -49,7 +49,7 @@ private:
   }
 
   void consider(const PatchLoad &load, Size2D patch) {
-    for (int64_t lanes = load.mostLanes; lanes >= 2; lanes /= 2) {
+    for (int64_t lanes = load.mostLanes; lanes >= load.fewestLanes; lanes /= 2) {
       if (passThreads(load, {lanes}) > mostBlockThreads ||
           (patch != least && load.instructions * static_cast<double>(lanes) > mostInstructions))
         continue;

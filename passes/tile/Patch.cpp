@@ -1,6 +1,7 @@
 #include "passes/tile/Patch.h"
 
 #include "passes/tile/Prologue.h"
+#include "passes/tile/Rectifiers.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/Sequence.h>
@@ -297,6 +298,11 @@ Expr Patch::evaluate(const Expr &e, const Bindings &bindings) {
     Expr ifTrue = evaluate(taken, bindings);
     return select(condition, ifTrue, evaluate(e->args[2], bindings));
   }
+  if (Expr tested = testedBy(e); tested && isFetched(tested->name) &&
+                                 !context.part.tiles->isPrologue &&
+                                 Stored(tested->name, context.dataflow).layout.hasSigns)
+    if (Expr sign = fetch(tested->name, evaluateIndices(tested, bindings), boolean(true), true))
+      return lessEqual(sign, real(0));
   if (e->args.empty())
     return e;
   std::vector<Expr> args;
@@ -326,7 +332,7 @@ Expr Patch::add(Value value) {
 }
 
 /// Null if the lanes do not read one vector, under one condition.
-Expr Patch::fetch(const std::string &tensor, std::vector<Expr> indices, Expr guard) {
+Expr Patch::fetch(const std::string &tensor, std::vector<Expr> indices, Expr guard, bool isSign) {
   Stored stored(tensor, context.dataflow);
   if (int cut = stored.layout.cut; cut >= 0) // The halo has zeros there.
     guard = withoutBounds(guard, indices[cut], stored.shape[cut].size);
@@ -344,9 +350,14 @@ Expr Patch::fetch(const std::string &tensor, std::vector<Expr> indices, Expr gua
   if (isInteger(wanted, 0))
     return real(0);
   Expr index = simplify(stored.vectorIndex(*at), extents);
-  Expr &value = known[formatted("{}[{}] if {}", tensor, printExpr(index), printExpr(wanted))];
+  Expr &value =
+      known[formatted("{}[{}] if {} {}", tensor, printExpr(index), printExpr(wanted), isSign)];
   if (!value)
-    value = add({Value::Kind::Fetch, tensor, index, wanted});
+    value = add({.kind = Value::Kind::Fetch,
+                 .tensor = tensor,
+                 .expr = index,
+                 .wanted = wanted,
+                 .isSign = isSign});
   return value;
 }
 

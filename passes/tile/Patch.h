@@ -115,7 +115,8 @@ public:
     std::string tensor;
     Expr expr, wanted;
     Size2D pixel{};
-    int round = 0; ///< How many totals have to be taken, one after the other, to know it.
+    int round = 0;       ///< How many totals have to be taken, one after the other, to know it.
+    bool isSign = false; ///< A fetch of 1 for what is above zero, and else 0.
   };
 
   /// An element of an output, or a term of its sum.
@@ -158,7 +159,7 @@ private:
   Expr compute(const Stage &stage, const std::vector<Expr> &indices);
   Expr reduce(const Stage &stage, Bindings bindings);
   Expr addUpChannels(const Stage &stage, Bindings bindings);
-  Expr fetch(const std::string &tensor, std::vector<Expr> indices, Expr guard);
+  Expr fetch(const std::string &tensor, std::vector<Expr> indices, Expr guard, bool isSign = false);
   Size2D pixelInPatch(const Stage &stage, const std::vector<Expr> &indices);
   Expr add(Value value);
   [[nodiscard]] bool isOwn(const std::string &tensor) const;

@@ -72,6 +72,7 @@ PartSchedule passOfPrologue(const PartContext &context) {
         names.push_back(load->name);
     });
   PartSchedule pass{.tiles = TileSchedule()};
+  pass.tiles->isPrologue = true;
   pass.tiles->threads.lanes = copyBytes / elementBytes(context.typeOf(operand));
   for (const StageSchedule &stage : context.part.stages)
     if (llvm::is_contained(names, stage.name))

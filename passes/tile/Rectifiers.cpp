@@ -1,6 +1,6 @@
 #include "passes/tile/Rectifiers.h"
 
-#include "passes/fuse/Rewriting.h"
+#include "passes/tile/Prologue.h"
 
 #include <llvm/ADT/STLExtras.h>
 
@@ -16,12 +16,11 @@ std::optional<std::pair<Expr, Expr>> asMasked(const Stage &stage) {
     const Expr &choice = e->prim == Prim::Mul ? e->args[side] : e;
     if (choice->prim != Prim::Select || !sameExpr(choice->args[1], real(0)))
       continue;
-    const Expr &test = choice->args[0];
+    Expr tested = testedBy(choice->args[0]);
     Expr value = e->prim == Prim::Mul ? e->args[1 - side] * choice->args[2] : choice->args[2];
-    if (test->prim == Prim::LessEqual && sameExpr(test->args[1], real(0)) &&
-        test->args[0]->prim == Prim::Load && value->prim == Prim::Load &&
-        std::ranges::equal(value->args, test->args[0]->args, sameExpr))
-      return std::pair(value, test->args[0]);
+    if (tested && value->prim == Prim::Load &&
+        std::ranges::equal(value->args, tested->args, sameExpr))
+      return std::pair(value, tested);
   }
   return {};
 }
@@ -72,7 +71,59 @@ bool followsFromOneMap(const TensorInfo &tested, const Dataflow &dataflow) {
   return !tested.reduces() && maps == 1;
 }
 
+/// The tensors that a part tests outside its prologue, and reads in no other way.
+std::set<std::string> onlyTestedIn(const PartContext &context) {
+  std::vector<StageSchedule> inPrologue;
+  if (!context.product.prologue.empty())
+    inPrologue = passOfPrologue(context).stages;
+  std::map<std::string, int> otherLoads;
+  for (const StageSchedule &entry : context.part.stages) {
+    const Stage &stage = context.stage(entry.name);
+    visitLoads(stage, [&](const Expr &load) { ++otherLoads[load->name]; });
+    if (std::ranges::count(inPrologue, entry.name, &StageSchedule::name) == 0)
+      visit(stage.body, [&](const Expr &e) {
+        if (Expr tested = testedBy(e))
+          --otherLoads[tested->name];
+      });
+  }
+  std::set<std::string> found;
+  for (const auto &[tensor, count] : otherLoads)
+    if (count == 0 && context.isStored(tensor))
+      found.insert(tensor);
+  return found;
+}
+
 } // namespace
+
+Expr testedBy(const Expr &e) {
+  return e->prim == Prim::LessEqual && e->args[0]->prim == Prim::Load &&
+                 sameExpr(e->args[1], real(0))
+             ? e->args[0]
+             : Expr();
+}
+
+void addSigns(const std::vector<FixedKernel> &kernels, const Dataflow &dataflow,
+              const Target &target, StageProgram &program) {
+  const Coefficients &cost = coefficientsFor(target);
+  std::set<std::string> signable, tested;
+  for (const FixedKernel &kernel : kernels)
+    for (const PartSchedule &part : kernel.schedule.parts) {
+      if (!part.tiles)
+        continue;
+      PartContext context(part, dataflow);
+      tested.merge(onlyTestedIn(context));
+      signable.insert(context.product.prologue);
+      for (const StageSchedule &output : context.outputs)
+        if (!part.multiplies() && !context.sumsChannels())
+          signable.insert(output.name);
+    }
+  for (Stage &stage : program.stages)
+    stage.layout.hasSigns =
+        signable.contains(stage.name) && tested.contains(stage.name) && stage.layout.isBlocked() &&
+        stage.layout.slabs == 1 &&
+        static_cast<double>(elementCount(stage.shape) * elementBytes(stage.type)) >
+            cost.tiledLaunch * cost.streamBytesPerCycle * target.processors;
+}
 
 bool rectifies(const Stage &stage, const Stage &tested) {
   Expr x = load(tested.name, ownIndices(tested.shape));

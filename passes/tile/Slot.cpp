@@ -97,15 +97,24 @@ int64_t Box::strideOf(int axis, int64_t step) const {
   return indexOf(distances)->integer;
 }
 
-llvm::SmallVector<int64_t, 8> Box::spread(int64_t threads) const {
+llvm::SmallVector<int64_t, 8> Box::spread(int64_t threads,
+                                          llvm::function_ref<bool(int axis)> choosesSlice) const {
+  constexpr int64_t copiesPerChoice = 8; // That take as long as its branches and addresses.
   llvm::SmallVector<int64_t, 8> ways(dimensions.size(), 1);
   ways.back() = vectorLength;
+  auto copies = [&](size_t doubled) {
+    int64_t all = 1, choices = 0;
+    for (size_t d = 0; d < ways.size(); ++d) {
+      int64_t rounds = ceilDiv(dimensions[d].extent, ways[d] * (d == doubled ? 2 : 1));
+      all *= rounds;
+      if (choosesSlice && choosesSlice(dimensions[d].axis))
+        choices = std::max<int64_t>(choices, 1) * rounds;
+    }
+    return all + copiesPerChoice * choices;
+  };
   for (threads /= vectorLength; threads > 1; threads /= 2) {
     auto merit = [&](size_t d) {
-      const Dimension &dimension = dimensions[d];
-      double gain = static_cast<double>(ceilDiv(dimension.extent, ways[d])) /
-                    static_cast<double>(ceilDiv(dimension.extent, 2 * ways[d]));
-      return std::tuple(gain, dimension.axis == dimensions.back().axis, d);
+      return std::tuple(-copies(d), dimensions[d].axis == dimensions.back().axis, d);
     };
     size_t best = 0;
     for (size_t d = 1; d + 1 < ways.size(); ++d)

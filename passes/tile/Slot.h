@@ -32,8 +32,10 @@ struct Box {
   [[nodiscard]] Expr indexOf(std::array<Expr, tileAxisCount> distances) const;
   /// In vectors: how far a step along one axis leads from the corner.
   [[nodiscard]] int64_t strideOf(int axis, int64_t step) const;
-  /// How many of `threads` go along each dimension, so that each makes the fewest copies.
-  [[nodiscard]] llvm::SmallVector<int64_t, 8> spread(int64_t threads) const;
+  /// How many of `threads` go along each dimension, so that each makes the fewest copies, and
+  /// the fewest choices among the slices of a concatenation.
+  [[nodiscard]] llvm::SmallVector<int64_t, 8>
+  spread(int64_t threads, llvm::function_ref<bool(int axis)> choosesSlice = nullptr) const;
 };
 
 /// Where a lane of a vector of floats lies, if every other four vectors have their halves

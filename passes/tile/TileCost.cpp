@@ -38,8 +38,8 @@ PatchLoad::PatchLoad(const Patch &patch, const PartContext &context)
     if (value.kind == Patch::Value::Kind::Lookup)
       ++(Patch::differsByLane(value.expr) ? laneLookups : scalarLookups);
     if (value.kind == Patch::Value::Kind::Fetch) {
-      ++moved[value.tensor];
-      fetchedBytes += bytesOf(value.tensor);
+      moved[value.tensor] += value.isSign ? 0 : 1;
+      fetchedBytes += value.isSign ? 2 : bytesOf(value.tensor); // Two lanes have a register.
     }
   }
   for (const Patch::Result &result : patch.results)
@@ -47,6 +47,7 @@ PatchLoad::PatchLoad(const Patch &patch, const PartContext &context)
         output.tables.empty() && !context.isChannelSum(output)) {
       ++stores;
       storedBytes += bytesOf(output.name);
+      fewestLanes = context.stage(output.name).layout.hasSigns ? 4 : fewestLanes;
     }
   for (const StageSchedule &output : context.outputs) {
     if (output.tables.empty()) {

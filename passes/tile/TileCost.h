@@ -26,6 +26,7 @@ struct PatchLoad {
   int64_t gatheredBytes = 0;                 ///< This and `sharing` are as in a Patch.
   Size2D sharing{1, 1};
   int64_t mostLanes = vectorLength; ///< That one instruction moves, of each of its tensors.
+  int64_t fewestLanes = 2;
   int64_t scalarLookups = 0, laneLookups = 0;
   int64_t laneSums = 0, scalarSums = 0; ///< Registers, and floats written per chunk.
   int64_t carried = 0;                  ///< Registers of all those sums, per chunk of an epilogue.

@@ -88,6 +88,14 @@ TiledKernels::TiledKernels(const ScheduledProgram &program, const Dataflow &data
       for (const StageSchedule &stage : part.stages)
         if (stage.ownership == Ownership::Stored)
           storedBy[stage.name] = k;
+      for (const StageSchedule &stage : part.stages)
+        if (stage.ownership == Ownership::Stored &&
+            dataflow[dataflow.ids.at(stage.name)].layout().hasSigns &&
+            !(part.tiles &&
+              (part.tiles->threads.lanes >= 4 || part.tiles->product.prologue == stage.name)))
+          failAt(part.location,
+                 "only a prologue, or a pass with 4 lanes or more, stores the signs of '{}'",
+                 stage.name);
       if (!part.tiles)
         continue;
       checkPart(contextOf(part), program.target, packedBy.contains(part.tiles->product.stage));
@@ -103,7 +111,8 @@ std::string TiledKernels::packedName(const std::string &product) const {
 }
 
 int64_t TiledKernels::wordsOf(const std::string &tensor) const {
-  return Stored(tensor, dataflow).words();
+  Stored stored(tensor, dataflow);
+  return stored.words() + stored.wordsOfSigns();
 }
 
 std::function<double(const Coefficients &)> TiledKernels::estimatorOf(size_t k) const {
@@ -155,7 +164,9 @@ void TiledKernels::describe(const PartContext &context, Kernel &kernel, KernelRe
 void TiledKernels::addInputs(const PartContext &context, Kernel &kernel) const {
   for (Patch patch(context, context.threads.patch); const Patch::Value &value : patch.values)
     if (dataflow.ids.contains(value.tensor) && context.isStored(value.tensor))
-      addArgument(kernel, value.tensor, wordsOf(value.tensor));
+      addArgument(kernel, value.tensor,
+                  value.isSign ? Stored(value.tensor, dataflow).wordsOfSigns()
+                               : wordsOf(value.tensor));
 }
 
 void TiledKernels::describeStages(const PartSchedule &part, Kernel &kernel, KernelReport &report,

@@ -152,6 +152,7 @@ std::optional<ScheduledProgram> scheduleTiles(StageProgram program, const PlanOp
   keepFloats(kernels, classified);
   TileSearch search(options.target, dataflow, choices.sparse);
   takePrologues(fusion.kernels, kernels, classified, dataflow, options, search, choices.prologues);
+  addSigns(kernels, dataflow, options.target, classified.program);
   for (size_t k = 0; const std::string &name :
                      nameKernels(classified.program, findContents(dataflow, fusion.kernels)))
     kernels[k++].schedule.name = "tiled_" + name;

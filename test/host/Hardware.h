@@ -49,6 +49,8 @@ void loadMatrices(unsigned *to, const void *row, bool transposed);
 unsigned transposeMatrix(unsigned pair);
 void loadVector(float *to, const float *from, int count);
 void multiplyPairs(float *sums, const unsigned *a, const unsigned *b, bool isF16);
+void storeBytes(void *to, int count, unsigned bits);
+void load_signs_if(float *to, const void *signs, int vector, bool wanted);
 void store_bits(void *to, unsigned bits);
 unsigned load_bits(const void *from);
 void multiplySparse(float *sums, const unsigned *a, const unsigned *b, unsigned metadata,
@@ -176,6 +178,9 @@ using f16 = HostHalf<true>;
 
 template <typename Half> FUSEC_HOST_HELPER float load_half_if(bool wanted, const Half *address) {
   return wanted ? *address : 0.0F;
+}
+template <int N> FUSEC_HOST_HELPER void store_bytes(void *to, int first, unsigned bits) {
+  storeBytes(static_cast<char *>(to) + first, N, bits);
 }
 template <int N, typename Half> FUSEC_HOST_HELPER void store_halves(Half *to, const float *from) {
   storeHalves(to, from, N, Half::isF16);

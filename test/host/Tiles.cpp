@@ -52,13 +52,6 @@ uint16_t toHalf(float x, bool isF16) {
   return std::isnan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-void storeBits(Machine &machine, uint16_t *place, uint16_t bits) {
-  // The history is kept by words, and another thread may have the other half.
-  if (reinterpret_cast<uintptr_t>(place) % sizeof(float) == 0)
-    machine.access(place, sizeof(float), true);
-  *place = bits;
-}
-
 /// PTX's matrix descriptor: three fields of 14 bits, in units of 16 bytes, and the swizzle's two.
 struct Descriptor {
   static constexpr uint64_t swizzleOf32Bytes = 3ULL << 62;
@@ -276,10 +269,24 @@ void storeHalves(void *to, const float *from, int count, bool isF16) {
   if (count > 1)
     machine.checkAligned(wordAt(to), count / 2);
   for (int i = 0; i < count; ++i)
-    storeBits(machine, static_cast<uint16_t *>(to) + i, toHalf(from[i], isF16));
+    storeBytes(static_cast<uint16_t *>(to) + i, 2, toHalf(from[i], isF16));
 }
 
-void store_bits(void *to, unsigned bits) { storeBits(MACHINE, static_cast<uint16_t *>(to), bits); }
+void storeBytes(void *to, int count, unsigned bits) {
+  // The history is kept by words, and other threads may have the rest.
+  if (reinterpret_cast<uintptr_t>(to) % sizeof(float) == 0)
+    MACHINE.access(to, sizeof(float), true);
+  std::memcpy(to, &bits, count);
+}
+
+void load_signs_if(float *to, const void *signs, int vector, bool wanted) {
+  const uint16_t *from = static_cast<const uint16_t *>(signs) + vector;
+  if (wanted)
+    MACHINE.access(from, sizeof *from, false);
+  *to = std::bit_cast<float>(wanted ? uint32_t{*from} : 0);
+}
+
+void store_bits(void *to, unsigned bits) { storeBytes(static_cast<uint16_t *>(to), 2, bits); }
 
 unsigned load_bits(const void *from) {
   Machine &machine = MACHINE;

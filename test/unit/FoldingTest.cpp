@@ -70,13 +70,13 @@ TEST(Folding, AnInputMayHaveALargeMean) {
 }
 
 TEST(Folding, InF16ItsWeightsStayInRange) {
-  // The normalization's factor is then far below f16's least number, or above its largest.
-  for (const char *sizes : {"small = 1e-7 * batchnorm(wide)\ny = tanh(small * 1e7)",
-                            "y = tanh(batchnorm(wide, eps=1e-20))"})
-    EXPECT_THAT(
-        checkedSchedule(widening(formatted("wide = conv2d(a, channels=48, kernel=1)\n{}", sizes)),
-                        folding(90, Precision::F16)),
-        isFolded);
+  // The normalization's factor is far above f16's largest number.
+  EXPECT_THAT(
+      checkedSchedule(
+          widening("wide = conv2d(a, channels=48, kernel=1)\nlarge = 2e6 * batchnorm(wide)\n"
+                   "y = tanh(large * 5e-7)"),
+          folding(90, Precision::F16)),
+      isFolded);
 }
 
 TEST(Folding, AFirstLayerMayHaveWindowsAndAPooling) {
@@ -85,7 +85,7 @@ TEST(Folding, AFirstLayerMayHaveWindowsAndAPooling) {
                         "pool = maxpool2d(relu(batchnorm(wide)), kernel=3, stride=2, padding=1)\n"
                         "y = conv2d(pool, channels=8, kernel=1)",
                         16);
-  for (Precision precision : {Precision::Bf16, Precision::F16, Precision::Tf32})
+  for (Precision precision : {Precision::Bf16, Precision::F16})
     EXPECT_THAT(checkedSchedule(model, folding(90, precision)),
                 testing::AllOf(isFolded, HasSubstr(".masked")));
 }

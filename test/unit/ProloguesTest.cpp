@@ -56,6 +56,26 @@ TEST(Prologues, NormalizeTheOperandsOfBothPasses) {
                       HasSubstr("prologue=b.grad;"), HasSubstr("prologue=c.grad;")));
 }
 
+TEST(Prologues, TheyAndPassesLeaveSignsForARectifiersGradient) {
+  Graph model = network("3, 12, 10", bottleneck, 11);
+  for (Precision precision : {Precision::Bf16, Precision::Tf32})
+    for (int prologues : {1, 2}) {
+      PlanOptions options = withPrologues(90, precision);
+      options.tuning.choices["prologues"] = prologues;
+      EXPECT_THAT(checked(model, options), ContainsRegex("stage o.relu[^\n]*, signs\\]"));
+    }
+}
+
+TEST(Prologues, TheCheckCatchesTheSignsOfOtherLanes) {
+  PlanOptions options = withPrologues(90, Precision::Bf16);
+  StepCheck check(network("3, 12, 10", bottleneck, 11), StepKind::Train, Precision::Bf16, {});
+  Module module = planKernels(check.program(), options).module;
+  std::string source = printSource(module), bit = "1 << (lane + lane / 4 * 4)";
+  source.replace(source.find(bit), bit.size(), "1 << lane");
+  std::unique_ptr<Device> device = openHostDevice(options.target, {});
+  EXPECT_NE(check.compare(*device, module, device->compile(module, source)), std::nullopt);
+}
+
 TEST(Prologues, ComeBeforeTheTranspositionThatTf32Needs) {
   PlanOptions options = withPrologues(90, Precision::Tf32);
   options.target.processors = 1;
@@ -147,9 +167,12 @@ TEST(RunsOfTiles, CarryTheirSumsOn) {
                         "c = conv2d(b, channels=16, kernel=1)\n"
                         "y = maxpool2d(groupnorm(c, 4), kernel=3)",
                         20);
-  for (Precision precision : {Precision::Bf16, Precision::F32})
-    EXPECT_THAT(checked(model, withPrologues(90, precision)),
+  for (Precision precision : {Precision::Bf16, Precision::F32}) {
+    PlanOptions options = withPrologues(90, precision);
+    options.tuning.choices["folds"] = 2;
+    EXPECT_THAT(checked(model, options),
                 AllOf(ContainsRegex("multiply a[^;]* run="), ContainsRegex(R"(\.grad[^;]* run=)")));
+  }
 }
 
 } // namespace
