@@ -30,7 +30,8 @@ bool followsSamples(const KernelSchedule &kernel, const Dataflow &dataflow) {
   if (kernel.parts.empty() || !kernel.parts[0].tiles)
     return false;
   const PartSchedule &part = kernel.parts[0];
-  return !part.multiplies() || !formOf({part, dataflow}, false)->sumsVectors;
+  return kernel.parts.size() == 1 || !part.multiplies() ||
+         !formOf({part, dataflow}, false)->sumsVectors;
 }
 
 } // namespace
@@ -42,16 +43,21 @@ std::vector<CacheUse> planCacheUse(const ScheduledProgram &program, const Datafl
   for (const KernelSchedule &kernel : program.kernels)
     traffic.push_back(trafficOf(kernel, dataflow));
   std::vector<CacheUse> uses(traffic.size());
-  // Kernels that look alike go the same way, so that equal layers still share their code.
-  std::map<std::pair<double, int64_t>, bool> directions;
+  // Kernels that look alike, and follow such, go the same way, so that equal layers still share
+  // their code.
+  std::map<std::tuple<double, double, int64_t>, bool> directions;
+  double before = 0;
   bool wentBackwards = true;
   for (size_t k = 0; k < uses.size(); ++k) {
     const KernelSchedule &kernel = program.kernels[k];
     if (fitsCache(traffic[k].bytes, program.target, cost) || !followsSamples(kernel, dataflow))
       continue;
-    uses[k].backwards = wentBackwards =
-        directions.try_emplace({traffic[k].bytes, kernel.parts[0].cycles}, !wentBackwards)
-            .first->second;
+    uses[k].backwards = wentBackwards = directions
+                                            .try_emplace({std::exchange(before, traffic[k].bytes),
+                                                          traffic[k].bytes, kernel.parts[0].cycles},
+                                                         !wentBackwards)
+                                            .first->second;
+    uses[k].inOrder = true;
     uses[k].spent = traffic[k].read;
     double between = 0;
     for (size_t later = k + 1; later < uses.size() && fitsCache(between, program.target, cost);

@@ -108,11 +108,14 @@ void ProductEmitter::inRound(const Expr &round, const Expr &block, Builder &out,
   });
 }
 
-/// The last part of a split sum may have fewer steps.
+/// The last parts of a split sum may have fewer steps.
 void ProductEmitter::inStep(const Expr &i, Progress &at, Builder &out, Builder::Body body) const {
-  Expr term = at.split * tiling.stepsPerSplit() + i;
+  bool inOrder = form.sumsVectors && context.cache.inOrder;
+  Expr term = inOrder ? i * schedule.splits + at.split : at.split * tiling.stepsPerSplit() + i;
   out.when(less(term, integer(tiling.steps)), [&] {
-    at.term = out.let("term", term, tiling.steps);
+    at.term = out.let("term",
+                      inOrder && context.cache.backwards ? integer(tiling.steps - 1) - term : term,
+                      tiling.steps);
     decode(at.term, true, at, out);
     Digits digits(out, at.turn);
     at.slot = digits.next("ring_slot", schedule.slots);

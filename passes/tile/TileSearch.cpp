@@ -211,6 +211,9 @@ Candidates TileSearch::searchProduct(const PartContext &context, const PatchLoad
       made.tile = ownCost.block(tiling, load, made.threads, 1);
       made.cycles = share * made.tile.step * static_cast<double>(tiling.steps) +
                     std::max(share, 1.0) * (made.tile.fill + 2 * made.tile.epilogue);
+      // Among equals, the one that takes the samples in the order of the kernels around it.
+      made.cycles +=
+          schedule.gathersTaps ? 0 : static_cast<double>(schedule.tile(vectorAxis)) / 1024;
     } else {
       made.threads = epilogueThreads(tiling, load, target);
       made.tile = ownCost.block(tiling, load, made.threads, std::min(share, 1.0));
