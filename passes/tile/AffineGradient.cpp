@@ -4,6 +4,7 @@
 
 #include <llvm/ADT/STLExtras.h>
 
+#include <cmath>
 #include <set>
 
 namespace fusec::tiling {
@@ -24,13 +25,30 @@ bool isAlwaysZero(const Expr &e) {
              : sameExpr(e, real(0));
 }
 
+/// A batch's size that no other factor of a mean cancels by chance.
+constexpr int64_t trialBatch = 1000003;
+
+/// If `e` is a load or a variable times numbers, which may depend on the batch's size: those two.
+std::optional<std::pair<Expr, double>> asMultiple(const Expr &e) {
+  Expr known = rewrite(e, [](const Expr &part) {
+    return part->prim == Prim::Call && part->name == "batch_size" ? integer(trialBatch) : part;
+  });
+  if (known->prim == Prim::Load || known->prim == Prim::Var)
+    return std::pair(known, 1.0);
+  if (known->prim != Prim::Mul || known->args[1]->prim != Prim::Float)
+    return {};
+  auto inner = asMultiple(known->args[0]);
+  return inner ? std::optional(std::pair(inner->first, inner->second * known->args[1]->real))
+               : inner;
+}
+
 class GradientMatcher {
 public:
   GradientMatcher(int id, const Dataflow &dataflow)
       : id(id), dataflow(dataflow), z(*dataflow[id].stage), extents(extentsOf(z.shape)) {}
 
   std::optional<AffineGradient> run() {
-    if (!matchProduct())
+    if (!matchProduct() || !findMean(id, 1, false))
       return {};
     std::set<int> derived{id};
     for (int map : derived)
@@ -93,6 +111,29 @@ private:
     found.bias = addsBias ? z.finish->args[1] : real(0);
     return (addsBias || !z.finish) && isPerChannel(found.bias) && !uses(found.bias, combinedName) &&
            !found.terms.empty() && llvm::none_of(found.a->args, readsData);
+  }
+
+  /// Follows sums, masks and scales from z. The terms in `from` have this `weight` in all.
+  bool findMean(int from, double weight, bool wasMasked) {
+    const TensorInfo &tensor = dataflow[from];
+    if (tensor.shape() == Shape{channel()} && std::abs(weight - 1) < 1e-9) {
+      found.mean = load(tensor.name, ownIndices(tensor.shape()));
+      return true;
+    }
+    return llvm::any_of(tensor.readers, [&](int reader) {
+      const Stage &stage = *dataflow[reader].stage;
+      auto term = asMultiple(assuming(stage.body, true));
+      auto last = asMultiple(stage.finish ? stage.finish : variable(combinedName, Type::Float));
+      if (!term || !last || last->first->prim != Prim::Var || !isWhole(term->first, from) ||
+          dataflow[reader].iterations != tensor.elements ||
+          (dataflow[reader].reduces() && stage.combiner != Combiner::Sum))
+        return false;
+      bool isMasked = wasMasked || stage.body->prim == Prim::Select;
+      double own = weight * term->second * last->second;
+      for (const Axis &axis : stage.reduction)
+        own *= static_cast<double>(isMasked && axis.name == batchAxis ? trialBatch : axis.size);
+      return findMean(reader, own, isMasked);
+    });
   }
 
   bool matchGradient(int gradient, Affine sum) {

@@ -10,7 +10,8 @@ using namespace planning;
 
 /// Its formulas are in terms of z's axes and of `terms`.
 struct AffineGradient {
-  /// Nothing if the stage is no such product, or something else reads the gradient.
+  /// Nothing if the stage is no such product, its mean is not taken, or something else reads the
+  /// gradient.
   static std::optional<AffineGradient> of(int product, const Dataflow &dataflow);
 
   /// The sum of g (slope z + constant) over all samples and pixels.
@@ -29,6 +30,7 @@ struct AffineGradient {
   Shape samples; ///< All the others.
   Shape terms;   ///< The long axes of its sum.
   Expr a, w, bias;
+  Expr mean; ///< Of z over the batch, as the forward pass has it.
 
   std::string g;
   Expr alpha, beta, gamma;

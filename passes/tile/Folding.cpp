@@ -81,9 +81,7 @@ public:
               sum.slope * (sumOf("dot", {o}, terms, products * rounded(w)) + bias * total) +
                   sum.constant * total);
     place = firstReader;
-    // With W as z has it, since gamma takes off the mean of that z.
-    Expr centre = sumOf("centre", {o}, terms, rounded(w) * totalOfA()) / count();
-    offset = formula("offset", {o}, gamma + beta * (centre + bias));
+    offset = formula("offset", {o}, gamma + beta * mean);
     for (int sum : ofBias)
       replace(sum, alpha * total + offset * count());
     Expr rest = ofInput ? foldThroughInput(joined) : beta * withOthers(o) + gamma * totalOfA();
@@ -199,7 +197,8 @@ private:
     Stage &stage = changes.replaced[ofInput->stage] = *dataflow[ofInput->stage].stage;
     Bindings own = inverseOf(ofInput->axes);
     for (const Axis &axis : samples)
-      own.try_emplace(axis.name, integer(0));
+      if (axis.size == 1)
+        own[axis.name] = integer(0);
     stage.reduction = {{own.at(o.name)->name, all.size}};
     stage.body = substitute(joined * weights, own);
     if (Expr sum = variable(combinedName, Type::Float) * substitute(unit, own); readsData(sum))
@@ -215,7 +214,7 @@ private:
   Axis o, i, j;    ///< z's channels, and a's twice.
   Axis other, all; ///< The channels of the second of the joined maps, and of all three.
   Expr products;   ///< Of a with the joined maps.
-  Expr offset;     ///< The gradient where g is 0 and a its mean.
+  Expr offset;     ///< The gradient where g is 0 and z its mean.
   int place = 0;   ///< New stages go before this one.
 };
 

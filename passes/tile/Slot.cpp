@@ -213,6 +213,8 @@ const char *whyIllegal(const ProductForm &form, const ProductSchedule &schedule,
       return "a run divides the tiles along an axis of pixels that units do not share out";
   if (schedule.blocks < 1 || schedule.blocks > tiling.runs())
     return "each block needs a tile";
+  if (schedule.blocks < tiling.runs() && tiling.steps % schedule.splits != 0)
+    return "where the parts of a sum differ in length, each needs a block of its own";
   return nullptr;
 }
 

@@ -1,5 +1,6 @@
 #include "passes/tile/TileSearch.h"
 
+#include "ir/support/Parallel.h"
 #include "passes/tile/PassSearch.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -306,23 +307,26 @@ int TileSearch::mostWarpsFor(llvm::ArrayRef<PartSchedule> parts) const {
 std::vector<Candidates> TileSearch::shareDevice(const std::vector<PartSchedule> &parts,
                                                 bool sumsVectors) {
   int mostWarps = mostWarpsFor(parts);
-  std::vector<Candidates> inTurn, atOnce;
+  std::vector<Candidates> inTurn(parts.size()), atOnce(parts.size());
+  onThreads(parts.size(), [&](size_t i) {
+    inTurn[i] = productCandidates(parts[i], target.processors, mostWarps);
+  });
   double total = 0, longest = 0;
-  for (const PartSchedule &part : parts) {
-    inTurn.push_back(productCandidates(part, target.processors, mostWarps));
-    if (inTurn.back().empty())
+  for (auto [part, candidates] : llvm::zip(parts, inTurn)) {
+    if (candidates.empty())
       fail("no tiles of '{}' fit into {} of shared memory", part.tiles->product.stage,
            formatBytes(static_cast<double>(target.sharedBytes)));
-    total += inTurn.back()[0].cycles;
+    total += candidates[0].cycles;
   }
   if (parts.size() == 1 || std::ssize(parts) > target.processors)
     return inTurn;
-  for (size_t i = 0; i < parts.size(); ++i) {
+  onThreads(parts.size(), [&](size_t i) {
     double share = inTurn[i][0].cycles / total * target.processors;
-    atOnce.push_back(
-        productCandidates(parts[i], std::max<int64_t>(static_cast<int64_t>(share), 1), mostWarps));
-    longest = std::max(longest, atOnce.back()[0].cycles);
-  }
+    atOnce[i] =
+        productCandidates(parts[i], std::max<int64_t>(static_cast<int64_t>(share), 1), mostWarps);
+  });
+  for (const Candidates &candidates : atOnce)
+    longest = std::max(longest, candidates[0].cycles);
   return sumsVectors || longest < total ? atOnce : inTurn;
 }
 

@@ -75,8 +75,11 @@ Mismatch runTrial(StepCheck &check, const Trial &trial, uint64_t seed) {
   PlanOptions options{device->target, trial.fuse};
   options.target.precision = trial.precision;
   if (trial.tiled)
-    options.tuning.choices = {
-        {"tiles", 1}, {"slabs", trial.slabs ? 1 : 0}, {"sparse", 1}, {"prologues", 1}};
+    options.tuning.choices = {{"tiles", 1},
+                              {"slabs", trial.slabs ? 1 : 0},
+                              {"sparse", 1},
+                              {"prologues", 1},
+                              {"folds", 1}};
   if (!trial.retuned) // These models are too small to gain from one.
     options.tuning.choices["index"] = 1;
   ScheduledProgram schedule = parseSchedule(

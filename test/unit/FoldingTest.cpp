@@ -57,8 +57,9 @@ TEST(Folding, TwoBranchesWithStridesShareTheirGradient) {
 
 TEST(Folding, ItFollowsFromAUsersFormulas) {
   EXPECT_THAT(checkedSchedule(widening("wide = conv2d(a, channels=32, kernel=1)\n"
-                                       "squares = mean(wide * wide, over=[n, h, w])\n"
-                                       "y = tanh(wide / sqrt(squares + 0.01))")),
+                                       "centred = wide - mean(wide, over=[n, h, w])\n"
+                                       "squares = mean(centred * centred, over=[n, h, w])\n"
+                                       "y = tanh(centred / sqrt(squares + 0.01))")),
               isFolded);
 }
 
@@ -88,6 +89,15 @@ TEST(Folding, AFirstLayerMayHaveWindowsAndAPooling) {
   for (Precision precision : {Precision::Bf16, Precision::F16})
     EXPECT_THAT(checkedSchedule(model, folding(90, precision)),
                 testing::AllOf(isFolded, HasSubstr(".masked")));
+}
+
+TEST(Folding, AStrideMayLeaveOneColumn) {
+  Graph model =
+      network("16, 5, 2",
+              "a = tanh(conv2d(x, channels=16, kernel=1))\n"
+              "wide = conv2d(a, channels=28, kernel=1, stride=2)\ny = tanh(batchnorm(wide))",
+              11);
+  EXPECT_THAT(checkedSchedule(model), HasSubstr("wide.products.terms"));
 }
 
 TEST(Folding, ASmallBatchIsRightInSlabs) {
