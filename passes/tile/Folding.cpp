@@ -48,6 +48,8 @@ public:
 
   /// In cycles. It spares two reads of z, and the gradient's write and one read of it.
   [[nodiscard]] double gain() const {
+    if (samples[0].size % vectorLength != 0) // Slabs are joined by a copy.
+      return 0;
     const Coefficients &cost = coefficientsFor(target);
     const MatrixInstruction &instruction =
         *findInstruction(target, findInstruction(target, 4) ? 4 : 1);

@@ -71,7 +71,10 @@ void forEachUnitLayout(const ProductForm &form, ProductSchedule schedule, int mo
   std::array axes = form.sumsVectors ? std::array{rowAxis, yAxis, channelAxis, vectorAxis}
                                      : std::array{rowAxis, hAxis, wAxis, vectorAxis};
   Sizes counts{1, 2, 4, 8};
-  Sizes alongRows = schedule.warpgroups ? Sizes{1, 2, 3} : counts;
+  // A sum over vectors has few registers for three, which only pay for the rows of a concatenation.
+  bool takesThree =
+      !form.sumsVectors || (!form.left.others.empty() && ceilDiv(form.extent(rowAxis), 64) == 3);
+  Sizes alongRows = schedule.warpgroups && takesThree ? Sizes{1, 2, 3} : counts;
   for (int64_t perUnit : rows) {
     schedule.perUnit[rowAxis] = perUnit;
     for (int64_t a : alongRows)

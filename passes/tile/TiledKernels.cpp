@@ -1,5 +1,6 @@
 #include "passes/tile/TiledKernels.h"
 
+#include "ir/support/Parallel.h"
 #include "passes/chain/EmitChain.h"
 #include "passes/fuse/Sparsity.h"
 #include "passes/schedule/Interleave.h"
@@ -34,6 +35,13 @@ void addArgument(Kernel &kernel, const std::string &buffer, int64_t words) {
     return;
   kernel.arguments.push_back(buffer);
   kernel.bytes += 4 * words;
+}
+
+void checkSigns(const PartSchedule &part, const std::string &stored, const Dataflow &dataflow) {
+  if (dataflow[dataflow.ids.at(stored)].layout().hasSigns &&
+      !(part.tiles && (part.tiles->threads.lanes >= 4 || part.tiles->product.prologue == stored)))
+    failAt(part.location,
+           "only a prologue, or a pass with 4 lanes or more, stores the signs of '{}'", stored);
 }
 
 bool copiesSource(const TensorInfo &tensor, const Dataflow &dataflow) {
@@ -80,28 +88,26 @@ std::string describeSparsity(const Tiling &tiling, int64_t cycles, const Target 
 
 TiledKernels::TiledKernels(const ScheduledProgram &program, const Dataflow &dataflow)
     : program(program), dataflow(dataflow) {
+  std::vector<std::pair<const PartSchedule *, bool>> checks; // With whether it is packed by then.
   for (size_t k = 0; k < program.kernels.size(); ++k) {
     const KernelSchedule &kernel = program.kernels[k];
     for (const std::string &product : kernel.packs)
       packedBy[product] = k;
     for (const PartSchedule &part : kernel.parts) {
       for (const StageSchedule &stage : part.stages)
-        if (stage.ownership == Ownership::Stored)
+        if (stage.ownership == Ownership::Stored) {
           storedBy[stage.name] = k;
-      for (const StageSchedule &stage : part.stages)
-        if (stage.ownership == Ownership::Stored &&
-            dataflow[dataflow.ids.at(stage.name)].layout().hasSigns &&
-            !(part.tiles &&
-              (part.tiles->threads.lanes >= 4 || part.tiles->product.prologue == stage.name)))
-          failAt(part.location,
-                 "only a prologue, or a pass with 4 lanes or more, stores the signs of '{}'",
-                 stage.name);
-      if (!part.tiles)
-        continue;
-      checkPart(contextOf(part), program.target, packedBy.contains(part.tiles->product.stage));
-      products[part.tiles->product.stage] = &part;
+          checkSigns(part, stage.name, dataflow);
+        }
+      if (part.tiles) {
+        checks.emplace_back(&part, packedBy.contains(part.tiles->product.stage));
+        products[part.tiles->product.stage] = &part;
+      }
     }
   }
+  onThreads(checks.size(), [&](size_t i) {
+    checkPart(contextOf(*checks[i].first), program.target, checks[i].second);
+  });
   if (llvm::any_of(program.kernels, [](const KernelSchedule &kernel) { return kernel.isTiled(); }))
     cacheUses = planCacheUse(program, dataflow);
 }

@@ -100,6 +100,15 @@ TEST(Folding, AStrideMayLeaveOneColumn) {
   EXPECT_THAT(checkedSchedule(model), HasSubstr("wide.products.terms"));
 }
 
+TEST(Folding, SignalsAndVolumesAreAlike) {
+  for (const char *layers : {"v[n, c, w=30] = a[n, c, floor(w / 5), w % 5]\nu = tanh(conv1d(v, 16, "
+                             "kernel=3))\nwide = conv1d(u, 40, kernel=1)\n",
+                             "v[n, c, d=2, h=3, w] = a[n, c, d * 3 + h, w]\nu = tanh(conv3d(v, 16, "
+                             "kernel=3, padding=1))\nwide = conv3d(u, 40, kernel=1)\n"})
+    EXPECT_THAT(checkedSchedule(widening(formatted("{}y = tanh(batchnorm(wide))", layers))),
+                isFolded);
+}
+
 TEST(Folding, ASmallBatchIsRightInSlabs) {
   PlanOptions options = folding();
   options.tuning.choices["slabs"] = 1;

@@ -4,6 +4,7 @@
 #include "ir/language/Function.h"
 #include "ir/language/Model.h"
 #include "runtime/train/Random.h"
+#include "runtime/train/Recomputation.h"
 #include "test/host/HostDevice.h"
 
 #include <gmock/gmock.h>
@@ -178,6 +179,46 @@ TEST(OperatorKernels, TheLastGradientsTakeTheRoomOfWhatWasSaved) {
             std::tuple(mega, 8 * mega, 3));
   EXPECT_EQ(memory.places.at("map").first, "saved.early");
   EXPECT_EQ(placeTemporaries(lifetimes, 2, /*reuses=*/false).saved, 9 * mega);
+}
+
+Graph normalizedLayers(int64_t batch, int64_t width) {
+  std::string text;
+  for (int k = 1; k <= 4; ++k)
+    text += formatted("n{0} = token_layernorm(x{1})\nx{0} = tanh(linear(n{0}, {2}))\n", k, k - 1,
+                      width);
+  FunctionArgument x{"x0", {{"n", batch}, {"t", 10}, {"c", width}}};
+  return parseFunction(makeSource("f.cnn", text), {&x, 1}, {{"result.0", "x4"}});
+}
+
+TEST(OperatorKernels, LargeWeightsInFloatsArePackedAgainAndNotSaved) {
+  constexpr int64_t width = 2048;
+  PlansOnly device(Target::typicalCuda(90), "");
+  OperatorKernels kernels(device, normalizedLayers(32, width), true, Precision::F32);
+  EXPECT_THAT(device.names, testing::Contains("pack_weights_2"));
+  // Each layer's packed weights take one and a half times this, in either direction.
+  EXPECT_LT(kernels.savedElements, 2 * width * width);
+}
+
+TEST(OperatorKernels, APassRunsAgainToMakeUpForPadding) {
+  constexpr int64_t mega = 1 << 20;
+  Plan plan{{Target::typicalCuda(90)}};
+  plan.module.buffers = {{.name = "padded", .elements = 12 * mega, .surplus = 4 * mega},
+                         {.name = "cheap", .elements = 8 * mega},
+                         {.name = "costly", .elements = 8 * mega},
+                         {.name = "last", .elements = 8 * mega}};
+  plan.reports.resize(7, {.estimatedMicroseconds = 20});
+  plan.reports[2].estimatedMicroseconds = 30;
+  std::vector<Launch> launches{
+      {0, {"padded"}}, {1, {"padded", "cheap"}}, {2, {"cheap", "costly"}}, {3, {"costly", "last"}},
+      {4, {"last"}},   {5, {"costly"}},          {6, {"cheap", "padded"}}};
+  plan.reports[0].estimatedMicroseconds = 1000;
+  recomputeForSurplus(plan, launches, /*forward=*/4);
+  ASSERT_EQ(launches.size(), 8);
+  const std::string &again = plan.module.buffers.back().name;
+  EXPECT_EQ(launches[6].kernel, 1);
+  EXPECT_THAT(launches[6].arguments, testing::ElementsAre("padded", again));
+  EXPECT_THAT(launches[7].arguments, testing::ElementsAre(again, "padded"));
+  EXPECT_EQ(findLifetimes(plan.module, launches).at("cheap").last, 2);
 }
 
 TEST(OperatorKernels, ALargeNormalizationSavesOnlyStatistics) {

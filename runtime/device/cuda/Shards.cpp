@@ -5,9 +5,11 @@
 #include "runtime/device/cuda/Cuda.h"
 
 #include <llvm/ADT/Hashing.h>
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringRef.h>
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <numeric>
 #include <unordered_map>
@@ -42,7 +44,21 @@ std::vector<size_t> draftWeights(const std::vector<PrintedKernel> &kernels) {
   return weights;
 }
 
-/// The kernels of each shard, ascending. The first shards get the largest, and so start first.
+/// It says more about the time to compile than the length of the text does.
+int64_t unrolledSize(const std::vector<Statement> &body) {
+  int64_t size = 0;
+  for (const Statement &statement : body) {
+    for (const Expr &argument : statement.args)
+      visit(argument, [&](const Expr &) { ++size; });
+    bool unrolls = statement.kind == Statement::Kind::For &&
+                   statement.loop == Statement::Loop::Unrolled &&
+                   statement.args[1]->prim == Prim::Int;
+    size += unrolledSize(statement.body) * (unrolls ? statement.args[1]->integer : 1);
+  }
+  return size;
+}
+
+/// The kernels of each shard, ascending. The first shards get the longest.
 std::vector<std::vector<size_t>> assignShards(const std::vector<size_t> &weights) {
   std::vector<size_t> order(weights.size()), loads;
   std::iota(order.begin(), order.end(), 0);
@@ -102,6 +118,15 @@ std::vector<std::string> shardModule(const Module &module, bool draft) {
     weights.push_back(weightOf(kernel.entry));
   }
   std::vector<std::vector<size_t>> assigned = assignShards(draft ? draftWeights(kernels) : weights);
+  std::multimap<int64_t, std::vector<size_t>, std::greater<>> slowestFirst;
+  for (const std::vector<size_t> &members : assigned) {
+    int64_t size = 0;
+    for (size_t kernel : members)
+      size +=
+          kernel < module.kernels.size() ? unrolledSize(module.kernels[kernel].body) : INT32_MAX;
+    slowestFirst.emplace(size, members);
+  }
+  llvm::copy(llvm::make_second_range(slowestFirst), assigned.begin());
   std::vector<std::string> shards(assigned.size());
   inParallel(shards.size(), [&](size_t shard) {
     std::string code = phases;
