@@ -63,8 +63,8 @@ static int putForwardFirst(const Module &module, std::vector<Launch> &launches,
     if (isForward[k])
       results.insert(arguments.begin(), arguments.end());
   }
-  std::ranges::stable_partition(launches,
-                                [&](const Launch &launch) { return isForward[launch.kernel]; });
+  std::stable_partition(launches.begin(), launches.end(),
+                        [&](const Launch &launch) { return isForward[launch.kernel]; });
   return static_cast<int>(std::ranges::count(isForward, true));
 }
 
