@@ -1,5 +1,7 @@
 #include "passes/fuse/Rewriting.h"
 
+#include "ir/graph/Formula.h"
+
 #include <llvm/ADT/STLExtras.h>
 
 namespace fusec::planning {
@@ -10,12 +12,10 @@ std::string freshName(std::string name, const Dataflow &dataflow) {
   return name;
 }
 
-Expr sampleCounts() { return less(variable(batchAxis), call("batch_size", {})); }
-
 bool masksSamples(const Stage &stage) {
   const std::vector<Expr> &parts = stage.body->args;
   return stage.combiner == Combiner::None && stage.body->prim == Prim::Select &&
-         sameExpr(parts[0], sampleCounts()) && parts[1]->prim == Prim::Load &&
+         sameExpr(parts[0], isRealSample(batchAxis)) && parts[1]->prim == Prim::Load &&
          llvm::none_of(parts[1]->args, readsData) && sameExpr(parts[2], real(0));
 }
 

@@ -30,9 +30,7 @@ std::vector<Expr> conjuncts(const Expr &condition);
 /// The same condition, with each of those operands once.
 Expr withoutRepeats(const Expr &condition);
 
-/// Whether the sample `n` is one of the batch, which may be smaller than its tensors.
-Expr sampleCounts();
-/// Whether a stage is one load for such samples, and zero for the others.
+/// Whether a stage is one load for the real samples, and zero for those beyond the batch.
 bool masksSamples(const Stage &stage);
 
 Stage copyOf(const std::string &tensor, const Shape &shape, std::string name, Role role,

@@ -1,5 +1,6 @@
 #include "passes/tile/AffineGradient.h"
 
+#include "ir/graph/Formula.h"
 #include "passes/chain/Chain.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -11,8 +12,9 @@ namespace fusec::tiling {
 namespace {
 
 Expr assuming(const Expr &e, bool counts) {
-  return rewrite(
-      e, [&](const Expr &part) { return sameExpr(part, sampleCounts()) ? boolean(counts) : part; });
+  return rewrite(e, [&](const Expr &part) {
+    return sameExpr(part, isRealSample(batchAxis)) ? boolean(counts) : part;
+  });
 }
 
 bool isAlwaysZero(const Expr &e) {

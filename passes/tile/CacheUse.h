@@ -9,8 +9,8 @@
 namespace fusec::tiling {
 
 struct CacheUse {
-  /// It starts with the last samples, because the kernel before ended with them.
   bool inOrder = false; ///< All blocks go through the samples together, also for a sum over them.
+  /// It starts with the last samples, because the kernel before ended with them.
   bool backwards = false;
   /// The inputs that would leave the cache before they are read again. They make room first.
   std::set<std::string> spent;

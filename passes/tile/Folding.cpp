@@ -1,5 +1,6 @@
 #include "passes/tile/Folding.h"
 
+#include "ir/graph/Formula.h"
 #include "passes/cost/Instructions.h"
 #include "passes/fuse/Prepare.h"
 #include "passes/step/Passes.h"
@@ -164,7 +165,7 @@ private:
     Expr rest = formula("rest", mapOf(wider),
                         concatenated(other, other.size, ofInput ? a : element(z->name), ones, few));
     if (isMasked)
-      rest = formula("counted", mapOf(wider), select(sampleCounts(), rest, real(0)));
+      rest = formula("counted", mapOf(wider), select(isRealSample(batchAxis), rest, real(0)));
     return formula("joined", mapOf(all), concatenated(o, o.size, element(g), rest, other));
   }
 
